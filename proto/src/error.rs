@@ -1,0 +1,75 @@
+//! What each error code says about a write, and how it travels as a gRPC status.
+
+use std::fmt;
+
+use tonic::{Code, Status, metadata::MetadataValue};
+
+use crate::v1::{Error, ErrorCode, Outcome, outcome};
+
+/// The trailer in which a failed unary call names its [`ErrorCode`].
+pub const ERROR_TRAILER: &str = "ringkeep-error";
+
+impl ErrorCode {
+    /// No attempt of this write took effect, and none will.
+    pub fn is_final(self) -> bool {
+        use ErrorCode::*;
+        matches!(self, InvalidArgument | LimitExceeded | CrossShard | NotAnInteger | Overflow)
+    }
+
+    /// This attempt may have taken effect.
+    pub fn is_ambiguous(self) -> bool {
+        matches!(self, Self::OutcomeUnknown | Self::Unspecified)
+    }
+}
+
+impl Error {
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        Self { code: code.into(), message: message.into(), leader_node_id: 0 }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::InvalidArgument, message)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        use ErrorCode::*;
+        let code = error.code();
+        let grpc = match code {
+            InvalidArgument | LimitExceeded | CrossShard => Code::InvalidArgument,
+            NotAnInteger | WrongNode => Code::FailedPrecondition,
+            Overflow => Code::OutOfRange,
+            Unavailable | NotLeader => Code::Unavailable,
+            Busy => Code::ResourceExhausted,
+            StaleWriteId | OutOfOrder => Code::Aborted,
+            OutcomeUnknown | Unspecified => Code::Unknown,
+        };
+        let mut status = Status::new(grpc, error.message);
+        status.metadata_mut().insert(ERROR_TRAILER, MetadataValue::from_static(code.as_str_name()));
+        status
+    }
+}
+
+impl From<Error> for Outcome {
+    fn from(error: Error) -> Self {
+        outcome::Kind::Error(error).into()
+    }
+}
+
+impl Outcome {
+    pub fn error(&self) -> Option<&Error> {
+        match &self.kind {
+            Some(outcome::Kind::Error(error)) => Some(error),
+            _ => None,
+        }
+    }
+}

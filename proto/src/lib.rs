@@ -1,0 +1,21 @@
+//! Ringkeep's gRPC contract, and the rules that clients and nodes must apply alike: which shard a
+//! key is on, what a valid request is, and what each error says about a write.
+
+mod error;
+pub mod limits;
+mod map;
+mod operation;
+pub mod slot;
+mod validate;
+
+pub use error::ERROR_TRAILER;
+pub use map::{HexId, META_GROUP};
+pub use operation::{DEFAULT_NAMESPACE, KeyRef};
+
+/// The messages and services of `ringkeep/v1/*.proto`.
+pub mod v1 {
+    tonic::include_proto!("ringkeep.v1");
+}
+
+/// The encoded `FileDescriptorSet` of [`v1`], for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -1,0 +1,23 @@
+//! The limits on requests. Past one, a request is refused and nothing changes.
+
+pub const MAX_NAMESPACE_BYTES: usize = 128;
+pub const MAX_KEY_BYTES: usize = 8 << 10;
+pub const MAX_VALUE_BYTES: usize = 8 << 20;
+/// An encoded request, and also its response.
+pub const MAX_REQUEST_BYTES: usize = 64 << 20;
+/// A gRPC message: the largest request, and room for what wraps it.
+pub const MAX_MESSAGE_BYTES: usize = MAX_REQUEST_BYTES + (4 << 20);
+/// Guards and operations in one transaction.
+pub const MAX_TXN_KEYS: usize = 10_000;
+/// Calls in one `BatchRequest` or `CallBatch`.
+pub const MAX_BATCH_CALLS: usize = 10_000;
+pub const DEFAULT_PAGE_ITEMS: u32 = 1_000;
+pub const MAX_PAGE_ITEMS: u32 = 10_000;
+/// Keys and values in one page. Any single item fits.
+pub const MAX_PAGE_BYTES: u32 = 16 << 20;
+/// 100 years of 365.25 days.
+pub const MAX_TTL_MS: u64 = 36_525 * 24 * 3_600 * 1_000;
+/// How far ahead of cluster time a write id may expire.
+pub const MAX_WRITE_ID_LIFE_US: u64 = 60_000_000;
+pub const MAX_SHARDS: u32 = 1_024;
+pub const MAX_WEIGHT: u32 = 1_000;

@@ -1,0 +1,197 @@
+//! Checks that need no state. Clients run them to refuse early; nodes run them before anything
+//! reaches the log.
+
+use prost::Message;
+
+use crate::limits::*;
+use crate::v1::{
+    BatchRequest, Condition, Consistency, Error, ErrorCode, Operation, TxnRequest, WriteId,
+    condition::Test, operation::Kind, put_request::Expiry,
+};
+
+type Checked = Result<(), Error>;
+
+impl Operation {
+    /// Refuses an operation that is malformed or past a limit.
+    pub fn validate(&self) -> Checked {
+        if let Some((name, bytes)) = self.key() {
+            namespace(name)?;
+            key(bytes)?;
+        }
+        match &self.kind {
+            None => Err(Error::invalid("the operation is missing, or is newer than this release")),
+            Some(Kind::Get(get)) => consistency(get.consistency),
+            Some(Kind::Put(put)) => {
+                value(&put.value)?;
+                if let Some(Expiry::TtlMs(ms)) = put.expiry {
+                    ttl(ms)?;
+                }
+                put.condition.iter().try_for_each(condition)
+            }
+            Some(Kind::Delete(delete)) => delete.condition.iter().try_for_each(condition),
+            Some(Kind::Increment(add)) => add.initial_ttl_ms.into_iter().try_for_each(ttl),
+            Some(Kind::SetTtl(set)) => {
+                set.ttl_ms.into_iter().try_for_each(ttl)?;
+                set.condition.iter().try_for_each(condition)
+            }
+            Some(Kind::Txn(request)) => txn(request),
+            Some(Kind::ScanShard(scan)) => {
+                namespace(&scan.namespace)?;
+                key(&scan.prefix)?;
+                key(&scan.start_key)?;
+                if scan.limit == 0 {
+                    return Err(Error::invalid("a shard scan's limit must be at least 1"));
+                }
+                let remedy = "ask for smaller pages";
+                within("page", scan.limit as usize, MAX_PAGE_ITEMS as usize, "items", remedy)?;
+                within("page", scan.max_bytes as usize, MAX_PAGE_BYTES as usize, "bytes", remedy)?;
+                consistency(scan.consistency)
+            }
+            Some(Kind::DeletePrefix(delete)) => {
+                namespace(&delete.namespace)?;
+                if delete.prefix.is_empty() && !delete.whole_namespace {
+                    return Err(Error::invalid(
+                        "an empty prefix would delete the whole namespace; \
+                         give a prefix, or ask for the whole namespace explicitly",
+                    ));
+                }
+                key(&delete.prefix)
+            }
+        }
+    }
+}
+
+impl BatchRequest {
+    /// Refuses a batch that is too large as a whole. Each call is validated by itself.
+    pub fn validate(&self) -> Checked {
+        within("batch", self.calls.len(), MAX_BATCH_CALLS, "calls", "split it")?;
+        within("request", self.encoded_len(), MAX_REQUEST_BYTES, "bytes", "split it")
+    }
+}
+
+impl WriteId {
+    pub fn validate(&self) -> Checked {
+        if self.client == 0 || self.floor > self.sequence || self.predecessor >= self.sequence {
+            return Err(Error::invalid(
+                "a write id needs a client, and a sequence that is at least its floor \
+                 and above its predecessor",
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn txn(txn: &TxnRequest) -> Checked {
+    let count = txn.guards.len() + txn.success.len() + txn.failure.len();
+    within("transaction", count, MAX_TXN_KEYS, "guards and operations", "split it")?;
+    within("request", txn.encoded_len(), MAX_REQUEST_BYTES, "bytes", "split it")?;
+    for guard in &txn.guards {
+        namespace(&guard.namespace)?;
+        key(&guard.key)?;
+        condition(guard.condition.as_ref().unwrap_or(&Condition::default()))?;
+    }
+    for operation in txn.success.iter().chain(&txn.failure) {
+        if operation.key().is_none() {
+            return Err(Error::invalid(
+                "a transaction holds only get, put, delete, increment and set_ttl",
+            ));
+        }
+        operation.validate()?;
+    }
+    Ok(())
+}
+
+/// Refuses `what` if it has more than `limit` of `unit`.
+fn within(what: &str, size: usize, limit: usize, unit: &str, remedy: &str) -> Checked {
+    if size <= limit {
+        return Ok(());
+    }
+    let message = format!("the {what} has {size} {unit}, and the limit is {limit}; {remedy}");
+    Err(Error::new(ErrorCode::LimitExceeded, message))
+}
+
+fn namespace(name: &str) -> Checked {
+    within("namespace name", name.len(), MAX_NAMESPACE_BYTES, "bytes", "shorten it")?;
+    if !name.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b)) {
+        return Err(Error::invalid(format!(
+            "{name:?} is not a namespace name; use only A-Z, a-z, 0-9, '.', '_' and '-'"
+        )));
+    }
+    Ok(())
+}
+
+fn key(key: &[u8]) -> Checked {
+    within("key", key.len(), MAX_KEY_BYTES, "bytes", "shorten it to 8 KiB, or hash it")
+}
+
+fn value(value: &[u8]) -> Checked {
+    within("value", value.len(), MAX_VALUE_BYTES, "bytes", "split it into parts of up to 8 MiB")
+}
+
+fn ttl(ms: u64) -> Checked {
+    match ms {
+        0 => Err(Error::invalid("a TTL must be at least 1 ms; leave it out for a key that stays")),
+        1..=MAX_TTL_MS => Ok(()),
+        _ => Err(Error::new(
+            ErrorCode::LimitExceeded,
+            "the TTL is past the limit of 100 years; leave it out for a key that stays",
+        )),
+    }
+}
+
+fn condition(condition: &Condition) -> Checked {
+    match &condition.test {
+        None => Err(Error::invalid("a condition needs one of present, version and value")),
+        Some(Test::Value(bytes)) => value(bytes),
+        Some(Test::Present(_) | Test::Version(_)) => Ok(()),
+    }
+}
+
+fn consistency(number: i32) -> Checked {
+    Consistency::try_from(number).map(drop).map_err(|_| {
+        Error::invalid(format!("{number} is not a consistency; use linearizable or local"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::v1::{DeletePrefixRequest, Guard, PutRequest};
+
+    fn code(operation: impl Into<Operation>) -> Option<ErrorCode> {
+        operation.into().validate().err().map(|error| error.code())
+    }
+
+    fn put(key: usize, value: usize, ttl_ms: u64) -> PutRequest {
+        let (key, value) = (vec![0; key].into(), vec![0; value].into());
+        PutRequest { key, value, expiry: Some(Expiry::TtlMs(ttl_ms)), ..Default::default() }
+    }
+
+    #[test]
+    fn each_limit_is_allowed_and_one_more_is_not() {
+        let past = Some(ErrorCode::LimitExceeded);
+        assert_eq!(code(put(MAX_KEY_BYTES, MAX_VALUE_BYTES, MAX_TTL_MS)), None);
+        assert_eq!(code(put(MAX_KEY_BYTES + 1, 0, 1)), past);
+        assert_eq!(code(put(0, MAX_VALUE_BYTES + 1, 1)), past);
+        assert_eq!(code(put(0, 0, MAX_TTL_MS + 1)), past);
+
+        let txn =
+            |n, put: PutRequest| TxnRequest { success: vec![put.into(); n], ..Default::default() };
+        assert_eq!(code(txn(MAX_TXN_KEYS, put(1, 1, 1))), None);
+        assert_eq!(code(txn(MAX_TXN_KEYS + 1, put(1, 1, 1))), past);
+        assert_eq!(code(txn(8, put(1, MAX_VALUE_BYTES, 1))), past);
+    }
+
+    #[test]
+    fn malformed_requests_are_invalid() {
+        let invalid = Some(ErrorCode::InvalidArgument);
+        assert_eq!(code(Operation::default()), invalid);
+        assert_eq!(code(put(1, 1, 0)), invalid);
+        assert_eq!(code(PutRequest { namespace: "a b".into(), ..put(1, 1, 1) }), invalid);
+        assert_eq!(code(DeletePrefixRequest::default()), invalid);
+        let guards = vec![Guard::default()];
+        assert_eq!(code(TxnRequest { guards, ..Default::default() }), invalid);
+        let failure = vec![TxnRequest::default().into()];
+        assert_eq!(code(TxnRequest { failure, ..Default::default() }), invalid);
+    }
+}

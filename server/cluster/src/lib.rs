@@ -1,0 +1,1 @@
+//! Ringkeep's membership and shard placement.

@@ -1,0 +1,1 @@
+//! A Ringkeep node: the Raft driver, its transport and its gRPC services.

@@ -1,0 +1,1 @@
+//! Ringkeep's replicated state machine.

@@ -1,0 +1,1 @@
+//! Ringkeep's write-ahead log, engines and write-behind layer.

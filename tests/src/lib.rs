@@ -1,0 +1,1 @@
+//! Ringkeep's simulator, fault harness and history checker.
