@@ -1,0 +1,103 @@
+//! Plans a table: keep what can stay, fill the gaps from the ring, then balance.
+
+use ringkeep_proto::META_GROUP;
+use ringkeep_proto::v1::{ClusterMap, Member, Placement, Replica};
+
+use crate::balance::balance;
+use crate::ring::Ring;
+use crate::validate::validate_members;
+use crate::zones::Spread;
+use crate::{Error, MAX_REPLICATION, validate, validate_shape};
+
+/// A new cluster's first map. Each group's replicas have the ids 1, 2 and so on.
+pub fn bootstrap(
+    cluster_id: u64,
+    members: Vec<Member>,
+    shards: u32,
+    replication: u32,
+) -> Result<ClusterMap, Error> {
+    validate_shape(members.len(), shards as usize, replication)?;
+    let shards = vec![Placement::default(); shards as usize];
+    plan(&ClusterMap { cluster_id, replication, shards, ..Default::default() }, members)
+}
+
+/// The map that follows `current` when the members, or their weights or zones, change.
+///
+/// A replica that stays keeps its id, and a new one gets an id that its group has never used.
+/// With unchanged members, a planned map changes only its version.
+pub fn replan(current: &ClusterMap, members: Vec<Member>) -> Result<ClusterMap, Error> {
+    validate(current)?;
+    validate_shape(members.len(), current.shards.len(), current.replication)?;
+    plan(current, members)
+}
+
+fn plan(old: &ClusterMap, mut members: Vec<Member>) -> Result<ClusterMap, Error> {
+    validate_members(&members)?;
+    let version = old.version.checked_add(1).ok_or(Error::Malformed("its version is too high"))?;
+    // From here on, a node is an index into `members`.
+    members.sort_by_key(|member| member.node_id);
+    let node_of = |replica: &Replica| {
+        members.binary_search_by_key(&replica.node_id, |member| member.node_id).ok()
+    };
+    let survivors = |replicas: &[Replica]| replicas.iter().filter_map(node_of).collect::<Vec<_>>();
+    let weights: Vec<_> = members.iter().map(|member| member.weight).collect();
+    let ring = Ring::new(&members, (0..old.shard_count()).chain([META_GROUP]));
+    let seed = |spread: &Spread, group, home: &[usize]| {
+        spread.choose(home.iter().copied().chain(ring.walk(group)))
+    };
+
+    let spread = Spread::new(&members, old.replication as usize);
+    let homes: Vec<_> = old.shards.iter().map(|shard| survivors(&shard.replicas)).collect();
+    let mut seats: Vec<_> = (0..).zip(&homes).map(|(n, home)| seed(&spread, n, home)).collect();
+    balance(&mut seats, &homes, &weights, |_, nodes, from, to| spread.allows_move(nodes, from, to));
+
+    let old_leader = |shard: &Placement| Vec::from_iter(shard.replicas.first().and_then(node_of));
+    put_leaders_first(&mut seats, &Vec::from_iter(old.shards.iter().map(old_leader)), &weights);
+
+    let old_meta = old.meta.clone().unwrap_or_default();
+    let meta_size = ((members.len() - 1) | 1).min(MAX_REPLICATION as usize);
+    let meta = seed(&Spread::new(&members, meta_size), META_GROUP, &survivors(&old_meta.replicas));
+
+    let place = |before: &Placement, nodes: &Vec<usize>| {
+        number_replicas(before, old.version, nodes.iter().map(|&node| members[node].node_id))
+    };
+    let shards = old.shards.iter().zip(&seats).map(|(before, nodes)| place(before, nodes));
+    let (shards, meta) = (shards.collect::<Result<_, _>>()?, Some(place(&old_meta, &meta)?));
+    let ClusterMap { cluster_id, replication, .. } = *old;
+    let map = ClusterMap { cluster_id, version, members, replication, shards, meta };
+    validate(&map)?;
+    Ok(map)
+}
+
+/// `homes` holds each shard's previous leader, if that is still a member.
+fn put_leaders_first(seats: &mut [Vec<usize>], homes: &[Vec<usize>], weights: &[u32]) {
+    let mut leaders: Vec<_> = seats.iter().map(|nodes| vec![nodes[0]]).collect();
+    for ((leader, home), nodes) in leaders.iter_mut().zip(homes).zip(&*seats) {
+        if home.iter().any(|node| nodes.contains(node)) {
+            leader.clone_from(home);
+        }
+    }
+    balance(&mut leaders, homes, weights, |shard, _, _, to| seats[shard].contains(&to));
+    for (nodes, leader) in seats.iter_mut().zip(leaders) {
+        nodes.sort_by_key(|&node| node != leader[0]);
+    }
+}
+
+fn number_replicas(
+    before: &Placement,
+    old_version: u64,
+    node_ids: impl Iterator<Item = u64>,
+) -> Result<Placement, Error> {
+    // Each version has ids of its own. Counting on from the highest id in the group would reuse
+    // one after the group had shrunk.
+    let ids = before.replicas.iter().map(|replica| replica.replica_id);
+    let mut last_id = ids.fold(old_version.saturating_mul(MAX_REPLICATION.into()), u64::max);
+    let replicas = node_ids.map(|node_id| {
+        if let Some(kept) = before.replicas.iter().find(|replica| replica.node_id == node_id) {
+            return Ok(*kept);
+        }
+        last_id = last_id.checked_add(1).ok_or(Error::Malformed("its replica ids are too high"))?;
+        Ok(Replica { replica_id: last_id, node_id })
+    });
+    Ok(Placement { replicas: replicas.collect::<Result<_, Error>>()? })
+}
