@@ -1,1 +1,21 @@
 //! Ringkeep's write-ahead log, engines and write-behind layer.
+//!
+//! The [`Wal`] is the source of durability and an [`Engine`] holds checkpoints; a [`DataDir`] keeps
+//! both for one node. Damage is reported as [`Error::Damaged`], never served. The [`sim`] module
+//! has the same interfaces in memory, with faults. `docs/storage.md` gives the formats.
+
+mod cache;
+mod data_dir;
+mod disk;
+mod engine;
+mod error;
+mod identity;
+pub mod sim;
+mod wal;
+
+pub use cache::Cache;
+pub use data_dir::{DataDir, DirLock};
+pub use disk::{Disk, DiskFile, RealDisk};
+pub use engine::{Engine, EngineKind, MAX_ENGINE_KEY_BYTES, UnknownEngine};
+pub use error::{Error, Result};
+pub use wal::{MAX_PAYLOAD_BYTES, Wal, WalStats};

@@ -1,0 +1,62 @@
+//! The stored form of a value: its bytes, a format version, and a checksum that covers the key too.
+
+use bytes::{BufMut, Bytes};
+
+use crate::{Error, Result};
+
+const FORMAT: u8 = 1;
+const TRAILER_BYTES: usize = 5;
+/// A shorter value is copied out, so that keeping it does not keep one of the engine's blocks.
+const MIN_SHARED_VALUE_BYTES: usize = 16 << 10;
+/// How much of a key a message shows.
+const MAX_SHOWN_KEY_BYTES: usize = 64;
+
+fn checksum(key: &[u8], value_and_format: &[u8]) -> u32 {
+    // Starting from the key's length fixes where the key ends and the value begins.
+    let mut hasher = crc32fast::Hasher::new_with_initial(key.len() as u32);
+    hasher.update(key);
+    hasher.update(value_and_format);
+    hasher.finalize()
+}
+
+pub(crate) fn encode(key: &[u8], value: &[u8]) -> Bytes {
+    let mut record = Vec::with_capacity(value.len() + TRAILER_BYTES);
+    record.put_slice(value);
+    record.put_u8(FORMAT);
+    record.put_u32_le(checksum(key, &record));
+    record.into()
+}
+
+/// Returns the record's value and checksum. `path` names the engine in an error.
+pub(crate) fn verify<'a>(path: &str, key: &[u8], record: &'a [u8]) -> Result<(&'a [u8], u32)> {
+    if let Some((body, crc)) = record.split_last_chunk()
+        && let Some((&format, value)) = body.split_last()
+        && let crc = u32::from_le_bytes(*crc)
+        && crc == checksum(key, body)
+    {
+        if format == FORMAT {
+            return Ok((value, crc));
+        }
+        if format > FORMAT {
+            let (found, supported) = (format.into(), FORMAT.into());
+            return Err(Error::NewerFormat { path: path.to_owned(), found, supported });
+        }
+    }
+    let shown = key[..key.len().min(MAX_SHOWN_KEY_BYTES)].escape_ascii();
+    Err(Error::damaged(path, format!("the record of key \"{shown}\" fails its checksum")))
+}
+
+pub(crate) fn decode(path: &str, key: &[u8], record: &Bytes) -> Result<Bytes> {
+    let (value, _) = verify(path, key, record)?;
+    Ok(if value.len() < MIN_SHARED_VALUE_BYTES {
+        Bytes::copy_from_slice(value)
+    } else {
+        record.slice_ref(value)
+    })
+}
+
+/// Reads a bookkeeping record that holds one number.
+pub(crate) fn decode_u64(path: &str, key: &[u8], record: &[u8]) -> Result<u64> {
+    let number = verify(path, key, record)?.0.try_into().map(u64::from_le_bytes);
+    number.map_err(|_| Error::damaged(path, "a bookkeeping record has the wrong length"))
+}

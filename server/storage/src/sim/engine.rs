@@ -1,0 +1,190 @@
+//! An [`Engine`] in memory that can undo its recent batches.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Bound,
+    sync::{Arc, Mutex},
+};
+
+use bytes::Bytes;
+use fastrand::Rng;
+
+use super::{
+    Fault, Power, lock,
+    power::{Device, Failure},
+};
+use crate::{
+    Engine, Result,
+    engine::{Backend, Checked, Records},
+};
+
+const PATH: &str = "memory engine";
+/// How many syncs `roll_back` can undo.
+const MAX_UNDOABLE_SYNCS: usize = 8;
+
+/// The records that one batch replaced.
+type Undo = Vec<(Bytes, Option<Bytes>)>;
+
+#[derive(Default)]
+struct State {
+    records: BTreeMap<Bytes, Bytes>,
+    unsynced: Vec<Undo>,
+    /// The batches of each recent sync, oldest first.
+    synced: VecDeque<Vec<Undo>>,
+}
+
+impl State {
+    fn apply(&mut self, batch: Vec<(Bytes, Option<Bytes>)>) -> Undo {
+        let replace = |(key, record): (Bytes, Option<Bytes>)| {
+            let old = match record {
+                Some(record) => self.records.insert(key.clone(), record),
+                None => self.records.remove(&key),
+            };
+            (key, old)
+        };
+        batch.into_iter().map(replace).collect()
+    }
+
+    fn undo(&mut self, batches: Vec<Undo>) {
+        for batch in batches.into_iter().rev() {
+            self.apply(batch);
+        }
+    }
+
+    fn keep_unsynced(&mut self, batches: usize) {
+        let lost = self.unsynced.split_off(batches);
+        self.undo(lost);
+    }
+
+    fn sync(&mut self) {
+        if !self.unsynced.is_empty() {
+            self.synced.push_back(std::mem::take(&mut self.unsynced));
+        }
+        if self.synced.len() > MAX_UNDOABLE_SYNCS {
+            self.synced.pop_front();
+        }
+    }
+
+    fn sync_partly(&mut self, rng: &mut Rng) {
+        self.keep_unsynced(rng.usize(..=self.unsynced.len()));
+        self.sync();
+    }
+}
+
+struct Memory {
+    power: Arc<Power>,
+    state: Mutex<State>,
+}
+
+/// Unlike a real engine it is not reopened after a crash, so call `sync` where opening would.
+pub struct MemoryEngine(Checked<Memory>);
+
+impl MemoryEngine {
+    pub fn new(power: &Arc<Power>) -> Arc<Self> {
+        let memory = Memory { power: power.clone(), state: Mutex::default() };
+        let engine = Arc::new(Self(Checked(memory)));
+        power.attach(Arc::<Self>::downgrade(&engine));
+        engine
+    }
+
+    /// Damages one byte of a random record. Returns whether there was a record.
+    pub fn flip_byte(&self) -> bool {
+        let mut rng = self.memory().power.fork_rng();
+        let records = &mut lock(&self.memory().state).records;
+        let index = rng.usize(..records.len().max(1));
+        let Some(record) = records.values_mut().nth(index) else { return false };
+        let mut bytes = record.to_vec();
+        bytes[rng.usize(..record.len())] ^= rng.u8(1..);
+        *record = bytes.into();
+        true
+    }
+
+    /// Silently goes back to one of the last few synced states before the newest. Returns whether
+    /// there was one; if not, nothing changes.
+    pub fn roll_back(&self) -> bool {
+        let mut rng = self.memory().power.fork_rng();
+        let state = &mut *lock(&self.memory().state);
+        if state.synced.is_empty() {
+            return false;
+        }
+        state.keep_unsynced(0);
+        let lost = state.synced.split_off(rng.usize(..state.synced.len()));
+        state.undo(lost.into_iter().flatten().collect());
+        true
+    }
+
+    fn memory(&self) -> &Memory {
+        &self.0.0
+    }
+}
+
+impl Device for MemoryEngine {
+    fn cut(&self, rng: &mut Rng) {
+        lock(&self.memory().state).sync_partly(rng);
+    }
+}
+
+impl Engine for MemoryEngine {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.0.get(key)
+    }
+
+    fn range(&self, from: &[u8], to: &[u8]) -> Records<'_> {
+        self.0.range(from, to)
+    }
+
+    fn write(&self, batch: &[(Bytes, Option<Bytes>)]) -> Result<()> {
+        self.0.write(batch)
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.0.sync()
+    }
+}
+
+impl Backend for Memory {
+    fn path(&self) -> &str {
+        PATH
+    }
+
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.power.check_read(PATH)?;
+        Ok(lock(&self.state).records.get(key).cloned())
+    }
+
+    fn range(&self, from: &[u8], to: &[u8]) -> Records<'_> {
+        let mut from = Bound::Included(Bytes::copy_from_slice(from));
+        let to = to.to_vec();
+        // Each step looks afresh, so that a caller who assumes a snapshot is found out.
+        Box::new(std::iter::from_fn(move || {
+            if let Err(error) = self.power.check_read(PATH) {
+                return Some(Err(error));
+            }
+            let state = lock(&self.state);
+            let bounds = (from.as_ref().map(|key| &key[..]), Bound::Excluded(&to[..]));
+            let (key, record) = state.records.range::<[u8], _>(bounds).next()?;
+            from = Bound::Excluded(key.clone());
+            Some(Ok((key.clone(), record.clone())))
+        }))
+    }
+
+    fn write(&self, records: Vec<(Bytes, Option<Bytes>)>) -> Result<()> {
+        self.power.mutate("write", PATH, || {
+            let mut state = lock(&self.state);
+            let undo = state.apply(records);
+            state.unsynced.push(undo);
+            Ok(())
+        })
+    }
+
+    fn sync(&self) -> Result<()> {
+        let Some(Failure { fault, first }) = self.power.next_failure() else {
+            lock(&self.state).sync();
+            return Ok(());
+        };
+        if first && fault == Fault::IoError {
+            lock(&self.state).sync_partly(&mut self.power.fork_rng());
+        }
+        Err(fault.error("sync", PATH))
+    }
+}
