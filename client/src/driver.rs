@@ -1,0 +1,288 @@
+//! The one task behind a client. It feeds the [`Router`] with calls, replies and time, and carries
+//! out what the router decides.
+//!
+//! Calls batch without any delay: whatever has queued up when the task runs goes out together.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use prost::Message;
+use ringkeep_proto::limits::MAX_REQUEST_BYTES;
+use ringkeep_proto::v1::{CallBatch, ClusterMap, Error, ErrorCode, Outcome, ReplyBatch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::{self, Instant};
+
+use crate::connect;
+use crate::gather::Place;
+use crate::link::Link;
+use crate::router::{Output, Router, Submission};
+
+/// The bytes of all calls in flight. Past it, callers wait.
+pub(crate) const MAX_BYTES_IN_FLIGHT: usize = MAX_REQUEST_BYTES;
+const MAX_CALLS_IN_FLIGHT: usize = 16_384;
+/// What a small call is charged, so that one budget bounds both calls and bytes.
+const MIN_CALL_COST: usize = MAX_BYTES_IN_FLIGHT / MAX_CALLS_IN_FLIGHT;
+/// Reply batches and other news that wait for the driver.
+const MAX_QUEUED_EVENTS: usize = 8;
+/// Stands in for longer timeouts, which clocks cannot add.
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3_600);
+
+/// Where an outcome goes.
+pub(crate) enum Recipient {
+    Caller(oneshot::Sender<Outcome>),
+    Gather(Place),
+}
+
+impl Recipient {
+    fn deliver(self, outcome: Outcome) {
+        match self {
+            // The caller may have stopped waiting.
+            Self::Caller(sender) => drop(sender.send(outcome)),
+            Self::Gather(place) => place.fill(outcome),
+        }
+    }
+}
+
+struct Token {
+    recipient: Recipient,
+    /// Returned to the budget when the call ends, whether or not anyone still waits for it.
+    cost: u32,
+}
+
+/// News from the driver's helper tasks. `link` tells a node's connections apart.
+pub(crate) enum Event {
+    Replies { node: u64, batch: ReplyBatch },
+    Closed { node: u64, link: u64, reason: String },
+    Map { map: ClusterMap, cluster_time_us: u64 },
+}
+
+/// The callers' side of the driver. Dropping it ends the driver and all its tasks.
+pub(crate) struct Handle {
+    pub cluster_id: u64,
+    pub shards: u32,
+    pub map: watch::Receiver<ClusterMap>,
+    /// Bounded by `budget`.
+    calls: mpsc::UnboundedSender<(Submission, Token)>,
+    budget: Arc<Semaphore>,
+    epoch: Instant,
+    batches: AtomicU64,
+}
+
+impl Handle {
+    /// `seeds` are addresses to ask for the map besides the members'.
+    pub fn spawn(map: ClusterMap, cluster_time_us: u64, seeds: Vec<String>) -> Self {
+        let (cluster_id, shards, epoch) = (map.cluster_id, map.shard_count(), Instant::now());
+        // `RandomState` is keyed from the operating system's randomness.
+        let mut router = Router::new(map.clone(), RandomState::new().hash_one(cluster_id));
+        router.set_map(Duration::ZERO, map.clone(), cluster_time_us);
+        let (published_map, map) = watch::channel(map);
+        let (calls, call_queue) = mpsc::unbounded_channel();
+        let (events, event_queue) = mpsc::channel(MAX_QUEUED_EVENTS);
+        let budget = Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT));
+        let driver = Driver {
+            router,
+            epoch,
+            budget: budget.clone(),
+            published_map,
+            seeds,
+            events,
+            links: BTreeMap::new(),
+            links_opened: 0,
+            refreshes: JoinSet::new(),
+        };
+        tokio::spawn(driver.run(call_queue, event_queue));
+        Self { cluster_id, shards, map, calls, budget, epoch, batches: AtomicU64::new(0) }
+    }
+
+    pub fn deadline(&self, timeout: Duration) -> Duration {
+        self.epoch.elapsed() + timeout.min(MAX_TIMEOUT)
+    }
+
+    /// A fresh number for [`Submission::ordered_in`].
+    pub fn new_batch(&self) -> u64 {
+        self.batches.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub async fn call(&self, submission: Submission) -> Outcome {
+        let is_read = submission.operation.read_consistency().is_some();
+        let (sender, outcome) = oneshot::channel();
+        self.submit(submission, Recipient::Caller(sender)).await;
+        outcome.await.unwrap_or_else(|_| Self::stopped(is_read).into())
+    }
+
+    /// Hands a call to the driver once the budget has room for it.
+    pub async fn submit(&self, submission: Submission, recipient: Recipient) {
+        let bytes = submission.operation.encoded_len();
+        let cost = bytes.clamp(MIN_CALL_COST, MAX_BYTES_IN_FLIGHT) as u32;
+        let permit = match self.budget.try_acquire_many(cost) {
+            Ok(permit) => Ok(Ok(permit)),
+            Err(_) => {
+                let deadline = self.epoch + submission.deadline;
+                // Boxed, so that the usual path does not carry a timer in its future.
+                Box::pin(time::timeout_at(deadline, self.budget.acquire_many(cost))).await
+            }
+        };
+        let Ok(Ok(permit)) = permit else {
+            let message = format!(
+                "timed out: this client is at its limit of {MAX_CALLS_IN_FLIGHT} calls or 64 MiB \
+                 in flight; send less at once, or see `ringkeep cluster status`"
+            );
+            return recipient.deliver(Error::new(ErrorCode::Busy, message).into());
+        };
+        match self.calls.send((submission, Token { recipient, cost })) {
+            Ok(()) => permit.forget(),
+            Err(unsent) => unsent.0.1.recipient.deliver(Self::stopped(true).into()),
+        }
+    }
+
+    /// The error for a call that outlives the driver.
+    pub fn stopped(changed_nothing: bool) -> Error {
+        Error::new(
+            if changed_nothing { ErrorCode::Unavailable } else { ErrorCode::OutcomeUnknown },
+            "the Tokio runtime that this client was made on has shut down; connect again",
+        )
+    }
+}
+
+struct Driver {
+    router: Router<Token>,
+    epoch: Instant,
+    budget: Arc<Semaphore>,
+    published_map: watch::Sender<ClusterMap>,
+    seeds: Vec<String>,
+    events: mpsc::Sender<Event>,
+    links: BTreeMap<u64, Link>,
+    links_opened: u64,
+    refreshes: JoinSet<()>,
+}
+
+impl Driver {
+    async fn run(
+        mut self,
+        mut call_queue: mpsc::UnboundedReceiver<(Submission, Token)>,
+        mut event_queue: mpsc::Receiver<Event>,
+    ) {
+        let (mut calls, mut events) = (Vec::new(), Vec::new());
+        let mut timer = std::pin::pin!(time::sleep_until(self.epoch));
+        let mut wake_at = None;
+        loop {
+            tokio::select! {
+                count = call_queue.recv_many(&mut calls, MAX_CALLS_IN_FLIGHT) => if count == 0 {
+                    return;
+                },
+                _ = event_queue.recv_many(&mut events, MAX_QUEUED_EVENTS) => {}
+                () = &mut timer, if wake_at.is_some() => wake_at = None,
+            }
+            let now = self.epoch.elapsed();
+            // Replies that have arrived count before any deadline or suspicion does.
+            while events.len() < MAX_QUEUED_EVENTS
+                && let Ok(event) = event_queue.try_recv()
+            {
+                events.push(event);
+            }
+            for (&node, link) in &self.links {
+                if link.take_activity() {
+                    self.router.receiving(now, node);
+                }
+            }
+            events.drain(..).for_each(|event| self.handle(now, event));
+            calls.drain(..).for_each(|(call, token)| self.router.submit(now, call, token));
+
+            let output = self.router.poll(now);
+            let (next, finished) = (output.wake_at, output.finished.len());
+            self.perform(now, output);
+            // An early wake-up is harmless, and cheaper than moving the timer each time.
+            if let Some(next) = next.filter(|&next| wake_at.is_none_or(|set| next < set)) {
+                timer.as_mut().reset(self.epoch + next);
+                wake_at = Some(next);
+            }
+            if finished > 1 {
+                // Lets the woken callers queue their next calls, which then travel together.
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    fn handle(&mut self, now: Duration, event: Event) {
+        match event {
+            Event::Replies { node, batch } => self.router.receive(now, node, batch),
+            Event::Closed { node, link, reason } => {
+                if self.links.get(&node).is_some_and(|open| open.number == link) {
+                    self.close(now, node, &reason);
+                }
+            }
+            Event::Map { map, cluster_time_us } => {
+                self.router.set_map(now, map, cluster_time_us);
+                if self.router.map().version != self.published_map.borrow().version {
+                    self.published_map.send_replace(self.router.map().clone());
+                }
+            }
+        }
+    }
+
+    fn perform(&mut self, now: Duration, output: Output<Token>) {
+        for node in output.drop_connections {
+            self.links.remove(&node);
+        }
+        output.batches.into_iter().for_each(|batch| self.send(batch));
+        // Only now, so that no batch of this output follows the router's news of the loss.
+        while let Some((&node, _)) = self.links.iter().find(|(_, link)| link.is_overfull()) {
+            self.close(now, node, "it does not keep up");
+        }
+        let mut freed = 0;
+        for (token, outcome) in output.finished {
+            freed += token.cost as usize;
+            token.recipient.deliver(outcome);
+        }
+        self.budget.add_permits(freed);
+        if output.refresh_map {
+            self.refresh();
+        }
+    }
+
+    fn send(&mut self, batch: CallBatch) {
+        let node = batch.node_id;
+        let link = match self.links.entry(node) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(place) => {
+                let Some(member) = self.router.map().member(node) else { return };
+                self.links_opened += 1;
+                place.insert(Link::open(member, self.links_opened, self.events.clone()))
+            }
+        };
+        link.send(batch);
+    }
+
+    fn close(&mut self, now: Duration, node: u64, reason: &str) {
+        if let Some(link) = self.links.remove(&node) {
+            self.router.connection_lost(now, node, &link.close(), reason);
+        }
+    }
+
+    /// Asks every known address for its map, unless the last round is still running.
+    fn refresh(&mut self) {
+        while self.refreshes.try_join_next().is_some() {}
+        if !self.refreshes.is_empty() {
+            return;
+        }
+        let members = self.router.map().members.iter().map(|member| &member.address);
+        let mut addresses: Vec<_> = members.chain(&self.seeds).cloned().collect();
+        addresses.sort();
+        addresses.dedup();
+        for address in addresses {
+            let events = self.events.clone();
+            self.refreshes.spawn(async move {
+                // A node that is down has no map to give; calls report it when it matters.
+                let answer = connect::describe(&address, connect::DEFAULT_CONNECT_TIMEOUT).await;
+                if let Ok((map, cluster_time_us)) = answer {
+                    let _ = events.send(Event::Map { map, cluster_time_us }).await;
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The one error type, which says whether a failed write may have changed anything.
+
+use std::fmt;
+
+use ringkeep_proto::v1;
+
+use crate::Record;
+
+/// The result of a Ringkeep call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Every code but [`OutcomeUnknown`](Self::OutcomeUnknown) is a refusal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorCode {
+    /// The operation's condition did not hold.
+    ConditionFailed,
+    /// The key whose TTL was to be read or changed is absent.
+    NotFound,
+    /// The request is malformed.
+    InvalidArgument,
+    /// The request, or its response, is past a limit.
+    LimitExceeded,
+    /// A transaction's keys are on more than one shard.
+    CrossShard,
+    /// An increment found a value that is not a counter.
+    NotAnInteger,
+    /// An increment would leave the range of `i64`.
+    Overflow,
+    /// No node could be reached in time, or the shard has no leader. A later call may succeed.
+    Unavailable,
+    /// The cluster or this client was overloaded until the deadline. A later call may succeed.
+    Busy,
+    /// The endpoints are not all in the same cluster, or not in the expected one.
+    WrongCluster,
+    /// The write may or may not have taken effect, or may still.
+    OutcomeUnknown,
+}
+
+/// A failed call. Its text names the cause and the remedy.
+#[derive(Clone, Debug)]
+pub struct Error {
+    code: ErrorCode,
+    message: String,
+    current: Option<Box<Record>>,
+}
+
+impl Error {
+    pub(crate) fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into(), current: None }
+    }
+
+    pub(crate) fn condition_failed(current: Option<Record>) -> Self {
+        let message = "the condition did not hold, so nothing changed";
+        Self { current: current.map(Box::new), ..Self::new(ErrorCode::ConditionFailed, message) }
+    }
+
+    pub(crate) fn not_found() -> Self {
+        Self::new(ErrorCode::NotFound, "the key does not exist, or has expired")
+    }
+
+    /// The kind of failure.
+    pub fn code(&self) -> ErrorCode {
+        self.code
+    }
+
+    /// The call changed nothing, and never will. Every failed read is a refusal.
+    pub fn is_refused(&self) -> bool {
+        !self.is_outcome_unknown()
+    }
+
+    /// The write may or may not have taken effect, or may still. Calling again is a new write.
+    pub fn is_outcome_unknown(&self) -> bool {
+        self.code == ErrorCode::OutcomeUnknown
+    }
+
+    /// The operation's condition did not hold.
+    pub fn is_condition_failed(&self) -> bool {
+        self.code == ErrorCode::ConditionFailed
+    }
+
+    /// The record that failed a condition, if there is one and the write asked for
+    /// `return_previous`.
+    pub fn current(&self) -> Option<&Record> {
+        self.current.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+#[doc(hidden)]
+impl From<v1::Error> for Error {
+    fn from(error: v1::Error) -> Self {
+        use v1::ErrorCode as Wire;
+        let code = match error.code() {
+            Wire::InvalidArgument => ErrorCode::InvalidArgument,
+            Wire::LimitExceeded => ErrorCode::LimitExceeded,
+            Wire::CrossShard => ErrorCode::CrossShard,
+            Wire::NotAnInteger => ErrorCode::NotAnInteger,
+            Wire::Overflow => ErrorCode::Overflow,
+            Wire::Busy => ErrorCode::Busy,
+            Wire::WrongNode => ErrorCode::WrongCluster,
+            Wire::Unavailable | Wire::NotLeader | Wire::StaleWriteId | Wire::OutOfOrder => {
+                ErrorCode::Unavailable
+            }
+            Wire::OutcomeUnknown | Wire::Unspecified => ErrorCode::OutcomeUnknown,
+        };
+        Self::new(code, error.message)
+    }
+}
+
+/// The innermost cause of a transport error, which is the one that says something.
+pub(crate) fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// As [`root_cause`], for a failed RPC.
+pub(crate) fn status_cause(status: &tonic::Status) -> String {
+    match std::error::Error::source(status) {
+        Some(source) => root_cause(source),
+        None => format!("{:?}: {}", status.code(), status.message().escape_debug()),
+    }
+}

@@ -1,0 +1,95 @@
+//! Calls in the contract's own types. The typed API is built on them, and a node forwards its
+//! unary calls through them.
+
+use std::time::Duration;
+
+use ringkeep_proto::limits::MAX_REQUEST_BYTES;
+use ringkeep_proto::slot::shards_of_prefix;
+use ringkeep_proto::v1::{self, Error, ErrorCode, Outcome};
+
+use crate::Client;
+use crate::driver::Handle;
+use crate::gather::Gather;
+use crate::router::Submission;
+
+impl Client {
+    /// A client of `map`'s cluster that connects when first used. Needs a Tokio runtime.
+    #[doc(hidden)]
+    pub fn from_map(map: v1::ClusterMap) -> Self {
+        Self::new(Handle::spawn(map, 0, Vec::new()))
+    }
+
+    /// Validates and runs a single-key operation or a transaction.
+    #[doc(hidden)]
+    pub async fn forward(&self, operation: v1::Operation) -> Outcome {
+        match self.shard_of(&operation) {
+            Ok(shard) => self.driver.call(Submission::new(operation, shard, self.deadline())).await,
+            Err(error) => error.into(),
+        }
+    }
+
+    /// Runs a batch, and keeps its response within the limit. A read that does not fit gets
+    /// `LimitExceeded`. A write whose response does not fit gets `OutcomeUnknown`.
+    #[doc(hidden)]
+    pub async fn forward_batch(
+        &self,
+        request: v1::BatchRequest,
+    ) -> Result<v1::BatchResponse, Error> {
+        request.validate()?;
+        let mut gather = Gather::new(&self.driver, self.deadline(), request.calls.len())
+            .within_bytes(MAX_REQUEST_BYTES);
+        for call in request.calls {
+            let operation = call.operation.unwrap_or_default();
+            let write_id = call.write_id.filter(|_| operation.read_consistency().is_none());
+            let checked = write_id.iter().try_for_each(v1::WriteId::validate);
+            match checked.and_then(|()| self.shard_of(&operation)) {
+                Ok(shard) => gather.start(operation, shard, write_id).await,
+                Err(error) => gather.refuse(error),
+            }
+        }
+        Ok(v1::BatchResponse { outcomes: gather.finish().await })
+    }
+
+    /// Deletes a prefix on every shard that can hold it. Partly done is `OutcomeUnknown`.
+    #[doc(hidden)]
+    pub async fn forward_delete_prefix(
+        &self,
+        request: v1::DeletePrefixRequest,
+    ) -> Result<(), Error> {
+        let shards = shards_of_prefix(&request.prefix, self.driver.shards);
+        let operation = v1::Operation::from(request);
+        operation.validate()?;
+        let mut gather = Gather::new(&self.driver, self.deadline(), shards.len());
+        for shard in shards {
+            gather.start(operation.clone(), shard, None).await;
+        }
+        partly_done(&gather.finish().await, "shards' deletes")
+    }
+
+    /// The deadline, on the driver's clock, of a call that starts now.
+    pub(crate) fn deadline(&self) -> Duration {
+        self.driver.deadline(self.timeout)
+    }
+
+    /// Validates an operation, and finds its shard.
+    pub(crate) fn shard_of(&self, operation: &v1::Operation) -> Result<u32, Error> {
+        operation.validate()?;
+        operation.shard(self.driver.shards)?.ok_or_else(|| {
+            Error::invalid("scan_shard and delete_prefix cannot go here; use Scan or DeletePrefix")
+        })
+    }
+}
+
+/// Sums up writes that the caller sees as one. That is a refusal only if every one was refused.
+pub(crate) fn partly_done(outcomes: &[Outcome], what: &str) -> Result<(), Error> {
+    let errors: Vec<_> = outcomes.iter().filter_map(Outcome::error).collect();
+    let Some(&first) = errors.first() else { return Ok(()) };
+    let done = outcomes.len() - errors.len();
+    let ambiguous = errors.iter().copied().find(|error| error.code().is_ambiguous());
+    if done == 0 && ambiguous.is_none() {
+        return Err(first.clone());
+    }
+    let (all, cause) = (outcomes.len(), ambiguous.unwrap_or(first));
+    let message = format!("only {done} of {all} {what} are known to have taken effect: {cause}");
+    Err(Error::new(ErrorCode::OutcomeUnknown, message))
+}

@@ -1,0 +1,88 @@
+//! Says why a call ran out of time, and what to do about it.
+
+use ringkeep_proto::v1::{Error, ErrorCode};
+
+use super::Router;
+use super::call::{Call, Kind};
+use super::node::Fault;
+
+/// Turns a refusal that followed an ambiguous attempt into what the caller may conclude.
+pub(super) fn unknown(cause: &Error) -> Error {
+    let message = format!("the write may or may not have taken effect: {cause}");
+    Error::new(ErrorCode::OutcomeUnknown, message)
+}
+
+impl<T> Router<T> {
+    pub(super) fn timed_out(&self, call: &Call<T>) -> Error {
+        let (code, cause) = self.cause(call);
+        let error = Error::new(code, format!("timed out: {cause}"));
+        if call.may_have_applied() { unknown(&error) } else { error }
+    }
+
+    fn cause(&self, call: &Call<T>) -> (ErrorCode, String) {
+        let (number, shard) = (call.shard, &self.shards[call.shard]);
+        let faults = shard.replicas.iter().filter_map(|&node| self.describe_fault(node));
+        let faults: Vec<_> = faults.collect();
+        let leader = shard.leader.filter(|&leader| self.is_usable(leader));
+        let is_write = matches!(call.kind, Kind::Write { .. });
+        let last = call.last_setback.as_deref();
+        let last_code = last.map(|last| last.error.code());
+
+        let cause = if faults.len() == shard.replicas.len() {
+            format!(
+                "no reachable node holds shard {number}; tried {}; check that the nodes are \
+                 running and can be reached from here",
+                faults.join(", ")
+            )
+        } else if let Some(last) = last.filter(|_| last_code == Some(ErrorCode::Busy)) {
+            let (address, detail) = (self.address(last.node), &last.error);
+            let cause = format!("{address} is busy ({detail}); send less at once, or retry later");
+            return (ErrorCode::Busy, cause);
+        } else if !matches!(call.kind, Kind::LocalRead) && leader.is_none() {
+            let faults: String = faults.iter().map(|fault| format!("; tried {fault}")).collect();
+            format!(
+                "shard {number} has no leader, so a majority of its replicas is probably down or \
+                 cut off{faults}; see `ringkeep cluster status` and start the missing nodes"
+            )
+        } else if is_write && self.clock.is_none() {
+            "no node knows the cluster time yet, so a majority is probably down; see \
+             `ringkeep cluster status` and start the missing nodes"
+                .to_owned()
+        } else if let Some(attempt) = call.attempts.last() {
+            format!(
+                "{} did not answer for shard {number}; it may be overloaded or have lost its \
+                 majority; allow more time, or see `ringkeep cluster status`",
+                self.address(attempt.node)
+            )
+        } else if let Some(last) = last {
+            let (address, detail) = (self.address(last.node), &last.error);
+            format!(
+                "{address} cannot serve shard {number} ({detail}); see `ringkeep cluster status`"
+            )
+        } else {
+            let cause = format!(
+                "the call was still waiting for its turn on shard {number}; allow more time, or \
+                 send less at once"
+            );
+            return (ErrorCode::Busy, cause);
+        };
+        (ErrorCode::Unavailable, cause)
+    }
+
+    fn describe_fault(&self, node: u64) -> Option<String> {
+        let reason = match self.nodes.get(&node)?.fault.as_ref()? {
+            Fault::Silent => "it does not answer",
+            Fault::Disconnected(reason) => reason,
+            Fault::WrongNode => {
+                "the node there is of another cluster, or was wiped; if the cluster was made anew, \
+                 connect again"
+            }
+        };
+        Some(format!("{} ({reason})", self.address(node)))
+    }
+
+    fn address(&self, node: u64) -> String {
+        let address = self.map.member(node).map_or("a former member", |member| &member.address);
+        address.escape_debug().to_string()
+    }
+}
