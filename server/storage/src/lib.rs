@@ -11,6 +11,8 @@ mod engine;
 mod error;
 mod identity;
 pub mod sim;
+#[cfg(test)]
+mod tests;
 mod wal;
 
 pub use cache::Cache;

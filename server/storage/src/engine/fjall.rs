@@ -5,7 +5,7 @@
 //! change places. To catch that, each batch adds a link record and deletes its predecessor's: after
 //! a gap or a reordering, more than one link is left.
 
-use std::{io, path::Path, sync::Mutex};
+use std::{io, ops::Bound, path::Path, sync::Mutex, time::Duration};
 
 use bytes::Bytes;
 use fjall::{
@@ -13,7 +13,7 @@ use fjall::{
     config::{PartitioningPolicy, PinningPolicy},
 };
 
-use super::{Backend, Opening, Records, fjall_journal, io_error, record};
+use super::{Backend, MAX_ENGINE_KEY_BYTES, Opening, Records, fjall_files, io_error, record};
 use crate::{Error, Result};
 
 const KEYSPACE: &str = "records";
@@ -28,6 +28,9 @@ const MIN_MEMTABLE_BYTES: u64 = 1 << 20;
 const MAX_MEMTABLE_BYTES: u64 = 32 << 20;
 /// A memtable's memory per record beyond the key and value: the node and two allocations.
 const MEMTABLE_OVERHEAD_BYTES: u64 = 128;
+/// Full memtables that may wait for their flush before writers have to wait too.
+const MAX_FULL_MEMTABLES: usize = 2;
+const FLUSH_POLL: Duration = Duration::from_millis(5);
 const MIN_CACHE_BYTES: u64 = 1 << 20;
 const MAX_OPEN_TABLES: usize = 256;
 const MAX_WORKERS: usize = 4;
@@ -53,9 +56,12 @@ fn link_key(batch: u64) -> Vec<u8> {
 impl Fjall {
     pub fn open(dir: &Path, memory_bytes: u64, opening: Opening) -> Result<Self> {
         let path = dir.display().to_string();
+        if opening == Opening::Existing {
+            fjall_files::check(dir)?;
+        }
         let db = match open_database(dir, memory_bytes) {
             Err(fjall::Error::JournalRecovery(_)) => {
-                fjall_journal::cut_torn_tail(dir)?;
+                fjall_files::cut_torn_journal(dir)?;
                 open_database(dir, memory_bytes)
             }
             opened => opened,
@@ -66,7 +72,6 @@ impl Fjall {
             keyspace: keyspace.map_err(|error| convert("open", &path, error))?,
             path,
             db,
-            // Up to four full memtables wait for their flush, though there is seldom more than one.
             max_memtable_bytes: (memory_bytes / 4).clamp(MIN_MEMTABLE_BYTES, MAX_MEMTABLE_BYTES),
             writer: Mutex::default(),
         };
@@ -90,6 +95,17 @@ impl Fjall {
             (Some(_), [(key, link)]) => record::decode_u64(&self.path, key, link),
             _ => Err(Error::damaged(&self.path, "the engine has lost some of its writes")),
         }
+    }
+
+    /// Hands the memtable over for flushing, once there is room. fjall's own wait for room would
+    /// never end if the flush failed.
+    fn rotate_memtable(&self) -> fjall::Result<()> {
+        while self.keyspace.sealed_memtable_count() >= MAX_FULL_MEMTABLES {
+            // This fails once a worker has.
+            self.db.persist(PersistMode::Buffer)?;
+            std::thread::sleep(FLUSH_POLL);
+        }
+        self.keyspace.rotate_memtable().map(drop)
     }
 
     fn records(&self, found: fjall::Iter) -> Records<'_> {
@@ -137,7 +153,16 @@ impl Backend for Fjall {
     }
 
     fn range(&self, from: &[u8], to: &[u8]) -> Records<'_> {
-        self.records(self.keyspace.range(from..to))
+        // fjall panics on a bound longer than a key. No key lies between one and its longest prefix.
+        let from = match from.split_at_checked(MAX_ENGINE_KEY_BYTES) {
+            Some((prefix, [_, ..])) => Bound::Excluded(prefix),
+            _ => Bound::Included(from),
+        };
+        let to = match to.split_at_checked(MAX_ENGINE_KEY_BYTES) {
+            Some((prefix, [_, ..])) => Bound::Included(prefix),
+            _ => Bound::Excluded(to),
+        };
+        self.records(self.keyspace.range::<&[u8], _>((from, to)))
     }
 
     fn write(&self, mut records: Vec<(Bytes, Option<Bytes>)>) -> Result<()> {
@@ -162,7 +187,7 @@ impl Backend for Fjall {
         writer.next_batch += 1;
 
         if writer.memtable_bytes >= self.max_memtable_bytes {
-            self.keyspace.rotate_memtable().map_err(|error| convert("write", &self.path, error))?;
+            self.rotate_memtable().map_err(|error| convert("write", &self.path, error))?;
             writer.memtable_bytes = 0;
         }
         Ok(())

@@ -5,7 +5,7 @@
 //! as a whole older than it was; only the log can tell that.
 
 mod fjall;
-mod fjall_journal;
+mod fjall_files;
 pub(crate) mod record;
 mod sled;
 

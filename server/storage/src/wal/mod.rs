@@ -9,6 +9,8 @@
 mod frame;
 mod manifest;
 mod recovery;
+#[cfg(test)]
+mod tests;
 
 use std::{io, sync::Arc};
 
