@@ -1,4 +1,63 @@
 //! The Rust client for Ringkeep, a sharded and replicated key-value store.
+//!
+//! A [`Client`] finds each key's leader, batches concurrent calls, and retries through failovers so
+//! that each write takes effect once. It is cheap to clone, and needs a Tokio runtime.
+//!
+//! ```
+//! use std::time::Duration;
+//! use ringkeep_client::{Client, Condition, Increment, Put};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let cluster = ringkeep_node::LocalCluster::start(1).await?;
+//! # let endpoints = cluster.endpoints();
+//! // Any nodes of the cluster, such as ["127.0.0.1:7400"].
+//! let client = Client::connect(endpoints).await?;
+//!
+//! client.put("user:{7}:name", "Ada").ttl(Duration::from_secs(3600)).await?;
+//! let name = client.get("user:{7}:name").await?.expect("it was just written");
+//! assert_eq!(name.value, "Ada");
+//!
+//! // Keys with the same {hash tag} are on one shard, and can share a transaction.
+//! let rename = client
+//!     .txn()
+//!     .when("user:{7}:name", Condition::Version(name.version))
+//!     .then(Put::new("user:{7}:name", "Grace").keep_ttl())
+//!     .then(Increment::new("user:{7}:renames", 1))
+//!     .await?;
+//! assert!(rename.succeeded);
+//!
+//! let mut items = client.scan("user:").items();
+//! while let Some(item) = items.try_next().await? {
+//!     println!("{:?} = {:?}", item.key, item.record.value);
+//! }
+//! # assert_eq!(client.scan("user:").await?.items.len(), 2);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Errors
+//!
+//! A write ends in one of three ways: a result, a refusal that changed nothing, or an unknown
+//! outcome. A condition that does not hold is a refusal, so `?` never passes over it.
+//!
+//! ```
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let cluster = ringkeep_node::LocalCluster::start(1).await?;
+//! # let client = ringkeep_client::Client::connect(cluster.endpoints()).await?;
+//! client.put("seat:12", "Ada").await?;
+//!
+//! let answer = match client.put("seat:12", "Grace").if_absent().await {
+//!     Ok(_) => "booked",
+//!     Err(error) if error.is_condition_failed() => "taken",
+//!     Err(error) if error.is_outcome_unknown() => "perhaps booked",
+//!     Err(_) => "not booked",
+//! };
+//! assert_eq!(answer, "taken");
+//! # Ok(())
+//! # }
+//! ```
 
 #![warn(missing_docs)]
 
@@ -14,6 +73,8 @@ mod operations;
 #[doc(hidden)]
 pub mod router;
 mod scan;
+#[cfg(test)]
+mod tests;
 mod txn;
 mod types;
 
