@@ -1,0 +1,133 @@
+//! Ringkeep and its peers, side by side. `benches/compare` builds and runs this.
+//!
+//! Each system runs as three processes on loopback, alone on the machine, under the same load
+//! generator. Rounds alternate between the systems, so that a slow minute hurts them alike. A run
+//! with any error gives no figure and is reported.
+//!
+//! A peer is a file in `systems`, and a case is a file in `cases`.
+
+mod cases;
+mod cluster;
+mod load;
+mod report;
+mod systems;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::builder::PossibleValuesParser;
+use clap::{Parser, value_parser};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use tokio::signal::unix::{SignalKind, signal};
+
+use cases::Case;
+use cluster::Cluster;
+use report::Report;
+use systems::System;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Measures Ringkeep and its peers under one load generator, and prints a Markdown table.
+#[derive(Parser)]
+#[command(bin_name = "benches/compare")]
+pub struct Options {
+    /// The cases to run [default: all but large]
+    #[arg(long, value_delimiter = ',',
+          value_parser = PossibleValuesParser::new(cases::ALL.iter().map(|case| case.name)))]
+    cases: Vec<String>,
+    /// The systems to measure [default: all]
+    #[arg(long, value_delimiter = ',',
+          value_parser = PossibleValuesParser::new(systems::ALL.iter().map(|system| system.name())))]
+    systems: Vec<String>,
+    /// How long each measurement lasts
+    #[arg(long, default_value_t = 4, value_parser = value_parser!(u64).range(1..=3_600))]
+    seconds: u64,
+    /// How often each case but large is measured
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..=1_000))]
+    rounds: u64,
+    /// How many values the large case loads
+    #[arg(long, default_value_t = 10_000_000, value_parser = value_parser!(u64).range(1..))]
+    large_count: u64,
+    /// Where the temporary data directories go, as an absolute path. Its disk is the one measured
+    #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
+    dir: PathBuf,
+    /// The binary to measure, as an absolute path [default: this workspace's release build]
+    #[arg(long)]
+    ringkeep: Option<PathBuf>,
+    /// Passed by `cargo bench`, and not by `cargo test --all-targets`.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<ExitCode> {
+    let options = Options::parse();
+    if !options.bench {
+        eprintln!("the comparison is not a test; run benches/compare");
+        return Ok(ExitCode::SUCCESS);
+    }
+    // Cargo does not pass signals on.
+    set_parent_process_death_signal(Some(Signal::TERM))?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+
+    let mut report = Report::default();
+    // A signal drops the running cluster, which kills its processes and removes its data.
+    let finished = tokio::select! {
+        () = compare(&options, &mut report) => true,
+        _ = interrupt.recv() => false,
+        _ = terminate.recv() => false,
+        _ = hangup.recv() => false,
+    };
+    if !finished {
+        report.errors.push("the comparison was interrupted".to_owned());
+    }
+    print!("{}", report.to_markdown(&options)?);
+    Ok(if report.errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn compare(options: &Options, report: &mut Report) {
+    let named = |names: &[String], name: &str| names.iter().any(|given| given == name);
+    let systems = (systems::ALL.iter().copied())
+        .filter(|system| options.systems.is_empty() || named(&options.systems, system.name()));
+    let mut systems: Vec<_> = systems.collect();
+    let (long, short): (Vec<_>, Vec<_>) = (cases::ALL.iter())
+        .filter(|case| named(&options.cases, case.name) || (options.cases.is_empty() && !case.long))
+        .partition(|case| case.long);
+
+    let rounds = (0..options.rounds).map(|_| short.clone()).filter(|cases| !cases.is_empty());
+    for (round, cases) in (1..).zip(rounds.chain(long.into_iter().map(|case| vec![case]))) {
+        for &system in &systems {
+            eprintln!("round {round}: {}", system.name());
+            if let Err(error) = run(system, &cases, options, report).await {
+                let error = format!("{}, round {round}: {error:#}", system.name());
+                eprintln!("{error}");
+                report.errors.push(error);
+            }
+        }
+        systems.rotate_left(1);
+    }
+}
+
+/// Runs `cases` on one fresh cluster.
+async fn run(
+    system: &'static dyn System,
+    cases: &[&Case],
+    options: &Options,
+    report: &mut Report,
+) -> Result<()> {
+    let mut cluster = Cluster::launch(system, options).await?;
+    for case in cases {
+        let figures = (case.run)(&mut cluster, options).await;
+        // A dead process explains an error, and makes a figure worthless.
+        cluster.check_running().context(case.name)?;
+        for figure in figures.context(case.name)? {
+            eprintln!("  {}: {}", figure.row, figure.unit.show(figure.value));
+            report.figures.push((system.name(), figure));
+        }
+    }
+    Ok(())
+}

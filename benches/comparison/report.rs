@@ -1,0 +1,138 @@
+//! The figures of all rounds, as Markdown.
+
+use std::fmt::Write;
+use std::{fs, thread};
+
+use anyhow::Result;
+use hdrhistogram::Histogram;
+
+use crate::{Options, load, systems};
+
+/// The system that ratios refer to.
+const BASELINE: &str = "etcd";
+
+#[derive(Clone, Copy)]
+pub enum Unit {
+    PerSecond,
+    PercentOfCore,
+    Mebibytes,
+    Seconds,
+}
+
+impl Unit {
+    pub fn show(self, value: f64) -> String {
+        match self {
+            Self::PerSecond => format!("{value:.0}/s"),
+            Self::PercentOfCore => format!("{value:.2}%"),
+            Self::Mebibytes => format!("{value:.0} MiB"),
+            Self::Seconds => format!("{value:.2} s"),
+        }
+    }
+}
+
+/// One round's result for one row of the table.
+pub struct Figure {
+    pub row: String,
+    pub unit: Unit,
+    pub value: f64,
+    pub latencies_us: Option<Histogram<u64>>,
+}
+
+impl Figure {
+    pub fn new(row: impl Into<String>, unit: Unit, value: f64) -> Self {
+        Self { row: row.into(), unit, value, latencies_us: None }
+    }
+}
+
+#[derive(Default)]
+pub struct Report {
+    /// Each with its system's name.
+    pub figures: Vec<(&'static str, Figure)>,
+    pub errors: Vec<String>,
+}
+
+/// One system's rounds of one row.
+struct Summary {
+    unit: Unit,
+    /// Sorted, and not empty.
+    values: Vec<f64>,
+    /// Of all rounds together.
+    latencies_us: Histogram<u64>,
+}
+
+impl Summary {
+    fn median(&self) -> f64 {
+        let count = self.values.len();
+        f64::midpoint(self.values[(count - 1) / 2], self.values[count / 2])
+    }
+
+    fn latency(&self, quantile: f64) -> String {
+        if self.latencies_us.is_empty() {
+            return String::new();
+        }
+        format!("{:.2} ms", self.latencies_us.value_at_quantile(quantile) as f64 / 1e3)
+    }
+}
+
+impl Report {
+    pub fn to_markdown(&self, options: &Options) -> Result<String> {
+        let mut out = format!(
+            "Three processes on loopback and one client, sharing {} cores ({}). {}-byte values, \
+             {} keys unless stated, {} s a measurement.\n\n",
+            thread::available_parallelism()?,
+            processor(),
+            load::VALUE_BYTES,
+            load::KEYS,
+            options.seconds,
+        );
+        writeln!(out, "| Case | System | Median | Spread | Rounds | p50 | p99 | To {BASELINE} |")?;
+        writeln!(out, "|---|---|--:|--:|--:|--:|--:|--:|")?;
+        let mut rows = Vec::new();
+        for (_, figure) in &self.figures {
+            if !rows.contains(&&figure.row) {
+                rows.push(&figure.row);
+            }
+        }
+        for row in rows {
+            let baseline = self.summary(row, BASELINE)?.map(|s| s.median()).filter(|&m| m > 0.0);
+            for system in systems::ALL.iter().map(|system| system.name()) {
+                let Some(summary) = self.summary(row, system)? else { continue };
+                let (unit, rounds, median) = (summary.unit, summary.values.len(), summary.median());
+                writeln!(
+                    out,
+                    "| {row} | {system} | {} | {} to {} | {rounds} | {} | {} | {} |",
+                    unit.show(median),
+                    unit.show(summary.values[0]),
+                    unit.show(summary.values[rounds - 1]),
+                    summary.latency(0.5),
+                    summary.latency(0.99),
+                    baseline
+                        .map(|baseline| format!("{:.2}×", median / baseline))
+                        .unwrap_or_default(),
+                )?;
+            }
+        }
+        writeln!(out, "\nErrors: {}", self.errors.len())?;
+        for error in &self.errors {
+            writeln!(out, "- {}", error.replace('\n', "\n  "))?;
+        }
+        Ok(out)
+    }
+
+    fn summary(&self, row: &str, system: &str) -> Result<Option<Summary>> {
+        let (mut unit, mut values, mut latencies_us) = (None, Vec::new(), Histogram::new(3)?);
+        for (_, figure) in self.figures.iter().filter(|(s, f)| *s == system && f.row == row) {
+            unit = Some(figure.unit);
+            values.push(figure.value);
+            figure.latencies_us.iter().try_for_each(|round| latencies_us.add(round))?;
+        }
+        values.sort_by(f64::total_cmp);
+        Ok(unit.map(|unit| Summary { unit, values, latencies_us }))
+    }
+}
+
+fn processor() -> String {
+    let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let name = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    name.map_or("unknown processor", |(_, name)| name.trim()).to_owned()
+}

@@ -1,0 +1,139 @@
+//! etcd, through one gRPC channel straight to its leader. The messages here are the few fields of
+//! its `etcdserverpb` API that the comparison needs.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use prost::Message;
+use tonic::codegen::http::uri::PathAndQuery;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Request, async_trait};
+use tonic_prost::ProstCodec;
+
+use super::{Store, System};
+use crate::Options;
+use crate::cluster::Member;
+
+/// The largest that etcd recommends. Its default of 2 GiB is too small for the large case.
+const QUOTA_BYTES: u64 = 8 << 30;
+/// These two are far beyond what the load needs, so that the client never holds etcd back.
+const WINDOW_BYTES: u32 = 64 << 20;
+const QUEUED_CALLS: usize = 8_192;
+/// A member that is starting accepts connections before it answers.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Message)]
+struct PutRequest {
+    #[prost(bytes = "bytes", tag = "1")]
+    key: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    value: Bytes,
+}
+
+/// Linearizable, since `serializable` is left unset.
+#[derive(Message)]
+struct RangeRequest {
+    #[prost(bytes = "bytes", tag = "1")]
+    key: Bytes,
+}
+
+#[derive(Message)]
+struct RangeResponse {
+    #[prost(message, repeated, tag = "2")]
+    kvs: Vec<KeyValue>,
+}
+
+#[derive(Message)]
+struct KeyValue {
+    #[prost(bytes = "bytes", tag = "5")]
+    value: Bytes,
+}
+
+#[derive(Message)]
+struct StatusResponse {
+    #[prost(message, optional, tag = "1")]
+    header: Option<ResponseHeader>,
+    #[prost(uint64, tag = "4")]
+    leader: u64,
+}
+
+#[derive(Message)]
+struct ResponseHeader {
+    #[prost(uint64, tag = "2")]
+    member_id: u64,
+}
+
+pub struct Etcd;
+
+#[async_trait]
+impl System for Etcd {
+    fn name(&self) -> &'static str {
+        "etcd"
+    }
+
+    fn arguments(&self, member: &Member, all: &[Member], _: &Options) -> Result<Vec<OsString>> {
+        let peers: Vec<_> =
+            all.iter().map(|peer| format!("{}=http://{}", peer.name, peer.peer_address)).collect();
+        let Member { name, data_dir, client_address, peer_address } = member;
+        let flags = [
+            format!("--name={name}"),
+            format!("--initial-cluster={}", peers.join(",")),
+            format!("--listen-peer-urls=http://{peer_address}"),
+            format!("--initial-advertise-peer-urls=http://{peer_address}"),
+            format!("--listen-client-urls=http://{client_address}"),
+            format!("--advertise-client-urls=http://{client_address}"),
+            format!("--quota-backend-bytes={QUOTA_BYTES}"),
+        ];
+        let mut arguments = vec!["etcd".into(), "--data-dir".into(), data_dir.into()];
+        arguments.extend(flags.map(OsString::from));
+        Ok(arguments)
+    }
+
+    async fn connect(&self, members: &[Member]) -> Result<Arc<dyn Store>> {
+        for member in members {
+            let endpoint = Endpoint::from_shared(format!("http://{}", member.client_address))?
+                .tcp_nodelay(true)
+                .initial_stream_window_size(WINDOW_BYTES)
+                .initial_connection_window_size(WINDOW_BYTES)
+                .buffer_size(QUEUED_CALLS);
+            let client = Client(endpoint.connect().await?);
+            let status = client.call("/etcdserverpb.Maintenance/Status", ());
+            let status: StatusResponse = tokio::time::timeout(STATUS_TIMEOUT, status).await??;
+            if status.header.is_some_and(|header| header.member_id == status.leader) {
+                return Ok(Arc::new(client));
+            }
+        }
+        bail!("etcd has no leader")
+    }
+}
+
+struct Client(Channel);
+
+impl Client {
+    async fn call<Response: Message + Default + 'static>(
+        &self,
+        path: &'static str,
+        request: impl Message + 'static,
+    ) -> Result<Response> {
+        let mut grpc = tonic::client::Grpc::new(self.0.clone());
+        grpc.ready().await?;
+        let path = PathAndQuery::from_static(path);
+        Ok(grpc.unary(Request::new(request), path, ProstCodec::default()).await?.into_inner())
+    }
+}
+
+#[async_trait]
+impl Store for Client {
+    async fn put(&self, key: Bytes, value: Bytes) -> Result<()> {
+        self.call("/etcdserverpb.KV/Put", PutRequest { key, value }).await
+    }
+
+    async fn get(&self, key: Bytes) -> Result<Option<Bytes>> {
+        let mut range: RangeResponse =
+            self.call("/etcdserverpb.KV/Range", RangeRequest { key }).await?;
+        Ok(range.kvs.pop().map(|found| found.value))
+    }
+}

@@ -1,1 +1,0 @@
-//! Ringkeep's benchmarks.
