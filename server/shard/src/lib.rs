@@ -1,1 +1,148 @@
-//! Ringkeep's replicated state machine.
+//! The replicated state machine of one shard.
+//!
+//! Replicas that apply the same [`Command`]s hold the same bytes and give the same outcomes. So
+//! nothing here reads a clock, draws a random number or depends on a node's settings: whatever
+//! can change a result arrives in the command.
+//!
+//! A [`Table`] may refuse a read with [`Fault::WouldBlock`]. Every step therefore finishes its
+//! reads before its first write, and can be run again on a thread that may wait for the disk.
+
+mod command;
+mod layout;
+mod operations;
+mod records;
+mod retry;
+mod scan;
+mod sweep;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use bytes::Bytes;
+use prost::Message;
+use ringkeep_proto::v1::{DeletePrefixResponse, Error, Operation, Outcome, operation::Kind};
+
+pub use command::{Command, Limits, Write};
+use layout::{FORMAT_VERSION, SUMMARY_KEY, Summary};
+use operations::Step;
+use retry::RetryTable;
+pub use table::{Fault, Pairs, Table};
+
+/// What a shard keeps in memory. Its records are in the [`Table`] that each call is given.
+pub struct Shard {
+    summary: Summary,
+    retries: RetryTable,
+}
+
+/// The answer to a read.
+pub struct Read {
+    pub outcome: Outcome,
+    /// The read hid a key whose deadline the log has not passed yet. A linearizable read must not
+    /// answer so: a next leader with a slower clock would bring the key back.
+    pub ahead_of_log: bool,
+}
+
+impl Default for Shard {
+    fn default() -> Self {
+        let summary = Summary { format_version: FORMAT_VERSION, ..Summary::default() };
+        Self { summary, retries: RetryTable::default() }
+    }
+}
+
+impl Shard {
+    /// Loads the shard that was last [saved](Self::save) to `table`.
+    pub fn open(table: &impl Table) -> Result<Self, Fault> {
+        let bytes = table.get(SUMMARY_KEY)?.ok_or(Fault::Malformed("a shard has no summary"))?;
+        Ok(Self { summary: Summary::parse(bytes)?, retries: RetryTable::open(table)? })
+    }
+
+    /// Writes what is only in memory, so that `table` holds the whole shard.
+    pub fn save(&mut self, table: &mut impl Table) {
+        table.put(Bytes::from_static(SUMMARY_KEY), self.summary.encode_to_vec().into());
+        self.retries.save(table);
+    }
+
+    /// Applies `command`, and pushes an outcome for each of its writes. After
+    /// [`Fault::WouldBlock`], a call with the same `outcomes` goes on where this one stopped.
+    pub fn apply(
+        &mut self,
+        table: &mut impl Table,
+        command: &Command,
+        outcomes: &mut Vec<Outcome>,
+    ) -> Result<(), Fault> {
+        self.summary.time_us = self.summary.time_us.max(command.time_us);
+        let limits = command.limits.unwrap_or_default();
+        for write in &command.writes[outcomes.len()..] {
+            outcomes.push(self.write_once(table, write, &limits)?);
+        }
+        if command.sweep_keys > 0 {
+            sweep::run(&mut self.summary, table, command.sweep_keys as usize)?;
+            self.retries.expire(self.summary.time_us);
+        }
+        Ok(())
+    }
+
+    fn write_once(
+        &mut self,
+        table: &mut impl Table,
+        write: &Write,
+        limits: &Limits,
+    ) -> Result<Outcome, Fault> {
+        let (Some(id), Some(operation)) = (&write.id, &write.operation) else {
+            return Err(Fault::Malformed("a logged write lacks its id or operation"));
+        };
+        if let Some(outcome) = self.retries.screen(id, operation, self.summary.time_us, limits) {
+            return Ok(outcome);
+        }
+        let outcome = if let Some(Kind::DeletePrefix(request)) = &operation.kind {
+            if let Err(busy) = sweep::delete_prefix(&mut self.summary, table, request, limits)? {
+                return Ok(busy.into());
+            }
+            DeletePrefixResponse {}.into()
+        } else {
+            let mut step = Step::new(&self.summary, table, self.summary.time_us);
+            let outcome = step.run(operation)?;
+            if outcome.error().is_none() {
+                step.into_changes().commit(&mut self.summary, table);
+            }
+            outcome
+        };
+        self.retries.record(id, outcome.clone());
+        Ok(outcome)
+    }
+
+    /// Answers a get or a scan as of cluster time `now_us`, or of the log's time if that is later.
+    pub fn read(&self, table: &impl Table, read: &Operation, now_us: u64) -> Result<Read, Fault> {
+        let mut step = Step::new(&self.summary, table, now_us);
+        let outcome = match &read.kind {
+            Some(Kind::Get(_)) => step.run(read)?,
+            Some(Kind::ScanShard(request)) => scan::page(&mut step.view, table, request)?.into(),
+            _ => Error::invalid("the operation is not a read").into(),
+        };
+        Ok(Read { outcome, ahead_of_log: step.view.ahead_of_log })
+    }
+
+    /// The cluster time from which a sweep would reclaim something.
+    pub fn sweep_due_us(&self) -> Option<u64> {
+        let now = (!self.summary.tombstones.is_empty()).then_some(0);
+        [now, self.summary.next_deadline_us, self.retries.next_expiry_us()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// The latest cluster time that the log has carried.
+    pub fn time_us(&self) -> u64 {
+        self.summary.time_us
+    }
+
+    /// Stored keys, with dead ones that await the sweep.
+    pub fn keys(&self) -> u64 {
+        self.summary.keys
+    }
+
+    /// The bytes of those keys and their values.
+    pub fn bytes(&self) -> u64 {
+        self.summary.bytes
+    }
+}

@@ -1,0 +1,92 @@
+//! What a log entry holds. This is a stored format: tags are never changed or reused.
+
+use bytes::{Buf, Bytes};
+use prost::Message;
+use ringkeep_proto::v1::{Operation, WriteId};
+
+use crate::Fault;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Command {
+    /// The leader's cluster time. A command may carry nothing else.
+    #[prost(fixed64, tag = "1")]
+    pub time_us: u64,
+    /// Validated by the leader.
+    #[prost(message, repeated, tag = "2")]
+    pub writes: Vec<Write>,
+    /// Set whenever there are writes.
+    #[prost(message, optional, tag = "3")]
+    pub limits: Option<Limits>,
+    /// After the writes, look at up to this many keys that may be dead.
+    #[prost(uint32, tag = "4")]
+    pub sweep_keys: u32,
+    /// Every replica hashes its state as it is after this command.
+    #[prost(bool, tag = "5")]
+    pub digest: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Write {
+    #[prost(message, optional, tag = "1")]
+    pub id: Option<WriteId>,
+    #[prost(message, optional, tag = "2")]
+    pub operation: Option<Operation>,
+}
+
+/// Bounds that decide whether a write is refused, so the leader's must hold on every replica.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Limits {
+    /// Clients and outcomes in the retry table.
+    #[prost(uint32, tag = "1")]
+    pub retry_entries: u32,
+    /// Bytes of outcomes in the retry table. Only writes that may return much wait for room, so
+    /// one large previous value does not hold up the others.
+    #[prost(uint32, tag = "2")]
+    pub retry_bytes: u32,
+    /// Prefix deletes that are still being swept.
+    #[prost(uint32, tag = "3")]
+    pub tombstones: u32,
+    /// Keys that a prefix delete removes at once. Only a larger one leaves a tombstone.
+    #[prost(uint32, tag = "4")]
+    pub eager_delete_keys: u32,
+}
+
+impl Limits {
+    pub const STANDARD: Self = Self {
+        retry_entries: 65_536,
+        retry_bytes: 16 << 20,
+        tombstones: 64,
+        eager_delete_keys: 128,
+    };
+}
+
+const CHECKSUM_BYTES: usize = 4;
+
+impl Command {
+    /// The data of a log entry: a checksum, which goes with it from the leader to every state
+    /// machine, and then the command.
+    pub fn to_entry(&self) -> Vec<u8> {
+        let mut data = Vec::with_capacity(CHECKSUM_BYTES + self.encoded_len());
+        data.extend([0; CHECKSUM_BYTES]);
+        self.encode_raw(&mut data);
+        let checksum = crc32fast::hash(&data[CHECKSUM_BYTES..]);
+        data[..CHECKSUM_BYTES].copy_from_slice(&checksum.to_le_bytes());
+        data
+    }
+
+    /// Whether `data` is as a leader made it. Raft's own entries are empty.
+    pub fn is_intact(data: &[u8]) -> bool {
+        match data.split_first_chunk::<CHECKSUM_BYTES>() {
+            Some((checksum, body)) => *checksum == crc32fast::hash(body).to_le_bytes(),
+            None => data.is_empty(),
+        }
+    }
+
+    pub fn from_entry(mut data: Bytes) -> Result<Self, Fault> {
+        if !Self::is_intact(&data) {
+            return Err(Fault::Malformed("a log entry fails its checksum"));
+        }
+        data.advance(data.len().min(CHECKSUM_BYTES));
+        Self::decode(data).map_err(|_| Fault::Malformed("a log entry cannot be decoded"))
+    }
+}

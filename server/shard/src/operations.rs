@@ -1,0 +1,220 @@
+//! What each operation on keys means. A step only reads the table and collects its changes, so a
+//! transaction that fails halfway leaves nothing behind.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use prost::Message;
+use ringkeep_proto::limits::MAX_REQUEST_BYTES;
+use ringkeep_proto::v1::{
+    Condition, DeleteResponse, Error, ErrorCode, GetResponse, IncrementResponse, Operation,
+    Outcome, PutResponse, SetTtlResponse, TxnRequest, TxnResponse, condition::Test,
+    operation::Kind, put_request::Expiry,
+};
+
+use crate::layout::{Record, Summary, record_key};
+use crate::records::{self, Footprint, View};
+use crate::{Fault, Table};
+
+/// One operation or transaction. All that it changes gets the same revision.
+pub struct Step<'a, T> {
+    pub view: View<'a>,
+    table: &'a T,
+    changes: Changes,
+    /// New values are held until the commit, and setting a TTL rewrites a value of any size.
+    written_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Changes(BTreeMap<Vec<u8>, Change>);
+
+struct Change {
+    stored: Option<Footprint>,
+    new: Option<Record>,
+}
+
+/// A key as the step sees it now.
+struct Found {
+    key: Vec<u8>,
+    /// What the table holds, alive or not.
+    stored: Option<Footprint>,
+    live: Option<Record>,
+}
+
+impl Found {
+    fn version(&self) -> u64 {
+        self.live.as_ref().map_or(0, |record| record.version)
+    }
+
+    fn deadline_us(&self) -> Option<u64> {
+        self.live.as_ref()?.deadline_us
+    }
+
+    fn meets(&self, condition: &Option<Condition>) -> bool {
+        match condition.as_ref().and_then(|condition| condition.test.as_ref()) {
+            None => true,
+            Some(Test::Present(present)) => self.live.is_some() == *present,
+            Some(Test::Version(version)) => self.version() == *version,
+            Some(Test::Value(value)) => self.live.as_ref().is_some_and(|r| r.value == value),
+        }
+    }
+}
+
+impl Changes {
+    pub fn commit(self, summary: &mut Summary, table: &mut impl Table) {
+        if !self.0.is_empty() {
+            summary.revision = summary.next_revision();
+        }
+        for (key, Change { stored, new }) in self.0 {
+            records::replace(summary, table, key.into(), stored, new.as_ref());
+        }
+    }
+}
+
+impl<'a, T: Table> Step<'a, T> {
+    pub fn new(summary: &'a Summary, table: &'a T, now_us: u64) -> Self {
+        Self {
+            view: View::new(summary, now_us),
+            table,
+            changes: Changes::default(),
+            written_bytes: 0,
+        }
+    }
+
+    pub fn into_changes(self) -> Changes {
+        self.changes
+    }
+
+    pub fn run(&mut self, operation: &Operation) -> Result<Outcome, Fault> {
+        Ok(match &operation.kind {
+            Some(Kind::Get(get)) => {
+                let live = self.find(&get.namespace, &get.key)?.live;
+                GetResponse { record: live.map(|live| self.view.show(live, get.omit_value)) }.into()
+            }
+            Some(Kind::Put(put)) => {
+                let found = self.find(&put.namespace, &put.key)?;
+                let previous = self.previous(&found, put.return_previous);
+                let deadline_us = match put.expiry {
+                    Some(Expiry::TtlMs(ms)) => Some(self.deadline_us(ms)),
+                    Some(Expiry::KeepTtl(true)) => found.deadline_us(),
+                    Some(Expiry::KeepTtl(false)) | None => None,
+                };
+                let applied = found.meets(&put.condition);
+                let version = match applied {
+                    true => self.set(found, put.value.clone(), deadline_us),
+                    false => found.version(),
+                };
+                PutResponse { applied, version, previous }.into()
+            }
+            Some(Kind::Delete(delete)) => {
+                let found = self.find(&delete.namespace, &delete.key)?;
+                let previous = self.previous(&found, delete.return_previous);
+                let present = found.live.is_some();
+                let deleted = present && found.meets(&delete.condition);
+                if deleted {
+                    self.change(found, None);
+                }
+                DeleteResponse { deleted, found: present, previous }.into()
+            }
+            Some(Kind::Increment(increment)) => {
+                let found = self.find(&increment.namespace, &increment.key)?;
+                let value = match add(found.live.as_ref(), increment.delta) {
+                    Ok(value) => value,
+                    Err(error) => return Ok(error.into()),
+                };
+                let deadline_us = match &found.live {
+                    Some(live) => live.deadline_us,
+                    None => increment.initial_ttl_ms.map(|ms| self.deadline_us(ms)),
+                };
+                let version = self.set(found, value.to_string().into(), deadline_us);
+                IncrementResponse { value, version }.into()
+            }
+            Some(Kind::SetTtl(request)) => {
+                let found = self.find(&request.namespace, &request.key)?;
+                let deadline_us = request.ttl_ms.map(|ms| self.deadline_us(ms));
+                match found.live.clone().filter(|_| found.meets(&request.condition)) {
+                    Some(live) => {
+                        let version = self.set(found, live.value, deadline_us);
+                        SetTtlResponse { applied: true, version }.into()
+                    }
+                    None => SetTtlResponse { applied: false, version: found.version() }.into(),
+                }
+            }
+            Some(Kind::Txn(txn)) => self.txn(txn)?,
+            // Skipping it would let this replica drift from those that know the operation.
+            _ => return Err(Fault::Malformed("the log holds an operation that is unknown here")),
+        })
+    }
+
+    fn txn(&mut self, txn: &TxnRequest) -> Result<Outcome, Fault> {
+        let mut succeeded = true;
+        for guard in &txn.guards {
+            succeeded =
+                succeeded && self.find(&guard.namespace, &guard.key)?.meets(&guard.condition);
+        }
+        let (mut outcomes, mut bytes) = (Vec::new(), 0);
+        for operation in if succeeded { &txn.success } else { &txn.failure } {
+            let outcome = self.run(operation)?;
+            if outcome.error().is_some() {
+                return Ok(outcome);
+            }
+            bytes += outcome.encoded_len();
+            if bytes.max(self.written_bytes) > MAX_REQUEST_BYTES {
+                let message = "the values that the transaction returns, or those that it \
+                               writes, are past the limit of 64 MiB; split it";
+                return Ok(Error::new(ErrorCode::LimitExceeded, message).into());
+            }
+            outcomes.push(outcome);
+        }
+        Ok(TxnResponse { succeeded, outcomes }.into())
+    }
+
+    fn find(&mut self, namespace: &str, key: &[u8]) -> Result<Found, Fault> {
+        let key = record_key(namespace, key);
+        if let Some(change) = self.changes.0.get(&key) {
+            return Ok(Found { stored: change.stored, live: change.new.clone(), key });
+        }
+        let record = self.table.get(&key)?.map(Record::parse).transpose()?;
+        let stored = record.as_ref().map(Footprint::of);
+        let live = record.filter(|record| self.view.is_alive(&key, record));
+        Ok(Found { key, stored, live })
+    }
+
+    fn previous(&self, found: &Found, wanted: bool) -> Option<ringkeep_proto::v1::Record> {
+        Some(self.view.show(found.live.as_ref().filter(|_| wanted)?.clone(), false))
+    }
+
+    fn deadline_us(&self, ttl_ms: u64) -> u64 {
+        self.view.now_us.saturating_add(ttl_ms.saturating_mul(1_000))
+    }
+
+    fn set(&mut self, found: Found, value: Bytes, deadline_us: Option<u64>) -> u64 {
+        let version = self.view.summary.next_revision();
+        self.change(found, Some(Record { version, deadline_us, value }));
+        version
+    }
+
+    fn change(&mut self, found: Found, new: Option<Record>) {
+        self.written_bytes += new.as_ref().map_or(0, |new| new.value.len());
+        self.changes.0.insert(found.key, Change { stored: found.stored, new });
+    }
+}
+
+fn add(counter: Option<&Record>, delta: i64) -> Result<i64, Error> {
+    let Some(Record { value, .. }) = counter else { return Ok(delta) };
+    // Only the spelling that an increment writes counts, as in Redis: no "+1", "01" or "-0".
+    let number = str::from_utf8(value).ok().and_then(|text| text.parse::<i64>().ok());
+    let number =
+        number.filter(|number| number.to_string().as_bytes() == value).ok_or_else(|| {
+            let message = "the value is not a 64-bit integer in plain decimal; \
+                       put a number there, or delete the key";
+            Error::new(ErrorCode::NotAnInteger, message)
+        })?;
+    number.checked_add(delta).ok_or_else(|| {
+        let message = format!(
+            "{number} + {delta} overflows a signed 64-bit integer; \
+             use a smaller step, or reset the counter"
+        );
+        Error::new(ErrorCode::Overflow, message)
+    })
+}

@@ -1,0 +1,86 @@
+//! Which stored records are alive, and the one way to change a record, which keeps the expiry
+//! index and the summary's counts in step.
+
+use bytes::Bytes;
+use ringkeep_proto::v1;
+
+use crate::Table;
+use crate::layout::{Record, Summary, deadline_key, user_key_len};
+
+/// A shard as seen at one moment.
+pub struct View<'a> {
+    pub summary: &'a Summary,
+    pub now_us: u64,
+    /// See [`crate::Read::ahead_of_log`].
+    pub ahead_of_log: bool,
+}
+
+impl<'a> View<'a> {
+    pub fn new(summary: &'a Summary, now_us: u64) -> Self {
+        Self { summary, now_us: now_us.max(summary.time_us), ahead_of_log: false }
+    }
+
+    pub fn is_alive(&mut self, key: &[u8], record: &Record) -> bool {
+        let mut tombstones = self.summary.tombstones.iter();
+        if tombstones.any(|t| record.version < t.revision && key.starts_with(&t.prefix)) {
+            return false;
+        }
+        let passed = record.deadline_us.filter(|&deadline| deadline <= self.now_us);
+        self.ahead_of_log |= passed.is_some_and(|deadline| deadline > self.summary.time_us);
+        passed.is_none()
+    }
+
+    /// A live record as callers see it.
+    pub fn show(&self, record: Record, omit_value: bool) -> v1::Record {
+        v1::Record {
+            value: if omit_value { Bytes::new() } else { record.value },
+            version: record.version,
+            ttl_ms: record.deadline_us.map(|deadline| (deadline - self.now_us).div_ceil(1_000)),
+        }
+    }
+}
+
+/// What replacing a record needs to know of it.
+#[derive(Clone, Copy)]
+pub struct Footprint {
+    deadline_us: Option<u64>,
+    value_bytes: usize,
+}
+
+impl Footprint {
+    pub fn of(record: &Record) -> Self {
+        Self { deadline_us: record.deadline_us, value_bytes: record.value.len() }
+    }
+}
+
+/// Replaces `old`, which is what `table` holds under `key`, alive or not.
+pub fn replace(
+    summary: &mut Summary,
+    table: &mut impl Table,
+    key: Bytes,
+    old: Option<Footprint>,
+    new: Option<&Record>,
+) {
+    let footprint = new.map(Footprint::of);
+    let size = |record: Footprint| (user_key_len(&key) + record.value_bytes) as u64;
+    summary.keys = summary.keys + u64::from(new.is_some()) - u64::from(old.is_some());
+    summary.bytes = summary.bytes + footprint.map_or(0, size) - old.map_or(0, size);
+
+    let [old_deadline, new_deadline] = [old, footprint].map(|record| record?.deadline_us);
+    if old_deadline != new_deadline {
+        if let Some(deadline) = old_deadline {
+            table.delete(deadline_key(deadline, &key));
+        }
+        if let Some(deadline) = new_deadline {
+            table.put_new(deadline_key(deadline, &key), Bytes::new());
+            summary.next_deadline_us =
+                Some(summary.next_deadline_us.unwrap_or(deadline).min(deadline));
+        }
+    }
+    match (old, new) {
+        (None, Some(new)) => table.put_new(key, new.to_bytes()),
+        (Some(_), Some(new)) => table.put(key, new.to_bytes()),
+        (Some(_), None) => table.delete(key),
+        (None, None) => {}
+    }
+}

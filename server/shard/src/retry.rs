@@ -1,0 +1,170 @@
+//! The retry table, which makes a repeated write take effect once.
+//!
+//! An outcome is forgotten only when a repeat would be refused anyway: its write id has expired,
+//! or is below its client's floor. A floor is kept until every id that it covers has expired.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use prost::Message;
+use ringkeep_proto::limits::MAX_WRITE_ID_LIFE_US;
+use ringkeep_proto::v1::{Error, ErrorCode, Operation, Outcome, WriteId, operation::Kind};
+
+use crate::layout::{CLIENTS, client_key, split_numbered};
+use crate::{Fault, Limits, Table};
+
+#[derive(Default)]
+pub struct RetryTable {
+    clients: BTreeMap<u64, Client>,
+    /// Clients that changed since the last save.
+    unsaved: BTreeSet<u64>,
+    outcomes: usize,
+    bytes: usize,
+    /// Nothing expires earlier. Only a hint to the leader, so it may differ between replicas.
+    next_expiry_us: Option<u64>,
+}
+
+/// A stored format.
+#[derive(Clone, PartialEq, Message)]
+struct Client {
+    #[prost(uint64, tag = "1")]
+    floor: u64,
+    /// The latest expiry of any write that was applied.
+    #[prost(uint64, tag = "2")]
+    expires_at_us: u64,
+    /// By sequence.
+    #[prost(btree_map = "uint64, message", tag = "3")]
+    applied: BTreeMap<u64, Applied>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Applied {
+    #[prost(uint64, tag = "1")]
+    expires_at_us: u64,
+    #[prost(message, required, tag = "2")]
+    outcome: Outcome,
+}
+
+impl RetryTable {
+    pub fn open(table: &impl Table) -> Result<Self, Fault> {
+        let mut retries = Self::default();
+        for pair in table.range(&[CLIENTS], &[CLIENTS + 1])? {
+            let (key, bytes) = pair?;
+            let client = Client::decode(&bytes[..])
+                .map_err(|_| Fault::Malformed("the retry table cannot be decoded"))?;
+            retries.clients.insert(split_numbered(key)?.0, client);
+        }
+        retries.recount();
+        Ok(retries)
+    }
+
+    pub fn save(&mut self, table: &mut impl Table) {
+        for id in std::mem::take(&mut self.unsaved) {
+            match self.clients.get(&id) {
+                Some(client) => table.put(client_key(id), client.encode_to_vec().into()),
+                None => table.delete(client_key(id)),
+            }
+        }
+    }
+
+    /// Returns the answer to a write that must not run: its first outcome, or a refusal.
+    pub fn screen(
+        &mut self,
+        id: &WriteId,
+        operation: &Operation,
+        now_us: u64,
+        limits: &Limits,
+    ) -> Option<Outcome> {
+        let refuse = |code, message: &str| Some(Error::new(code, message).into());
+        let mut floor = id.floor;
+        let mut predecessor_applied = false;
+        if let Some(client) = self.clients.get_mut(&id.client) {
+            if id.floor > client.floor {
+                client.floor = id.floor;
+                while let Some(first) = client.applied.first_entry().filter(|e| *e.key() < floor) {
+                    self.outcomes -= 1;
+                    self.bytes -= first.remove().outcome.encoded_len();
+                }
+                self.unsaved.insert(id.client);
+            }
+            if let Some(applied) = client.applied.get(&id.sequence) {
+                return Some(applied.outcome.clone());
+            }
+            floor = client.floor;
+            predecessor_applied = client.applied.contains_key(&id.predecessor);
+        }
+
+        if id.sequence < floor {
+            return refuse(ErrorCode::StaleWriteId, "the write id is below its client's floor");
+        }
+        if id.expires_at_us <= now_us {
+            return refuse(ErrorCode::StaleWriteId, "the write id has expired");
+        }
+        if id.expires_at_us - now_us > MAX_WRITE_ID_LIFE_US {
+            let message = "the write id expires more than 60 s ahead of cluster time";
+            return refuse(ErrorCode::StaleWriteId, message);
+        }
+        if id.predecessor != 0 && id.predecessor >= floor && !predecessor_applied {
+            return refuse(ErrorCode::OutOfOrder, "the write's predecessor has not been applied");
+        }
+        if self.clients.len() + self.outcomes >= limits.retry_entries as usize
+            || (self.bytes >= limits.retry_bytes as usize && may_return_much(operation))
+        {
+            return refuse(ErrorCode::Busy, "the shard's retry table is full; try again shortly");
+        }
+        None
+    }
+
+    /// Keeps the outcome of a write that passed [`Self::screen`].
+    pub fn record(&mut self, id: &WriteId, outcome: Outcome) {
+        let expires_at_us = id.expires_at_us;
+        self.outcomes += 1;
+        self.bytes += outcome.encoded_len();
+        self.next_expiry_us = Some(self.next_expiry_us.unwrap_or(u64::MAX).min(expires_at_us));
+        self.unsaved.insert(id.client);
+        let client = self.clients.entry(id.client).or_default();
+        client.floor = client.floor.max(id.floor);
+        client.expires_at_us = client.expires_at_us.max(expires_at_us);
+        client.applied.insert(id.sequence, Applied { expires_at_us, outcome });
+    }
+
+    pub fn expire(&mut self, now_us: u64) {
+        if self.next_expiry_us.is_none_or(|next| next > now_us) {
+            return;
+        }
+        self.clients.retain(|&id, client| {
+            let before = client.applied.len();
+            client.applied.retain(|_, applied| applied.expires_at_us > now_us);
+            let keep = client.expires_at_us > now_us;
+            if !keep || client.applied.len() < before {
+                self.unsaved.insert(id);
+            }
+            keep
+        });
+        self.recount();
+    }
+
+    pub fn next_expiry_us(&self) -> Option<u64> {
+        self.next_expiry_us
+    }
+
+    fn recount(&mut self) {
+        let applied = || self.clients.values().flat_map(|client| client.applied.values());
+        self.outcomes = applied().count();
+        self.bytes = applied().map(|applied| applied.outcome.encoded_len()).sum();
+        let floors = self.clients.values().map(|client| client.expires_at_us);
+        self.next_expiry_us = applied().map(|applied| applied.expires_at_us).chain(floors).min();
+    }
+}
+
+fn may_return_much(operation: &Operation) -> bool {
+    match &operation.kind {
+        Some(Kind::Get(get)) => !get.omit_value,
+        Some(Kind::Put(put)) => put.return_previous,
+        Some(Kind::Delete(delete)) => delete.return_previous,
+        // Many small outcomes add up too.
+        Some(Kind::Txn(txn)) => [&txn.success, &txn.failure]
+            .iter()
+            .any(|ops| ops.len() > 8 || ops.iter().any(may_return_much)),
+        _ => false,
+    }
+}

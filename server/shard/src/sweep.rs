@@ -1,0 +1,110 @@
+//! Reclaims the space of dead records, a bounded number at a time. Expired and prefix-deleted
+//! records are invisible from the moment they die, so a sweep changes no answer.
+
+use bytes::Bytes;
+use ringkeep_proto::v1::{DeletePrefixRequest, Error, ErrorCode};
+
+use crate::layout::{
+    DEADLINES, Record, Summary, Tombstone, deadline_key, prefix_end, record_key, split_numbered,
+};
+use crate::records::{self, Footprint};
+use crate::{Fault, Limits, Table};
+
+/// A pass also ends once it has read this many bytes of records.
+const MAX_PASS_BYTES: usize = 32 << 20;
+
+type Dead = Vec<(Bytes, Footprint)>;
+
+pub fn run(summary: &mut Summary, table: &mut impl Table, max_keys: usize) -> Result<(), Fault> {
+    if let Some(from_us) = summary.next_deadline_us.filter(|&next| next <= summary.time_us) {
+        let (dead, next_deadline_us) = find_expired(table, from_us, summary.time_us, max_keys)?;
+        summary.next_deadline_us = next_deadline_us;
+        remove(summary, table, dead);
+    }
+    if let Some(tombstone) = summary.tombstones.first() {
+        let (dead, rest) = find_deleted(table, tombstone, max_keys)?;
+        // To the back of the line, so that a huge delete does not hold up small ones.
+        summary.tombstones.remove(0);
+        summary.tombstones.extend(rest);
+        remove(summary, table, dead);
+    }
+    Ok(())
+}
+
+/// Kills every record under the prefix at once, or says "busy" and changes nothing.
+pub fn delete_prefix(
+    summary: &mut Summary,
+    table: &mut impl Table,
+    request: &DeletePrefixRequest,
+    limits: &Limits,
+) -> Result<Result<(), Error>, Fault> {
+    let prefix = Bytes::from(record_key(&request.namespace, &request.prefix));
+    let revision = summary.next_revision();
+    let tombstone = Tombstone { prefix: prefix.clone(), revision, next_key: prefix.clone() };
+    let (dead, rest) = find_deleted(table, &tombstone, limits.eager_delete_keys as usize)?;
+
+    let survives = |older: &Tombstone| !older.prefix.starts_with(&prefix);
+    let others = summary.tombstones.iter().filter(|older| survives(older)).count();
+    if rest.is_some() && others >= limits.tombstones as usize {
+        let message = "the shard is still sweeping earlier prefix deletes; try again shortly";
+        return Ok(Err(Error::new(ErrorCode::Busy, message)));
+    }
+    summary.revision = revision;
+    summary.tombstones.retain(survives);
+    summary.tombstones.extend(rest);
+    remove(summary, table, dead);
+    Ok(Ok(()))
+}
+
+/// Returns the records that are due, and the first deadline that remains.
+fn find_expired(
+    table: &impl Table,
+    from_us: u64,
+    now_us: u64,
+    max_keys: usize,
+) -> Result<(Dead, Option<u64>), Fault> {
+    let (mut dead, mut bytes) = (Dead::new(), 0);
+    for pair in table.range(&deadline_key(from_us, &[]), &[DEADLINES + 1])? {
+        let (deadline_us, key) = split_numbered(pair?.0)?;
+        if deadline_us > now_us || dead.len() >= max_keys || bytes >= MAX_PASS_BYTES {
+            return Ok((dead, Some(deadline_us)));
+        }
+        let record = table.get(&key)?.map(Record::parse).transpose()?;
+        let record = record
+            .filter(|record| record.deadline_us == Some(deadline_us))
+            .ok_or(Fault::Malformed("the expiry index disagrees with a record"))?;
+        bytes += record.value.len();
+        dead.push((key, Footprint::of(&record)));
+    }
+    Ok((dead, None))
+}
+
+/// Returns the next records that `tombstone` killed, and what remains of it.
+fn find_deleted(
+    table: &impl Table,
+    tombstone: &Tombstone,
+    max_keys: usize,
+) -> Result<(Dead, Option<Tombstone>), Fault> {
+    let (mut dead, mut bytes) = (Dead::new(), 0);
+    let pairs = table.range(&tombstone.next_key, &prefix_end(&tombstone.prefix))?;
+    for (examined, pair) in pairs.enumerate() {
+        let (key, stored) = pair?;
+        if examined >= max_keys || bytes >= MAX_PASS_BYTES {
+            let next_key = Bytes::copy_from_slice(&key);
+            return Ok((dead, Some(Tombstone { next_key, ..tombstone.clone() })));
+        }
+        let record = Record::parse(stored)?;
+        bytes += record.value.len();
+        if record.version < tombstone.revision {
+            dead.push((key, Footprint::of(&record)));
+        }
+    }
+    Ok((dead, None))
+}
+
+fn remove(summary: &mut Summary, table: &mut impl Table, dead: Dead) {
+    for (key, footprint) in dead {
+        // A key read from an engine may keep a whole block alive.
+        records::replace(summary, table, Bytes::copy_from_slice(&key), Some(footprint), None);
+    }
+}

@@ -1,0 +1,60 @@
+//! The ordered map that a shard keeps its state in.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+use bytes::Bytes;
+
+/// Why a step could not run. Unlike an error in an outcome, this is local to one replica.
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    /// The read needs the disk, and this thread must not wait for it.
+    #[error("the read needs the disk")]
+    WouldBlock,
+    #[error("{0}")]
+    Malformed(&'static str),
+    #[error("a shard is in format {0}, which is newer than this release reads; upgrade this node")]
+    NewerFormat(u32),
+    #[error(transparent)]
+    Storage(Box<dyn std::error::Error + Send + Sync>),
+}
+
+/// Keys and their values, in key order.
+pub type Pairs<'a> = Box<dyn Iterator<Item = Result<(Bytes, Bytes), Fault>> + 'a>;
+
+pub trait Table {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>, Fault>;
+
+    /// From `from` up to but excluding `to`. Once this succeeds, no later read of the same table
+    /// may give [`Fault::WouldBlock`].
+    fn range(&self, from: &[u8], to: &[u8]) -> Result<Pairs<'_>, Fault>;
+
+    fn put(&mut self, key: Bytes, value: Bytes);
+
+    /// Puts a key that is known to be absent, so that deleting it soon need not reach the disk.
+    fn put_new(&mut self, key: Bytes, value: Bytes) {
+        self.put(key, value);
+    }
+
+    fn delete(&mut self, key: Bytes);
+}
+
+impl Table for BTreeMap<Bytes, Bytes> {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
+        Ok(BTreeMap::get(self, key).cloned())
+    }
+
+    fn range(&self, from: &[u8], to: &[u8]) -> Result<Pairs<'_>, Fault> {
+        let bounds = (Bound::Included(from), Bound::Excluded(to.max(from)));
+        let pairs = BTreeMap::range::<[u8], _>(self, bounds);
+        Ok(Box::new(pairs.map(|(key, value)| Ok((key.clone(), value.clone())))))
+    }
+
+    fn put(&mut self, key: Bytes, value: Bytes) {
+        self.insert(key, value);
+    }
+
+    fn delete(&mut self, key: Bytes) {
+        self.remove(&key);
+    }
+}
