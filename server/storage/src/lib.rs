@@ -9,8 +9,10 @@ mod data_dir;
 mod disk;
 mod engine;
 mod error;
+mod generation;
 mod identity;
 pub mod sim;
+mod store;
 #[cfg(test)]
 mod tests;
 mod wal;
@@ -20,4 +22,6 @@ pub use data_dir::{DataDir, DirLock};
 pub use disk::{Disk, DiskFile, RealDisk};
 pub use engine::{Engine, EngineKind, MAX_ENGINE_KEY_BYTES, UnknownEngine};
 pub use error::{Error, Result};
+pub use generation::Generation;
+pub use store::{Merged, Sealed, Store};
 pub use wal::{MAX_PAYLOAD_BYTES, Wal, WalStats};

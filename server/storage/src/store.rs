@@ -1,0 +1,189 @@
+//! The write-behind layer: one replica's changes in memory, in front of the cache and the engine.
+//!
+//! A read looks at the open layer, the sealed layers from newest to oldest, the cache, and then
+//! the engine. A sealed layer is dropped only after the engine and the cache have its contents, so
+//! it hides every key that a checkpoint is changing, and reads need no engine snapshot.
+
+use std::collections::{BTreeMap, btree_map::Entry};
+use std::iter::Peekable;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::{Cache, Generation, Result};
+
+/// A change's memory beyond its key and value: its share of a tree node, and two allocations.
+const CHANGE_OVERHEAD_BYTES: usize = 160;
+
+#[derive(Default)]
+struct Layer {
+    changes: BTreeMap<Bytes, Change>,
+    bytes: usize,
+}
+
+struct Change {
+    value: Option<Bytes>,
+    /// Nothing below this layer has the key.
+    is_new: bool,
+}
+
+pub struct Store {
+    open: Layer,
+    sealed: Sealed,
+}
+
+/// A store's contents as of one [`Store::seal`]. They stay so until a later seal is written.
+#[derive(Clone)]
+pub struct Sealed {
+    /// Oldest first.
+    layers: Vec<Arc<Layer>>,
+    generation: Generation,
+    cache: Arc<Cache>,
+}
+
+impl Store {
+    pub fn new(generation: Generation, cache: Arc<Cache>) -> Self {
+        Self { open: Layer::default(), sealed: Sealed { layers: Vec::new(), generation, cache } }
+    }
+
+    /// The key's value or absence, if that is known without the disk.
+    pub fn get_resident(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        match self.layers().find_map(|layer| layer.changes.get(key)) {
+            Some(change) => Some(change.value.clone()),
+            None => self.sealed.cache.get(&self.sealed.generation.engine_key(key)),
+        }
+    }
+
+    pub fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        if let Some(known) = self.get_resident(key) {
+            return Ok(known);
+        }
+        let Sealed { generation, cache, .. } = &self.sealed;
+        let key = generation.engine_key(key);
+        let value = generation.engine().get(&key)?;
+        // An absence is not worth a slot: most are the reads before a key's first write.
+        if value.is_some() {
+            cache.insert(key, value.clone());
+        }
+        Ok(value)
+    }
+
+    /// From `from` up to but excluding `to`. Reads the disk, and leaves the cache alone.
+    pub fn range(&self, from: &[u8], to: &[u8]) -> Merged<'_> {
+        Merged::new(self.layers(), &self.sealed.generation, from, to)
+    }
+
+    /// Sets or, with `None`, deletes. `is_new` promises that the key is absent now, so that a
+    /// delete before the next seal cancels out.
+    pub fn set(&mut self, key: Bytes, value: Option<Bytes>, is_new: bool) {
+        let key_bytes = key.len() + CHANGE_OVERHEAD_BYTES;
+        let size = |value: &Option<Bytes>| key_bytes + value.as_ref().map_or(0, Bytes::len);
+        let Layer { changes, bytes } = &mut self.open;
+        match changes.entry(key) {
+            Entry::Vacant(vacant) => *bytes += size(&vacant.insert(Change { value, is_new }).value),
+            Entry::Occupied(old) if old.get().is_new && value.is_none() => {
+                *bytes -= size(&old.remove().value);
+            }
+            Entry::Occupied(mut old) => {
+                *bytes += size(&value);
+                *bytes -= size(&std::mem::replace(&mut old.get_mut().value, value));
+            }
+        }
+    }
+
+    pub fn seal(&mut self) -> Sealed {
+        self.sealed.layers.push(Arc::new(std::mem::take(&mut self.open)));
+        self.sealed.clone()
+    }
+
+    /// Drops the layers of a seal that has been [written](Sealed::write).
+    pub fn release(&mut self, written: &Sealed) {
+        self.sealed.layers.retain(|own| !written.layers.iter().any(|l| Arc::ptr_eq(l, own)));
+    }
+
+    /// The memory held by changes that no checkpoint has released.
+    pub fn dirty_bytes(&self) -> usize {
+        self.layers().map(|layer| layer.bytes).sum()
+    }
+
+    /// Newest first.
+    fn layers(&self) -> impl Iterator<Item = &Layer> {
+        std::iter::once(&self.open).chain(self.sealed.newest_first())
+    }
+}
+
+impl Sealed {
+    /// Every key and value.
+    pub fn all(&self) -> Merged<'_> {
+        Merged::new(self.newest_first(), &self.generation, &[], Generation::END_KEY)
+    }
+
+    /// Writes each changed key's latest value and `header` in one atomic batch. Does not sync.
+    pub fn write(&self, header: Bytes) -> Result<()> {
+        let mut latest = BTreeMap::new();
+        for layer in &self.layers {
+            latest.extend(layer.changes.iter().map(|(key, change)| (key, &change.value)));
+        }
+        let changes = latest.into_iter().map(|(key, value)| (&key[..], value.clone()));
+        for (key, value) in self.generation.write(changes, header)? {
+            self.cache.insert(key, value);
+        }
+        Ok(())
+    }
+
+    fn newest_first(&self) -> impl Iterator<Item = &Layer> {
+        self.layers.iter().rev().map(Arc::as_ref)
+    }
+}
+
+type Source<'a> = Peekable<Box<dyn Iterator<Item = Result<(Bytes, Option<Bytes>)>> + 'a>>;
+
+/// Keys and values in order, from layers over an engine.
+pub struct Merged<'a> {
+    /// Newest first.
+    sources: Vec<Source<'a>>,
+}
+
+impl<'a> Merged<'a> {
+    fn new(
+        layers: impl Iterator<Item = &'a Layer>,
+        generation: &'a Generation,
+        from: &[u8],
+        to: &[u8],
+    ) -> Self {
+        let bounds = (Bound::Included(from), Bound::Excluded(to.max(from)));
+        let mut sources: Vec<Box<dyn Iterator<Item = _>>> = Vec::new();
+        for layer in layers {
+            let changes = layer.changes.range::<[u8], _>(bounds);
+            sources.push(Box::new(changes.map(|(key, c)| Ok((key.clone(), c.value.clone())))));
+        }
+        let stored = generation.range(from, to);
+        sources.push(Box::new(stored.map(|pair| pair.map(|(key, value)| (key, Some(value))))));
+        Self { sources: sources.into_iter().map(Iterator::peekable).collect() }
+    }
+}
+
+impl Iterator for Merged<'_> {
+    type Item = Result<(Bytes, Bytes)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            // An error sorts first, and of equal keys the newest does.
+            let heads = self.sources.iter_mut().enumerate().filter_map(|(i, source)| {
+                Some((source.peek()?.as_ref().ok().map(|(key, _)| key), i))
+            });
+            let (_, first) = heads.min()?;
+            let (key, value) = match self.sources[first].next()? {
+                Ok(pair) => pair,
+                Err(error) => return Some(Err(error)),
+            };
+            for older in &mut self.sources[first + 1..] {
+                older.next_if(|pair| matches!(pair, Ok((hidden, _)) if *hidden == key));
+            }
+            if let Some(value) = value {
+                return Some(Ok((key, value)));
+            }
+        }
+    }
+}
