@@ -1,1 +1,17 @@
-//! A Ringkeep node: the Raft driver, its transport and its gRPC services.
+//! A Ringkeep node.
+//!
+//! [`core`] decides: it is synchronous, and takes time, messages and finished disk work as inputs.
+//! [`Server`] does: it owns the sockets, threads and clocks, and carries out what the core asks.
+
+pub mod core;
+mod error;
+mod server;
+
+pub use error::Error;
+pub use ringkeep_storage::EngineKind;
+pub use server::{LocalCluster, MIN_MEMORY_BYTES, Options, Server};
+
+/// The messages between nodes, and the node's stored formats.
+pub mod wire {
+    tonic::include_proto!("ringkeep.internal.v1");
+}

@@ -1,0 +1,91 @@
+//! When to write checkpoints, and how much of the log to give up behind them.
+//!
+//! A round asks every replica for its state, and one job writes them all with one sync.
+//!
+//! A purge restates in one frame all that is still needed of the frames before a cut. It uses the
+//! cut made by the previous purge, so the entries before it are nearly always in a checkpoint and
+//! need no copying.
+
+use std::time::Duration;
+
+use super::config::TICK;
+use super::jobs::Work;
+use super::machine::Unsaved;
+use super::{Core, Job};
+
+pub struct Checkpoints {
+    started_at: Duration,
+    /// A round has started, and its first job is not done.
+    in_round: bool,
+    writing: bool,
+    /// The first frame that the next purge keeps.
+    cut: u64,
+}
+
+impl Checkpoints {
+    pub fn new(now: Duration, cut: u64) -> Self {
+        Self { started_at: now, in_round: false, writing: false, cut }
+    }
+}
+
+impl Core {
+    /// Starts a round if one is due. Replicas answer as they advance.
+    pub(super) fn plan_checkpoint(&mut self) {
+        let (env, checkpoints) = (&self.env, &mut self.checkpoints);
+        let age = env.now.mono - checkpoints.started_at;
+        let due = env.usage.dirty >= env.config.dirty_bytes / 2
+            || env.usage.unsaved >= env.config.log_bytes / 2
+            || env.journal.grown_bytes() >= env.config.purge_bytes
+            || (age >= env.config.checkpoint_interval && env.usage.unsaved > 0);
+        if due && age >= TICK && !checkpoints.writing {
+            (checkpoints.started_at, checkpoints.in_round) = (env.now.mono, true);
+            for (&group, replica) in &mut self.replicas {
+                replica.ask_checkpoint();
+                self.touched.insert(group);
+            }
+        }
+    }
+
+    /// Hands over the states that replicas have sealed, and ends a round that has none left.
+    pub(super) fn write_checkpoint(&mut self) {
+        if self.checkpoints.writing {
+            return;
+        }
+        if !self.env.unsaved.is_empty() {
+            self.checkpoints.writing = true;
+            let unsaved = std::mem::take(&mut self.env.unsaved);
+            self.env.effects.jobs.push(Job(Work::Checkpoint(unsaved)));
+        } else if std::mem::take(&mut self.checkpoints.in_round) {
+            self.trim_logs();
+        }
+    }
+
+    pub(super) fn checkpoint_written(&mut self, all: Vec<Unsaved>) {
+        self.checkpoints.writing = false;
+        self.env.count("checkpoints");
+        for saved in all {
+            if let Some(replica) = self.replicas.get_mut(&saved.group) {
+                replica.checkpoint_written(saved);
+            }
+        }
+        self.checkpoints.in_round = false;
+        self.trim_logs();
+        // Memory was freed, which any replica may be waiting for.
+        self.touched.extend(self.replicas.keys());
+    }
+
+    fn trim_logs(&mut self) {
+        let env = &mut self.env;
+        if env.usage.log > env.config.log_bytes / 2 {
+            let spare_peers = env.usage.log < env.config.log_bytes * 2;
+            self.replicas.values_mut().for_each(|replica| replica.compact(spare_peers, env));
+        }
+        if env.journal.grown_bytes() >= env.config.purge_bytes {
+            env.journal.record_map(&env.map);
+            self.replicas.values_mut().for_each(|replica| replica.restate(env));
+            let next_cut = env.journal.open_frame();
+            env.journal.purge_before(std::mem::replace(&mut self.checkpoints.cut, next_cut));
+            env.count("log_purges");
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The core's timing, which all nodes share, and its bounds, which are each node's own.
+
+use std::time::Duration;
+
+use ringkeep_shard::Limits;
+
+/// How often [`super::Core::tick`] is called. Missed ticks are never made up.
+pub const TICK: Duration = Duration::from_millis(50);
+pub const HEARTBEAT_TICKS: usize = 2;
+/// The shortest silence after which a follower campaigns, and the period of a leader's check
+/// that it still hears a majority.
+pub const ELECTION_TICKS: usize = 14;
+
+/// How long a leader reads alone, from when it sent a round that a majority answered.
+pub const READ_LEASE: Duration = Duration::from_millis(500);
+/// How long a replica helps elect no one after it hears a leader, or starts. The excess over
+/// [`READ_LEASE`] is the margin for clocks that run at different rates.
+pub const VOTE_PAUSE: Duration = Duration::from_millis(600);
+/// A node whose log has not synced for this long stops leading.
+pub const MAX_SYNC_WAIT: Duration = Duration::from_millis(1_000);
+
+/// Calls that the node holds without having answered them.
+pub const MAX_PENDING_CALLS: usize = 65_536;
+/// Snapshots that a node has on its disk for other replicas at once.
+pub const MAX_SPOOLS: usize = 4;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub node_id: u64,
+    /// Seeds election timeouts and snapshot ids. Must differ between runs.
+    pub seed: u64,
+    pub strict_reads: bool,
+    /// Run all applies and reads as jobs, not only those that need the disk: with spare cores,
+    /// that takes them off the core's thread.
+    pub always_lend: bool,
+    /// Entries in memory. A replica that falls further behind gets a snapshot.
+    pub log_bytes: usize,
+    /// Applied changes that await a checkpoint. Applying pauses at this size.
+    pub dirty_bytes: usize,
+    /// The log on disk is purged each time that it has grown by this much.
+    pub purge_bytes: usize,
+    pub segment_bytes: u64,
+    /// Writes join an entry, and entries a message, until it has this size.
+    pub entry_bytes: usize,
+    pub chunk_bytes: usize,
+    /// Dead keys swept each tick across all shards, beyond keeping up with new writes.
+    pub sweep_keys: u32,
+    /// The longest that a change waits for a checkpoint.
+    pub checkpoint_interval: Duration,
+    pub limits: Limits,
+}
+
+impl Config {
+    /// Takes 40% of `memory_bytes`. The caches and the engine have the rest.
+    pub fn new(node_id: u64, seed: u64, memory_bytes: u64) -> Self {
+        let memory = memory_bytes as usize;
+        Self {
+            node_id,
+            seed,
+            strict_reads: false,
+            always_lend: false,
+            log_bytes: memory / 5,
+            dirty_bytes: memory / 5,
+            purge_bytes: (memory / 16).min(64 << 20),
+            segment_bytes: Self::SEGMENT_BYTES,
+            entry_bytes: 512 << 10,
+            chunk_bytes: 1 << 20,
+            sweep_keys: 2_048,
+            checkpoint_interval: Duration::from_secs(10),
+            limits: Limits::STANDARD,
+        }
+    }
+
+    pub const SEGMENT_BYTES: u64 = 8 << 20;
+}

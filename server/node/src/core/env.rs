@@ -1,0 +1,106 @@
+//! What a node's replicas share: the time, the budgets, and the effects being gathered.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringkeep_proto::v1::{ClusterMap, Outcome, Reply};
+
+use super::clock::Clock;
+use super::journal::Journal;
+use super::machine::Unsaved;
+use super::{Config, ConnectionId, Effects, Lane, Storage};
+use crate::wire;
+
+/// Both of the node's clocks, read after every input that it is passed with had arrived.
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    /// Never steps, and counts time spent suspended.
+    pub mono: Duration,
+    /// Unix time, which may be wrong or step.
+    pub wall_us: u64,
+}
+
+/// Who waits for an outcome.
+#[derive(Clone, Copy)]
+pub struct Caller {
+    pub connection: ConnectionId,
+    pub call_id: u64,
+}
+
+impl Caller {
+    /// The node's own writes, which no one waits for.
+    pub const NOBODY: Self = Self { connection: 0, call_id: 0 };
+}
+
+/// Memory in bytes, of one replica or of all.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub log: usize,
+    /// The part of `log` that is committed, and that only a checkpoint can free.
+    pub unsaved: usize,
+    /// The part of `log` that is not committed.
+    pub uncommitted: usize,
+    pub dirty: usize,
+}
+
+impl Usage {
+    /// Replaces one replica's share of the total.
+    pub fn update(&mut self, old: Self, new: Self) {
+        self.log = self.log + new.log - old.log;
+        self.unsaved = self.unsaved + new.unsaved - old.unsaved;
+        self.uncommitted = self.uncommitted + new.uncommitted - old.uncommitted;
+        self.dirty = self.dirty + new.dirty - old.dirty;
+    }
+}
+
+pub struct Env {
+    pub config: Config,
+    pub storage: Storage,
+    pub now: Now,
+    pub clock: Clock,
+    pub rng: fastrand::Rng,
+    /// Empty until the node is a member.
+    pub map: Arc<ClusterMap>,
+    pub journal: Journal,
+    pub effects: Effects,
+    /// What the next checkpoint job will write.
+    pub unsaved: Vec<Unsaved>,
+    pub usage: Usage,
+    pub pending_calls: usize,
+    pub spools: usize,
+    pub next_generation: u64,
+    pub counters: BTreeMap<&'static str, u64>,
+}
+
+impl Env {
+    pub fn cluster_time_us(&self) -> Option<u64> {
+        self.clock.time_us(self.now.mono)
+    }
+
+    pub fn reply(&mut self, caller: Caller, outcome: impl Into<Outcome>) {
+        if caller.connection != Caller::NOBODY.connection {
+            self.pending_calls -= 1;
+            let reply = Reply { id: caller.call_id, outcome: Some(outcome.into()) };
+            self.effects.replies.entry(caller.connection).or_default().push(reply);
+        }
+    }
+
+    pub fn batch_to(&mut self, node_id: u64, lane: Lane) -> &mut wire::PeerBatch {
+        self.effects.messages.entry((node_id, lane)).or_insert_with(|| wire::PeerBatch {
+            cluster_id: self.map.cluster_id,
+            from_node_id: self.config.node_id,
+            to_node_id: node_id,
+            ..Default::default()
+        })
+    }
+
+    pub fn count(&mut self, event: &'static str) {
+        *self.counters.entry(event).or_default() += 1;
+    }
+
+    pub fn new_generation(&mut self) -> u64 {
+        self.next_generation += 1;
+        self.next_generation - 1
+    }
+}

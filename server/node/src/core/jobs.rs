@@ -1,0 +1,184 @@
+//! Everything that waits for the disk, other than the log. The core describes it, and the driver
+//! runs it on another thread.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use prost::Message;
+use ringkeep_proto::v1::Digest;
+use ringkeep_storage::{Cache, Disk, Engine, Generation, Sealed};
+
+use super::machine::{Machine, Output, Permits, Task, Unsaved};
+use super::spool;
+use crate::Error;
+use crate::wire::{Checkpoint, Pull, Pulled};
+
+static DIGEST: crc::Crc<u64, crc::Table<16>> =
+    crc::Crc::<u64, crc::Table<16>>::new(&crc::CRC_64_XZ);
+
+#[derive(Clone)]
+pub struct Storage {
+    pub engine: Arc<dyn Engine>,
+    pub cache: Arc<Cache>,
+    /// For snapshots on their way to peers.
+    pub spool: Arc<dyn Disk>,
+}
+
+impl Storage {
+    pub(super) fn generation(&self, number: u64) -> Generation {
+        Generation::new(self.engine.clone(), number)
+    }
+}
+
+pub struct Job(pub(super) Work);
+
+/// The result of a [`Job`].
+pub struct Done(pub(super) Finished);
+
+pub(super) struct Loan {
+    pub machine: Box<Machine>,
+    pub tasks: VecDeque<Task>,
+    pub may_apply: bool,
+    pub output: Output,
+}
+
+pub(super) enum Work {
+    RunMachine { group: u32, loan: Loan },
+    Checkpoint(Vec<Unsaved>),
+    RemoveGeneration { generation: u64, from: Bytes },
+    Digest(Unsaved),
+    Spool { unsaved: Unsaved, snapshot_id: u64, chunk_bytes: usize },
+    ReadChunk { to_node_id: u64, pull: Pull },
+    RemoveSpool { snapshot_id: u64 },
+    StageChunk { generation: u64, checkpoint: Checkpoint, pull: Pull, data: Bytes },
+}
+
+pub(super) enum Finished {
+    Checkpoint(Vec<Unsaved>),
+    /// The job that goes on with it, if any.
+    Chore(Option<Work>),
+    Replica(u32, ForReplica),
+}
+
+pub(super) enum ForReplica {
+    Machine(Loan),
+    Digest(Digest),
+    Spooled {
+        snapshot_id: u64,
+        written: bool,
+    },
+    /// Empty data if the spool does not have it.
+    Chunk {
+        to_node_id: u64,
+        pulled: Pulled,
+    },
+    Staged {
+        generation: u64,
+        staged: Staged,
+    },
+}
+
+pub(super) enum Staged {
+    Refused,
+    More {
+        next_offset: u64,
+    },
+    /// The whole snapshot is durable in its generation.
+    Complete(Box<Machine>),
+}
+
+impl Job {
+    /// Jobs that write to the engine must run one at a time, in order. The rest may run freely.
+    pub fn writes_engine(&self) -> bool {
+        matches!(
+            self.0,
+            Work::Checkpoint(_) | Work::RemoveGeneration { .. } | Work::StageChunk { .. }
+        )
+    }
+
+    /// An error means that the node must stop.
+    pub fn run(self, storage: &Storage) -> Result<Done, Error> {
+        Ok(Done(match self.0 {
+            Work::RunMachine { group, mut loan } => {
+                let permits = Permits { disk: true, apply: loan.may_apply };
+                loan.machine.run(group, &mut loan.tasks, permits, &mut loan.output)?;
+                Finished::Replica(group, ForReplica::Machine(loan))
+            }
+            Work::Checkpoint(all) => {
+                for unsaved in &all {
+                    unsaved.state.write(unsaved.checkpoint.encode_to_vec().into())?;
+                }
+                storage.engine.sync()?;
+                Finished::Checkpoint(all)
+            }
+            Work::RemoveGeneration { generation, mut from } => {
+                let gone = storage.generation(generation).remove_step(&mut from)?;
+                Finished::Chore((!gone).then_some(Work::RemoveGeneration { generation, from }))
+            }
+            Work::Digest(Unsaved { group, checkpoint, state }) => {
+                let digest = Digest { index: checkpoint.index, hash: hash(&state)? };
+                Finished::Replica(group, ForReplica::Digest(digest))
+            }
+            Work::Spool { unsaved, snapshot_id, chunk_bytes } => {
+                let written =
+                    spool::write(&*storage.spool, snapshot_id, &unsaved.state, chunk_bytes)?
+                        .inspect_err(|error| tracing::error!("a snapshot is put off: {error}"))
+                        .is_ok();
+                Finished::Replica(unsaved.group, ForReplica::Spooled { snapshot_id, written })
+            }
+            Work::ReadChunk { to_node_id, pull } => {
+                let data = spool::read(&*storage.spool, &pull).unwrap_or_default();
+                let pulled = Pulled { pull: Some(pull), data };
+                Finished::Replica(pull.group, ForReplica::Chunk { to_node_id, pulled })
+            }
+            Work::RemoveSpool { snapshot_id } => {
+                if let Err(error) = storage.spool.remove(&spool::file_name(snapshot_id)) {
+                    tracing::warn!("a spooled snapshot stays until the next start: {error}");
+                }
+                Finished::Chore(None)
+            }
+            Work::StageChunk { generation, checkpoint, pull, data } => {
+                let staged = stage(storage, generation, checkpoint, &pull, data)?;
+                Finished::Replica(pull.group, ForReplica::Staged { generation, staged })
+            }
+        }))
+    }
+}
+
+fn hash(state: &Sealed) -> Result<u64, Error> {
+    let mut digest = DIGEST.digest();
+    for pair in state.all() {
+        for part in <[Bytes; 2]>::from(pair?) {
+            digest.update(&(part.len() as u64).to_le_bytes());
+            digest.update(&part);
+        }
+    }
+    Ok(digest.finalize())
+}
+
+fn stage(
+    storage: &Storage,
+    generation: u64,
+    checkpoint: Checkpoint,
+    pull: &Pull,
+    data: Bytes,
+) -> Result<Staged, Error> {
+    let next_offset = spool::next_offset(pull.offset, &data);
+    let Some(chunk) = spool::open(data, pull) else { return Ok(Staged::Refused) };
+    let generation = storage.generation(generation);
+    let header = if chunk.last { checkpoint.encode_to_vec() } else { Vec::new() };
+    let pairs = chunk.pairs.iter().map(|pair| (&pair.key[..], Some(pair.value.clone())));
+    generation.write(pairs, header.into())?;
+    if !chunk.last {
+        return Ok(Staged::More { next_offset });
+    }
+    storage.engine.sync()?;
+    Ok(match Machine::open(generation, storage.cache.clone(), checkpoint) {
+        Ok(machine) => Staged::Complete(machine),
+        Err(error) => {
+            tracing::error!(group = pull.group, "a received snapshot is unusable: {error}");
+            Staged::Refused
+        }
+    })
+}

@@ -1,0 +1,117 @@
+//! The core's side of the write-ahead log: the frame being gathered, and those not yet synced.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use prost::Message;
+use ringkeep_proto::v1::ClusterMap;
+
+use super::config::MAX_SYNC_WAIT;
+use super::{LogWrite, Now};
+use crate::wire::{Frame, GroupRecord};
+
+pub const FRAME_FORMAT_VERSION: u32 = 1;
+/// An idle node logs its wall clock's offset again once it has moved this far.
+const OFFSET_TOLERANCE_US: u64 = 250_000;
+
+pub struct Journal {
+    frame: Frame,
+    purge_before: Option<u64>,
+    next_frame: u64,
+    unsynced: VecDeque<Unsynced>,
+    unsynced_bytes: usize,
+    /// Written since the last purge, without what that purge restated.
+    grown_bytes: usize,
+    logged_offset_us: Option<i64>,
+}
+
+struct Unsynced {
+    number: u64,
+    since: Duration,
+    bytes: usize,
+    groups: Vec<u32>,
+}
+
+impl Journal {
+    pub fn new(next_frame: u64, replayed_bytes: usize) -> Self {
+        Self {
+            frame: Frame::default(),
+            purge_before: None,
+            next_frame,
+            unsynced: VecDeque::new(),
+            unsynced_bytes: 0,
+            grown_bytes: replayed_bytes,
+            logged_offset_us: None,
+        }
+    }
+
+    /// The number of the frame being gathered.
+    pub fn open_frame(&self) -> u64 {
+        self.next_frame
+    }
+
+    pub fn is_synced(&self, frame: u64) -> bool {
+        frame < self.unsynced.front().map_or(self.next_frame, |oldest| oldest.number)
+    }
+
+    pub fn is_stalled(&self, now: Duration) -> bool {
+        self.unsynced.front().is_some_and(|oldest| now > oldest.since + MAX_SYNC_WAIT)
+    }
+
+    pub fn unsynced_bytes(&self) -> usize {
+        self.unsynced_bytes
+    }
+
+    pub fn grown_bytes(&self) -> usize {
+        self.grown_bytes
+    }
+
+    pub fn record(&mut self, record: GroupRecord) {
+        self.frame.groups.push(record);
+    }
+
+    pub fn record_map(&mut self, map: &ClusterMap) {
+        self.frame.map = map.encode_to_vec().into();
+    }
+
+    /// The open frame restates everything that is still needed from before `frame`.
+    pub fn purge_before(&mut self, frame: u64) {
+        self.purge_before = Some(frame);
+    }
+
+    /// Closes the open frame, if there is anything to write.
+    pub fn close_frame(&mut self, now: Now, cluster_time_us: Option<u64>) -> Option<LogWrite> {
+        let offset_us = cluster_time_us.map(|time| time.wrapping_sub(now.wall_us) as i64);
+        let offset_moved = offset_us.is_some_and(|offset| {
+            self.logged_offset_us.is_none_or(|old| old.abs_diff(offset) > OFFSET_TOLERANCE_US)
+        });
+        if self.frame.groups.is_empty() && self.frame.map.is_empty() && !offset_moved {
+            return None;
+        }
+        self.logged_offset_us = offset_us;
+        let frame = Frame {
+            format_version: FRAME_FORMAT_VERSION,
+            cluster_time_us: cluster_time_us.unwrap_or(0),
+            clock_offset_us: offset_us.unwrap_or(0),
+            ..std::mem::take(&mut self.frame)
+        };
+        let (number, bytes) = (self.next_frame, frame.encoded_len());
+        let groups = frame.groups.iter().map(|record| record.group).collect();
+        let purge_before = self.purge_before.take();
+        self.next_frame += 1;
+        self.unsynced.push_back(Unsynced { number, since: now.mono, bytes, groups });
+        self.unsynced_bytes += bytes;
+        self.grown_bytes = if purge_before.is_some() { 0 } else { self.grown_bytes + bytes };
+        Some(LogWrite { number, frame, purge_before })
+    }
+
+    /// Notes that all frames up to `number` are durable, and returns the groups that wrote them.
+    pub fn synced(&mut self, number: u64) -> Vec<u32> {
+        let mut groups = Vec::new();
+        while let Some(frame) = self.unsynced.pop_front_if(|frame| frame.number <= number) {
+            self.unsynced_bytes -= frame.bytes;
+            groups.extend(frame.groups);
+        }
+        groups
+    }
+}

@@ -1,0 +1,208 @@
+//! A replica's state machine with its store, and the queue of work that runs on them.
+//!
+//! The core runs the work itself for as long as it needs only memory. At the first step that needs
+//! the disk, it lends the whole machine to a job, and goes on with Raft until it comes back. Having
+//! one owner at a time, the machine needs no lock, and its work stays in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use prost::Message;
+use ringkeep_proto::v1::{Operation, Outcome};
+use ringkeep_shard::{Command, Fault, Pairs, Shard, Table};
+use ringkeep_storage::{Cache, Generation, Sealed, Store};
+
+use super::env::Caller;
+use crate::{Error, wire::Checkpoint};
+
+/// One run ends after this many bytes of entries and replies. On the core's thread it ends
+/// before, since heartbeats wait for it.
+const MAX_RUN_BYTES: usize = 4 << 20;
+const MAX_INLINE_BYTES: usize = 1 << 20;
+
+pub struct Machine {
+    pub shard: Shard,
+    /// The last entry applied.
+    pub applied: Checkpoint,
+    pub store: Store,
+}
+
+pub enum Task {
+    Apply(Apply),
+    Read(Read),
+}
+
+pub struct Apply {
+    pub index: u64,
+    pub term: u64,
+    pub data: Bytes,
+    /// `data` decoded, if that has been done.
+    pub command: Option<Command>,
+    /// One for each write, on the leader that proposed the entry.
+    pub callers: Vec<Caller>,
+    /// Of the writes applied so far.
+    pub outcomes: Vec<Outcome>,
+}
+
+pub struct Read {
+    pub caller: Caller,
+    pub operation: Operation,
+    /// Cluster time at its arrival, or `None` if the node has not learned it.
+    pub time_us: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Permits {
+    pub disk: bool,
+    /// Off while the write-behind layer is full.
+    pub apply: bool,
+}
+
+#[derive(Default)]
+pub struct Output {
+    pub replies: Vec<(Caller, Outcome)>,
+    /// Reads that found a key expired by the clock, but not yet by the log.
+    pub ahead_of_log: Vec<Read>,
+    /// The state at an entry that asked for a digest.
+    pub digest: Option<Unsaved>,
+}
+
+/// A replica's state as of one entry, of which the engine may lack the latest part.
+pub struct Unsaved {
+    pub group: u32,
+    pub checkpoint: Checkpoint,
+    pub state: Sealed,
+}
+
+impl Machine {
+    /// Loads what `generation` holds, which is nothing if `applied` is at index 0.
+    pub fn open(
+        generation: Generation,
+        cache: Arc<Cache>,
+        applied: Checkpoint,
+    ) -> Result<Box<Self>, Error> {
+        let mut store = Store::new(generation, cache);
+        let shard = match applied.index {
+            0 => Shard::default(),
+            _ => Shard::open(&StoreTable { store: &mut store, disk: true })?,
+        };
+        Ok(Box::new(Self { shard, applied, store }))
+    }
+
+    pub fn seal(&mut self, group: u32) -> Unsaved {
+        self.shard.save(&mut StoreTable { store: &mut self.store, disk: false });
+        Unsaved { group, checkpoint: self.applied.clone(), state: self.store.seal() }
+    }
+
+    /// Works through `tasks`. Returns whether it stopped at one that a job should go on with.
+    pub fn run(
+        &mut self,
+        group: u32,
+        tasks: &mut VecDeque<Task>,
+        permits: Permits,
+        output: &mut Output,
+    ) -> Result<bool, Error> {
+        let mut bytes = 0;
+        while let Some(task) = tasks.front_mut() {
+            let next_bytes = match task {
+                Task::Apply(_) if !permits.apply => return Ok(false),
+                Task::Apply(apply) => apply.data.len(),
+                Task::Read(_) => 0,
+            };
+            if bytes >= MAX_RUN_BYTES || (!permits.disk && bytes + next_bytes > MAX_INLINE_BYTES) {
+                return Ok(true);
+            }
+            bytes += next_bytes;
+            let mut table = StoreTable { store: &mut self.store, disk: permits.disk };
+            let answer = match task.step(&mut self.shard, &mut table) {
+                Err(Fault::WouldBlock) => return Ok(true),
+                stepped => stepped?,
+            };
+            match (tasks.pop_front().expect("the task just run"), answer) {
+                (Task::Apply(apply), _) => {
+                    (self.applied.index, self.applied.term) = (apply.index, apply.term);
+                    output.replies.extend(apply.callers.into_iter().zip(apply.outcomes));
+                    if apply.command.is_some_and(|command| command.digest) {
+                        output.digest = Some(self.seal(group));
+                    }
+                }
+                (Task::Read(read), Some(outcome)) => {
+                    bytes += outcome.encoded_len();
+                    output.replies.push((read.caller, outcome));
+                }
+                (Task::Read(read), None) => output.ahead_of_log.push(read),
+            }
+        }
+        Ok(false)
+    }
+}
+
+impl Task {
+    /// Returns a read's outcome, if it may be given.
+    fn step(
+        &mut self,
+        shard: &mut Shard,
+        table: &mut StoreTable,
+    ) -> Result<Option<Outcome>, Fault> {
+        match self {
+            Self::Apply(Apply { command, data, outcomes, .. }) => {
+                let command = match command {
+                    Some(command) => command,
+                    None => command.insert(Command::from_entry(data.clone())?),
+                };
+                shard.apply(table, command, outcomes)?;
+                Ok(None)
+            }
+            Self::Read(read) => {
+                // With no clock, any deadline may have passed.
+                let found = shard.read(table, &read.operation, read.time_us.unwrap_or(u64::MAX))?;
+                let trusts_clock = read.is_local() && read.time_us.is_some();
+                Ok((trusts_clock || !found.ahead_of_log).then_some(found.outcome))
+            }
+        }
+    }
+}
+
+impl Read {
+    pub fn is_local(&self) -> bool {
+        self.operation.read_consistency() == Some(ringkeep_proto::v1::Consistency::Local)
+    }
+}
+
+struct StoreTable<'a> {
+    store: &'a mut Store,
+    disk: bool,
+}
+
+fn fault(error: ringkeep_storage::Error) -> Fault {
+    Fault::Storage(Box::new(error))
+}
+
+impl Table for StoreTable<'_> {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
+        match self.disk {
+            true => self.store.get(key).map_err(fault),
+            false => self.store.get_resident(key).ok_or(Fault::WouldBlock),
+        }
+    }
+
+    fn range(&self, from: &[u8], to: &[u8]) -> Result<Pairs<'_>, Fault> {
+        match self.disk {
+            true => Ok(Box::new(self.store.range(from, to).map(|pair| pair.map_err(fault)))),
+            false => Err(Fault::WouldBlock),
+        }
+    }
+
+    fn put(&mut self, key: Bytes, value: Bytes) {
+        self.store.set(key, Some(value), false);
+    }
+
+    fn put_new(&mut self, key: Bytes, value: Bytes) {
+        self.store.set(key, Some(value), true);
+    }
+
+    fn delete(&mut self, key: Bytes) {
+        self.store.set(key, None, false);
+    }
+}

@@ -1,0 +1,145 @@
+//! Converts between our messages and the `raft` crate's, whose own encoding is never used. The
+//! crate panics on input that no correct peer sends, so everything is checked on the way in.
+
+use raft::eraftpb::{ConfState, Entry, Message, MessageType, Snapshot};
+use ringkeep_shard::Command;
+
+use super::Lane;
+use crate::wire::{self, Kind, RaftMessage};
+
+/// Far above any real term or index, and far enough below 2^64 that no sum overflows.
+const MAX_NUMBER: u64 = 1 << 56;
+const MAX_CONTEXT_BYTES: usize = 32;
+
+const KINDS: [(Kind, MessageType); 10] = [
+    (Kind::Append, MessageType::MsgAppend),
+    (Kind::AppendResponse, MessageType::MsgAppendResponse),
+    (Kind::Heartbeat, MessageType::MsgHeartbeat),
+    (Kind::HeartbeatResponse, MessageType::MsgHeartbeatResponse),
+    (Kind::PreVote, MessageType::MsgRequestPreVote),
+    (Kind::PreVoteResponse, MessageType::MsgRequestPreVoteResponse),
+    (Kind::Vote, MessageType::MsgRequestVote),
+    (Kind::VoteResponse, MessageType::MsgRequestVoteResponse),
+    (Kind::TimeoutNow, MessageType::MsgTimeoutNow),
+    (Kind::Snapshot, MessageType::MsgSnapshot),
+];
+
+impl RaftMessage {
+    pub(super) fn lane(&self) -> Lane {
+        match self.kind() {
+            // Responses too: they then share a packet with the entries going the same way.
+            Kind::Append | Kind::AppendResponse => Lane::Bulk,
+            _ => Lane::Control,
+        }
+    }
+
+    pub(super) fn is_from_leader(&self) -> bool {
+        matches!(self.kind(), Kind::Append | Kind::Heartbeat | Kind::Snapshot)
+    }
+
+    pub(super) fn entry_bytes(&self) -> usize {
+        self.entries.iter().map(|entry| entry.data.len()).sum()
+    }
+
+    /// Whether a correct peer could have sent this, whatever state we are in.
+    pub(super) fn is_well_formed(&self) -> bool {
+        let numbers =
+            [self.term, self.index, self.log_term, self.commit, self.commit_term, self.reject_hint];
+        let terms = self.entries.iter().map(|entry| entry.term);
+        let fits_kind = match self.kind() {
+            Kind::Unspecified => false,
+            Kind::Append => {
+                (self.index == 0) == (self.log_term == 0)
+                    && [self.log_term.max(1)]
+                        .into_iter()
+                        .chain(terms)
+                        .chain([self.term])
+                        .is_sorted()
+                    && self.entries.iter().all(|entry| Command::is_intact(&entry.data))
+            }
+            Kind::Snapshot => self.offered().is_some_and(|checkpoint| {
+                (1..MAX_NUMBER).contains(&checkpoint.index)
+                    && (1..=self.term).contains(&checkpoint.term)
+            }),
+            _ => true,
+        };
+        fits_kind
+            && self.term > 0
+            && numbers.iter().all(|&number| number < MAX_NUMBER)
+            && self.context.len() <= MAX_CONTEXT_BYTES
+    }
+
+    pub(super) fn offered(&self) -> Option<&wire::Checkpoint> {
+        self.offer.as_ref()?.checkpoint.as_ref()
+    }
+
+    /// The message must be [well formed](Self::is_well_formed).
+    pub(super) fn into_raft(self) -> Message {
+        let (_, msg_type) = KINDS.into_iter().find(|(kind, _)| *kind == self.kind()).expect("kind");
+        let entries = (self.index + 1..).zip(self.entries).map(|(i, entry)| raft_entry(i, entry));
+        Message {
+            msg_type,
+            from: self.from,
+            to: self.to,
+            term: self.term,
+            index: self.index,
+            log_term: self.log_term,
+            entries: entries.collect(),
+            commit: self.commit,
+            commit_term: self.commit_term,
+            reject: self.reject,
+            reject_hint: self.reject_hint,
+            // Copied, since a slice would keep the whole batch's buffer alive.
+            context: self.context.to_vec().into(),
+            snapshot: self.offer.as_ref().map(raft_snapshot).into(),
+            ..Default::default()
+        }
+    }
+
+    /// `None` for what is never sent. A snapshot message still lacks its offer.
+    pub(super) fn from_raft(group: u32, message: Message) -> Option<Self> {
+        let (kind, _) = KINDS.into_iter().find(|(_, ty)| *ty == message.msg_type)?;
+        Some(Self {
+            group,
+            kind: kind.into(),
+            from: message.from,
+            to: message.to,
+            term: message.term,
+            index: message.index,
+            log_term: message.log_term,
+            entries: message.entries.into_iter().map(wire_entry).collect(),
+            commit: message.commit,
+            commit_term: message.commit_term,
+            reject: message.reject,
+            reject_hint: message.reject_hint,
+            context: message.context,
+            offer: None,
+        })
+    }
+}
+
+pub fn raft_entry(index: u64, entry: wire::Entry) -> Entry {
+    Entry { index, term: entry.term, data: entry.data, ..Default::default() }
+}
+
+pub fn wire_entry(entry: Entry) -> wire::Entry {
+    wire::Entry { term: entry.term, data: entry.data }
+}
+
+pub fn conf_state(voters: &[wire::Voter]) -> ConfState {
+    ConfState {
+        voters: voters.iter().map(|voter| voter.replica_id).collect(),
+        ..Default::default()
+    }
+}
+
+/// Only the metadata: the contents are pulled separately.
+pub fn raft_snapshot(offer: &wire::Offer) -> Snapshot {
+    let mut snapshot = Snapshot::default();
+    if let Some(checkpoint) = &offer.checkpoint {
+        let metadata = snapshot.mut_metadata();
+        (metadata.index, metadata.term) = (checkpoint.index, checkpoint.term);
+        metadata.set_conf_state(conf_state(&checkpoint.voters));
+    }
+    snapshot
+}

@@ -1,0 +1,180 @@
+//! Rebuilds every replica from the log and the engine, and refuses when the two do not fit.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+use prost::Message;
+use ringkeep_proto::v1::ClusterMap;
+use ringkeep_storage::{Error as StorageError, Generation};
+
+use super::Storage;
+use super::clock::Logged;
+use super::journal::FRAME_FORMAT_VERSION;
+use super::machine::Machine;
+use super::memlog::MemLog;
+use crate::Error;
+use crate::wire::{Checkpoint, Entry, Frame, GroupRecord, Voter};
+
+/// What the log says, frame by frame.
+#[derive(Default)]
+pub struct Replay {
+    pub map: Option<ClusterMap>,
+    pub clock: Logged,
+    pub bytes: usize,
+    groups: BTreeMap<u32, Replayed>,
+}
+
+#[derive(Default)]
+struct Replayed {
+    /// The latest record, less its entries.
+    state: GroupRecord,
+    first_index: u64,
+    entries: VecDeque<Entry>,
+}
+
+/// All that a replica starts from.
+pub struct Recovered {
+    /// Its checkpoint and commit index are raised to what the engine holds.
+    pub state: GroupRecord,
+    pub log: MemLog,
+    pub machine: Box<Machine>,
+}
+
+pub struct Recovery {
+    pub replicas: Vec<Recovered>,
+    /// Generations that a snapshot replaced, or that one never finished filling.
+    pub garbage: Vec<u64>,
+    pub next_generation: u64,
+}
+
+impl Replay {
+    pub fn frame(&mut self, number: u64, payload: Bytes) -> Result<(), StorageError> {
+        let damaged = |what| StorageError::Damaged(format!("frame {number} of the log {what}"));
+        self.bytes += payload.len();
+        let frame = Frame::decode(payload).map_err(|_| damaged("cannot be decoded"))?;
+        if frame.format_version > FRAME_FORMAT_VERSION {
+            let (found, supported) = (frame.format_version, FRAME_FORMAT_VERSION);
+            return Err(StorageError::NewerFormat { path: "log".into(), found, supported });
+        }
+        if !frame.map.is_empty() {
+            let map = ClusterMap::decode(frame.map).ok();
+            let map = map.filter(|map| ringkeep_cluster::validate(map).is_ok());
+            self.map = Some(map.ok_or_else(|| damaged("holds an invalid cluster map"))?);
+        }
+        if frame.cluster_time_us != 0 {
+            self.clock =
+                Logged { time_us: frame.cluster_time_us, offset_us: frame.clock_offset_us };
+        }
+        for record in frame.groups {
+            let replayed = self.groups.entry(record.group).or_default();
+            replayed.apply(record).ok_or_else(|| damaged("leaves a gap in a replica's entries"))?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(&mut self, node_id: u64, storage: &Storage) -> Result<Recovery, Error> {
+        let mut headers: BTreeMap<u64, Bytes> =
+            Generation::list(&*storage.engine)?.into_iter().collect();
+        let logged = self.groups.values().map(|replayed| replayed.state.generation);
+        let next_generation = headers.keys().copied().chain(logged).max().unwrap_or(0) + 1;
+        if self.map.is_none() && next_generation > 1 {
+            return Err(Error::damaged(
+                "the node holds data, but its log has lost the cluster map",
+            ));
+        }
+        let mut replicas = Vec::new();
+        for (group, voters) in self.map.iter().flat_map(|map| groups_on(map, node_id)) {
+            let replayed = self.groups.remove(&group).filter(|r| r.state.generation > 0);
+            let replayed = replayed
+                .ok_or_else(|| Error::damaged(format!("the log has lost group {group}")))?;
+            let applied = match headers.remove(&replayed.state.generation) {
+                Some(header) => Checkpoint::decode(header).map_err(|_| {
+                    Error::damaged(format!("the checkpoint of group {group} cannot be decoded"))
+                })?,
+                None => Checkpoint { index: 0, term: 0, voters },
+            };
+            replicas.push(replayed.join(applied, node_id, storage)?);
+        }
+        Ok(Recovery { replicas, garbage: headers.into_keys().collect(), next_generation })
+    }
+}
+
+impl Replayed {
+    fn apply(&mut self, mut record: GroupRecord) -> Option<()> {
+        let entries = std::mem::take(&mut record.entries);
+        if record.reset {
+            self.entries.clear();
+        }
+        if !entries.is_empty() {
+            record.first_index.checked_sub(1)?.checked_add(entries.len() as u64 + 1)?;
+            // Entries that a purge restated may start before those that were replayed so far.
+            let kept = record.first_index.saturating_sub(self.first_index) as usize;
+            if self.entries.is_empty() || kept == 0 {
+                self.first_index = record.first_index;
+            } else if kept > self.entries.len() {
+                return None;
+            }
+            self.entries.truncate(kept);
+            self.entries.extend(entries);
+        }
+        self.state = record;
+        Some(())
+    }
+
+    /// Fits the entries to the engine's state, which includes everything up to `applied`.
+    fn join(
+        mut self,
+        applied: Checkpoint,
+        node_id: u64,
+        storage: &Storage,
+    ) -> Result<Recovered, Error> {
+        let GroupRecord { group, checkpoint_index, generation, .. } = self.state;
+        if self.entries.is_empty() {
+            self.first_index = checkpoint_index.saturating_add(1);
+        }
+        let start = self.first_index - 1;
+        let end = start + self.entries.len() as u64;
+        if applied.index < start {
+            return Err(Error::damaged(format!(
+                "the engine has group {group} only up to entry {}, but the log starts after \
+                 entry {start}, so the engine has lost writes",
+                applied.index
+            )));
+        }
+        let committed = self.state.commit_index.max(checkpoint_index).max(applied.index);
+        if committed > end {
+            return Err(Error::damaged(format!(
+                "group {group} had committed entry {committed}, but its log ends at entry {end}"
+            )));
+        }
+        if !applied.voters.iter().any(|voter| voter.node_id == node_id) {
+            return Err(Error::damaged(format!("the engine's group {group} is another node's")));
+        }
+
+        // Entries before the checkpoint are kept, for peers that are a little behind. The first
+        // only lends its term.
+        let mut log = match self.entries.pop_front_if(|_| start < applied.index) {
+            Some(first) => MemLog::new(start + 1, first.term),
+            None => MemLog::new(start, applied.term),
+        };
+        log.append(log.base_index() + 1, self.entries);
+        if raft::Storage::term(&log, applied.index).ok() != Some(applied.term) {
+            return Err(Error::damaged(format!("group {group}'s engine and log disagree")));
+        }
+        let state =
+            GroupRecord { commit_index: committed, checkpoint_index: applied.index, ..self.state };
+        let machine =
+            Machine::open(storage.generation(generation), storage.cache.clone(), applied)?;
+        Ok(Recovered { state, log, machine })
+    }
+}
+
+/// The groups that `map` places on a node, with their voters.
+pub fn groups_on(map: &ClusterMap, node_id: u64) -> impl Iterator<Item = (u32, Vec<Voter>)> {
+    map.groups().filter_map(move |(group, placement)| {
+        let replicas = placement.replicas.iter();
+        let voters: Vec<Voter> =
+            replicas.map(|r| Voter { replica_id: r.replica_id, node_id: r.node_id }).collect();
+        voters.iter().any(|voter| voter.node_id == node_id).then_some((group, voters))
+    })
+}

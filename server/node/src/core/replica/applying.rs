@@ -1,0 +1,218 @@
+//! Feeds a replica's machine, lends it out when it needs the disk, and seals its state for
+//! checkpoints, snapshots and digests.
+
+use std::collections::VecDeque;
+
+use ringkeep_proto::v1::{self, Digest, ErrorCode};
+use ringkeep_storage::Sealed;
+
+use super::Replica;
+use crate::Error;
+use crate::core::Job;
+use crate::core::env::Env;
+use crate::core::jobs::{Loan, Work};
+use crate::core::machine::{Apply, Machine, Output, Permits, Read, Task, Unsaved};
+
+pub struct Applier {
+    /// `None` while it is lent.
+    machine: Option<Box<Machine>>,
+    tasks: VecDeque<Task>,
+    /// The last entry put in `tasks`.
+    queued_index: u64,
+    /// Confirmed reads, each with the entry that it must follow.
+    deferred: VecDeque<(u64, Vec<Read>)>,
+    pub seen: Seen,
+    pub digest: Option<Digest>,
+    digesting: bool,
+    checkpoint_asked: bool,
+    checkpointing: bool,
+    /// A checkpoint whose layers the store still holds.
+    written: Option<Sealed>,
+}
+
+/// The machine as it was when last here.
+pub struct Seen {
+    pub index: u64,
+    pub term: u64,
+    pub keys: u64,
+    pub bytes: u64,
+    pub dirty_bytes: usize,
+    pub sweep_due_us: Option<u64>,
+}
+
+impl Seen {
+    fn of(machine: &Machine) -> Self {
+        Self {
+            index: machine.applied.index,
+            term: machine.applied.term,
+            keys: machine.shard.keys(),
+            bytes: machine.shard.bytes(),
+            dirty_bytes: machine.store.dirty_bytes(),
+            sweep_due_us: machine.shard.sweep_due_us(),
+        }
+    }
+}
+
+impl Applier {
+    pub fn new(machine: Box<Machine>) -> Self {
+        Self {
+            queued_index: machine.applied.index,
+            seen: Seen::of(&machine),
+            machine: Some(machine),
+            tasks: VecDeque::new(),
+            deferred: VecDeque::new(),
+            digest: None,
+            digesting: false,
+            checkpoint_asked: false,
+            checkpointing: false,
+            written: None,
+        }
+    }
+
+    pub fn push(&mut self, apply: Apply) {
+        self.queued_index = apply.index;
+        self.tasks.push_back(Task::Apply(apply));
+        self.release_reads();
+    }
+
+    /// Runs `reads` once the committed entry at `index` is applied.
+    pub fn read_after(&mut self, index: u64, reads: Vec<Read>) {
+        if index <= self.queued_index {
+            self.tasks.extend(reads.into_iter().map(Task::Read));
+        } else if !reads.is_empty() {
+            self.deferred.push_back((index, reads));
+        }
+    }
+
+    fn release_reads(&mut self) {
+        while let Some((_, reads)) = self.deferred.pop_front_if(|(i, _)| *i <= self.queued_index) {
+            self.tasks.extend(reads.into_iter().map(Task::Read));
+        }
+    }
+
+    pub fn digest_done(&mut self, digest: Digest) {
+        (self.digest, self.digesting) = (Some(digest), false);
+    }
+
+    /// No job is using the machine or its generation, spools aside.
+    pub fn is_at_rest(&self) -> bool {
+        self.machine.is_some() && !self.checkpointing && !self.digesting
+    }
+
+    /// Swaps in a snapshot's machine, which is past every queued entry.
+    pub fn replace(&mut self, machine: Box<Machine>, env: &mut Env) {
+        let old = std::mem::replace(self, Self::new(machine));
+        (self.digest, self.deferred) = (old.digest, old.deferred);
+        let unknown = v1::Error::new(ErrorCode::OutcomeUnknown, "a snapshot overtook the write");
+        for task in old.tasks {
+            match task {
+                Task::Apply(apply) => {
+                    apply.callers.into_iter().for_each(|caller| env.reply(caller, unknown.clone()));
+                }
+                read => self.tasks.push_back(read),
+            }
+        }
+        self.release_reads();
+    }
+}
+
+impl Replica {
+    pub fn ask_checkpoint(&mut self) {
+        self.applier.checkpoint_asked = true;
+    }
+
+    pub fn checkpoint_written(&mut self, saved: Unsaved) {
+        self.checkpoint_index = saved.checkpoint.index;
+        (self.applier.checkpointing, self.applier.written) = (false, Some(saved.state));
+    }
+
+    pub(super) fn machine_returned(&mut self, mut loan: Loan, env: &mut Env) {
+        loan.tasks.append(&mut self.applier.tasks);
+        (self.applier.machine, self.applier.tasks) = (Some(loan.machine), loan.tasks);
+        self.deliver(loan.output, env);
+    }
+
+    pub(super) fn run_machine(&mut self, env: &mut Env) -> Result<(), Error> {
+        // Here, and nowhere later, the machine is sure to be between two entries.
+        self.seal_if_wanted(env);
+        let installing = self.incoming.as_ref().is_some_and(|incoming| incoming.is_complete());
+        let applier = &mut self.applier;
+        let Some(mut machine) = applier.machine.take() else { return Ok(()) };
+        let may_apply = env.usage.dirty < env.config.dirty_bytes;
+        let mut output = Output::default();
+        let lend = match applier.tasks.front() {
+            None => false,
+            // Not to be lent again, or the snapshot might never get its turn.
+            Some(_) if installing => false,
+            Some(Task::Apply(_)) if !may_apply => {
+                env.count("applies_paused");
+                false
+            }
+            Some(_) if env.config.always_lend => true,
+            Some(_) => {
+                let permits = Permits { disk: false, apply: may_apply };
+                machine.run(self.group, &mut applier.tasks, permits, &mut output)?
+            }
+        };
+        applier.seen = Seen::of(&machine);
+        if lend {
+            let tasks = std::mem::take(&mut applier.tasks);
+            let loan = Loan { machine, tasks, may_apply, output: Output::default() };
+            env.effects.jobs.push(Job(Work::RunMachine { group: self.group, loan }));
+        } else {
+            applier.machine = Some(machine);
+        }
+        self.deliver(output, env);
+
+        // An installed snapshot counts as applied only once its frame is synced.
+        let (log, applied) = (&self.raw.raft.raft_log, self.applier.seen.index);
+        if log.applied < applied && applied <= log.persisted {
+            self.raw.advance_apply_to(applied);
+        }
+        Ok(())
+    }
+
+    fn seal_if_wanted(&mut self, env: &mut Env) {
+        let wants_spool = self.wants_spool(env);
+        let applier = &mut self.applier;
+        let Some(machine) = &mut applier.machine else { return };
+        if let Some(written) = applier.written.take() {
+            machine.store.release(&written);
+            let dirty_bytes = machine.store.dirty_bytes();
+            env.usage.dirty = env.usage.dirty + dirty_bytes - self.usage.dirty;
+            self.usage.dirty = dirty_bytes;
+        }
+        // A scan sees the engine through the layers sealed for it, so later ones must stay out.
+        let scanned = applier.digesting || self.outgoing.is_spooling();
+        if applier.checkpoint_asked && !applier.checkpointing && !scanned {
+            applier.checkpoint_asked = false;
+            if machine.applied.index > self.checkpoint_index {
+                applier.checkpointing = true;
+                env.unsaved.push(machine.seal(self.group));
+            }
+        }
+        if wants_spool {
+            let unsaved = machine.seal(self.group);
+            self.start_spool(unsaved, env);
+        }
+    }
+
+    fn deliver(&mut self, output: Output, env: &mut Env) {
+        for (caller, outcome) in output.replies {
+            env.reply(caller, outcome);
+        }
+        for read in output.ahead_of_log {
+            match self.lead.as_mut().filter(|_| read.time_us.is_some()) {
+                Some(lead) => {
+                    lead.writes.await_time(read);
+                    env.count("expiries_logged_for_reads");
+                }
+                None => env.reply(read.caller, self.not_leader()),
+            }
+        }
+        if let Some(unsaved) = output.digest.filter(|_| !self.applier.digesting) {
+            self.applier.digesting = true;
+            env.effects.jobs.push(Job(Work::Digest(unsaved)));
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Which messages from peers reach Raft.
+
+use super::{Replica, election::STEADY_GAP};
+use crate::core::env::Env;
+use crate::wire::{Kind, RaftMessage};
+
+/// Marks a vote that the leader asked for by handing over.
+const TRANSFER_CONTEXT: &[u8] = raft::CAMPAIGN_TRANSFER;
+
+impl Replica {
+    pub fn receive(&mut self, from_node_id: u64, message: RaftMessage, env: &mut Env) {
+        let now = env.now.mono;
+        let sound =
+            message.to == self.raw.raft.id && message.is_well_formed() && self.fits_log(&message);
+        let mut peers = self.peers.iter_mut();
+        let sender =
+            peers.find(|p| (p.voter.replica_id, p.voter.node_id) == (message.from, from_node_id));
+        let Some(peer) = sender.filter(|_| sound) else {
+            return env.count("malformed_messages");
+        };
+        if !peer.heard_within(STEADY_GAP, now) {
+            peer.steady_since = now;
+        }
+        peer.heard_at = Some(now);
+        if message.is_from_leader() && message.term >= self.raw.raft.term {
+            self.heard_leader(env);
+        }
+
+        let stalled = env.journal.is_stalled(now);
+        let admitted = match message.kind() {
+            Kind::Vote if message.context == TRANSFER_CONTEXT => !stalled,
+            Kind::PreVote | Kind::Vote => !stalled && !self.election.is_paused(now),
+            Kind::TimeoutNow => self.is_fit_to_lead(env),
+            Kind::Append => !stalled && (message.entries.is_empty() || self.has_room(env)),
+            Kind::Snapshot => return self.consider_offer(message, env),
+            _ => true,
+        };
+        if admitted {
+            self.step(message, env);
+        }
+    }
+
+    pub(super) fn step(&mut self, message: RaftMessage, env: &mut Env) {
+        let from = message.from;
+        let raft = &self.raw.raft;
+        let ballot = (raft.term, raft.vote);
+        // It fails only for local kinds and unknown senders, which never get here.
+        let _ = self.raw.step(message.into_raft());
+        if (self.raw.raft.term, self.raw.raft.vote) != ballot && self.raw.raft.vote != 0 {
+            self.voted(env);
+        }
+        // A late rejection can move `next_idx` back to what is matched already (tikv/raft-rs#557).
+        if let Some(progress) = self.raw.raft.mut_prs().get_mut(from) {
+            progress.next_idx = progress.next_idx.max(progress.matched + 1);
+        }
+        self.notice_role(env);
+    }
+
+    /// False for a message that names an entry which we should have, and do not.
+    fn fits_log(&self, message: &RaftMessage) -> bool {
+        let raft = &self.raw.raft;
+        let last_index = raft.raft_log.last_index();
+        match message.kind() {
+            Kind::Heartbeat if message.term >= raft.term => message.commit <= last_index,
+            Kind::AppendResponse if message.term == raft.term => message.index <= last_index,
+            // Until membership can change, a snapshot never brings other voters.
+            Kind::Snapshot => message.offered().is_some_and(|offer| offer.voters == self.voters),
+            _ => true,
+        }
+    }
+
+    /// A follower whose disk cannot keep up drops entries, and the leader sends them again. It
+    /// does so only while waiting will free memory, since a commit may need those very entries.
+    fn has_room(&self, env: &mut Env) -> bool {
+        let full = env.usage.unsaved >= env.config.log_bytes * 3 / 2
+            || env.journal.unsynced_bytes() >= env.config.log_bytes;
+        if full {
+            env.count("appends_dropped");
+        }
+        !full
+    }
+}

@@ -1,0 +1,351 @@
+//! One replica of one Raft group: the `raft` crate's node, and the order in which its output
+//! becomes durable, is sent and is applied. Each submodule adds one concern to [`Replica`].
+
+mod applying;
+mod election;
+mod inbox;
+mod reads;
+mod snapshot_in;
+mod snapshot_out;
+mod writes;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use raft::eraftpb::{HardState, Message, MessageType};
+use raft::{RawNode, Ready};
+use ringkeep_proto::META_GROUP;
+use ringkeep_proto::v1::ReplicaStatus;
+
+use self::applying::Applier;
+use self::election::{Election, Lead};
+use self::snapshot_in::Incoming;
+use self::snapshot_out::Outgoing;
+use super::config::{ELECTION_TICKS, HEARTBEAT_TICKS};
+use super::env::{Env, Usage};
+use super::jobs::ForReplica;
+use super::machine::Machine;
+use super::memlog::MemLog;
+use super::message::{conf_state, wire_entry};
+use super::recovery::Recovered;
+use crate::Error;
+use crate::wire::{Checkpoint, GroupRecord, Kind, RaftMessage, Voter};
+
+/// Appends on their way to one peer.
+const MAX_INFLIGHT_APPENDS: usize = 256;
+/// Raft repeats a probing append at every heartbeat. One of this size is repeated no faster than
+/// a slow link would carry it.
+const LARGE_APPEND_BYTES: usize = 64 << 10;
+const SLOW_LINK_BYTES_PER_MS: usize = 1_000;
+/// A peer that has been silent for this long no longer holds back the log.
+const PEER_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Replica {
+    group: u32,
+    raw: RawNode<MemLog>,
+    /// The first is the preferred leader.
+    voters: Vec<Voter>,
+    /// The voters other than this replica.
+    peers: Vec<Peer>,
+    generation: u64,
+    /// The engine has synced the state up to here.
+    checkpoint_index: u64,
+    /// No entry after this one is in a frame that the next purge drops.
+    cut_index: u64,
+    unsynced: VecDeque<Unsynced>,
+    election: Election,
+    lead: Option<Lead>,
+    applier: Applier,
+    outgoing: Outgoing,
+    incoming: Option<Incoming>,
+    usage: Usage,
+}
+
+struct Peer {
+    voter: Voter,
+    heard_at: Option<Duration>,
+    /// Since when it has been heard without a gap.
+    steady_since: Duration,
+    /// The last large append's index, and when it may be repeated.
+    large_append: Option<(u64, Duration)>,
+}
+
+impl Peer {
+    fn heard_within(&self, span: Duration, now: Duration) -> bool {
+        self.heard_at.is_some_and(|at| now <= at + span)
+    }
+}
+
+/// What waits for a frame to be durable.
+struct Unsynced {
+    frame: u64,
+    ready_number: u64,
+    messages: Vec<Message>,
+    /// The generation that a snapshot in this frame replaces.
+    replaced_generation: Option<u64>,
+}
+
+impl Replica {
+    /// A replica of a new group.
+    pub fn create(group: u32, voters: Vec<Voter>, env: &mut Env) -> Result<Self, Error> {
+        let state = GroupRecord { group, generation: env.new_generation(), ..Default::default() };
+        let generation = env.storage.generation(state.generation);
+        let empty = Checkpoint { index: 0, term: 0, voters };
+        let machine = Machine::open(generation, env.storage.cache.clone(), empty)?;
+        env.journal.record(state.clone());
+        let mut replica = Self::recover(Recovered { state, log: MemLog::new(0, 0), machine }, env)?;
+        replica.election = Election::first(replica.rank());
+        Ok(replica)
+    }
+
+    pub fn recover(recovered: Recovered, env: &mut Env) -> Result<Self, Error> {
+        let Recovered { state, mut log, machine } = recovered;
+        let voters = machine.applied.voters.clone();
+        let (own, peers): (Vec<Voter>, _) =
+            voters.iter().partition(|voter| voter.node_id == env.config.node_id);
+        let (term, vote, commit) = (state.term, state.vote, state.commit_index);
+        log.set_initial(
+            HardState { term, vote, commit, ..Default::default() },
+            conf_state(&voters),
+        );
+        let config = raft::Config {
+            id: own[0].replica_id,
+            applied: machine.applied.index,
+            heartbeat_tick: HEARTBEAT_TICKS,
+            election_tick: ELECTION_TICKS,
+            // The library never times out by itself: we campaign, with our own randomness.
+            min_election_tick: usize::MAX - 1,
+            max_election_tick: usize::MAX,
+            pre_vote: true,
+            check_quorum: true,
+            skip_bcast_commit: true,
+            max_size_per_msg: env.config.entry_bytes as u64,
+            max_inflight_msgs: MAX_INFLIGHT_APPENDS,
+            max_committed_size_per_ready: 8 * env.config.entry_bytes as u64,
+            ..Default::default()
+        };
+        let cut_index = log.end_index();
+        let raw = RawNode::new(&config, log, &slog::Logger::root(slog::Discard, slog::o!()))
+            .map_err(|error| Error::damaged(format!("group {}: {error}", state.group)))?;
+        let peer =
+            |voter| Peer { voter, heard_at: None, steady_since: env.now.mono, large_append: None };
+        let mut replica = Self {
+            group: state.group,
+            raw,
+            voters,
+            peers: peers.into_iter().map(peer).collect(),
+            generation: state.generation,
+            checkpoint_index: state.checkpoint_index,
+            cut_index,
+            unsynced: VecDeque::new(),
+            election: Election::default(),
+            lead: None,
+            applier: Applier::new(machine),
+            outgoing: Outgoing::default(),
+            incoming: None,
+            usage: Usage::default(),
+        };
+        // It may have answered a leader just before it stopped.
+        replica.heard_leader(env);
+        Ok(replica)
+    }
+
+    pub fn tick(&mut self, env: &mut Env) {
+        self.raw.tick();
+        self.notice_role(env);
+        self.tick_election(env);
+        self.tick_writes(env);
+        self.tick_outgoing(env);
+        self.tick_incoming(env);
+    }
+
+    pub fn job_done(&mut self, result: ForReplica, env: &mut Env) {
+        match result {
+            ForReplica::Machine(loan) => self.machine_returned(loan, env),
+            ForReplica::Digest(digest) => self.applier.digest_done(digest),
+            ForReplica::Spooled { snapshot_id, written } => self.spooled(snapshot_id, written, env),
+            ForReplica::Chunk { to_node_id, pulled } => self.chunk_read(to_node_id, pulled, env),
+            ForReplica::Staged { generation, staged } => self.chunk_staged(generation, staged, env),
+        }
+    }
+
+    /// Does all that can be done without waiting.
+    pub fn advance(&mut self, env: &mut Env) -> Result<(), Error> {
+        while let Some(synced) = self.unsynced.pop_front_if(|u| env.journal.is_synced(u.frame)) {
+            self.raw.on_persist_ready(synced.ready_number);
+            self.send_all(synced.messages, env);
+            synced.replaced_generation.inspect(|&old| snapshot_in::discard(old, env));
+        }
+        // Applying can call for another proposal: the time that an expired key needs.
+        loop {
+            self.propose_queued(env);
+            self.confirm_reads(env);
+            self.install_snapshot(env);
+            while self.raw.has_ready() {
+                let ready = self.raw.ready();
+                self.handle_ready(ready, env);
+            }
+            self.run_machine(env)?;
+            if !self.can_propose() && !self.can_start_round() {
+                break;
+            }
+        }
+        self.account(env);
+        Ok(())
+    }
+
+    fn handle_ready(&mut self, mut ready: Ready, env: &mut Env) {
+        // A leader's appends go out while it syncs them itself (Raft dissertation, 10.2.1).
+        self.send_all(ready.take_messages(), env);
+        let replaced_generation =
+            (!ready.snapshot().is_empty()).then(|| self.switch_generation(env));
+
+        let must_sync = ready.must_sync();
+        if must_sync {
+            let first_index = ready.entries().first().map_or(0, |entry| entry.index);
+            let entries: Vec<_> = ready.take_entries().into_iter().map(wire_entry).collect();
+            if !entries.is_empty() {
+                self.raw.mut_store().append(first_index, entries.iter().cloned());
+            }
+            let reset = replaced_generation.is_some();
+            env.journal.record(GroupRecord { reset, first_index, entries, ..self.record() });
+        }
+        // A heartbeat's answer vouches for nothing on disk, and leadership depends on its speed.
+        let (at_once, messages): (Vec<_>, Vec<_>) = (ready.take_persisted_messages().into_iter())
+            .partition(|message| message.msg_type == MessageType::MsgHeartbeatResponse);
+        self.send_all(at_once, env);
+        for state in ready.take_read_states() {
+            self.round_confirmed(state);
+        }
+        for entry in ready.take_committed_entries() {
+            self.queue_committed(entry);
+        }
+
+        let ready_number = ready.number();
+        self.raw.advance_append_async(ready);
+        if must_sync {
+            let frame = env.journal.open_frame();
+            self.unsynced.push_back(Unsynced {
+                frame,
+                ready_number,
+                messages,
+                replaced_generation,
+            });
+        } else if let Some(last) = self.unsynced.back_mut() {
+            last.ready_number = ready_number;
+            last.messages.extend(messages);
+        } else {
+            self.raw.on_persist_ready(ready_number);
+            self.send_all(messages, env);
+        }
+    }
+
+    fn record(&self) -> GroupRecord {
+        let raft = &self.raw.raft;
+        GroupRecord {
+            group: self.group,
+            term: raft.term,
+            vote: raft.vote,
+            // Entries that Raft has not handed over yet are not in this record or any before it.
+            commit_index: raft
+                .raft_log
+                .committed
+                .min(self.log().end_index())
+                .min(raft.raft_log.persisted),
+            generation: self.generation,
+            checkpoint_index: self.checkpoint_index,
+            ..Default::default()
+        }
+    }
+
+    /// Writes again what the frames before the last cut hold of this replica, and cuts here.
+    pub fn restate(&mut self, env: &mut Env) {
+        let mut record = self.record();
+        if self.cut_index > self.checkpoint_index {
+            record.first_index = self.checkpoint_index + 1;
+            record.entries = self.log().entries_after(self.checkpoint_index).cloned().collect();
+            env.count("entries_restated");
+        }
+        env.journal.record(record);
+        self.cut_index = self.log().end_index();
+    }
+
+    /// Drops checkpointed entries from memory. With `spare_peers`, a leader keeps those that a
+    /// live peer still needs.
+    pub fn compact(&mut self, spare_peers: bool, env: &mut Env) {
+        let mut index = self.checkpoint_index.min(self.raw.raft.raft_log.applied);
+        if spare_peers && self.lead.is_some() {
+            let base = self.log().base_index();
+            let live = self.peers.iter().filter(|p| p.heard_within(PEER_PATIENCE, env.now.mono));
+            let matched =
+                live.filter_map(|p| Some(self.raw.raft.prs().get(p.voter.replica_id)?.matched));
+            let needed = matched.chain(self.outgoing.index()).filter(|&needed| needed >= base);
+            index = needed.fold(index, u64::min);
+        }
+        self.raw.mut_store().compact(index);
+        self.drop_outdated_spool(env);
+        self.account(env);
+    }
+
+    fn account(&mut self, env: &mut Env) {
+        let uncommitted = self.log().bytes_after(self.raw.raft.raft_log.committed);
+        let usage = Usage {
+            log: self.log().bytes_after(0),
+            unsaved: self.log().bytes_after(self.checkpoint_index) - uncommitted,
+            uncommitted,
+            dirty: self.applier.seen.dirty_bytes,
+        };
+        env.usage.update(std::mem::replace(&mut self.usage, usage), usage);
+    }
+
+    fn send_all(&mut self, messages: Vec<Message>, env: &mut Env) {
+        let group = self.group;
+        for message in messages.into_iter().filter_map(|m| RaftMessage::from_raft(group, m)) {
+            self.send(message, env);
+        }
+    }
+
+    fn send(&mut self, mut message: RaftMessage, env: &mut Env) {
+        if message.kind() == Kind::Snapshot {
+            let Some(offer) = &self.log().offer else { return };
+            message.offer = Some(offer.clone());
+        }
+        let Some(peer) = self.peers.iter_mut().find(|p| p.voter.replica_id == message.to) else {
+            return;
+        };
+        let (bytes, now) = (message.entry_bytes(), env.now.mono);
+        if bytes >= LARGE_APPEND_BYTES {
+            if peer.large_append.is_some_and(|(index, until)| index == message.index && now < until)
+            {
+                return;
+            }
+            let transit = Duration::from_millis((bytes / SLOW_LINK_BYTES_PER_MS) as u64);
+            peer.large_append = Some((message.index, now + transit));
+        }
+        env.batch_to(peer.voter.node_id, message.lane()).raft.push(message);
+    }
+
+    fn log(&self) -> &MemLog {
+        self.raw.store()
+    }
+
+    /// 0 if there is no such replica.
+    fn node_of(&self, replica_id: u64) -> u64 {
+        self.voters.iter().find(|voter| voter.replica_id == replica_id).map_or(0, |v| v.node_id)
+    }
+
+    pub fn status(&self) -> ReplicaStatus {
+        let (raft, seen) = (&self.raw.raft, &self.applier.seen);
+        ReplicaStatus {
+            group: self.group,
+            term: raft.term,
+            leader_node_id: self.node_of(raft.leader_id),
+            serving: self.is_caught_up_leader() && (self.group != META_GROUP || seen.keys > 0),
+            commit_index: raft.raft_log.committed,
+            applied_index: seen.index,
+            keys: seen.keys,
+            bytes: seen.bytes,
+            digest: self.applier.digest,
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! A follower's side of a snapshot.
+//!
+//! It pulls the chunks into a new generation and syncs the engine. Only then does Raft see the
+//! offer. If Raft takes it, one record in the log switches the generation and resets the entries,
+//! and the old generation is removed when that record is durable. A crash before then leaves the
+//! replica as it was.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::Replica;
+use crate::core::env::Env;
+use crate::core::jobs::{Staged, Work};
+use crate::core::machine::Machine;
+use crate::core::memlog::MemLog;
+use crate::core::{Job, Lane};
+use crate::wire::{Pull, RaftMessage};
+
+/// A pull is repeated after this long, and twice as long each time, since on a slow link a
+/// repeated chunk only adds to the queue.
+const FIRST_PULL_WAIT: Duration = Duration::from_secs(1);
+const MAX_PULL_WAIT: Duration = Duration::from_secs(8);
+/// A transfer is given up when the leader has stopped offering it for this long.
+const OFFER_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Incoming {
+    offer: RaftMessage,
+    offered_at: Duration,
+    generation: u64,
+    /// The chunk that comes next.
+    pull: Pull,
+    stage: Stage,
+}
+
+enum Stage {
+    Pulling { again_at: Duration, wait: Duration },
+    Writing,
+    Complete(Box<Machine>),
+}
+
+impl Incoming {
+    pub fn is_complete(&self) -> bool {
+        matches!(self.stage, Stage::Complete(_))
+    }
+}
+
+impl Replica {
+    pub(super) fn consider_offer(&mut self, message: RaftMessage, env: &mut Env) {
+        let (Some(offer), Some(checkpoint)) = (&message.offer, message.offered()) else { return };
+        let (raft, snapshot_id) = (&self.raw.raft, offer.snapshot_id);
+        if message.term < raft.term || (message.term == raft.term && self.lead.is_some()) {
+            return;
+        }
+        // Raft answers these from the log that it has, without restoring.
+        if checkpoint.index < raft.raft_log.committed
+            || raft.raft_log.match_term(checkpoint.index, checkpoint.term)
+        {
+            return self.step(message, env);
+        }
+        if let Some(same) = self.incoming.as_mut().filter(|i| i.pull.snapshot_id == snapshot_id) {
+            same.offered_at = env.now.mono;
+            return;
+        }
+        self.abandon_incoming(env);
+        self.incoming = Some(Incoming {
+            offer: message,
+            offered_at: env.now.mono,
+            generation: env.new_generation(),
+            pull: Pull { group: self.group, snapshot_id, offset: 0 },
+            stage: Stage::Writing,
+        });
+        self.pull(FIRST_PULL_WAIT, env);
+    }
+
+    fn pull(&mut self, wait: Duration, env: &mut Env) {
+        let Some(from) = self.incoming.as_ref().map(|i| self.node_of(i.offer.from)) else { return };
+        if let Some(incoming) = &mut self.incoming {
+            incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
+            env.batch_to(from, Lane::Control).pulls.push(incoming.pull);
+        }
+    }
+
+    pub(super) fn tick_incoming(&mut self, env: &mut Env) {
+        let Some(incoming) = &self.incoming else { return };
+        let now = env.now.mono;
+        if incoming.offer.term < self.raw.raft.term || now > incoming.offered_at + OFFER_PATIENCE {
+            self.abandon_incoming(env);
+        } else if let Stage::Pulling { again_at, wait } = incoming.stage
+            && now >= again_at
+        {
+            self.pull((wait * 2).min(MAX_PULL_WAIT), env);
+        }
+    }
+
+    pub fn take_chunk(&mut self, pull: Pull, data: Bytes, env: &mut Env) {
+        if let Some(incoming) = self.incoming.as_mut().filter(|incoming| incoming.pull == pull)
+            && let Stage::Pulling { .. } = incoming.stage
+            && let Some(checkpoint) = incoming.offer.offered().cloned()
+        {
+            incoming.stage = Stage::Writing;
+            let generation = incoming.generation;
+            env.effects.jobs.push(Job(Work::StageChunk { generation, checkpoint, pull, data }));
+        }
+    }
+
+    pub(super) fn chunk_staged(&mut self, generation: u64, staged: Staged, env: &mut Env) {
+        let Some(incoming) = self.incoming.as_mut().filter(|i| i.generation == generation) else {
+            return;
+        };
+        match staged {
+            Staged::Refused => self.abandon_incoming(env),
+            Staged::Complete(machine) => incoming.stage = Stage::Complete(machine),
+            Staged::More { next_offset } => {
+                incoming.pull.offset = next_offset;
+                self.pull(FIRST_PULL_WAIT, env);
+            }
+        }
+    }
+
+    /// Shows Raft a complete snapshot, once no job uses the generation that it would replace.
+    pub(super) fn install_snapshot(&mut self, env: &mut Env) {
+        let at_rest = self.applier.is_at_rest() && !self.outgoing.is_spooling();
+        let Some(incoming) = self.incoming.as_ref().filter(|i| at_rest && i.is_complete()) else {
+            return;
+        };
+        self.step(incoming.offer.clone(), env);
+        if self.raw.snap().is_none() {
+            self.abandon_incoming(env);
+        }
+    }
+
+    /// Raft has restored from the snapshot. Returns the generation that it replaces.
+    pub(super) fn switch_generation(&mut self, env: &mut Env) -> u64 {
+        let Some(Incoming { generation, stage: Stage::Complete(machine), .. }) =
+            self.incoming.take()
+        else {
+            unreachable!("Raft is shown a snapshot that it needs only when that is complete");
+        };
+        let (index, term) = (machine.applied.index, machine.applied.term);
+        tracing::info!(group = self.group, index, "installed a snapshot");
+        env.count("snapshots_installed");
+        *self.raw.mut_store() = MemLog::new(index, term);
+        (self.checkpoint_index, self.cut_index) = (index, index);
+        self.applier.replace(machine, env);
+        std::mem::replace(&mut self.generation, generation)
+    }
+
+    fn abandon_incoming(&mut self, env: &mut Env) {
+        if let Some(incoming) = self.incoming.take() {
+            env.count("snapshots_abandoned");
+            discard(incoming.generation, env);
+        }
+    }
+}
+
+pub fn discard(generation: u64, env: &mut Env) {
+    env.effects.jobs.push(Job(Work::RemoveGeneration { generation, from: Bytes::new() }));
+}

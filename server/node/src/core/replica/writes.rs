@@ -1,0 +1,201 @@
+//! A leader's proposals: clients' writes, and the time, sweeps and digests that it adds itself.
+
+use std::collections::VecDeque;
+
+use prost::Message;
+use raft::eraftpb::Entry;
+use ringkeep_proto::META_GROUP;
+use ringkeep_proto::v1::{Error, ErrorCode, Operation, PutRequest, WriteId};
+use ringkeep_shard::{Command, Write};
+
+use super::Replica;
+use crate::core::env::{Caller, Env};
+use crate::core::machine::{Apply, Read};
+
+/// The meta group's key for the cluster map.
+const MAP_KEY: &[u8] = b"map";
+const OWN_WRITE_LIFE_US: u64 = 10_000_000;
+const MIN_SWEEP_KEYS: u32 = 16;
+const MAX_SWEEP_KEYS: u32 = 16_384;
+
+#[derive(Default)]
+pub struct Writes {
+    queued: VecDeque<Queued>,
+    queued_bytes: usize,
+    /// Reads that wait for the log to pass their time.
+    awaiting_time: Vec<Read>,
+    /// Keys for the next entry to sweep.
+    sweep_keys: u32,
+    since_sweep: u32,
+    /// The last entry that this leader proposed for a chore of its own. One runs at a time.
+    chore_index: u64,
+    /// Proposed and not yet committed, by index.
+    proposals: VecDeque<Proposal>,
+}
+
+struct Queued {
+    caller: Caller,
+    write: Write,
+    bytes: usize,
+}
+
+struct Proposal {
+    index: u64,
+    command: Command,
+    callers: Vec<Caller>,
+    reads: Vec<Read>,
+}
+
+impl Writes {
+    pub fn await_time(&mut self, read: Read) {
+        self.awaiting_time.push(read);
+    }
+
+    pub fn abandon(self, refusal: &Error, env: &mut Env) {
+        let message = "the leader changed before the write was committed";
+        let unknown = Error {
+            leader_node_id: refusal.leader_node_id,
+            ..Error::new(ErrorCode::OutcomeUnknown, message)
+        };
+        let mut reads = self.awaiting_time;
+        for proposal in self.proposals {
+            proposal.callers.into_iter().for_each(|caller| env.reply(caller, unknown.clone()));
+            reads.extend(proposal.reads);
+        }
+        let unsent = self.queued.into_iter().map(|queued| queued.caller);
+        for caller in unsent.chain(reads.into_iter().map(|read| read.caller)) {
+            env.reply(caller, refusal.clone());
+        }
+    }
+
+    fn push(&mut self, caller: Caller, id: WriteId, operation: Operation) {
+        let bytes = operation.encoded_len();
+        let write = Write { id: Some(id), operation: Some(operation) };
+        self.queued.push_back(Queued { caller, write, bytes });
+        self.queued_bytes += bytes;
+        self.since_sweep = self.since_sweep.saturating_add(1);
+    }
+}
+
+impl Replica {
+    pub fn write(
+        &mut self,
+        caller: Caller,
+        id: WriteId,
+        operation: Operation,
+        env: &mut Env,
+    ) -> Result<(), Error> {
+        let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
+        let (budget, own) =
+            (env.config.log_bytes, self.usage.uncommitted + lead.writes.queued_bytes);
+        // A shard with nothing in flight is not held up by others that have lost their quorum.
+        let cause = if own >= budget / 8 || (own > 0 && env.usage.uncommitted >= budget) {
+            "writes arrive faster than the replicas take them"
+        } else if env.journal.unsynced_bytes() >= budget / 2 {
+            "writes arrive faster than the log syncs"
+        } else if env.usage.unsaved >= budget {
+            "writes arrive faster than the engine stores them"
+        } else {
+            lead.writes.push(caller, id, operation);
+            return Ok(());
+        };
+        env.count("busy_refusals");
+        Err(Error::new(ErrorCode::Busy, format!("{cause}; slow down, or add nodes or memory")))
+    }
+
+    pub(super) fn tick_writes(&mut self, env: &mut Env) {
+        let caught_up = self.is_caught_up_leader();
+        let (Some(lead), Some(time_us)) = (&mut self.lead, env.cluster_time_us()) else { return };
+        let (writes, seen) = (&mut lead.writes, &self.applier.seen);
+        if !caught_up || seen.index < writes.chore_index {
+            return;
+        }
+        if self.group == META_GROUP && seen.keys == 0 && writes.queued.is_empty() {
+            let sequence = self.raw.raft.raft_log.last_index() + 1;
+            let (client, expires_at_us) = (env.config.node_id, time_us + OWN_WRITE_LIFE_US);
+            let id = WriteId { client, sequence, floor: sequence, expires_at_us, predecessor: 0 };
+            let (key, value) = (MAP_KEY.into(), env.map.encode_to_vec().into());
+            writes.push(Caller::NOBODY, id, PutRequest { key, value, ..Default::default() }.into());
+            writes.chore_index = sequence;
+        } else if seen.sweep_due_us.is_some_and(|due| due <= time_us) {
+            // Faster than writes can add dead keys, so a backlog always shrinks.
+            let pace = (env.config.sweep_keys / env.map.shard_count())
+                .max(MIN_SWEEP_KEYS.min(env.config.sweep_keys));
+            let keep_up = std::mem::take(&mut writes.since_sweep).saturating_mul(2);
+            writes.sweep_keys = pace.saturating_add(keep_up).min(MAX_SWEEP_KEYS);
+        }
+    }
+
+    /// During a handover, writes wait: Raft would drop them, and the successor is not ready.
+    pub(super) fn can_propose(&self) -> bool {
+        self.raw.raft.lead_transferee.is_none()
+            && self.lead.as_ref().is_some_and(|lead| {
+                let writes = &lead.writes;
+                !writes.queued.is_empty()
+                    || !writes.awaiting_time.is_empty()
+                    || writes.sweep_keys > 0
+            })
+    }
+
+    pub(super) fn propose_queued(&mut self, env: &mut Env) {
+        while self.can_propose() {
+            self.propose(Command::default(), env);
+        }
+    }
+
+    pub fn start_digest(&mut self, env: &mut Env) -> Option<u64> {
+        let lead = self.lead.as_ref().filter(|_| self.raw.raft.lead_transferee.is_none())?;
+        // However often it is asked for, digests take a bounded part of the log.
+        let pending = lead.writes.proposals.iter().find(|proposal| proposal.command.digest);
+        pending
+            .map(|p| p.index)
+            .or_else(|| self.propose(Command { digest: true, ..Default::default() }, env))
+    }
+
+    /// Adds an entry's worth of what is queued to `command`, and proposes it.
+    fn propose(&mut self, mut command: Command, env: &mut Env) -> Option<u64> {
+        let writes = &mut self.lead.as_mut()?.writes;
+        let (mut callers, mut bytes) = (Vec::new(), 0);
+        let fits = |bytes: usize, next: &Queued| {
+            bytes == 0 || bytes + next.bytes <= env.config.entry_bytes
+        };
+        while let Some(queued) = writes.queued.pop_front_if(|next| fits(bytes, next)) {
+            bytes += queued.bytes;
+            callers.push(queued.caller);
+            command.writes.push(queued.write);
+        }
+        writes.queued_bytes -= bytes;
+        let reads = std::mem::take(&mut writes.awaiting_time);
+        let times = reads.iter().map(|read| read.time_us).chain([env.cluster_time_us()]);
+        command.time_us = times.max().flatten().expect("a leader knows cluster time");
+        command.limits = (!callers.is_empty()).then_some(env.config.limits);
+        command.sweep_keys = std::mem::take(&mut writes.sweep_keys);
+
+        self.raw
+            .propose(Vec::new(), command.to_entry())
+            .expect("a leader that is not handing over");
+        let index = self.raw.raft.raft_log.last_index();
+        if command.sweep_keys > 0 {
+            writes.chore_index = index;
+            env.count("sweeps");
+        }
+        writes.proposals.push_back(Proposal { index, command, callers, reads });
+        Some(index)
+    }
+
+    /// A leader's own entries are never replaced while it leads, so the index identifies them.
+    pub(super) fn queue_committed(&mut self, entry: Entry) {
+        let Entry { index, term, data, .. } = entry;
+        let mut apply =
+            Apply { index, term, data, command: None, callers: Vec::new(), outcomes: Vec::new() };
+        let proposals = self.lead.as_mut().map(|lead| &mut lead.writes.proposals);
+        let mut reads = Vec::new();
+        if let Some(proposal) = proposals.and_then(|all| all.pop_front_if(|p| p.index == index)) {
+            apply.outcomes.reserve(proposal.callers.len());
+            (apply.command, apply.callers, reads) =
+                (Some(proposal.command), proposal.callers, proposal.reads);
+        }
+        self.applier.push(apply);
+        self.applier.read_after(index, reads);
+    }
+}

@@ -1,0 +1,48 @@
+use std::io;
+
+use ringkeep_shard::Fault;
+
+/// Why a node cannot start, or had to stop.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    Storage(#[from] ringkeep_storage::Error),
+    #[error("cannot listen on {address:?}: {cause}; {}", listen_remedy(cause))]
+    Listen { address: String, cause: io::Error },
+    /// The settings are unusable, or do not fit the data directory.
+    #[error("{0}")]
+    Settings(String),
+    #[error("{0}")]
+    Unreadable(String),
+    #[error("the node cannot go on: {0}")]
+    Internal(String),
+}
+
+impl Error {
+    pub(crate) fn damaged(what: impl Into<String>) -> Self {
+        ringkeep_storage::Error::Damaged(what.into()).into()
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Malformed(what) => Self::damaged(what),
+            Fault::NewerFormat(_) => Self::Unreadable(fault.to_string()),
+            Fault::WouldBlock => Self::Internal(fault.to_string()),
+            Fault::Storage(cause) => match cause.downcast() {
+                Ok(storage) => Self::Storage(*storage),
+                Err(other) => Self::Internal(other.to_string()),
+            },
+        }
+    }
+}
+
+fn listen_remedy(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => "stop the process that uses the port, or choose another port",
+        io::ErrorKind::PermissionDenied => "choose a port above 1023",
+        _ => "give HOST:PORT with an address of this machine",
+    }
+}

@@ -1,0 +1,113 @@
+//! The threads that wait for the disk: one for the log, one for writes to the engine, and the
+//! runtime's blocking pool for reads. Their queues are bounded by the core, which counts what it
+//! has handed out.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use ringkeep_storage::{DirLock, Wal};
+use tokio::sync::mpsc;
+
+use super::driver::Input;
+use crate::Error;
+use crate::core::{Job, LogWrite, Storage, write_log};
+
+/// A log that is idle for this long is sealed, so that damage to its end cannot pass for a crash.
+const SEAL_AFTER: Duration = Duration::from_millis(20);
+
+pub struct Workers {
+    shared: Arc<Shared>,
+    log: Sender<LogWrite>,
+    engine: Sender<Job>,
+    threads: [JoinHandle<()>; 2],
+}
+
+struct Shared {
+    storage: Storage,
+    inputs: mpsc::Sender<Input>,
+    /// Last, so that it is released after the engine has closed.
+    _lock: DirLock,
+}
+
+impl Shared {
+    /// Returns whether to go on: nothing may be written after a failure.
+    fn report(&self, result: Result<Input, Error>) -> bool {
+        let succeeded = result.is_ok();
+        self.inputs.blocking_send(result.unwrap_or_else(Input::Failed)).is_ok() && succeeded
+    }
+
+    fn run(&self, job: Job) -> bool {
+        self.report(job.run(&self.storage).map(|done| Input::Done(Box::new(done))))
+    }
+}
+
+impl Workers {
+    pub fn start(
+        wal: Wal,
+        storage: Storage,
+        lock: DirLock,
+        inputs: mpsc::Sender<Input>,
+    ) -> Result<Self, Error> {
+        let shared = Arc::new(Shared { storage, inputs, _lock: lock });
+        let ((log, writes), (engine, jobs)) = (channel(), channel::<Job>());
+        let (for_log, for_engine) = (shared.clone(), shared.clone());
+        let threads = [
+            spawn("log", move || {
+                if let Err(error) = keep_log(wal, &writes, &for_log) {
+                    for_log.report(Err(error));
+                }
+            })?,
+            spawn("engine", move || while jobs.recv().is_ok_and(|job| for_engine.run(job)) {})?,
+        ];
+        Ok(Self { shared, log, engine, threads })
+    }
+
+    // A thread that takes no more work has reported why, so failed sends need no handling.
+
+    pub fn write(&self, write: LogWrite) {
+        let _ = self.log.send(write);
+    }
+
+    pub fn run(&self, job: Job) {
+        if job.writes_engine() {
+            let _ = self.engine.send(job);
+        } else {
+            let shared = self.shared.clone();
+            tokio::task::spawn_blocking(move || shared.run(job));
+        }
+    }
+
+    /// Waits for the log to be sealed, and for the engine's current write.
+    pub async fn stop(self) {
+        let Self { shared, log, engine, threads } = self;
+        drop((log, engine));
+        let join = move || {
+            threads.into_iter().for_each(|thread| drop(thread.join()));
+            drop(shared);
+        };
+        let _ = tokio::task::spawn_blocking(join).await;
+    }
+}
+
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {
+    let thread = thread::Builder::new().name(name.into()).spawn(body);
+    thread.map_err(|error| Error::Internal(format!("cannot start the {name} thread: {error}")))
+}
+
+/// Syncs at once, with whatever has queued up during the last sync.
+fn keep_log(mut wal: Wal, writes: &Receiver<LogWrite>, shared: &Shared) -> Result<(), Error> {
+    loop {
+        let first = match writes.recv_timeout(SEAL_AFTER) {
+            Ok(write) => write,
+            Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {
+                wal.seal()?;
+                let Ok(write) = writes.recv() else { return Ok(()) };
+                write
+            }
+        };
+        let batch: Vec<LogWrite> = [first].into_iter().chain(writes.try_iter()).collect();
+        shared.report(Ok(Input::Synced(write_log(&mut wal, batch)?)));
+    }
+}
