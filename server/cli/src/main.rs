@@ -1,1 +1,118 @@
-fn main() {}
+//! The `ringkeep` command: it runs nodes, and is a client for people and scripts.
+//!
+//! `docs/cli.md` is its reference.
+
+mod args;
+mod bench;
+mod cluster;
+mod dev;
+mod draft;
+mod failure;
+mod keys;
+mod output;
+mod parse;
+mod serve;
+mod settings;
+mod signal;
+mod target;
+mod transfer;
+
+use std::process::ExitCode;
+use std::thread;
+
+use clap::{CommandFactory, Parser};
+use tokio::runtime::{Builder, Runtime};
+
+use crate::args::{Cli, Cluster, Command};
+use crate::cluster::{init, status, verify};
+use crate::failure::{Exit, Failure, Result};
+use crate::output::Output;
+use crate::settings::Settings;
+use crate::target::Target;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Up to this many cores, work stealing costs more than it brings.
+const MAX_CORES_FOR_ONE_THREAD: usize = 2;
+
+fn main() -> ExitCode {
+    let exit = match Cli::try_parse() {
+        Ok(cli) => {
+            let out = Output { json: cli.common.json };
+            start(cli, out).unwrap_or_else(|failure| {
+                out.error(&failure);
+                failure.exit()
+            })
+        }
+        Err(error) => explain_usage(&error),
+    };
+    ExitCode::from(exit as u8)
+}
+
+/// Prints what the parser stopped for: help, the version, or an error.
+fn explain_usage(error: &clap::Error) -> Exit {
+    if !error.use_stderr() {
+        let _ = error.print();
+        return Exit::Done;
+    }
+    let json = std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json");
+    let (out, text) = (Output { json }, error.to_string());
+    if json {
+        out.error(&Failure::usage(text.trim_start_matches("error: ").trim_end()));
+    } else {
+        out.note(text.trim_end());
+    }
+    Exit::Usage
+}
+
+fn start(cli: Cli, out: Output) -> Result<Exit> {
+    let runtime = runtime(matches!(cli.command, Command::Serve(_) | Command::Bench(_)))?;
+    let result = runtime.block_on(run(cli, out));
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+fn runtime(busy: bool) -> Result<Runtime> {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let mut builder = if busy && cores > MAX_CORES_FOR_ONE_THREAD {
+        Builder::new_multi_thread()
+    } else {
+        Builder::new_current_thread()
+    };
+    let runtime = builder.enable_all().build();
+    runtime.map_err(|error| Failure::other(format!("cannot start the runtime: {error}")))
+}
+
+async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
+    let settings = Settings::load(common.config.clone())?;
+    let target = Target::new(common, &settings)?;
+    match command {
+        Command::Dev(args) => {
+            dev::run(args, &settings, target.timeout_or(init::DEFAULT_TIMEOUT), out).await
+        }
+        Command::Serve(args) => serve::run(args, &settings, out).await,
+        Command::Cluster(Cluster::Init { addresses, shape }) => {
+            init::run(&addresses, shape, target.timeout_or(init::DEFAULT_TIMEOUT), out).await
+        }
+        Command::Cluster(Cluster::Status { check }) => {
+            let timeout = target.timeout_or(cluster::admin::CALL_TIMEOUT);
+            status::run(&target.endpoints, check, timeout, out).await
+        }
+        Command::Cluster(Cluster::Verify) => {
+            verify::run(&target.endpoints, target.timeout_or(verify::DEFAULT_TIMEOUT), out).await
+        }
+        Command::Key(command) => keys::run(command, &target, out).await,
+        Command::Import { file } => transfer::import::run(&file, &target, out).await,
+        Command::Export { file, prefix, read } => {
+            transfer::export::run(&file, prefix, &read, &target, out).await
+        }
+        Command::Bench(args) => bench::run(args, &target, out).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "ringkeep", &mut script);
+            output::print(&script).map(|()| Exit::Done)
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! `cluster status`: asks every member at once, and shows the verdict before the details.
+
+use std::time::Duration;
+
+use ringkeep_proto::v1::ClusterMap;
+
+use super::admin::{self, NodeState, Survey};
+use super::health::{Health, Node, Report, assess};
+use super::init::summary;
+use crate::failure::{Exit, Result};
+use crate::output::{Output, counted, table};
+
+pub async fn run(
+    endpoints: &[String],
+    check: bool,
+    timeout: Duration,
+    out: Output,
+) -> Result<Exit> {
+    let map = admin::find_map(endpoints, timeout).await?;
+    let report = assess(&map, &Survey::take(&map, timeout).await);
+    out.result(&report, render(&map, &report))?;
+    Ok(Exit::done_if(report.healthy || !check))
+}
+
+fn render(map: &ClusterMap, report: &Report) -> String {
+    let verdict = match report.health {
+        Health::Healthy => "healthy".into(),
+        Health::Degraded => "DEGRADED, though every shard serves".into(),
+        Health::Unavailable => {
+            let unled = report.shards.iter().filter(|shard| shard.leader.is_none()).count();
+            format!("UNAVAILABLE for {unled} of {}", counted(report.shards.len(), "shard"))
+        }
+    };
+    let header =
+        ["ADDRESS", "NODE", "STATE", "ZONE", "ENGINE", "REPLICAS", "LEADERS", "KEYS", "CLOCK"];
+    let mut text = format!(
+        "Cluster {} is {verdict}.\n{}; {}.\n\n{}",
+        report.cluster_id,
+        summary(map),
+        counted(report.keys, "key"),
+        table(&header, report.nodes.iter().map(row))
+    );
+    for (title, lines) in [("Problems", &report.problems), ("Warnings", &report.warnings)] {
+        if !lines.is_empty() {
+            text += &format!("\n\n{title}:\n  {}", lines.join("\n  "));
+        }
+    }
+    text
+}
+
+fn row(node: &Node) -> Vec<String> {
+    let state = match node.state {
+        NodeState::Up => "up",
+        NodeState::Down => "down",
+        NodeState::OtherNode => "other_node",
+        NodeState::OtherCluster => "other_cluster",
+        NodeState::Uninitialized => "uninitialized",
+    };
+    let live = node.live.as_ref();
+    let cells = [
+        Some(node.address.clone()),
+        Some(node.node_id.clone()),
+        Some(state.into()),
+        Some(node.zone.clone()).filter(|zone| !zone.is_empty()),
+        live.map(|live| live.engine.clone()),
+        Some(node.replicas.to_string()),
+        live.map(|live| live.leaders.to_string()),
+        live.map(|live| live.keys.to_string()),
+        live.map(|live| format!("{:+}ms", live.wall_clock_offset_ms)),
+    ];
+    cells.map(|cell| cell.unwrap_or_else(|| "-".into())).into()
+}

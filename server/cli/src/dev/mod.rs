@@ -1,0 +1,214 @@
+//! `dev`: a local cluster of real `serve` processes, which never outlive this one.
+
+mod child;
+mod layout;
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::net::TcpListener;
+use std::path::Path;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::future::{join_all, try_join_all};
+use futures_util::stream::FuturesUnordered;
+use ringkeep_proto::HexId;
+use ringkeep_proto::v1::ClusterMap;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use self::child::{Child, log_path};
+use self::layout::{Layout, Wish};
+use crate::args::{Dev, Shape};
+use crate::cluster::admin::POLL_INTERVAL;
+use crate::cluster::init;
+use crate::failure::{Exit, Failure, Result};
+use crate::output::{Output, table};
+use crate::serve::{ORPHAN_GRACE, Tuned};
+use crate::settings::Settings;
+use crate::signal::stop_requested;
+
+/// How long a process that was just killed may take to let go of its lock and ports.
+const RELEASE_WAIT: Duration = Duration::from_secs(1);
+
+pub async fn run(args: Dev, settings: &Settings, timeout: Duration, out: Output) -> Result<Exit> {
+    let tuned = args.tuning.resolve(settings)?;
+    let engine = tuned.engine.map(|engine| engine.to_string());
+    let wish = Wish { nodes: args.nodes, port: args.port, engine, shape: args.shape };
+    let dir = std::path::absolute(&args.dir).map_err(|error| unusable(&args.dir, error))?;
+    let (_lock, layout, logs) = prepare(&dir, &wish).await?;
+
+    let stop = stop_requested()?;
+    let mut children = Vec::new();
+    // Ctrl-C reaches the nodes too, and their stopping is then no news.
+    let result = tokio::select! {
+        biased;
+        () = stop => Ok(Exit::Done),
+        failure = supervise(&dir, &layout, logs, tuned, timeout, &mut children, out) => failure,
+    };
+    join_all(children.iter_mut().map(Child::stop)).await;
+    if result.is_ok() {
+        out.note(format_args!("Stopped. The data stays in {}, to resume from.", dir.display()));
+    }
+    result
+}
+
+/// Takes the directory and returns its lock, its layout, and a log for each node. A refusal leaves
+/// no layout behind, so that the user is free to try other flags.
+async fn prepare(dir: &Path, wish: &Wish) -> Result<(File, Layout, Vec<File>)> {
+    let failed = |error| unusable(dir, error);
+    if !dir.exists() {
+        check_ports(&Layout::new(wish)?, false).await?;
+    }
+    fs::create_dir_all(dir).map_err(failed)?;
+    let in_use = |by: &str| {
+        Failure::other(format!(
+            "{} is in use by {by}; stop that, or give another --dir",
+            dir.display()
+        ))
+    };
+    let lock = locked(&dir.join("dev.lock"), RELEASE_WAIT).await.map_err(failed)?;
+    let lock = lock.ok_or_else(|| in_use("another `ringkeep dev`"))?;
+    let kept = Layout::resume(dir, wish)?;
+    let resuming = kept.is_some();
+    let layout = kept.map_or_else(|| Layout::new(wish), Ok)?;
+
+    // A node inherits its log with the lock on it. So this waits for the nodes of a `dev` that was
+    // killed, which are still stopping.
+    let mut logs = Vec::new();
+    for number in 0..layout.nodes.into() {
+        let log = locked(&log_path(dir, number), ORPHAN_GRACE * 2).await.map_err(failed)?;
+        logs.push(log.ok_or_else(|| in_use(&format!("node {number} of an earlier run")))?);
+    }
+    check_ports(&layout, resuming).await?;
+    if !resuming {
+        layout.save(dir).map_err(failed)?;
+    }
+    Ok((lock, layout, logs))
+}
+
+fn unusable(dir: &Path, error: io::Error) -> Failure {
+    Failure::other(format!("cannot use {}: {error}; give another --dir", dir.display()))
+}
+
+/// Opens a file for appending, or returns `None` if another process keeps it locked.
+async fn locked(path: &Path, patience: Duration) -> io::Result<Option<File>> {
+    let (file, began) = (File::options().create(true).append(true).open(path)?, Instant::now());
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(Some(file)),
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) if began.elapsed() >= patience => return Ok(None),
+            Err(TryLockError::WouldBlock) => sleep(POLL_INTERVAL).await,
+        }
+    }
+}
+
+async fn check_ports(layout: &Layout, resuming: bool) -> Result<()> {
+    let began = Instant::now();
+    for address in layout.addresses() {
+        while let Err(error) = TcpListener::bind(&address) {
+            if resuming && began.elapsed() < RELEASE_WAIT {
+                sleep(POLL_INTERVAL).await;
+                continue;
+            }
+            let other = if resuming { "--dir and --port" } else { "--port" };
+            return Err(Failure::other(format!(
+                "cannot listen on {address}: {error}; stop what uses it, or give another {other}"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Starts the cluster and watches it. Returns only with a failure.
+async fn supervise(
+    dir: &Path,
+    layout: &Layout,
+    logs: Vec<File>,
+    tuned: Tuned,
+    timeout: Duration,
+    children: &mut Vec<Child>,
+    out: Output,
+) -> Result<Exit> {
+    let addresses = layout.addresses();
+    for (number, (address, log)) in addresses.iter().zip(logs).enumerate() {
+        let child = Child::spawn(dir, number, address.clone(), log, &layout.engine, tuned);
+        children
+            .push(child.map_err(|error| Failure::other(format!("cannot run a node: {error}")))?);
+    }
+    let bar = out.progress("Starting nodes", Some(addresses.len() as u64));
+    try_join_all(
+        children.iter_mut().map(async |child| child.listening().await.map(|()| bar.inc(1))),
+    )
+    .await?;
+    drop(bar);
+
+    let shape = Shape { shards: Some(layout.shards), replicas: Some(layout.replicas) };
+    let mut endings: FuturesUnordered<_> = children.iter_mut().map(Child::ended).collect();
+    let (map, created) = tokio::select! {
+        formed = init::form(&addresses, shape, timeout, out) => formed?,
+        Some(why) = endings.next() => return Err(Failure::other(why)),
+    };
+    drop(endings);
+    announce(dir, &map, created, children, out)?;
+
+    let watch =
+        async |child: &mut Child| (child.ended().await, child.restart_command(), child.number);
+    let mut endings: FuturesUnordered<_> = children.iter_mut().map(watch).collect();
+    while let Some((why, restart, node)) = endings.next().await {
+        if endings.is_empty() {
+            return Err(
+                Failure::other(why).and("No node is left. Run `ringkeep dev` again to resume.")
+            );
+        }
+        let json =
+            json!({ "event": "node_stopped", "node": node, "message": why, "restart": restart });
+        out.result(&json, format_args!("\n{why}\nThe others go on. To restart it:\n  {restart}"))?;
+    }
+    Ok(Exit::Failed)
+}
+
+fn announce(
+    dir: &Path,
+    map: &ClusterMap,
+    created: bool,
+    children: &[Child],
+    out: Output,
+) -> Result<()> {
+    let cluster = HexId(map.cluster_id).to_string();
+    let addresses: Vec<_> = children.iter().map(|child| child.address.as_str()).collect();
+    let endpoints = addresses.join(",");
+    let node = |child: &Child| {
+        let log = child.log.to_string_lossy();
+        json!({ "node": child.number, "address": child.address, "pid": child.pid, "log": log })
+    };
+    let json = json!({
+        "event": "ready",
+        "cluster_id": cluster,
+        "created": created,
+        "dir": dir.to_string_lossy(),
+        "endpoints": endpoints,
+        "nodes": Vec::from_iter(children.iter().map(node)),
+    });
+
+    let row = |Child { number, address, pid, log, .. }: &Child| {
+        vec![number.to_string(), address.clone(), pid.to_string(), log.display().to_string()]
+    };
+    // Under `cargo run` there is no `ringkeep` on the PATH, so show the name that was used.
+    let program = std::env::args_os().next().unwrap_or_else(|| "ringkeep".into());
+    let program = program.display();
+    let text = format!(
+        "Cluster {cluster} is ready{}: {}.\n\n{}\n\n\
+         Try, in another terminal:\n  \
+         export RINGKEEP_ENDPOINTS={endpoints}\n  \
+         {program} put greeting hello\n  \
+         {program} get greeting\n  \
+         {program} cluster status\n\n\
+         Ctrl-C stops the cluster, and keeps its data.",
+        if created { "" } else { ", with its earlier data" },
+        init::summary(map),
+        table(&["NODE", "ADDRESS", "PID", "LOG"], children.iter().map(row)),
+    );
+    out.result(&json, text)
+}

@@ -1,0 +1,147 @@
+//! `serve`: one node, in a process that stops on a signal and never outlives a panic.
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+use std::{panic, process, thread};
+
+use ringkeep_node::{EngineKind, Options, Server};
+use ringkeep_proto::HexId;
+use serde_json::json;
+use tokio::sync::oneshot;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::args::{Serve, Tuning};
+use crate::failure::{Exit, Failure, Result};
+use crate::output::Output;
+use crate::parse;
+use crate::settings::Settings;
+use crate::signal::stop_requested;
+
+const DEFAULT_MEMORY_BYTES: u64 = 256 << 20;
+/// How long a node whose parent has gone may take to stop cleanly.
+pub const ORPHAN_GRACE: Duration = Duration::from_secs(5);
+
+/// [`Tuning`], with the settings and the defaults filled in.
+#[derive(Clone, Copy)]
+pub struct Tuned {
+    /// `dev` has a default of its own: the directory's.
+    pub engine: Option<EngineKind>,
+    pub memory_bytes: u64,
+    pub strict_reads: bool,
+    pub log_level: LevelFilter,
+}
+
+impl Tuning {
+    pub fn resolve(self, settings: &Settings) -> Result<Tuned> {
+        let memory = settings.get("memory", self.memory, parse::memory)?;
+        let strict_reads = settings.get("strict_reads", self.strict_reads, parse::boolean)?;
+        let log_level = settings.get("log_level", self.log_level, parse::log_level)?;
+        Ok(Tuned {
+            engine: settings.get("engine", self.engine, parse::engine)?,
+            memory_bytes: memory.unwrap_or(DEFAULT_MEMORY_BYTES),
+            strict_reads: strict_reads.unwrap_or(false),
+            log_level: log_level.unwrap_or(LevelFilter::INFO),
+        })
+    }
+}
+
+pub async fn run(args: Serve, settings: &Settings, out: Output) -> Result<Exit> {
+    let tuned = args.tuning.resolve(settings)?;
+    let options = Options {
+        data_dir: settings.require("data_dir", args.data_dir, parse::path)?,
+        listen: settings.require("listen", args.listen, parse::listen)?,
+        advertise: settings.get("advertise", args.advertise, parse::address)?,
+        engine: tuned.engine.unwrap_or_default(),
+        memory_bytes: tuned.memory_bytes,
+        zone: settings.get("zone", args.zone, parse::zone)?.unwrap_or_default(),
+        weight: settings.get("weight", args.weight, parse::weight)?.unwrap_or(1),
+        strict_reads: tuned.strict_reads,
+        cluster_id: settings.get("cluster_id", args.cluster_id, parse::cluster_id)?,
+    };
+    log_to_stderr(tuned.log_level);
+    exit_on_panic();
+    let (signal, orphaned) = (stop_requested()?, args.exit_with_stdin.then(watch_stdin));
+    let stop = async {
+        match orphaned {
+            Some(orphaned) => tokio::select! { () = signal => {}, _ = orphaned => {} },
+            None => signal.await,
+        }
+    };
+
+    let fatal = |error: ringkeep_node::Error| Failure::other(error.to_string());
+    let server = Server::start(options).await.map_err(fatal)?;
+    let (member, cluster_id) = (server.member(), server.cluster_id());
+    let (node_id, address) = (HexId(member.node_id).to_string(), member.address);
+    let cluster = cluster_id.map(|id| HexId(id).to_string());
+    let json = json!({ "node_id": node_id, "address": address, "cluster_id": cluster });
+    // A node does not stop serving for want of a place to say so.
+    let _ = out.result(&json, format_args!("Node {node_id} is listening at {address}"));
+    if cluster_id.is_none() {
+        tracing::info!("this node is in no cluster yet; run `ringkeep cluster init ADDR...`");
+    }
+    server.run(stop).await.map_err(fatal)?;
+    Ok(Exit::Done)
+}
+
+fn log_to_stderr(level: LevelFilter) {
+    let libraries = level.min(LevelFilter::WARN);
+    let layer = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+        .with_target(false)
+        // It would report a closed standard error there, with `eprintln!`, which panics.
+        .log_internal_errors(false);
+    let filter = Targets::new().with_target("ringkeep", level).with_default(libraries);
+    tracing_subscriber::registry().with(filter).with(layer).init();
+}
+
+/// A panic is a broken invariant. Tokio would end only the task, and leave half a node serving.
+fn exit_on_panic() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        let file = info.location().map_or("", |location| location.file());
+        if !storage_catches(file, thread::current().name()) {
+            report(info);
+            process::exit(Exit::Failed as i32);
+        }
+    }));
+}
+
+/// The engines panic on some damage. On our threads the storage crate catches that and reports
+/// the damage. On an engine's own thread nothing does.
+fn storage_catches(source_file: &str, thread: Option<&str>) -> bool {
+    let is_engine = |name: &str| ["fjall", "lsm-tree", "sled"].iter().any(|e| name.starts_with(e));
+    let directory = source_file.rsplit_once("/src/").and_then(|(root, _)| root.rsplit('/').next());
+    directory.is_some_and(is_engine)
+        && thread.is_some_and(|name| !is_engine(name) && name != "log flusher")
+}
+
+/// Completes when standard input ends, and soon after that ends the process in any case.
+fn watch_stdin() -> oneshot::Receiver<()> {
+    let (ended, receiver) = oneshot::channel();
+    thread::spawn(move || {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        let _ = ended.send(());
+        thread::sleep(ORPHAN_GRACE);
+        process::exit(Exit::Failed as i32);
+    });
+    receiver
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_engines_panic_on_our_thread_is_left_to_storage() {
+        let sled = "/registry/src/index/sled-0.34.7/src/pagecache/mod.rs";
+        assert!(storage_catches(sled, Some("main")));
+        for theirs in [Some("sled-io-1"), Some("log flusher"), Some("fjall:worker"), None] {
+            assert!(!storage_catches(sled, theirs));
+        }
+        assert!(!storage_catches("server/storage/src/engine/sled.rs", Some("main")));
+        assert!(!storage_catches("/registry/src/index/raft-0.7.0/src/raft.rs", Some("main")));
+    }
+}

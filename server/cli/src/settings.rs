@@ -1,0 +1,230 @@
+//! Settings: a flag beats a `RINGKEEP_*` variable, which beats the `--config` file.
+//!
+//! All three go through one parser, and an error says where the bad text came from.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use toml::{Table, Value};
+
+use crate::failure::{Failure, Result};
+use crate::parse::{self, Parsed};
+
+pub const VARIABLE_PREFIX: &str = "RINGKEEP_";
+
+/// As a file spells them.
+const NAMES: [&str; 13] = [
+    "endpoints",
+    "namespace",
+    "timeout",
+    "data_dir",
+    "listen",
+    "advertise",
+    "engine",
+    "memory",
+    "zone",
+    "weight",
+    "strict_reads",
+    "cluster_id",
+    "log_level",
+];
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Default)]
+pub struct Settings(BTreeMap<String, Setting>);
+
+struct Setting {
+    text: String,
+    origin: String,
+}
+
+impl Settings {
+    pub fn load(config: Option<PathBuf>) -> Result<Self> {
+        let variables = Self::from_variables(std::env::vars_os())?;
+        let Some(path) = variables.get("config", config, parse::path)? else {
+            return Ok(variables);
+        };
+        let text = read_text(&path).map_err(|error| {
+            let path = path.display();
+            Failure::usage(format!("cannot read {path}: {error}; give --config a UTF-8 TOML file"))
+        })?;
+        let mut settings = Self::from_toml(&path.display().to_string(), &text)?;
+        settings.0.extend(variables.0);
+        Ok(settings)
+    }
+
+    /// The flag's value if it was given, and otherwise the setting's.
+    pub fn get<T>(
+        &self,
+        name: &str,
+        flag: Option<T>,
+        parse: fn(&str) -> Parsed<T>,
+    ) -> Result<Option<T>> {
+        let (None, Some(Setting { text, origin })) = (&flag, self.0.get(name)) else {
+            return Ok(flag);
+        };
+        let refuse = |why| Failure::usage(format!("invalid value {text:?} for {origin}: {why}"));
+        parse(text).map(Some).map_err(refuse)
+    }
+
+    pub fn require<T>(
+        &self,
+        name: &str,
+        flag: Option<T>,
+        parse: fn(&str) -> Parsed<T>,
+    ) -> Result<T> {
+        self.get(name, flag, parse)?.ok_or_else(|| {
+            Failure::usage(format!(
+                "--{} is required; give it, or set {}, or put {name} in a --config file",
+                name.replace('_', "-"),
+                variable(name)
+            ))
+        })
+    }
+
+    fn from_variables(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Self> {
+        let mut settings = Self::default();
+        for (key, value) in variables.filter(|(_, value)| !value.is_empty()) {
+            let Some(suffix) = key.to_str().and_then(|key| key.strip_prefix(VARIABLE_PREFIX))
+            else {
+                continue;
+            };
+            let (name, origin) =
+                (suffix.to_ascii_lowercase(), format!("{VARIABLE_PREFIX}{suffix}"));
+            let (distance, nearest) = nearest(&name, NAMES.into_iter().chain(["config"]));
+            if distance == 0 {
+                let text = value.into_string().map_err(|_| {
+                    Failure::usage(format!("{origin} is not UTF-8; use the flag instead"))
+                })?;
+                settings.0.insert(name, Setting { text, origin });
+            } else if distance <= nearest.len() / 4 {
+                // Only a near miss is refused. Others set such variables too: Kubernetes sets
+                // RINGKEEP_PORT for a service of that name.
+                let meant = variable(nearest);
+                return Err(Failure::usage(format!(
+                    "the variable {origin} is not a setting; did you mean {meant}?"
+                )));
+            }
+        }
+        Ok(settings)
+    }
+
+    fn from_toml(path: &str, text: &str) -> Result<Self> {
+        let mut settings = Self::default();
+        for (key, value) in parse_toml::<Table>(path, text).map_err(Failure::usage)? {
+            let name = key.replace('-', "_");
+            let refuse = |why: &str| Err(Failure::usage(format!("{key:?} in {path} {why}")));
+            if value.is_table() {
+                return refuse("is a section; write the settings at the top level");
+            }
+            if !NAMES.contains(&name.as_str()) {
+                let (distance, meant) = nearest(&name.to_ascii_lowercase(), NAMES.into_iter());
+                return refuse(&if distance <= meant.len() / 2 {
+                    format!("is not a setting; did you mean {meant:?}?")
+                } else {
+                    format!("is not a setting; those are {}", NAMES.join(", "))
+                });
+            }
+            let text = match &value {
+                Value::Array(items) if name == "endpoints" => {
+                    items.iter().map(scalar).collect::<Option<Vec<_>>>().map(|all| all.join(","))
+                }
+                value => scalar(value),
+            };
+            let Some(text) = text else {
+                return refuse("must be a string, a whole number, true or false");
+            };
+            let origin = format!("{key} in {path}");
+            if settings.0.insert(name, Setting { text, origin }).is_some() {
+                return refuse("is set twice; remove one");
+            }
+        }
+        Ok(settings)
+    }
+}
+
+/// Reads a small UTF-8 file.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    let text = io::read_to_string(File::open(path)?.take(MAX_FILE_BYTES + 1))?;
+    if text.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is larger than 1 MiB"));
+    }
+    Ok(text)
+}
+
+pub fn parse_toml<T: serde::de::DeserializeOwned>(path: &str, text: &str) -> Parsed<T> {
+    toml::from_str(text).map_err(|error| {
+        let start = error.span().map_or(0, |span| span.start);
+        let line = 1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count();
+        format!("{path}, line {line}: {}; write lines such as name = \"value\"", error.message())
+    })
+}
+
+fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Integer(number) => Some(number.to_string()),
+        Value::Boolean(truth) => Some(truth.to_string()),
+        _ => None,
+    }
+}
+
+fn variable(name: &str) -> String {
+    format!("{VARIABLE_PREFIX}{}", name.to_ascii_uppercase())
+}
+
+/// The known name that takes the fewest edits to reach, and how many.
+fn nearest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> (usize, &'a str) {
+    known.map(|known| (strsim::osa_distance(name, known), known)).min().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn variables(key: &str, value: &str) -> Result<Settings> {
+        Settings::from_variables([(key.into(), value.into())].into_iter())
+    }
+
+    #[test]
+    fn a_file_from_windows_reads_like_a_clean_one() {
+        let text = "\u{feff}weight = 2\r\n\r\nendpoints = [\"a:1\", \"b:2\"]\r\ndata-dir = 'd'\r\n";
+        let file = Settings::from_toml("f", text).unwrap();
+        assert_eq!(file.get("weight", None, parse::weight).unwrap(), Some(2));
+        assert_eq!(file.get("weight", Some(3), parse::weight).unwrap(), Some(3));
+        assert_eq!(file.require("endpoints", None, parse::endpoints).unwrap().0, ["a:1", "b:2"]);
+        assert_eq!(file.require("data_dir", None, parse::path).unwrap(), Path::new("d"));
+    }
+
+    #[test]
+    fn a_bad_file_is_refused_with_a_remedy() {
+        for (text, expected) in [
+            ("memroy = '1GiB'", "did you mean \"memory\""),
+            ("DataDir = 'd'", "did you mean \"data_dir\""),
+            ("colour = 1", "those are endpoints"),
+            ("[server]\nzone = 'a'", "top level"),
+            ("zone = ['a']", "must be a string"),
+            ("data_dir = 'a'\ndata-dir = 'b'", "set twice"),
+            ("\n\nzone = a", "f, line 3"),
+        ] {
+            let message = Settings::from_toml("f", text).err().unwrap().message;
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn only_a_near_miss_among_variables_is_refused() {
+        let message = variables("RINGKEEP_ENDPOINT", "a:1").err().unwrap().message;
+        assert!(message.contains("did you mean RINGKEEP_ENDPOINTS"), "{message}");
+        for other in ["RINGKEEP_PORT", "RINGKEEP_FENCING_TOKEN", "RINGKEEP_NODE", "ZONE"] {
+            assert!(variables(other, "1").unwrap().0.is_empty());
+        }
+        assert!(variables("RINGKEEP_ZONE", "").unwrap().0.is_empty());
+        let error = variables("RINGKEEP_WEIGHT", "0").unwrap().get("weight", None, parse::weight);
+        assert!(error.unwrap_err().message.contains("for RINGKEEP_WEIGHT"));
+    }
+}

@@ -1,0 +1,222 @@
+//! Runs `ringkeep`. Whatever a test starts ends with it, and no command uses the default endpoint.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Splits `line` at spaces.
+pub fn ringkeep(line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ringkeep"));
+    command.env_clear().args(line.split_whitespace()).stdin(Stdio::null());
+    command
+}
+
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: Vec<u8>,
+    pub stderr: String,
+}
+
+pub trait Run {
+    fn run(&mut self) -> Ran;
+    fn feed(&mut self, input: &[u8]) -> Ran;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Ran {
+        self.output().unwrap().into()
+    }
+
+    fn feed(&mut self, input: &[u8]) -> Ran {
+        let piped = self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = piped.spawn().unwrap();
+        // A command may refuse its input before the end.
+        let _ = child.stdin.take().unwrap().write_all(input);
+        child.wait_with_output().unwrap().into()
+    }
+}
+
+impl From<Output> for Ran {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        Self { code: status.code(), stdout, stderr: String::from_utf8(stderr).unwrap() }
+    }
+}
+
+impl Ran {
+    /// Standard output, of a command that must have ended with `code`.
+    #[track_caller]
+    pub fn exits(self, code: i32) -> String {
+        let stdout = String::from_utf8_lossy(&self.stdout).into_owned();
+        assert_eq!(self.code, Some(code), "{stdout}{}", self.stderr);
+        stdout
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> String {
+        self.exits(0)
+    }
+
+    #[track_caller]
+    pub fn json(self, code: i32) -> Value {
+        serde_json::from_str(&self.exits(code)).unwrap()
+    }
+
+    #[track_caller]
+    pub fn fails(self, code: i32, says: &str) {
+        assert!(self.stderr.contains(says), "expected {says:?} in: {}", self.stderr);
+        assert_eq!(self.exits(code), "");
+    }
+
+    /// The error of a command that was run with `--json`.
+    #[track_caller]
+    pub fn error(self, code: i32) -> Value {
+        assert_eq!(self.code, Some(code), "{}", self.stderr);
+        serde_json::from_str::<Value>(&self.stderr).unwrap()["error"].take()
+    }
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// The first of three free ports. They lie below the range that systems hand out, so they stay
+/// free while a node restarts, and a fourth is held to keep other runs of these tests off them.
+pub fn free_ports() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    loop {
+        let block = (std::process::id() % 1_000) as u16 + NEXT.fetch_add(1, Ordering::Relaxed);
+        let first = 12_000 + block * 4;
+        let bind = |port| TcpListener::bind(("127.0.0.1", port));
+        if let Ok(claim) = bind(first + 3) {
+            std::mem::forget(claim);
+            if (first..first + 3).all(|port| bind(port).is_ok()) {
+                return first;
+            }
+        }
+    }
+}
+
+pub fn free_address() -> String {
+    format!("127.0.0.1:{}", free_ports())
+}
+
+pub fn signal(pid: u64, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// A long-running command, which is killed when dropped.
+pub struct Running {
+    child: Child,
+    lines: Receiver<String>,
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let (stdout, (sender, lines)) = (child.stdout.take().unwrap(), mpsc::sync_channel(64));
+        let mut printed = BufReader::new(stdout).lines().map_while(Result::ok);
+        thread::spawn(move || printed.try_for_each(|line| sender.send(line)));
+        Self { child, lines }
+    }
+
+    #[track_caller]
+    pub fn line(&self) -> String {
+        self.lines.recv_timeout(PATIENCE).expect("the command printed no more")
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.line()).unwrap()
+    }
+
+    /// Returns the exit status.
+    pub fn stop(mut self, with: Signal) -> Option<i32> {
+        signal(self.child.id().into(), with);
+        eventually("it has stopped", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap().code()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+pub fn serve(dir: &Path, address: &str) -> Command {
+    let mut command = ringkeep(&format!("serve --log-level error --listen {address} --data-dir"));
+    command.arg(dir);
+    command
+}
+
+/// Waits until the node listens.
+pub fn listening(command: &mut Command) -> Running {
+    let node = Running::start(command);
+    assert!(node.line().contains("listening"));
+    node
+}
+
+pub struct Cluster {
+    pub nodes: Vec<Option<Running>>,
+    pub addresses: Vec<String>,
+    pub dir: TempDir,
+}
+
+impl Cluster {
+    /// Nodes that are not a cluster yet.
+    pub fn unformed(count: usize) -> Self {
+        let addresses = (0..count).map(|_| free_address()).collect();
+        let nodes = (0..count).map(|_| None).collect();
+        let mut cluster = Self { nodes, addresses, dir: TempDir::new().unwrap() };
+        (0..count).for_each(|node| cluster.restart(node));
+        cluster
+    }
+
+    /// Every node holds every shard.
+    pub fn new(count: usize) -> Self {
+        let cluster = Self::unformed(count);
+        cluster.init(&format!("--shards 4 --replicas {count}")).run().ok();
+        cluster
+    }
+
+    pub fn serve(&self, node: usize) -> Command {
+        serve(&self.dir.path().join(node.to_string()), &self.addresses[node])
+    }
+
+    pub fn restart(&mut self, node: usize) {
+        self.nodes[node] = None;
+        self.nodes[node] = Some(listening(&mut self.serve(node)));
+    }
+
+    pub fn init(&self, flags: &str) -> Command {
+        ringkeep(&format!("cluster init {} {flags}", self.addresses.join(" ")))
+    }
+
+    /// A client command, which runs in the cluster's directory.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = ringkeep(&format!("--endpoints {} {line}", self.addresses.join(",")));
+        command.env("RINGKEEP_TIMEOUT", "60s").current_dir(&self.dir);
+        command
+    }
+
+    pub fn run(&self, line: &str) -> Ran {
+        self.command(line).run()
+    }
+}

@@ -1,0 +1,8 @@
+//! Black-box tests: the real binary, on loopback ports and temporary directories.
+
+mod cluster;
+mod dev;
+mod harness;
+mod keys;
+mod transfer;
+mod usage;
