@@ -1,1 +1,5 @@
-//! Ringkeep's simulator, fault harness and history checker.
+//! What holds Ringkeep to its promises: a workload, a checker for the histories that it makes, and
+//! a deterministic simulator. The real-process tests in `processes/` share the first two.
+
+pub mod history;
+pub mod workload;
