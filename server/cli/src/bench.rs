@@ -41,9 +41,11 @@ struct Figures {
 pub async fn run(args: Bench, target: &Target, out: Output) -> Result<Exit> {
     let namespace = format!("bench-{:016x}", fastrand::u64(..));
     let client = target.connect().await?.with_namespace(&namespace);
+    let value: Bytes = (0..args.value_size).map(|_| fastrand::u8(..)).collect();
     let phases = async {
-        let put = measure(&client, args, Phase::Put, out).await?;
-        let get = measure(&client, args, Phase::Get(put.operations.min(args.keys)), out).await?;
+        let put = measure(&client, args, &value, Phase::Put, out).await?;
+        let get =
+            measure(&client, args, &value, Phase::Get(put.operations.min(args.keys)), out).await?;
         Ok((put, get))
     };
     let measured = interruptible(phases).await;
@@ -88,12 +90,18 @@ struct Load {
     bar: indicatif::ProgressBar,
 }
 
-async fn measure(client: &Client, args: Bench, phase: Phase, out: Output) -> Result<Figures> {
+async fn measure(
+    client: &Client,
+    args: Bench,
+    value: &Bytes,
+    phase: Phase,
+    out: Output,
+) -> Result<Figures> {
     let load = Arc::new(Load {
         client: client.clone(),
         args,
         phase,
-        value: (0..args.value_size).map(|_| fastrand::u8(..)).collect(),
+        value: value.clone(),
         began: Instant::now(),
         calls: AtomicU64::new(0),
         latencies_us: Histogram::new(3).expect("3 digits is a valid precision").into(),
