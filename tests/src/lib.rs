@@ -2,4 +2,5 @@
 //! a deterministic simulator. The real-process tests in `processes/` share the first two.
 
 pub mod history;
+pub mod sim;
 pub mod workload;

@@ -47,6 +47,7 @@ pub struct Clock {
     peers: BTreeMap<u64, Peer>,
     running: Option<Running>,
     majority_since_us: Option<i64>,
+    started_without_some: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -93,7 +94,7 @@ fn middle(values: impl Iterator<Item = i64>) -> Option<(i64, i64)> {
 
 impl Clock {
     pub fn new(run_id: u64, logged: Logged) -> Self {
-        Self { run_id, logged, peers: BTreeMap::new(), running: None, majority_since_us: None }
+        Self { run_id, logged, peers: BTreeMap::new(), running: None, majority_since_us: None, started_without_some: false }
     }
 
     pub fn set_peers(&mut self, node_ids: impl Iterator<Item = u64>) {
@@ -104,6 +105,11 @@ impl Clock {
         let Running { mono_us, time_us, slew_ppm } = self.running?;
         let elapsed = micros(mono) - mono_us;
         Some((time_us + elapsed + elapsed * slew_ppm / 1_000_000) as u64)
+    }
+
+    /// True once, after a cold start that did not hear every member's guess.
+    pub fn take_partial_cold_start(&mut self) -> bool {
+        std::mem::take(&mut self.started_without_some)
     }
 
     /// Whether this node's time is known to be within [`MAX_SKEW_US`] of that peer's.
@@ -201,6 +207,7 @@ impl Clock {
         if fresh.len() < self.peers.len() && waited_us < COLD_START_WAIT_US {
             return None;
         }
+        self.started_without_some = fresh.len() < self.peers.len();
         let (lower, _) = middle(fresh.iter().map(time).chain([self.guess_us(now)]))?;
         fresh.iter().map(|s| s.logged_us).chain([self.logged.time_us as i64, lower, 1]).max()
     }

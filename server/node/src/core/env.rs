@@ -34,7 +34,7 @@ impl Caller {
 }
 
 /// Memory in bytes, of one replica or of all.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub log: usize,
     /// The part of `log` that is committed, and that only a checkpoint can free.
@@ -46,7 +46,7 @@ pub struct Usage {
 
 impl Usage {
     /// Replaces one replica's share of the total.
-    pub fn update(&mut self, old: Self, new: Self) {
+    pub(super) fn update(&mut self, old: Self, new: Self) {
         self.log = self.log + new.log - old.log;
         self.unsaved = self.unsaved + new.unsaved - old.unsaved;
         self.uncommitted = self.uncommitted + new.uncommitted - old.uncommitted;

@@ -25,6 +25,8 @@ pub struct Machine {
     pub shard: Shard,
     /// The last entry applied.
     pub applied: Checkpoint,
+    /// The shard's keys and bytes as of `applied`. Its own counts move within an entry.
+    pub size: (u64, u64),
     pub store: Store,
 }
 
@@ -87,7 +89,7 @@ impl Machine {
             0 => Shard::default(),
             _ => Shard::open(&StoreTable { store: &mut store, disk: true })?,
         };
-        Ok(Box::new(Self { shard, applied, store }))
+        Ok(Box::new(Self { size: (shard.keys(), shard.bytes()), shard, applied, store }))
     }
 
     pub fn seal(&mut self, group: u32) -> Unsaved {
@@ -122,6 +124,7 @@ impl Machine {
             match (tasks.pop_front().expect("the task just run"), answer) {
                 (Task::Apply(apply), _) => {
                     (self.applied.index, self.applied.term) = (apply.index, apply.term);
+                    self.size = (self.shard.keys(), self.shard.bytes());
                     output.replies.extend(apply.callers.into_iter().zip(apply.outcomes));
                     if apply.command.is_some_and(|command| command.digest) {
                         output.digest = Some(self.seal(group));

@@ -36,7 +36,7 @@ use self::clock::Clock;
 pub use self::clock::MAX_SKEW_US;
 pub use self::config::{Config, TICK};
 pub use self::effects::{ConnectionId, Effects, Lane, LogWrite, write_log};
-pub use self::env::Now;
+pub use self::env::{Now, Usage};
 use self::env::{Caller, Env};
 pub use self::jobs::{Done, Job, Storage};
 use self::jobs::{Finished, Work};
@@ -144,6 +144,9 @@ impl Core {
         }
         for (node_id, ping) in self.env.clock.tick(now) {
             self.env.batch_to(node_id, Lane::Control).ping = Some(ping);
+        }
+        if self.env.clock.take_partial_cold_start() {
+            self.env.count("partial_cold_starts");
         }
         for (&group, replica) in &mut self.replicas {
             replica.tick(&mut self.env);
@@ -278,6 +281,15 @@ impl Core {
 
     pub fn replicas(&self) -> impl Iterator<Item = ReplicaStatus> {
         self.replicas.values().map(Replica::status)
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.env.usage
+    }
+
+    /// Calls that have been taken and not answered.
+    pub fn pending_calls(&self) -> usize {
+        self.env.pending_calls
     }
 
     /// How often each notable event has happened since the node started.

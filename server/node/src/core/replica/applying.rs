@@ -45,8 +45,8 @@ impl Seen {
         Self {
             index: machine.applied.index,
             term: machine.applied.term,
-            keys: machine.shard.keys(),
-            bytes: machine.shard.bytes(),
+            keys: machine.size.0,
+            bytes: machine.size.1,
             dirty_bytes: machine.store.dirty_bytes(),
             sweep_due_us: machine.shard.sweep_due_us(),
         }

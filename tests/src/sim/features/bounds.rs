@@ -1,0 +1,38 @@
+//! A node's memory follows its settings, and not how long a fault lasts.
+
+use ringkeep_node::core::{Core, Effects};
+
+use super::Feature;
+use crate::sim::{Checked, Plan};
+
+/// What a group may add past a budget: its last entry or message, and entries that carry no write.
+const GROUP_SLACK_BYTES: usize = 8 << 10;
+
+pub struct Bounds {
+    log_bytes: usize,
+    dirty_bytes: usize,
+}
+
+impl Bounds {
+    pub fn new(plan: &Plan) -> Self {
+        let (config, slack) = (&plan.config, (plan.shards as usize + 1) * GROUP_SLACK_BYTES);
+        Self {
+            // A restart also reads back all that the disk holds.
+            log_bytes: 4 * config.log_bytes
+                + 6 * (config.purge_bytes + config.segment_bytes as usize)
+                + slack,
+            // One run applies whatever is committed, and a change outweighs its entry.
+            dirty_bytes: config.dirty_bytes + 4 * config.log_bytes + slack,
+        }
+    }
+}
+
+impl Feature for Bounds {
+    fn node_stepped(&mut self, node_id: u64, core: &Core, _: &Effects, _: bool) -> Checked {
+        let usage = core.usage();
+        if usage.log > self.log_bytes || usage.dirty > self.dirty_bytes {
+            return Err(format!("node {node_id:x} is past its memory bounds: {usage:?}"));
+        }
+        Ok(())
+    }
+}

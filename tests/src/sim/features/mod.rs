@@ -1,0 +1,53 @@
+//! Workloads and invariants, a file each. A replicated feature joins the simulator by adding one
+//! to [`all`].
+
+mod bounds;
+mod consensus;
+mod keys;
+mod replicas;
+
+use fastrand::Rng;
+use ringkeep_node::core::{Core, Effects};
+use ringkeep_proto::v1::Operation;
+
+use super::{Checked, Plan};
+use crate::history::Event;
+
+pub trait Feature {
+    /// The next call for a client to make, if the feature has a workload.
+    fn next_call(&mut self) -> Option<Operation> {
+        None
+    }
+
+    /// Calls that must succeed once the faults have stopped.
+    fn final_calls(&self) -> Vec<Operation> {
+        Vec::new()
+    }
+
+    fn call_ended(&mut self, _call: Event) {}
+
+    /// Sees a node after each flush. Checks that cost much can wait for `ticked`.
+    fn node_stepped(
+        &mut self,
+        _node_id: u64,
+        _core: &Core,
+        _effects: &Effects,
+        _ticked: bool,
+    ) -> Checked {
+        Ok(())
+    }
+
+    /// The verdict on the whole run.
+    fn finish(&mut self) -> Checked {
+        Ok(())
+    }
+}
+
+pub fn all(plan: &Plan, rng: &mut Rng) -> Vec<Box<dyn Feature>> {
+    vec![
+        Box::new(keys::Keys::new(plan, rng)),
+        Box::new(consensus::Consensus::default()),
+        Box::new(replicas::Replicas::default()),
+        Box::new(bounds::Bounds::new(plan)),
+    ]
+}

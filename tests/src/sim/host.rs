@@ -1,0 +1,394 @@
+//! A machine: its clocks and disks, and the node's process with the driver's and workers' parts.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use ringkeep_node::core::{
+    Config, ConnectionId, Core, Done, Effects, Job, LogWrite, Now, Storage, TICK, write_log,
+};
+use ringkeep_node::wire::PeerBatch;
+use ringkeep_proto::v1::{CallBatch, ReplyBatch};
+use ringkeep_storage::sim::{MemoryEngine, Power, SimDisk};
+use ringkeep_storage::{Cache, Disk, Engine, Wal};
+
+use super::network::End;
+use super::trace::describe_batch;
+use super::{Checked, Event, Plan, Sim, ms};
+
+/// Real time 0, in Unix microseconds.
+const EPOCH_US: i64 = 1_800_000_000_000_000;
+const SEAL_AFTER: Duration = Duration::from_millis(20);
+
+pub struct Host {
+    pub node_id: u64,
+    pub power: Arc<Power>,
+    pub log: Arc<SimDisk>,
+    pub spool: Arc<SimDisk>,
+    pub engine: Arc<MemoryEngine>,
+    pub drift_ppm: i64,
+    pub wall_error_us: i64,
+    pub paused_until: Duration,
+    pub slow_disk_until: Duration,
+    /// Its disk was damaged or wiped, so it may stop for good.
+    pub doomed: bool,
+    /// Wiped: it runs under a new id, and is never made a member.
+    pub stranger: bool,
+    pub process: Option<Process>,
+    /// Counts starts, so that what a dead process had begun is ignored.
+    run: u64,
+}
+
+pub struct Process {
+    pub core: Core,
+    pub wal: Wal,
+    storage: Storage,
+    inbox: Vec<Input>,
+    wake_scheduled: bool,
+    log_queue: Vec<LogWrite>,
+    syncing: bool,
+    engine_queue: VecDeque<Job>,
+}
+
+pub enum Input {
+    Tick,
+    /// The simulator has called the core itself, as the admin service does.
+    Visit,
+    Peer(PeerBatch),
+    Calls(ConnectionId, CallBatch),
+    Synced(u64),
+    Done(Done),
+}
+
+pub enum HostEvent {
+    Start,
+    Receive(Input),
+    /// A step of one of the threads of that run.
+    Thread(u64, Thread),
+}
+
+pub enum Thread {
+    Timer,
+    Driver,
+    Log,
+    /// Seals the log if that is still its next frame.
+    Seal(u64),
+    Engine,
+    Pool(Job),
+    /// Hands a result to the driver.
+    Report(Input),
+}
+
+impl Host {
+    pub const FIRST_NODE_ID: u64 = 0x100;
+
+    pub fn new(index: usize, plan: &Plan, rng: &mut Rng) -> Self {
+        let power = Power::new(rng.u64(..));
+        let log = SimDisk::new(&power);
+        Wal::create(log.clone(), plan.config.segment_bytes).expect("no fault is armed yet");
+        let wrong = plan.wrong_wall.filter(|&(host, _)| host == index);
+        Self {
+            node_id: Self::FIRST_NODE_ID + index as u64,
+            spool: SimDisk::new(&power),
+            engine: MemoryEngine::new(&power),
+            power,
+            log,
+            drift_ppm: [-plan.drift_ppm, plan.drift_ppm][rng.usize(..2)],
+            wall_error_us: wrong.map_or(0, |(_, error)| error) + rng.i64(-20_000..20_000),
+            paused_until: Duration::ZERO,
+            slow_disk_until: Duration::ZERO,
+            doomed: false,
+            stranger: false,
+            process: None,
+            run: 0,
+        }
+    }
+
+    /// A new machine in the old one's place.
+    pub fn wipe(&mut self, plan: &Plan, rng: &mut Rng) {
+        let fresh = Self::new(usize::MAX / 2, plan, rng);
+        *self =
+            Self { node_id: !self.node_id, doomed: true, stranger: true, run: self.run, ..fresh };
+    }
+
+    pub fn core(&self) -> Option<&Core> {
+        self.process.as_ref().map(|process| &process.core)
+    }
+
+    pub fn clocks(&self, real: Duration) -> Now {
+        let real_us = real.as_micros() as i64;
+        let mono_us = real_us
+            + real_us * self.drift_ppm / 1_000_000
+            + (self.node_id % 7) as i64 * 1_000_000_000;
+        Now {
+            mono: Duration::from_micros(mono_us as u64),
+            wall_us: (EPOCH_US + real_us + self.wall_error_us) as u64,
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        let Some(core) = self.core() else { return format!("node {:x} is down", self.node_id) };
+        let replicas = core.replicas().map(|r| {
+            let (commit, applied) = (r.commit_index, r.applied_index);
+            format!(
+                " [g{} t{} led by {:x} c{commit} a{applied}]",
+                r.group, r.term, r.leader_node_id
+            )
+        });
+        let (time, usage) = (core.cluster_time_us(), core.usage());
+        format!(
+            "node {:x}: time {time:?}, {usage:?},{}",
+            self.node_id,
+            replicas.collect::<String>()
+        )
+    }
+
+    /// What `DataDir::open` and the server do at a start.
+    fn open(&self, plan: &Plan, seed: u64, now: Now) -> Result<Process, ringkeep_node::Error> {
+        self.spool.list()?.iter().try_for_each(|name| self.spool.remove(name))?;
+        self.engine.sync()?;
+        let cache = Cache::new(plan.cache_bytes, seed);
+        let storage = Storage { engine: self.engine.clone(), cache, spool: self.spool.clone() };
+        let config = Config { node_id: self.node_id, seed, ..plan.config.clone() };
+        let (core, wal) = Core::open(config, storage.clone(), self.log.clone(), now)?;
+        Ok(Process {
+            core,
+            wal,
+            storage,
+            inbox: Vec::new(),
+            wake_scheduled: false,
+            log_queue: Vec::new(),
+            syncing: false,
+            engine_queue: VecDeque::new(),
+        })
+    }
+}
+
+impl Sim {
+    pub(super) fn host_event(&mut self, index: usize, event: HostEvent) -> Checked {
+        let host = &self.hosts[index];
+        let result = match event {
+            HostEvent::Start if host.process.is_none() => self.start(index),
+            HostEvent::Receive(input) if host.process.is_some() => {
+                self.receive(index, input);
+                Ok(())
+            }
+            HostEvent::Thread(run, thread) if run == host.run && host.process.is_some() => {
+                match host.paused_until.checked_sub(self.now).filter(|left| !left.is_zero()) {
+                    Some(left) => {
+                        let late = self.between(left, left + ms(1));
+                        self.spawn(index, late, thread);
+                        Ok(())
+                    }
+                    None => self.run_thread(index, thread)?,
+                }
+            }
+            _ => Ok(()),
+        };
+        result.or_else(|error| self.failed(index, &error))
+    }
+
+    fn start(&mut self, index: usize) -> Result<(), ringkeep_node::Error> {
+        self.headline(|| format!("node {index} starts"));
+        let (seed, host) = (self.rng.u64(..), &mut self.hosts[index]);
+        let now = host.clocks(self.now);
+        host.run += 1;
+        let mut process = host.open(&self.plan, seed, now).inspect_err(|_| {
+            *self.paths.entry("starts_that_failed").or_default() += 1;
+        })?;
+        if !host.stranger {
+            process.core.bootstrap(self.map.clone(), now)?;
+        }
+        host.process = Some(process);
+        self.spawn(index, Duration::ZERO, Thread::Timer);
+        Ok(())
+    }
+
+    /// Only a fault that was injected excuses a node that stops.
+    fn failed(&mut self, index: usize, error: &ringkeep_node::Error) -> Checked {
+        self.headline(|| format!("node {index} stops: {error}"));
+        let host = &self.hosts[index];
+        if host.power.tripped() {
+            self.count("stops_at_a_disk_call");
+            self.kill(index);
+            self.hosts[index].power.restore();
+            let downtime = self.between(ms(10), ms(1_500));
+            self.restart_after(index, downtime);
+        } else if host.doomed && error.to_string().contains("damaged") {
+            self.count("damage_reported");
+            self.kill(index);
+        } else {
+            return Err(format!("node {index} stopped with no fault to blame: {error}"));
+        }
+        Ok(())
+    }
+
+    /// `kill -9`. What was written and not synced stays so.
+    pub(super) fn kill(&mut self, index: usize) {
+        self.collect_paths(index);
+        self.hosts[index].paused_until = Duration::ZERO;
+        if self.hosts[index].process.take().is_some() {
+            self.reset_connections(index);
+        }
+    }
+
+    pub(super) fn collect_paths(&mut self, index: usize) {
+        let Some(Process { core, wal, .. }) = &self.hosts[index].process else { return };
+        let log = [
+            ("segments_recycled", wal.stats().segments_recycled),
+            ("torn_tails_cut", wal.stats().torn_tails_cut),
+        ];
+        for (path, count) in core.counters().iter().map(|(&path, &count)| (path, count)).chain(log)
+        {
+            *self.paths.entry(path).or_default() += count;
+        }
+    }
+
+    fn spawn(&mut self, index: usize, delay: Duration, thread: Thread) {
+        self.after(delay, Event::Host(index, HostEvent::Thread(self.hosts[index].run, thread)));
+    }
+
+    fn process(&mut self, index: usize) -> &mut Process {
+        self.hosts[index].process.as_mut().expect("the host's process runs")
+    }
+
+    pub(super) fn receive(&mut self, index: usize, input: Input) {
+        self.process(index).inbox.push(input);
+        if !std::mem::replace(&mut self.process(index).wake_scheduled, true) {
+            let delay = self.between(Duration::ZERO, Duration::from_micros(300));
+            self.spawn(index, delay, Thread::Driver);
+        }
+    }
+
+    fn disk_time(&mut self, index: usize) -> Duration {
+        if self.now < self.hosts[index].slow_disk_until {
+            return self.between(ms(50), ms(2_000));
+        }
+        self.between(self.plan.sync_time / 4, self.plan.sync_time)
+    }
+
+    /// The outer error is a violation, and the inner one stops the node.
+    fn run_thread(
+        &mut self,
+        index: usize,
+        thread: Thread,
+    ) -> Checked<Result<(), ringkeep_node::Error>> {
+        let process = self.process(index);
+        Ok(match thread {
+            Thread::Driver => return self.drive(index),
+            Thread::Timer => {
+                self.receive(index, Input::Tick);
+                // Never early by the node's own clock, however that drifts.
+                let period = self.between(TICK + Duration::from_micros(400), TICK + ms(2));
+                self.spawn(index, period, Thread::Timer);
+                Ok(())
+            }
+            Thread::Report(input) => {
+                self.receive(index, input);
+                Ok(())
+            }
+            Thread::Log => {
+                process.syncing = false;
+                write_log(&mut process.wal, process.log_queue.drain(..)).map(|frame| {
+                    self.receive(index, Input::Synced(frame));
+                    self.spawn(index, SEAL_AFTER, Thread::Seal(frame + 1));
+                })
+            }
+            Thread::Seal(next) if next == process.wal.next_frame() => {
+                process.wal.seal().map_err(Into::into)
+            }
+            Thread::Seal(_) => Ok(()),
+            Thread::Engine => {
+                let job = process.engine_queue.pop_front().expect("a job for each step");
+                let more = !process.engine_queue.is_empty();
+                job.run(&process.storage).map(|done| {
+                    self.receive(index, Input::Done(done));
+                    if more {
+                        let delay = self.disk_time(index);
+                        self.spawn(index, delay, Thread::Engine);
+                    }
+                })
+            }
+            Thread::Pool(job) => job.run(&process.storage).map(|done| {
+                let delay = self.between(Duration::ZERO, self.plan.sync_time / 4);
+                self.spawn(index, delay, Thread::Report(Input::Done(done)));
+            }),
+        })
+    }
+
+    fn drive(&mut self, index: usize) -> Checked<Result<(), ringkeep_node::Error>> {
+        let now = self.hosts[index].clocks(self.now);
+        let Process { core, inbox, wake_scheduled, .. } = self.process(index);
+        *wake_scheduled = false;
+        let mut ticked = false;
+        for input in inbox.drain(..) {
+            match input {
+                Input::Tick => ticked = true,
+                Input::Visit => {}
+                Input::Peer(batch) => core.peer_batch(batch, now),
+                Input::Calls(connection, batch) => core.calls(connection, batch, now),
+                Input::Synced(frame) => core.log_synced(frame),
+                Input::Done(done) => core.job_done(done, now),
+            }
+        }
+        if ticked {
+            core.tick(now);
+        }
+        let effects = match core.flush(now) {
+            Ok(effects) => effects,
+            Err(error) => return Ok(Err(error)),
+        };
+        let host = &self.hosts[index];
+        for feature in &mut self.features {
+            feature.node_stepped(
+                host.node_id,
+                host.core().expect("it just ran"),
+                &effects,
+                ticked,
+            )?;
+        }
+        self.plan_ambush(index, &effects);
+        self.carry_out(index, effects);
+        Ok(Ok(()))
+    }
+
+    fn carry_out(&mut self, index: usize, effects: Effects) {
+        for ((node_id, lane), batch) in effects.messages {
+            let to = self.host_of(node_id);
+            let transit = self.transit(End::Host(index), End::Host(to), lane);
+            self.note(|| {
+                format!("node {index} > node {to} ({transit:?}):{}", describe_batch(&batch))
+            });
+            if let Some(delay) = transit.and_then(|_| self.duplicate()) {
+                self.after(delay, Event::Host(to, HostEvent::Receive(Input::Peer(batch.clone()))));
+            }
+            if let Some(delay) = transit {
+                self.after(delay, Event::Host(to, HostEvent::Receive(Input::Peer(batch))));
+            }
+        }
+        let cluster_time_us = self.process(index).core.cluster_time_us().unwrap_or(0);
+        for (connection, replies) in effects.replies {
+            self.send_replies(index, connection, ReplyBatch { cluster_time_us, replies });
+        }
+        if let Some(write) = effects.log {
+            self.process(index).log_queue.push(write);
+            if !std::mem::replace(&mut self.process(index).syncing, true) {
+                let delay = self.disk_time(index);
+                self.spawn(index, delay, Thread::Log);
+            }
+        }
+        for job in effects.jobs {
+            let delay = self.disk_time(index);
+            if !job.writes_engine() {
+                self.spawn(index, delay / 4, Thread::Pool(job));
+                continue;
+            }
+            let queue = &mut self.process(index).engine_queue;
+            queue.push_back(job);
+            if queue.len() == 1 {
+                self.spawn(index, delay, Thread::Engine);
+            }
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! The faults, at random moments and at the moments when they hurt most.
+
+use std::time::Duration;
+
+use ringkeep_node::core::Effects;
+use ringkeep_node::wire::Kind;
+use ringkeep_storage::sim::Fault as DiskFault;
+
+use super::host::HostEvent;
+use super::network::{End, Weather};
+use super::plan::HOUR_US;
+use super::{Event, Sim, ms};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Crash,
+    PowerCut,
+    /// Every node loses power at once.
+    Blackout,
+    /// A crash, power cut, I/O error or full disk at one of the next disk calls.
+    DiskCall,
+    /// A power cut at one of the disk calls of the next recovery.
+    CutInRecovery,
+    SlowDisk,
+    Pause,
+    Isolate,
+    /// Random directions of random links, clients' included.
+    Partition,
+    Weather,
+    StepWall,
+    ClientCrash,
+    FlipLog,
+    FlipEngine,
+    RollBackEngine,
+    Wipe,
+    /// Strikes just as a vote, a handover, an acknowledgement or a chunk goes out.
+    Ambush,
+}
+
+impl Fault {
+    pub const ALL: [Self; 17] = {
+        use Fault::*;
+        [
+            Crash,
+            PowerCut,
+            Blackout,
+            DiskCall,
+            CutInRecovery,
+            SlowDisk,
+            Pause,
+            Isolate,
+            Partition,
+            Weather,
+            StepWall,
+            ClientCrash,
+            FlipLog,
+            FlipEngine,
+            RollBackEngine,
+            Wipe,
+            Ambush,
+        ]
+    };
+}
+
+pub enum FaultEvent {
+    Next,
+    Strike(Fault, usize),
+    ClearWeather,
+}
+
+#[derive(Default)]
+pub struct Ambushes {
+    pub active: bool,
+    /// None strikes before then, so that the cluster gets work done in between.
+    rest_until: Duration,
+}
+
+impl Sim {
+    pub(super) fn start_faults(&mut self) {
+        self.ambushes.active = true;
+        self.after(Duration::ZERO, Event::Fault(FaultEvent::Next));
+    }
+
+    /// Ends every fault, but for lost disks and wrong clocks.
+    pub(super) fn stop_faults(&mut self) {
+        self.headline(|| "the faults stop".into());
+        self.ambushes.active = false;
+        self.network.heal();
+        for index in 0..self.hosts.len() {
+            if self.hosts[index].power.tripped() {
+                self.kill(index);
+            }
+            let host = &mut self.hosts[index];
+            host.power.restore();
+            (host.paused_until, host.slow_disk_until) = (self.now, self.now);
+            self.restart_after(index, Duration::ZERO);
+        }
+    }
+
+    pub(super) fn restart_after(&mut self, host: usize, downtime: Duration) {
+        self.after(downtime, Event::Host(host, HostEvent::Start));
+    }
+
+    pub(super) fn fault_event(&mut self, event: FaultEvent) {
+        match event {
+            _ if !self.ambushes.active => {}
+            FaultEvent::ClearWeather => self.network.weather = Weather::default(),
+            FaultEvent::Strike(fault, host) => self.strike(fault, host),
+            FaultEvent::Next => {
+                let fault = self.plan.faults[self.rng.usize(..self.plan.faults.len())];
+                let shard = self.rng.u32(..self.plan.shards);
+                let leader = self.leader(shard).filter(|_| self.rng.bool());
+                let host = leader.unwrap_or_else(|| self.rng.usize(..self.hosts.len()));
+                self.strike(fault, host);
+                let pause = self.between(Duration::ZERO, 2 * self.plan.fault_interval);
+                self.after(pause, Event::Fault(FaultEvent::Next));
+            }
+        }
+    }
+
+    fn strike(&mut self, fault: Fault, host: usize) {
+        let longest = if self.rng.bool() { ms(500) } else { ms(4_000) };
+        let span = self.between(ms(10), longest);
+        self.headline(|| format!("{fault:?} at node {host} for {span:?}"));
+        self.count("faults");
+        match fault {
+            Fault::Crash | Fault::PowerCut | Fault::CutInRecovery => {
+                self.kill(host);
+                let power = &self.hosts[host].power;
+                power.restore();
+                if fault != Fault::Crash {
+                    power.cut();
+                }
+                if fault == Fault::CutInRecovery {
+                    power.fail_after(self.rng.u64(..8), DiskFault::PowerCut);
+                }
+                self.restart_after(host, span);
+            }
+            Fault::Blackout => {
+                (0..self.hosts.len()).for_each(|host| self.strike(Fault::PowerCut, host))
+            }
+            Fault::DiskCall => {
+                let kinds = [
+                    DiskFault::PowerCut,
+                    DiskFault::Crash,
+                    DiskFault::IoError,
+                    DiskFault::DiskFull,
+                ];
+                self.hosts[host].power.fail_after(self.rng.u64(..12), kinds[self.rng.usize(..4)]);
+            }
+            Fault::SlowDisk => self.hosts[host].slow_disk_until = self.now + span,
+            Fault::Pause => self.hosts[host].paused_until = self.now + span,
+            Fault::Isolate => self.isolate(host, span),
+            Fault::Partition => self.partition(span),
+            Fault::Weather => {
+                let mut percent = |most| if self.rng.bool() { self.rng.u8(1..most) } else { 0 };
+                let (loss_percent, duplicate_percent, delay_percent) =
+                    (percent(20), percent(20), percent(30));
+                self.network.weather = Weather {
+                    loss_percent,
+                    duplicate_percent,
+                    delay_percent,
+                    longest_delay: longest / 2,
+                };
+                self.after(span, Event::Fault(FaultEvent::ClearWeather));
+            }
+            Fault::StepWall => {
+                if let Some((host, _)) = self.plan.wrong_wall {
+                    self.hosts[host].wall_error_us = self.rng.i64(-1..=1) * HOUR_US;
+                    self.count("wall_clocks_stepped");
+                }
+            }
+            Fault::ClientCrash => self.restart_client(host % self.clients.len()),
+            Fault::FlipLog | Fault::FlipEngine | Fault::RollBackEngine | Fault::Wipe => {
+                self.damage(fault, host, span)
+            }
+            Fault::Ambush => {}
+        }
+    }
+
+    fn partition(&mut self, span: Duration) {
+        let hosts = (0..self.hosts.len()).map(End::Host);
+        let ends: Vec<(End, bool)> = hosts
+            .chain((0..self.clients.len()).map(End::Client))
+            .map(|end| (end, self.rng.bool()))
+            .collect();
+        let style = self.rng.u8(..3);
+        for (&(from, from_side), &(to, to_side)) in
+            ends.iter().flat_map(|a| ends.iter().map(move |b| (a, b)))
+        {
+            let is_cut = match style {
+                0 => from_side != to_side,
+                1 => from_side && !to_side,
+                _ => self.chance(25),
+            };
+            if is_cut {
+                self.cut(from, to, span);
+            }
+        }
+    }
+
+    /// Spares a majority of each group, and of the members, whom a cold start needs.
+    fn damage(&mut self, fault: Fault, index: usize, downtime: Duration) {
+        let lost =
+            |node_id| self.host_of(node_id) == index || self.hosts[self.host_of(node_id)].doomed;
+        let survives = |ids: Vec<u64>| 2 * ids.iter().filter(|&&id| lost(id)).count() < ids.len();
+        let groups = self.map.groups().map(|(_, p)| p.replicas.iter().map(|r| r.node_id).collect());
+        let members = self.map.members.iter().map(|member| member.node_id).collect();
+        if !groups.chain([members]).all(survives) {
+            return;
+        }
+        // Damage to frames that are not sealed yet cannot be told from a torn tail.
+        let sealed =
+            self.hosts[index].process.as_mut().is_some_and(|process| process.wal.seal().is_ok());
+        if !sealed {
+            return;
+        }
+        self.hosts[index].doomed = true;
+        if fault == Fault::FlipEngine {
+            self.hosts[index].engine.flip_byte();
+            return;
+        }
+        self.kill(index);
+        let host = &mut self.hosts[index];
+        match fault {
+            Fault::Wipe => host.wipe(&self.plan, &mut self.rng),
+            Fault::RollBackEngine => drop(host.engine.roll_back()),
+            _ => {
+                let files = host.log.files();
+                let (name, bytes) = &files[self.rng.usize(..files.len())];
+                host.log.flip_byte(name, self.rng.u64(..=*bytes));
+            }
+        }
+        self.restart_after(index, downtime);
+    }
+
+    pub(super) fn plan_ambush(&mut self, host: usize, effects: &Effects) {
+        if !self.ambushes.active
+            || self.now < self.ambushes.rest_until
+            || !self.plan.faults.contains(&Fault::Ambush)
+        {
+            return;
+        }
+        let batches = || effects.messages.values();
+        let sends =
+            |kind| batches().flat_map(|batch| &batch.raft).any(|m| m.kind() == kind && !m.reject);
+        let fault = if sends(Kind::TimeoutNow) && self.chance(60) {
+            Fault::Isolate
+        } else if sends(Kind::VoteResponse) && self.chance(15) {
+            Fault::PowerCut
+        } else if batches().any(|batch| !batch.pulls.is_empty() || !batch.pulled.is_empty())
+            && self.chance(5)
+        {
+            Fault::DiskCall
+        } else if sends(Kind::AppendResponse) && self.rng.u16(..1_000) == 0 {
+            Fault::Blackout
+        } else {
+            return;
+        };
+        self.count("ambushes");
+        self.ambushes.rest_until = self.now + ms(500);
+        self.after(Duration::ZERO, Event::Fault(FaultEvent::Strike(fault, host)));
+    }
+}

@@ -1,0 +1,114 @@
+//! What a seed draws: the cluster's shape, its faults, and limits so small that snapshots, purges
+//! and full tables are everyday events.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use ringkeep_node::core::Config;
+use ringkeep_shard::Limits;
+
+use super::ms;
+use super::nemesis::Fault;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub seed: u64,
+    pub nodes: usize,
+    pub replication: u32,
+    pub shards: u32,
+    /// Each node's, but for its id and seed.
+    pub config: Config,
+    pub cache_bytes: u64,
+    pub latency: Duration,
+    pub sync_time: Duration,
+    /// Drift of up to this, either way, on each node's monotonic clock.
+    pub drift_ppm: i64,
+    /// The one node whose wall clock may be wrong, and by how much it is at first.
+    pub wrong_wall: Option<(usize, i64)>,
+    pub keys: usize,
+    pub clients: usize,
+    pub callers_per_client: usize,
+    pub faults: Vec<Fault>,
+    pub fault_interval: Duration,
+    pub faulty_time: Duration,
+}
+
+pub const HOUR_US: i64 = 3_600_000_000;
+
+fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())].clone()
+}
+
+impl Plan {
+    /// Three nodes and one shard with the shipped settings, and nothing amiss.
+    pub fn calm(seed: u64) -> Self {
+        Self {
+            seed,
+            nodes: 3,
+            replication: 3,
+            shards: 1,
+            config: Config { segment_bytes: 64 << 10, ..Config::new(0, 0, 256 << 20) },
+            cache_bytes: 64 << 20,
+            latency: Duration::from_micros(200),
+            sync_time: Duration::from_micros(300),
+            drift_ppm: 0,
+            wrong_wall: None,
+            keys: 30,
+            clients: 0,
+            callers_per_client: 0,
+            faults: Vec::new(),
+            fault_interval: ms(1_000),
+            faulty_time: Duration::ZERO,
+        }
+    }
+
+    pub fn random(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let shapes =
+            [(1, 1), (2, 1), (3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 5)];
+        let (nodes, replication) = pick(rng, &shapes);
+        let config = Config {
+            strict_reads: rng.u8(..8) == 0,
+            always_lend: rng.u8(..4) == 0,
+            log_bytes: pick(rng, &[6 << 10, 16 << 10, 1 << 20]),
+            dirty_bytes: pick(rng, &[2 << 10, 8 << 10, 1 << 20]),
+            purge_bytes: pick(rng, &[2 << 10, 8 << 10, 32 << 10]),
+            segment_bytes: pick(rng, &[2 << 10, 8 << 10]),
+            entry_bytes: pick(rng, &[64, 512, 64 << 10]),
+            chunk_bytes: pick(rng, &[100, 1 << 10, 1 << 20]),
+            sweep_keys: pick(rng, &[2, 2_048]),
+            checkpoint_interval: pick(rng, &[ms(300), ms(10_000)]),
+            limits: Limits {
+                retry_entries: pick(rng, &[24, 65_536, 65_536]),
+                retry_bytes: pick(rng, &[600, 1 << 20, 1 << 20]),
+                tombstones: pick(rng, &[1, 64]),
+                eager_delete_keys: pick(rng, &[0, 1, 128]),
+            },
+            ..Config::new(0, 0, 0)
+        };
+        // Leaving faults out at random finds more than always having all (swarm testing).
+        let mut faults: Vec<Fault> = Fault::ALL.into_iter().filter(|_| rng.bool()).collect();
+        faults.push(pick(rng, &[Fault::Crash, Fault::PowerCut, Fault::Pause]));
+        // A median needs two right clocks to outvote a wrong one.
+        let wrong_wall = (nodes >= 3 && rng.bool())
+            .then(|| (rng.usize(..nodes), pick(rng, &[-HOUR_US, 0, HOUR_US])));
+        Self {
+            nodes,
+            replication,
+            shards: pick(rng, &[1, 1, 2, 3, 5]),
+            config,
+            cache_bytes: pick(rng, &[2 << 10, 1 << 20]),
+            latency: Duration::from_micros(pick(rng, &[100, 1_000, 8_000])),
+            sync_time: Duration::from_micros(pick(rng, &[100, 2_000, 10_000])),
+            drift_ppm: pick(rng, &[0, 1_000]),
+            wrong_wall,
+            keys: pick(rng, &[24, 60]),
+            clients: rng.usize(2..=4),
+            callers_per_client: rng.usize(2..=4),
+            faults,
+            fault_interval: pick(rng, &[ms(600), ms(1_500), ms(3_000)]),
+            faulty_time: ms(rng.u64(6_000..14_000)),
+            ..Self::calm(seed)
+        }
+    }
+}

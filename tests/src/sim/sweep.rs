@@ -1,0 +1,223 @@
+//! One seed from start to verdict, and what many seeds must cover between them.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use ringkeep_storage::Generation;
+
+use super::host::Input;
+use super::{Checked, Paths, Plan, Sim, ms};
+
+/// Once the faults stop, every shard has a serving leader within this.
+const RECOVERY_BOUND: Duration = Duration::from_secs(15);
+/// For what follows, which a full retry table can hold up until its entries expire.
+const PATIENCE: Duration = Duration::from_secs(120);
+const MIN_ACKNOWLEDGED: u64 = 1_000;
+const SHOWN_LINES: usize = 60;
+
+/// A sweep that never takes one of these has tested less than it claims.
+pub const RARE_PATHS: [&str; 25] = [
+    "ambushes",
+    "appends_dropped",
+    "applies_paused",
+    "busy_refusals",
+    "calls_refused",
+    "calls_unknown",
+    "damage_reported",
+    "entries_restated",
+    "expiries_logged_for_reads",
+    "foreign_messages",
+    "handovers",
+    "log_purges",
+    "messages_duplicated",
+    "messages_reordered",
+    "partial_cold_starts",
+    "retry_table_full",
+    "segments_recycled",
+    "snapshots_abandoned",
+    "snapshots_installed",
+    "starts_that_failed",
+    "step_downs",
+    "stops_at_a_disk_call",
+    "tombstones_full",
+    "torn_tails_cut",
+    "wall_clocks_stepped",
+];
+
+pub struct Report {
+    pub plan: Plan,
+    pub verdict: Checked,
+    pub paths: Paths,
+    pub fingerprint: u64,
+    /// Each line, and whether it tells of a fault. Empty unless traced.
+    pub trace: Vec<(bool, String)>,
+}
+
+pub fn run(seed: u64, traced: bool) -> Report {
+    let mut sim = Sim::new(Plan::random(seed), traced);
+    let verdict = catch_unwind(AssertUnwindSafe(|| sim.run_seed())).unwrap_or_else(|panic| {
+        let text = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
+        Err(format!("panic: {}", text.unwrap_or("no message")))
+    });
+    (0..sim.hosts.len()).for_each(|host| sim.collect_paths(host));
+    let Sim { plan, paths, trace, .. } = sim;
+    Report {
+        plan,
+        verdict,
+        paths,
+        fingerprint: trace.fingerprint,
+        trace: trace.lines.unwrap_or_default(),
+    }
+}
+
+pub fn add_paths(total: &mut Paths, paths: &Paths) {
+    for (path, count) in paths {
+        *total.entry(path).or_default() += count;
+    }
+}
+
+pub fn missed_paths(total: &Paths) -> Vec<&'static str> {
+    RARE_PATHS.into_iter().filter(|path| total.get(path).is_none_or(|&count| count == 0)).collect()
+}
+
+/// The plan, every fault, the last events, the verdict, and how to see the rest.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{:?}", self.plan)?;
+        let tail = self.trace.len().saturating_sub(SHOWN_LINES);
+        for (_, (_, line)) in
+            self.trace.iter().enumerate().filter(|&(i, (fault, _))| *fault || i >= tail)
+        {
+            writeln!(f, "{line}")?;
+        }
+        let (seed, verdict) =
+            (self.plan.seed, self.verdict.as_ref().err().map_or("no violation", String::as_str));
+        write!(f, "seed {seed}: {verdict}\nreplay: tests/simulate --replay {seed}")
+    }
+}
+
+impl Sim {
+    fn run_seed(&mut self) -> Checked {
+        for _ in 0..self.plan.clients {
+            self.add_client(self.plan.callers_per_client, false);
+        }
+        // Each leaves an entry in the retry table, which a small one has no room for.
+        if self.plan.config.limits.retry_entries > 1_000
+            && self.plan.config.limits.retry_bytes > 1_000
+        {
+            self.add_client(1, true);
+        }
+        self.start_faults();
+        while self.now < self.plan.faulty_time {
+            self.run_for(ms(1_000))?;
+            let shard = self.rng.u32(..self.plan.shards);
+            self.start_digest(shard);
+        }
+
+        self.stop_faults();
+        self.run_until("every shard serves", RECOVERY_BOUND, |sim| sim.all_groups_serve())?;
+        let acknowledged = |sim: &Self| sim.paths.get("calls_acknowledged").copied().unwrap_or(0);
+        let enough = MIN_ACKNOWLEDGED.max(acknowledged(self) + 100);
+        self.run_until("enough calls succeed", PATIENCE, |sim| acknowledged(sim) >= enough)?;
+        self.clients.iter_mut().for_each(|client| client.busy = false);
+        self.wait_for_clients()?;
+
+        let (before, mut calls) = (acknowledged(self), 0);
+        for feature in 0..self.features.len() {
+            for operation in self.features[feature].final_calls() {
+                self.submit(0, operation, RECOVERY_BOUND, Some(feature));
+                calls += 1;
+            }
+        }
+        self.wait_for_clients()?;
+        if acknowledged(self) < before + calls {
+            return Err("a call failed after the faults had stopped".into());
+        }
+        self.compare_replicas()?;
+        self.run_until("nothing is left over", RECOVERY_BOUND, |sim| sim.is_tidy())?;
+        self.features.iter_mut().try_for_each(|feature| feature.finish())
+    }
+
+    pub(super) fn wait_for_clients(&mut self) -> Checked {
+        self.run_until("every call has ended", PATIENCE, |sim| {
+            sim.clients.iter().all(|c| c.is_idle())
+        })
+    }
+
+    fn start_digest(&mut self, group: u32) -> Option<u64> {
+        let leader = self.leader(group)?;
+        let index = self.hosts[leader].process.as_mut()?.core.start_digest(group);
+        self.receive(leader, Input::Visit);
+        index
+    }
+
+    /// Has every running replica of each group hash its state at one index.
+    pub(super) fn compare_replicas(&mut self) -> Checked {
+        let groups: Vec<u32> = self.map.groups().map(|(group, _)| group).collect();
+        let (start, mut asked_at) = (self.now, None);
+        let mut wanted: Vec<(u32, Option<u64>)> =
+            groups.into_iter().map(|group| (group, None)).collect();
+        self.run_until("the replicas reach one digest", RECOVERY_BOUND * 2, |sim| {
+            wanted.retain(|&(group, index)| {
+                let replicas = sim
+                    .hosts
+                    .iter()
+                    .filter_map(|host| host.core())
+                    .flat_map(|core| core.replicas());
+                index.is_none()
+                    || replicas
+                        .filter(|r| r.group == group)
+                        .any(|r| r.digest.map(|d| d.index) != index)
+            });
+            // Again, for a replica that passed the index by snapshot.
+            if asked_at.is_none_or(|at| sim.now >= at + (sim.now - start) / 2 + ms(500)) {
+                asked_at = Some(sim.now);
+                wanted.iter_mut().for_each(|(group, index)| *index = sim.start_digest(*group));
+            }
+            wanted.is_empty()
+        })?;
+        // The hashes are compared at each node's next tick.
+        self.run_for(ms(60))
+    }
+
+    /// No call is held, and no spool or generation outlives its use.
+    fn is_tidy(&self) -> bool {
+        self.hosts.iter().filter(|host| !host.doomed).all(|host| {
+            host.core().is_some_and(|core| {
+                let generations =
+                    Generation::list(&*host.engine).map_or(usize::MAX, |all| all.len());
+                let live = core.replicas().count();
+                core.pending_calls() == 0 && host.spool.files().is_empty() && generations <= live
+            })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fixed_set_of_seeds_keeps_every_promise_and_takes_every_rare_path() {
+        let mut total = Paths::new();
+        for seed in 0..200 {
+            let report = run(seed, false);
+            assert!(report.verdict.is_ok(), "{}", run(seed, true));
+            add_paths(&mut total, &report.paths);
+        }
+        assert_eq!(missed_paths(&total), [""; 0]);
+    }
+
+    #[test]
+    fn a_seed_replays_exactly() {
+        for seed in 1_000..1_010 {
+            let [untraced, first, second] = [false, true, true].map(|traced| run(seed, traced));
+            assert_eq!(untraced.fingerprint, first.fingerprint);
+            assert!(first.trace.len() > 1_000 && first.trace == second.trace);
+        }
+    }
+}
