@@ -2,6 +2,7 @@
 
 mod log;
 mod routing;
+mod shard;
 
-criterion::criterion_group!(micro, routing::bench, log::bench);
+criterion::criterion_group!(micro, routing::bench, shard::bench, log::bench);
 criterion::criterion_main!(micro);

@@ -69,7 +69,7 @@ impl Summary {
     }
 
     pub fn next_revision(&self) -> u64 {
-        (self.revision + 1).max(self.time_us)
+        self.revision.saturating_add(1).max(self.time_us)
     }
 }
 

@@ -63,8 +63,10 @@ pub fn replace(
 ) {
     let footprint = new.map(Footprint::of);
     let size = |record: Footprint| (user_key_len(&key) + record.value_bytes) as u64;
-    summary.keys = summary.keys + u64::from(new.is_some()) - u64::from(old.is_some());
-    summary.bytes = summary.bytes + footprint.map_or(0, size) - old.map_or(0, size);
+    // The counts were read from the table, so they may be anything.
+    let recount = |count: u64, added, removed| count.saturating_add(added).saturating_sub(removed);
+    summary.keys = recount(summary.keys, new.is_some().into(), old.is_some().into());
+    summary.bytes = recount(summary.bytes, footprint.map_or(0, size), old.map_or(0, size));
 
     let [old_deadline, new_deadline] = [old, footprint].map(|record| record?.deadline_us);
     if old_deadline != new_deadline {

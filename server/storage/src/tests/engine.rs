@@ -16,9 +16,9 @@ use crate::{
 const MEMORY_BYTES: u64 = 4 << 20;
 
 /// Opens the same engine again each time, as after a power cut.
-type Open = Box<dyn FnMut() -> Arc<dyn Engine>>;
+pub(super) type Open = Box<dyn FnMut() -> Arc<dyn Engine>>;
 
-fn on_disk(kind: EngineKind) -> Open {
+pub(super) fn on_disk(kind: EngineKind) -> Open {
     let (dir, mut opening) = (tempfile::tempdir().unwrap(), Opening::New);
     Box::new(move || {
         let opening = std::mem::replace(&mut opening, Opening::Existing);
@@ -26,7 +26,7 @@ fn on_disk(kind: EngineKind) -> Open {
     })
 }
 
-fn in_memory() -> Open {
+pub(super) fn in_memory() -> Open {
     let power = Power::new(1);
     let engine = MemoryEngine::new(&power);
     Box::new(move || {
@@ -48,6 +48,8 @@ macro_rules! on_every_engine {
         }
     )*};
 }
+
+pub(super) use on_every_engine;
 
 on_every_engine!(
     matches_a_model_across_restarts,

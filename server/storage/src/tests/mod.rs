@@ -6,6 +6,7 @@ mod disk;
 mod engine;
 mod engine_damage;
 mod sim;
+mod store;
 
 use std::{
     collections::BTreeMap,

@@ -1,0 +1,140 @@
+//! Calls and peer messages that are well addressed and otherwise wrong must not stop a node.
+//! An entry that passes its checksum is trusted, so those are only ever empty here.
+
+use fastrand::Rng;
+use prost::Message;
+use ringkeep_proto::META_GROUP;
+use ringkeep_proto::v1::{put_request::Expiry, *};
+
+use super::cluster::{CLUSTER_ID, Cluster, SHARDS};
+use super::{boundary, checksummed, mutate, seeds};
+use crate::wire::{
+    Checkpoint, Chunk, Entry, Offer, PeerBatch, Pong, Pull, Pulled, RaftMessage, Voter,
+};
+
+fn odd_call(rng: &mut Rng, mut call: Call) -> Call {
+    let (n, id) = (boundary(rng, 5), call.write_id.as_mut().unwrap());
+    let key = call.operation.as_ref().unwrap().key().unwrap().1.clone();
+    let operation: Operation = match rng.u8(..6) {
+        0 => PutRequest { key, expiry: Some(Expiry::TtlMs(n)), ..Default::default() }.into(),
+        1 => IncrementRequest { key, delta: n as i64, ..Default::default() }.into(),
+        2 => SetTtlRequest { key, ttl_ms: Some(n), ..Default::default() }.into(),
+        3 => GetRequest { key, consistency: rng.i32(-1..3), ..Default::default() }.into(),
+        4 => DeletePrefixRequest { prefix: key, ..Default::default() }.into(),
+        _ => {
+            let (limit, max_bytes) = (n as u32, boundary(rng, 5) as u32);
+            ScanShardRequest { start_key: key, limit, max_bytes, ..Default::default() }.into()
+        }
+    };
+    let txn = TxnRequest { success: vec![operation.clone(); rng.usize(..3)], ..Default::default() };
+    call.operation = Some(if rng.u8(..4) == 0 { txn.into() } else { operation });
+    let fields = [
+        &mut id.client,
+        &mut id.sequence,
+        &mut id.floor,
+        &mut id.expires_at_us,
+        &mut id.predecessor,
+    ];
+    for field in fields {
+        *field = if rng.u8(..6) == 0 { boundary(rng, *field) } else { *field };
+    }
+    match rng.u8(..8) {
+        0 => Call { shard: [SHARDS, META_GROUP, u32::MAX][rng.usize(..3)], ..call },
+        1 | 2 => Call::decode(&mutate(rng, &call.encode_to_vec())[..]).unwrap_or_default(),
+        _ => call,
+    }
+}
+
+#[test]
+fn every_odd_call_gets_one_reply() {
+    for seed in seeds(20) {
+        println!("seed {seed}");
+        let (mut cluster, mut rng) = (Cluster::start(), Rng::with_seed(seed));
+        cluster.nodes[0].replies.clear();
+        for id in 0..1_000 {
+            let call = Call { id, ..odd_call(&mut rng, cluster.call()) };
+            cluster.submit(1, vec![call]);
+            if id % 20 == 19 {
+                cluster.tick();
+            }
+        }
+        cluster.tick();
+        let replies = &mut cluster.nodes[0].replies;
+        replies.sort_by_key(|reply| reply.id);
+        assert!(replies.iter().map(|reply| reply.id).eq(0..1_000));
+        assert!(replies.iter().any(|reply| reply.outcome.as_ref().unwrap().error().is_none()));
+    }
+}
+
+fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
+    let (core, from_node_id) = (&cluster.nodes[0].core, rng.u64(2..=3));
+    let status = core.replicas().nth(rng.usize(..=SHARDS as usize)).unwrap();
+    let ReplicaStatus { group, term, commit_index: commit, .. } = status;
+    let (_, placement) = core.map().unwrap().groups().find(|(own, _)| *own == group).unwrap();
+    let voter = |r: &Replica| Voter { replica_id: r.replica_id, node_id: r.node_id };
+    let voters: Vec<_> = placement.replicas.iter().map(voter).collect();
+    let replica_on = |id| voters.iter().find(|voter| voter.node_id == id).unwrap().replica_id;
+    let (from, to) = (replica_on(from_node_id), replica_on(1));
+    let (kind, reject, entries) = (rng.i32(0..12), rng.bool(), rng.usize(..3));
+    let context = [&[][..], raft::CAMPAIGN_TRANSFER, &[1, 0, 0, 0, 0, 0, 0, 0], &[0; 99]];
+    let context = context[rng.usize(..4)].to_vec().into();
+    let data = if rng.u8(..8) == 0 { &b"damaged"[..] } else { &[] };
+    let (snapshot_id, last, running) = (rng.u64(..2), rng.bool(), rng.bool());
+    let mut near = |near| if rng.bool() { near } else { boundary(rng, near) };
+
+    let checkpoint = Some(Checkpoint { index: near(commit + 3), term: near(term), voters });
+    let message = RaftMessage {
+        group,
+        kind,
+        from,
+        to,
+        term: near(term),
+        index: near(commit),
+        log_term: near(term),
+        entries: (0..entries).map(|_| Entry { term: near(term), data: data.into() }).collect(),
+        commit: near(commit),
+        commit_term: near(term),
+        reject,
+        reject_hint: near(commit),
+        context,
+        offer: Some(Offer { snapshot_id, checkpoint }),
+    };
+    let pull = Pull { group, snapshot_id, offset: near(0) };
+    // An empty table, or one with only a summary.
+    let summary = crate::wire::Pair { key: vec![0].into(), value: vec![8, 1].into() };
+    let pairs = vec![summary; entries];
+    let chunk = Chunk { format_version: 1, snapshot_id, offset: pull.offset, last, pairs };
+    let pulled = Pulled { pull: Some(pull), data: checksummed(&chunk.encode_to_vec()).into() };
+    let ping = cluster.sent.iter().filter(|b| b.from_node_id == 1).find_map(|batch| batch.ping);
+    let ping = ping.map(|ping| crate::wire::Ping { sent_at_us: near(ping.sent_at_us), ..ping });
+    let [time_us, wall_us, logged_us] = [cluster.now.wall_us; 3].map(near);
+    PeerBatch {
+        cluster_id: CLUSTER_ID,
+        from_node_id,
+        to_node_id: 1,
+        raft: vec![message],
+        pulls: vec![pull],
+        pulled: vec![pulled],
+        ping,
+        pong: Some(Pong { ping, running, time_us, wall_us, logged_us }),
+    }
+}
+
+#[test]
+fn odd_peer_messages_never_stop_a_node() {
+    let (mut refused, mut sent) = (0, 0);
+    for seed in seeds(200) {
+        println!("seed {seed}");
+        let (mut cluster, mut rng) = (Cluster::start(), Rng::with_seed(seed));
+        for _ in 0..40 {
+            cluster.write();
+            for _ in 0..rng.usize(..8) {
+                cluster.deliver(odd_batch(&mut rng, &cluster));
+                sent += 1;
+            }
+            cluster.tick();
+        }
+        refused += cluster.nodes[0].core.counters().get("malformed_messages").unwrap_or(&0);
+    }
+    assert!(refused > sent / 10, "{refused} of {sent} were refused");
+}

@@ -1,0 +1,165 @@
+//! The stored formats: their exact bytes, and their decoders on damaged input.
+
+use bytes::Bytes;
+use fastrand::Rng;
+use prost::Message;
+use ringkeep_proto::v1::{put_request::Expiry, *};
+
+use super::random::Workload;
+use super::{Replica, seeds};
+use crate::layout::{FORMAT_VERSION, Record, SUMMARY_KEY, Summary};
+use crate::{Command, Fault, Limits, Shard, Write};
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Flips, inserts, cuts or overwrites a few bytes.
+fn mutate(rng: &mut Rng, bytes: &[u8]) -> Bytes {
+    let mut bytes = bytes.to_vec();
+    for _ in 0..rng.usize(1..3) {
+        let at = rng.usize(..=bytes.len());
+        let end = bytes.len().min(at + rng.usize(1..10));
+        match rng.u8(..6) {
+            0 => bytes.truncate(at),
+            1 => bytes.insert(at, rng.u8(..)),
+            2 => bytes[at..end].fill([0, 0xFF][rng.usize(..2)]),
+            _ => bytes[at..end].iter_mut().take(1).for_each(|byte| *byte ^= 1 << rng.u8(..8)),
+        }
+    }
+    bytes.into()
+}
+
+/// If this fails, data that is already on disks has become unreadable.
+#[test]
+fn stored_bytes_are_stable() {
+    let id =
+        |sequence| WriteId { client: 7, sequence, floor: 2, expires_at_us: 99, predecessor: 1 };
+    let write = |sequence, operation| Write { id: Some(id(sequence)), operation: Some(operation) };
+    let (namespace, expiry) = (String::from("n"), Some(Expiry::TtlMs(1)));
+    let put = PutRequest { key: "k".into(), value: "v".into(), expiry, ..Default::default() };
+    let put = PutRequest { namespace: namespace.clone(), ..put };
+    let delete = DeletePrefixRequest { namespace, prefix: "k".into(), whole_namespace: false };
+    let limits =
+        Some(Limits { retry_entries: 9, retry_bytes: 8, tombstones: 7, eager_delete_keys: 0 });
+    let writes = vec![write(2, put.into()), write(3, delete.into())];
+    let command = Command { time_us: 16, writes, limits, sweep_keys: 0, digest: true };
+    let limits = Some(Limits::STANDARD);
+    let sweep = Command { limits, sweep_keys: 5, ..Default::default() };
+
+    let entry = [
+        "5571e45a",
+        "09 1000000000000000",
+        "1229 0a18 090700000000000000 1002 1802 216300000000000000 2801",
+        "120d 120b 0a016e 12016b 1a0176 2001",
+        "1224 0a18 090700000000000000 1003 1802 216300000000000000 2801",
+        "1208 4206 0a016e 12016b",
+        "1a06 0809 1008 1807",
+        "2801",
+    ];
+    assert_eq!(hex(&command.to_entry()), entry.concat().replace(' ', ""));
+    let entry = "b475d6df 1a0e 08808004 1080808008 1840 208001 2005";
+    assert_eq!(hex(&sweep.to_entry()), entry.replace(' ', ""));
+
+    let mut replica = Replica::default();
+    replica.apply(&command);
+    let stored = replica.save().iter().map(|(key, value)| format!("{}={}", hex(key), hex(value)));
+    let wanted = [
+        // The summary, with a tombstone.
+        "00 = 0801 1010 1811 2001 2802 30f807 3a0e 0a04026e006b 1011 1a04026e006b",
+        // A client's floor, expiry and two outcomes.
+        "01 0000000000000007 = 0802 1063 1a0e 0802 120a 0863 1206 1204 0801 1010 \
+         1a0a 0803 1206 0863 1202 4200",
+        // A record's kind, version, deadline and value.
+        "02 6e 00 6b = 01 1000000000000000 f803000000000000 76",
+        // Its entry in the expiry index.
+        "03 00000000000003f8 026e006b =",
+    ];
+    assert_eq!(Vec::from_iter(stored), wanted.map(|pair| pair.replace(' ', "")));
+}
+
+#[test]
+fn a_table_that_is_not_of_this_format_is_refused() {
+    let open = |format_version| {
+        let summary = Summary { format_version, ..Summary::default() }.encode_to_vec();
+        Shard::open(&super::Map::from([(SUMMARY_KEY.into(), summary.into())])).err()
+    };
+    assert!(open(FORMAT_VERSION).is_none());
+    assert!(matches!(open(FORMAT_VERSION + 1), Some(Fault::NewerFormat(2))));
+    assert!(matches!(open(0), Some(Fault::Malformed(_))));
+    assert!(matches!(Shard::open(&super::Map::new()), Err(Fault::Malformed(_))));
+}
+
+#[test]
+fn a_damaged_entry_is_refused_and_a_resealed_one_never_panics() {
+    let mut applied = 0;
+    for seed in seeds(100) {
+        println!("seed {seed}");
+        let (mut workload, mut replica) = (Workload::new(seed), Replica::default());
+        for _ in 0..50 {
+            let command = workload.command();
+            let entry = command.to_entry();
+            for _ in 0..5 {
+                let damaged = mutate(&mut workload.rng, &entry);
+                // Raft's own entries are empty, and four zeros are the checksum of nothing.
+                let valid = damaged == entry || damaged.is_empty() || damaged == [0; 4][..];
+                assert_eq!(Command::from_entry(damaged).is_ok(), valid);
+
+                let body = mutate(&mut workload.rng, &entry[4..]);
+                let resealed = [&crc32fast::hash(&body).to_le_bytes(), &body[..]].concat();
+                if let Ok(command) = Command::from_entry(resealed.into()) {
+                    let mut table = replica.save().clone();
+                    let mut shard = Shard::open(&table).unwrap();
+                    applied += u32::from(shard.apply(&mut table, &command, &mut vec![]).is_ok());
+                }
+            }
+            replica.apply(&command);
+        }
+    }
+    assert!(applied > 1_000, "only {applied} mutations got past the decoder");
+}
+
+#[test]
+fn a_damaged_table_gives_faults_and_never_a_panic() {
+    // How often each kind of key was damaged so that it showed.
+    let mut faults = [0; 4];
+    for seed in seeds(100) {
+        println!("seed {seed}");
+        let (mut workload, mut replica) = (Workload::new(seed), Replica::default());
+        (0..40).for_each(|_| drop(replica.apply(&workload.command())));
+        let intact = replica.save();
+        let commands: Vec<_> = (0..10).map(|_| workload.command()).collect();
+        for (key, value) in intact.iter().cycle().take(200) {
+            let (mut table, rng) = (intact.clone(), &mut workload.rng);
+            if rng.u8(..4) == 0 {
+                table.remove(key);
+                table.insert(mutate(rng, key), value.clone());
+            } else {
+                table.insert(key.clone(), mutate(rng, value));
+            }
+            let used = Shard::open(&table).and_then(|mut shard| {
+                for command in &commands {
+                    shard.read(&table, &workload.get().into(), command.time_us)?;
+                    shard.read(&table, &workload.scan().into(), command.time_us)?;
+                    shard.apply(&mut table, command, &mut Vec::new())?;
+                }
+                shard.save(&mut table);
+                Ok(())
+            });
+            faults[usize::from(key[0])] += u32::from(used.is_err());
+        }
+    }
+    assert!(faults.iter().all(|&count| count > 0), "{faults:?}");
+}
+
+#[test]
+fn a_record_that_parses_is_written_back_the_same() {
+    let stored = Record { version: 9, deadline_us: Some(1), value: "value".into() }.to_bytes();
+    for seed in seeds(20_000) {
+        let bytes = mutate(&mut Rng::with_seed(seed), &stored);
+        match Record::parse(bytes.clone()) {
+            Ok(record) => assert_eq!(record.to_bytes(), bytes),
+            Err(_) => assert!(bytes.len() < 17 || bytes[0] != 1),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Tests of the state machine. `FUZZ_SCALE=100` runs the seeded ones a hundred times as long.
+
+mod formats;
+mod model;
+mod random;
+mod replicas;
+mod scenarios;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytes::Bytes;
+use ringkeep_proto::v1::Outcome;
+
+use crate::layout::{DEADLINES, Record, deadline_key, user_key_len};
+use crate::{Command, Shard};
+
+type Map = BTreeMap<Bytes, Bytes>;
+
+fn seeds(count: u64) -> Range<u64> {
+    let scale = std::env::var("FUZZ_SCALE").map_or(Ok(1), |text| text.parse());
+    0..count * scale.expect("FUZZ_SCALE is a whole number")
+}
+
+#[derive(Default)]
+struct Replica {
+    shard: Shard,
+    table: Map,
+}
+
+impl Replica {
+    /// Applies a command as it comes out of the log.
+    fn apply(&mut self, command: &Command) -> Vec<Outcome> {
+        let command = Command::from_entry(command.to_entry().into()).unwrap();
+        let mut outcomes = Vec::new();
+        self.shard.apply(&mut self.table, &command, &mut outcomes).unwrap();
+        self.check_bookkeeping();
+        outcomes
+    }
+
+    fn save(&mut self) -> &Map {
+        self.shard.save(&mut self.table);
+        &self.table
+    }
+
+    fn restart(&mut self) {
+        self.shard = Shard::open(self.save()).unwrap();
+    }
+
+    fn tagged(&self, tag: u8) -> impl Iterator<Item = (&Bytes, &Bytes)> {
+        self.table.iter().filter(move |(key, _)| key[0] == tag)
+    }
+
+    /// Every stored record, dead or alive.
+    fn records(&self) -> impl Iterator<Item = (&Bytes, Record)> {
+        self.tagged(2).map(|(key, bytes)| (key, Record::parse(bytes.clone()).unwrap()))
+    }
+
+    /// The counts and the expiry index must follow from the records alone.
+    fn check_bookkeeping(&self) {
+        let summary = &self.shard.summary;
+        let bytes = self.records().map(|(key, record)| user_key_len(key) + record.value.len());
+        assert_eq!(self.shard.bytes(), bytes.sum::<usize>() as u64);
+        assert_eq!(self.shard.keys(), self.records().count() as u64);
+        assert!(self.records().all(|(_, record)| record.version <= summary.revision));
+
+        let mut deadlines: Vec<_> =
+            self.records().filter_map(|(key, record)| Some((record.deadline_us?, key))).collect();
+        deadlines.sort();
+        let index = deadlines.iter().map(|(deadline_us, key)| deadline_key(*deadline_us, key));
+        assert!(index.eq(self.tagged(DEADLINES).map(|(key, _)| key.clone())));
+        if let Some((first_us, _)) = deadlines.first() {
+            assert!(summary.next_deadline_us.is_some_and(|next_us| next_us <= *first_us));
+            assert!(self.shard.sweep_due_us().is_some_and(|due_us| due_us <= *first_us));
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Valid random commands over so few keys, clients and milliseconds that they keep colliding.
+
+use bytes::Bytes;
+use fastrand::Rng;
+use ringkeep_proto::v1::{condition::Test, put_request::Expiry, *};
+
+use crate::{Command, Limits, Write};
+
+pub const LIMITS: Limits =
+    Limits { retry_entries: 12, retry_bytes: 150, tombstones: 2, eager_delete_keys: 1 };
+const CLIENTS: usize = 3;
+
+pub struct Workload {
+    pub rng: Rng,
+    clock_us: u64,
+    /// Each client's latest id.
+    ids: [WriteId; CLIENTS],
+    sent: Vec<Write>,
+    /// Versions that were handed out, for conditions to name.
+    pub versions: Vec<u64>,
+}
+
+impl Workload {
+    pub fn new(seed: u64) -> Self {
+        let ids = std::array::from_fn(|i| WriteId { client: i as u64 + 1, ..Default::default() });
+        Self { rng: Rng::with_seed(seed), clock_us: 5_000, ids, sent: vec![], versions: vec![0] }
+    }
+
+    pub fn command(&mut self) -> Command {
+        self.clock_us += self.pick(&[0, 1, 500, 1_000]);
+        let writes = (0..self.rng.usize(..5)).map(|_| self.write()).collect();
+        Command {
+            // A new leader's clock may be behind.
+            time_us: self.clock_us - self.pick(&[0, 0, 0, 2_000]),
+            writes,
+            limits: Some(LIMITS),
+            sweep_keys: self.pick(&[0, 0, 0, 0, 0, 1, 2]),
+            digest: false,
+        }
+    }
+
+    fn write(&mut self) -> Write {
+        if !self.sent.is_empty() && self.rng.u8(..4) == 0 {
+            return self.sent[self.rng.usize(self.sent.len().saturating_sub(20)..self.sent.len())]
+                .clone();
+        }
+        let life_us = self.pick(&[0, 1_000, 5_000, 5_000, 20_000, 20_000, 20_000, 90_000_000]);
+        let id = &mut self.ids[self.rng.usize(..CLIENTS)];
+        id.predecessor = if self.rng.u8(..4) == 0 { id.sequence } else { 0 };
+        id.sequence += 1;
+        id.floor = id.floor.max(id.sequence.saturating_sub(self.rng.u64(..12)));
+        id.expires_at_us = self.clock_us + life_us;
+        let id = Some(*id);
+        let operation: Operation = match self.rng.u8(..16) {
+            0 => {
+                let (namespace, prefix) = (self.namespace(), self.key(0..2));
+                DeletePrefixRequest { namespace, prefix, whole_namespace: true }.into()
+            }
+            1..=4 => TxnRequest {
+                guards: (0..self.rng.usize(..3)).map(|_| self.guard()).collect(),
+                success: (0..self.rng.usize(..10)).map(|_| self.single()).collect(),
+                failure: (0..self.rng.usize(..4)).map(|_| self.single()).collect(),
+            }
+            .into(),
+            _ => self.single(),
+        };
+        operation.validate().unwrap();
+        self.sent.push(Write { id, operation: Some(operation) });
+        self.sent.last().unwrap().clone()
+    }
+
+    pub fn get(&mut self) -> GetRequest {
+        let (namespace, key) = (self.namespace(), self.key(0..3));
+        GetRequest { namespace, key, omit_value: self.rng.bool(), consistency: 0 }
+    }
+
+    pub fn scan(&mut self) -> ScanShardRequest {
+        ScanShardRequest {
+            namespace: self.namespace(),
+            prefix: self.key(0..2),
+            start_key: self.key(0..2),
+            limit: self.rng.u32(1..5),
+            // The largest item fits.
+            max_bytes: self.rng.u32(22..60),
+            omit_values: self.rng.bool(),
+            consistency: 0,
+        }
+    }
+
+    fn single(&mut self) -> Operation {
+        let Guard { namespace, key, condition } = self.guard();
+        let condition = condition.filter(|_| self.rng.u8(..3) == 0);
+        let ttl_ms = self.pick(&[None, None, Some(1), Some(3), Some(40)]);
+        let return_previous = self.rng.bool();
+        match self.rng.u8(..9) {
+            0 => self.get().into(),
+            1 => DeleteRequest { namespace, key, condition, return_previous }.into(),
+            2 => SetTtlRequest { namespace, key, ttl_ms, condition }.into(),
+            3 | 4 => {
+                let delta = self.pick(&[0, 1, -1, i64::MAX, i64::MIN]);
+                IncrementRequest { namespace, key, delta, initial_ttl_ms: ttl_ms }.into()
+            }
+            _ => {
+                let keep = self.pick(&[None, Some(false), Some(true)]).map(Expiry::KeepTtl);
+                let (value, expiry) = (self.value(), ttl_ms.map(Expiry::TtlMs).or(keep));
+                PutRequest { namespace, key, value, expiry, condition, return_previous }.into()
+            }
+        }
+    }
+
+    fn guard(&mut self) -> Guard {
+        let recent = self.versions.len().saturating_sub(8)..self.versions.len();
+        let test = match self.rng.u8(..4) {
+            0 => Test::Present(self.rng.bool()),
+            1 => Test::Version(0),
+            2 => Test::Version(self.versions[self.rng.usize(recent)]),
+            _ => Test::Value(self.value()),
+        };
+        let condition = Some(Condition { test: Some(test) });
+        Guard { namespace: self.namespace(), key: self.key(0..3), condition }
+    }
+
+    fn namespace(&mut self) -> String {
+        self.pick(&["", "", "default", "defaulta"]).into()
+    }
+
+    /// With the bytes that end a namespace and a range.
+    fn key(&mut self, len: std::ops::Range<usize>) -> Bytes {
+        (0..self.rng.usize(len)).map(|_| self.pick(&[0, b'a', 0xFF])).collect()
+    }
+
+    fn value(&mut self) -> Bytes {
+        self.pick(&["", "0", "1", "-1", "+1", "01", "-0", "9223372036854775807"]).into()
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.rng.usize(..choices.len())]
+    }
+}
