@@ -1,0 +1,47 @@
+//! A caller that gives up leaves a reply behind, which must never reach another caller.
+
+use std::time::Duration;
+
+use ringkeep_storage::EngineKind::Fjall;
+
+use crate::harness::{Cluster, Link, Source, Spec, run, until};
+
+const KEYS: usize = 2_000;
+
+#[test]
+fn each_read_gets_its_own_value_when_half_are_cancelled() {
+    run(async {
+        let cluster = Cluster::start(Spec::small(Fjall)).await;
+        let client = cluster.client().await;
+        let pair = |n: usize| (format!("key {n}"), format!("value {n}"));
+        client.put_many((0..KEYS).map(pair)).await.unwrap();
+        let read = |n: usize| {
+            let client = client.clone();
+            (n, tokio::spawn(async move { client.get(pair(n).0).await }))
+        };
+        let network = &cluster.network;
+        let held = || (0..3).map(|node| network.held_replies(Source::Clients, node)).sum::<u64>();
+
+        let mut rng = fastrand::Rng::with_seed(1);
+        // The longest delay makes the client give up on nodes and ask again elsewhere.
+        for delay_ms in [0, 1, 10, 100, 1_500] {
+            let held_before = held();
+            (0..3).for_each(|node| network.set(Source::Clients, node, Link::RepliesHeld));
+            let mut reads: Vec<_> = (0..KEYS / 2).map(read).collect();
+            until("a reply to be held", async || held() > held_before).await;
+
+            rng.shuffle(&mut reads);
+            for (_, task) in reads.split_off(KEYS / 4) {
+                task.abort();
+                assert!(task.await.is_err_and(|e| e.is_cancelled()), "a reply was not delayed");
+            }
+            // These take the cancelled ones' places while their replies are still to come.
+            reads.extend((KEYS / 2..KEYS).map(read));
+            tokio::time::sleep(Duration::from_millis(delay_ms)).await;
+            network.heal();
+            for (n, task) in reads {
+                assert_eq!(task.await.unwrap().unwrap().unwrap().value, pair(n).1);
+            }
+        }
+    });
+}

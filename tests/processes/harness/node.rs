@@ -1,0 +1,245 @@
+//! One node: its address and directory, which last, and its process, which comes and goes.
+//!
+//! No process outlives its test. A drop kills it; if the test itself is killed, the node sees its
+//! standard input end, and the kernel wakes a frozen one because its process group is orphaned.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use ringkeep_proto::v1::{StatusRequest, StatusResponse, admin_client::AdminClient};
+use ringkeep_storage::EngineKind;
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
+use tokio::net::TcpSocket;
+use tonic::transport::{Channel, Endpoint};
+
+use super::network::Network;
+use super::{BINARY, PATIENCE, Spec, until_some};
+
+const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Node {
+    /// Where peers and clients reach it: at its proxy, if it has one.
+    pub address: String,
+    pub dir: PathBuf,
+    pub engine: EngineKind,
+    index: usize,
+    memory: Option<&'static str>,
+    network: Arc<Network>,
+    /// Bound and never listening. The node can bind the same port, and nobody is given it by
+    /// chance while the node is down.
+    port: TcpSocket,
+    log: PathBuf,
+    process: Option<Process>,
+}
+
+struct Process {
+    child: Child,
+    /// Copies standard error to the log, which a full disk of the node's then cannot cut short.
+    logger: JoinHandle<()>,
+    log_offset: usize,
+}
+
+/// How a process ended by itself, and all that it logged.
+#[derive(Debug)]
+pub struct Exit {
+    code: Option<i32>,
+    signal: Option<i32>,
+    log: String,
+}
+
+impl Exit {
+    #[track_caller]
+    pub fn assert_disk_full(&self) {
+        self.assert_says("the disk is full: free some space and restart the node");
+    }
+
+    #[track_caller]
+    pub fn assert_damaged(&self) {
+        self.assert_says("stored data is damaged");
+    }
+
+    #[track_caller]
+    fn assert_says(&self, message: &str) {
+        let Self { code, log, .. } = self;
+        let clear = *code == Some(3) && log.contains(message) && !log.contains("panicked");
+        assert!(clear, "expected status 3 and {message:?}, got {code:?} and:\n{log}");
+    }
+}
+
+impl Node {
+    pub(super) async fn new(index: usize, spec: &Spec, root: &Path, network: Arc<Network>) -> Self {
+        let port = TcpSocket::new_v4().unwrap();
+        port.set_reuseaddr(true).unwrap();
+        port.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let listen = port.local_addr().unwrap();
+        let address = if spec.proxied { network.proxy(index, listen).await } else { listen };
+        Self {
+            address: address.to_string(),
+            dir: root.join(format!("node-{index}")),
+            engine: spec.engines[index],
+            index,
+            memory: spec.memory,
+            network,
+            port,
+            log: root.join(format!("node-{index}.log")),
+            process: None,
+        }
+    }
+
+    #[track_caller]
+    pub fn start(&mut self) {
+        if let Err(Exit { code, log, .. }) = self.try_start() {
+            panic!("node {} did not start; its status is {code:?}:\n{log}", self.index);
+        }
+    }
+
+    /// Returns once the node listens, or has refused to.
+    pub fn try_start(&mut self) -> Result<(), Exit> {
+        assert!(self.process.is_none(), "node {} is running already", self.index);
+        let mut log = File::options().create(true).append(true).open(&self.log).unwrap();
+        writeln!(log, "--- start").unwrap();
+        let log_offset = log.metadata().unwrap().len() as usize;
+
+        let mut pids = self.network.pids.lock().unwrap();
+        let mut child = self.command().spawn().unwrap();
+        pids.insert(self.index, child.id());
+        drop(pids);
+
+        let (stdout, mut stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
+        let logger = thread::spawn(move || drop(io::copy(&mut stderr, &mut log)));
+        self.process = Some(Process { child, logger, log_offset });
+        let (announce, announced) = mpsc::channel();
+        thread::spawn(move || announce.send(BufReader::new(stdout).lines().next().is_some()));
+        let listens = announced.recv_timeout(PATIENCE).expect("a node neither listens nor exits");
+        if listens { Ok(()) } else { Err(self.reap()) }
+    }
+
+    fn command(&self) -> Command {
+        // With SIGXFSZ ignored, a write past the file size limit fails as on a full disk.
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", r#"trap '' XFSZ; exec "$0" "$@""#, BINARY]).env_clear();
+        command.args(["serve", "--exit-with-stdin", "--data-dir"]).arg(&self.dir);
+        command.args(["--listen", &self.port.local_addr().unwrap().to_string()]);
+        command.args(["--advertise", &self.address, "--engine", &self.engine.to_string()]);
+        command.args(self.memory.iter().flat_map(|memory| ["--memory", memory]));
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.process_group(0);
+        command
+    }
+
+    /// `kill -9`, of a node that must have been running.
+    #[track_caller]
+    pub fn kill(&mut self) {
+        self.assert_alive();
+        self.signal(Signal::KILL);
+        self.reap();
+    }
+
+    /// Kills the node if it is running. Returns its exit if it got there first.
+    pub fn stop(&mut self) -> Option<Exit> {
+        self.process.as_mut()?.child.kill().unwrap();
+        Some(self.reap()).filter(|exit| exit.signal != Some(Signal::KILL.as_raw()))
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    /// Until the next start, no byte can be written to any file past `file_bytes`.
+    pub fn fill_disk(&self, file_bytes: u64) {
+        let limit = Rlimit { current: Some(file_bytes), ..getrlimit(Resource::Fsize) };
+        prlimit(Some(self.pid()), Resource::Fsize, limit).unwrap();
+    }
+
+    pub fn is_started(&self) -> bool {
+        self.process.is_some()
+    }
+
+    /// How the process ended, if it has.
+    pub fn try_exit(&mut self) -> Option<Exit> {
+        self.process.as_mut()?.child.try_wait().unwrap().map(|_| self.reap())
+    }
+
+    pub async fn exit(&mut self) -> Exit {
+        until_some(&format!("node {} to exit", self.index), async || self.try_exit()).await
+    }
+
+    #[track_caller]
+    pub fn assert_alive(&mut self) {
+        if let Some(Exit { code, log, .. }) = self.try_exit() {
+            panic!("node {} stopped by itself, with status {code:?}:\n{log}", self.index);
+        }
+    }
+
+    pub(super) fn reap(&mut self) -> Exit {
+        let Process { mut child, logger, log_offset } = self.process.take().unwrap();
+        self.network.pids.lock().unwrap().remove(&self.index);
+        // `wait` would close it first, and so ask the node to stop.
+        let _stdin = child.stdin.take();
+        let status = child.wait().unwrap();
+        logger.join().unwrap();
+        let log = fs::read(&self.log).unwrap();
+        let log = String::from_utf8_lossy(&log[log_offset..]).into_owned();
+        Exit { code: status.code(), signal: status.signal(), log }
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_child(&self.process.as_ref().expect("the node is not running").child)
+    }
+
+    /// All that its processes have logged.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        self.memory_bytes("VmRSS:")
+    }
+
+    pub fn peak_resident_bytes(&self) -> u64 {
+        self.memory_bytes("VmHWM:")
+    }
+
+    fn memory_bytes(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid().as_raw_nonzero()));
+        let status = status.unwrap();
+        let mut words = status.split_whitespace().skip_while(|&word| word != field);
+        words.nth(1).expect("the node has exited").parse::<u64>().unwrap() << 10
+    }
+
+    /// A connection that goes around the proxy, so that no network fault touches it.
+    pub fn channel(&self) -> Channel {
+        let address = format!("http://{}", self.port.local_addr().unwrap());
+        Endpoint::from_shared(address).unwrap().connect_lazy()
+    }
+
+    pub async fn try_status(&self) -> Option<StatusResponse> {
+        let mut admin = AdminClient::new(self.channel());
+        let status = tokio::time::timeout(STATUS_TIMEOUT, admin.status(StatusRequest {})).await;
+        Some(status.ok()?.ok()?.into_inner())
+    }
+
+    pub async fn status(&self) -> StatusResponse {
+        until_some(&format!("node {}'s status", self.index), async || self.try_status().await).await
+    }
+
+    /// Events of one name since the node last started.
+    pub async fn counter(&self, name: &str) -> u64 {
+        self.status().await.counters.get(name).copied().unwrap_or(0)
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            let _ = process.child.kill();
+            let _ = process.child.wait();
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Concurrent clients under every kind of fault, with a checked history.
+//!
+//! A run is a series of epochs on one cluster. Each deals every fault once, in a seeded order, and
+//! has a namespace and a history of its own. A seed repeats the faults and operations, not their timing.
+
+mod callers;
+mod fault;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use ringkeep_storage::EngineKind::{self, Fjall, Sled};
+
+use self::callers::Callers;
+use self::fault::Fault;
+use crate::harness::{Cluster, Spec, run, settings};
+
+on_each_engine!(one_epoch);
+async fn one_epoch(engine: EngineKind) {
+    suffer(engine, 1, Duration::ZERO, 100..1_200).await;
+}
+
+#[test]
+#[ignore = "takes minutes; run `tests/faults mixed`"]
+fn for_a_long_time() {
+    let (seed, duration) = (settings::seed(), settings::duration(Duration::from_secs(20 * 60)));
+    std::thread::scope(|scope| {
+        for engine in settings::engines(&[Fjall, Sled]) {
+            scope.spawn(move || run(suffer(engine, seed, duration, 100..4_000)));
+        }
+    });
+}
+
+/// Runs whole epochs, at least one, until `duration` has passed. Each fault lasts `hold_ms`.
+async fn suffer(engine: EngineKind, seed: u64, duration: Duration, hold_ms: Range<u64>) {
+    println!("{engine}: mixed faults with FAULTS_SEED={seed}");
+    let mut cluster = Cluster::start(Spec { shards: 8, ..Spec::small(engine) }).await;
+    let (began, mut rng) = (Instant::now(), fastrand::Rng::with_seed(seed));
+    let (mut dealt, mut acknowledged) = (BTreeMap::<Fault, u32>::new(), 0);
+    for epoch in 1.. {
+        let callers = Callers::start(&cluster, &format!("epoch-{epoch}"), rng.u64(..)).await;
+        let mut faults = Fault::ALL;
+        rng.shuffle(&mut faults);
+        for fault in faults {
+            // Not a full recovery: the next fault may meet elections and snapshots under way.
+            callers.advance(rng.u64(20..400)).await;
+            let hold = Duration::from_millis(rng.u64(hold_ms.clone()));
+            fault.inflict(&mut cluster, hold, rng.fork()).await;
+            *dealt.entry(fault).or_default() += 1;
+        }
+        let (history, unknown) = callers.stop().await;
+        if let Err(violation) = history.check() {
+            panic!("{engine}, seed {seed}, epoch {epoch} with {faults:?}: {violation}");
+        }
+        cluster.assert_identical().await;
+        acknowledged += history.acknowledged();
+        println!(
+            "{engine}: {:>5.0?}, epoch {epoch}: {} acknowledged, {unknown} unknown, no violation",
+            began.elapsed(),
+            history.acknowledged()
+        );
+        if began.elapsed() >= duration {
+            break;
+        }
+    }
+    let logged = |text| cluster.nodes.iter().map(|n| n.log().matches(text).count()).sum::<usize>();
+    println!(
+        "{engine}: {acknowledged} acknowledged operations in {:.0?}, no violation; {} terms, {} \
+         snapshots installed, {} reports of damage\n{engine}: faults: {dealt:?}",
+        began.elapsed(),
+        cluster.sum_of_terms().await,
+        logged("installed a snapshot"),
+        logged("stored data is damaged")
+    );
+}
