@@ -31,7 +31,9 @@ struct Figures {
 #[test]
 fn many_keys_expire_at_once() {
     let (lead, clock_margin) = (Duration::from_secs(1), Duration::from_secs(1));
-    run(async { drop(expire(Fjall, Scale { keys: 20_000, lead, clock_margin }).await) });
+    run(async {
+        expire(Fjall, Scale { keys: 20_000, lead, clock_margin }).await;
+    });
 }
 
 #[test]
