@@ -101,21 +101,11 @@ fn log_to_stderr(level: LevelFilter) {
 fn exit_on_panic() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
-        let file = info.location().map_or("", |location| location.file());
-        if !storage_catches(file, thread::current().name()) {
+        if !ringkeep_node::panic_is_caught() {
             report(info);
             process::exit(Exit::Failed as i32);
         }
     }));
-}
-
-/// The engines panic on some damage. On our threads the storage crate catches that and reports
-/// the damage. On an engine's own thread nothing does.
-fn storage_catches(source_file: &str, thread: Option<&str>) -> bool {
-    let is_engine = |name: &str| ["fjall", "lsm-tree", "sled"].iter().any(|e| name.starts_with(e));
-    let directory = source_file.rsplit_once("/src/").and_then(|(root, _)| root.rsplit('/').next());
-    directory.is_some_and(is_engine)
-        && thread.is_some_and(|name| !is_engine(name) && name != "log flusher")
 }
 
 /// Completes when standard input ends, and soon after that ends the process in any case.
@@ -128,20 +118,4 @@ fn watch_stdin() -> oneshot::Receiver<()> {
         process::exit(Exit::Failed as i32);
     });
     receiver
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_an_engines_panic_on_our_thread_is_left_to_storage() {
-        let sled = "/registry/src/index/sled-0.34.7/src/pagecache/mod.rs";
-        assert!(storage_catches(sled, Some("main")));
-        for theirs in [Some("sled-io-1"), Some("log flusher"), Some("fjall:worker"), None] {
-            assert!(!storage_catches(sled, theirs));
-        }
-        assert!(!storage_catches("server/storage/src/engine/sled.rs", Some("main")));
-        assert!(!storage_catches("/registry/src/index/raft-0.7.0/src/raft.rs", Some("main")));
-    }
 }

@@ -8,7 +8,7 @@ mod error;
 mod server;
 
 pub use error::Error;
-pub use ringkeep_storage::EngineKind;
+pub use ringkeep_storage::{EngineKind, panic_is_caught};
 pub use server::{LocalCluster, MIN_MEMORY_BYTES, Options, Server};
 
 /// The messages between nodes, and the node's stored formats.

@@ -1,7 +1,7 @@
 //! The retry table, which makes a repeated write take effect once.
 //!
 //! An outcome is forgotten only when a repeat would be refused anyway: its write id has expired,
-//! or is below its client's floor. A floor is kept until every id that it covers has expired.
+//! or is below its client's floor. A floor is kept until every id that was applied has expired.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -20,7 +20,7 @@ mod wal;
 pub use cache::Cache;
 pub use data_dir::{DataDir, DirLock};
 pub use disk::{Disk, DiskFile, RealDisk};
-pub use engine::{Engine, EngineKind, MAX_ENGINE_KEY_BYTES, UnknownEngine};
+pub use engine::{Engine, EngineKind, MAX_ENGINE_KEY_BYTES, UnknownEngine, panic_is_caught};
 pub use error::{Error, Result};
 pub use generation::Generation;
 pub use store::{Merged, Sealed, Store};

@@ -1,1 +1,286 @@
+//! Failures that users of similar systems have met, each staged step by step. The features'
+//! invariants hold throughout. Those that need real sockets or files are in `tests/processes`.
 
+use std::time::Duration;
+
+use ringkeep_proto::v1::{condition::Test, put_request::Expiry, *};
+
+use super::network::End;
+use super::plan::HOUR_US;
+use super::{Checked, Plan, Sim, ms};
+
+const KEY: &str = "{k}a";
+const LONG: Duration = Duration::from_secs(30);
+
+fn put(value: &'static str, ttl_ms: Option<u64>) -> PutRequest {
+    let expiry = ttl_ms.map(Expiry::TtlMs);
+    PutRequest { key: KEY.into(), value: value.into(), expiry, ..Default::default() }
+}
+
+fn if_absent(put: PutRequest) -> PutRequest {
+    PutRequest { condition: Some(Condition { test: Some(Test::Present(false)) }), ..put }
+}
+
+fn get() -> GetRequest {
+    GetRequest { key: KEY.into(), ..Default::default() }
+}
+
+fn increment() -> IncrementRequest {
+    IncrementRequest { key: KEY.into(), delta: 1, ..Default::default() }
+}
+
+fn response<T: TryFrom<Outcome, Error = Error>>(outcome: Outcome) -> Checked<T> {
+    outcome.try_into().map_err(|error: Error| error.message)
+}
+
+/// Runs `story` on a serving cluster with one client, under several seeds.
+fn stage(adjust: impl Fn(&mut Plan), story: impl Fn(&mut Sim) -> Checked) {
+    for seed in 0..5 {
+        let mut plan = Plan::calm(seed);
+        adjust(&mut plan);
+        let mut sim = Sim::new(plan, false);
+        sim.add_client(0, false);
+        let told = sim
+            .run_until("it serves", LONG, |sim| sim.all_groups_serve())
+            .and_then(|()| story(&mut sim));
+        assert_eq!(told, Ok(()), "seed {seed}");
+    }
+}
+
+impl Sim {
+    fn await_outcome(&mut self, client: usize) -> Checked<Outcome> {
+        self.run_until("the call ends", 2 * LONG, |sim| sim.clients[client].is_idle())?;
+        Ok(self.clients[client].outcomes.pop().expect("a call was made"))
+    }
+
+    fn call(&mut self, operation: impl Into<Operation>) -> Checked<Outcome> {
+        self.submit(0, operation.into(), LONG, None);
+        self.await_outcome(0)
+    }
+
+    fn write(&mut self, put: PutRequest) -> Checked<bool> {
+        Ok(response::<PutResponse>(self.call(put)?)?.applied)
+    }
+
+    fn value(&mut self) -> Checked<Option<String>> {
+        let record = response::<GetResponse>(self.call(get())?)?.record;
+        Ok(record.map(|record| record.value.escape_ascii().to_string()))
+    }
+
+    fn shard_leader(&self) -> usize {
+        self.leader(0).expect("the shard has a leader")
+    }
+
+    /// The leader, and then the two followers.
+    fn roles(&self) -> [usize; 3] {
+        let leader = self.shard_leader();
+        [leader, (leader + 1) % 3, (leader + 2) % 3]
+    }
+
+    /// Has `operation` commit while its reply is lost, and kills the leader.
+    fn lose_reply(&mut self, operation: Operation, timeout: Duration) -> Checked {
+        assert_eq!(self.value()?, None);
+        let leader = self.shard_leader();
+        self.cut(End::Host(leader), End::Client(0), LONG);
+        self.submit(0, operation, timeout, None);
+        self.run_for(ms(50))?;
+        let stored = self.hosts[leader].core().and_then(|core| core.replicas().next());
+        assert_eq!(stored.map(|replica| replica.keys), Some(1), "the write has committed");
+        self.kill(leader);
+        Ok(())
+    }
+
+    /// Writes a 10 s key, has `meanwhile` happen, and sees it last for 10 real seconds.
+    fn check_ten_seconds(&mut self, meanwhile: impl FnOnce(&mut Self)) -> Checked {
+        self.write(put("brief", Some(10_000)))?;
+        meanwhile(self);
+        self.run_for(ms(9_850))?;
+        assert_eq!(self.value()?.as_deref(), Some("brief"));
+        self.run_for(ms(250))?;
+        assert_eq!(self.value()?, None);
+        Ok(())
+    }
+}
+
+#[test]
+fn a_write_whose_reply_is_lost_takes_effect_once_and_gives_its_first_result() {
+    stage(
+        |_| (),
+        |sim| {
+            sim.lose_reply(increment().into(), LONG)?;
+            assert_eq!(response::<IncrementResponse>(sim.await_outcome(0)?)?.value, 1);
+            assert_eq!(sim.value()?.as_deref(), Some("1"));
+            Ok(())
+        },
+    );
+    stage(
+        |_| (),
+        |sim| {
+            sim.lose_reply(if_absent(put("first", None)).into(), LONG)?;
+            assert!(response::<PutResponse>(sim.await_outcome(0)?)?.applied);
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_write_whose_result_cannot_be_learned_is_unknown_and_never_failed() {
+    stage(
+        |_| (),
+        |sim| {
+            let [_, follower, _] = sim.roles();
+            sim.lose_reply(increment().into(), ms(5_000))?;
+            sim.kill(follower);
+            let code = sim.await_outcome(0)?.error().map(Error::code);
+            assert_eq!(code, Some(ErrorCode::OutcomeUnknown));
+            sim.restart_after(follower, ms(0));
+            assert_eq!(sim.value()?.as_deref(), Some("1"));
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_leader_that_handed_over_unawares_serves_no_stale_read() {
+    stage(
+        |_| (),
+        |sim| {
+            let preferred = sim.shard_leader();
+            sim.kill(preferred);
+            sim.write(put("old", None))?;
+            let old = sim.shard_leader();
+            sim.restart_after(preferred, ms(0));
+
+            // Reads keep the lease fresh right up to the handover, whose outcome never gets back.
+            let handed_over = |sim: &Sim| {
+                sim.hosts[old].core().is_some_and(|c| c.counters().contains_key("handovers"))
+            };
+            let deadline = sim.now + LONG;
+            while !handed_over(sim) && sim.now < deadline {
+                if sim.clients[0].is_idle() {
+                    sim.submit(0, get().into(), LONG, None);
+                }
+                sim.run_for(Duration::from_micros(50))?;
+            }
+            (0..3).for_each(|from| sim.cut(End::Host(from), End::Host(old), ms(3_000)));
+            sim.run_until("the successor leads", LONG, |sim| sim.leader(0) == Some(preferred))?;
+            let writer = sim.add_client(0, false);
+            sim.submit(writer, put("new", None).into(), LONG, None);
+            response::<PutResponse>(sim.await_outcome(writer)?)?;
+
+            let unaware = sim.hosts[old]
+                .core()
+                .is_some_and(|core| core.replicas().any(|r| r.group == 0 && r.serving));
+            assert!(unaware, "the old leader still takes itself for the leader");
+            assert_eq!(sim.value()?.as_deref(), Some("new"));
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_wall_clock_that_steps_an_hour_changes_no_ttl() {
+    for (role, error_us) in [(0, HOUR_US), (0, -HOUR_US), (1, HOUR_US), (1, -HOUR_US)] {
+        stage(
+            |_| (),
+            |sim| {
+                let roles = sim.roles();
+                sim.check_ten_seconds(|sim| sim.hosts[roles[role]].wall_error_us = error_us)?;
+                sim.check_ten_seconds(|sim| sim.kill(roles[0]))
+            },
+        );
+    }
+}
+
+#[test]
+fn a_node_that_starts_an_hour_off_changes_no_ttl() {
+    for (host, error_us) in (0..3).flat_map(|host| [(host, HOUR_US), (host, -HOUR_US)]) {
+        stage(
+            |plan| plan.wrong_wall = Some((host, error_us)),
+            |sim| {
+                // It starts again with the opposite error: first beside running peers, then with all.
+                sim.check_ten_seconds(|sim| {
+                    sim.kill(host);
+                    sim.hosts[host].wall_error_us = -error_us;
+                    sim.restart_after(host, ms(500));
+                })?;
+                sim.check_ten_seconds(|sim| {
+                    sim.hosts[host].wall_error_us = error_us;
+                    for host in 0..3 {
+                        sim.kill(host);
+                        sim.restart_after(host, ms(2_000));
+                    }
+                })
+            },
+        );
+    }
+}
+
+#[test]
+fn a_key_seen_expired_stays_so_when_time_comes_back_earlier() {
+    stage(
+        |_| (),
+        |sim| {
+            sim.write(put("brief", Some(2_000)))?;
+            // Reads come faster than sweeps, so nearly always a read is the first to find it due.
+            sim.run_until("the key is due", LONG, |sim| sim.value() == Ok(None))?;
+            // The hardest case: the survivors start cold, with clocks that are both an hour slow.
+            let [leader, followers @ ..] = sim.roles();
+            sim.kill(leader);
+            for host in followers {
+                sim.kill(host);
+                sim.hosts[host].wall_error_us = -HOUR_US;
+                sim.restart_after(host, ms(10));
+            }
+            assert_eq!(sim.value()?, None);
+            let scan = ScanShardRequest {
+                prefix: "{k}".into(),
+                limit: 9,
+                max_bytes: 999,
+                ..Default::default()
+            };
+            assert_eq!(response::<ScanShardResponse>(sim.call(scan)?)?.items, []);
+            assert!(sim.write(if_absent(put("next", None)))?);
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_wiped_node_helps_no_stale_replica_to_lead() {
+    stage(
+        |_| (),
+        |sim| {
+            let [a, b, c] = sim.roles();
+            sim.write(put("old", None))?;
+            sim.isolate(c, LONG);
+            sim.write(put("acknowledged", None))?;
+            sim.kill(a);
+            sim.kill(b);
+            sim.hosts[b].wipe(&sim.plan, &mut sim.rng);
+            sim.restart_after(b, ms(0));
+            sim.network.heal();
+            assert!(sim.run_until("a leader", ms(10_000), |sim| sim.leader(0).is_some()).is_err());
+            sim.restart_after(a, ms(0));
+            assert_eq!(sim.value()?.as_deref(), Some("acknowledged"));
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_leader_whose_disk_stalls_gives_way() {
+    stage(
+        |_| (),
+        |sim| {
+            let stalled = sim.shard_leader();
+            sim.hosts[stalled].slow_disk_until = sim.now + 4 * LONG;
+            let deadline = sim.now + LONG;
+            while sim.leader(0).is_none_or(|leader| leader == stalled) {
+                assert!(sim.now < deadline, "it still leads");
+                sim.write(put("v", None))?;
+            }
+            Ok(())
+        },
+    );
+}

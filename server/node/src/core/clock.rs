@@ -94,7 +94,14 @@ fn middle(values: impl Iterator<Item = i64>) -> Option<(i64, i64)> {
 
 impl Clock {
     pub fn new(run_id: u64, logged: Logged) -> Self {
-        Self { run_id, logged, peers: BTreeMap::new(), running: None, majority_since_us: None, started_without_some: false }
+        Self {
+            run_id,
+            logged,
+            peers: BTreeMap::new(),
+            running: None,
+            majority_since_us: None,
+            started_without_some: false,
+        }
     }
 
     pub fn set_peers(&mut self, node_ids: impl Iterator<Item = u64>) {

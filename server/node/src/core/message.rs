@@ -8,7 +8,7 @@ use super::Lane;
 use crate::wire::{self, Kind, RaftMessage};
 
 /// Far above any real term or index, and far enough below 2^64 that no sum overflows.
-const MAX_NUMBER: u64 = 1 << 56;
+pub const MAX_NUMBER: u64 = 1 << 56;
 const MAX_CONTEXT_BYTES: usize = 32;
 
 const KINDS: [(Kind, MessageType); 10] = [

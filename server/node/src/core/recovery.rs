@@ -12,6 +12,7 @@ use super::clock::Logged;
 use super::journal::FRAME_FORMAT_VERSION;
 use super::machine::Machine;
 use super::memlog::MemLog;
+use super::message::MAX_NUMBER;
 use crate::Error;
 use crate::wire::{Checkpoint, Entry, Frame, GroupRecord, Voter};
 
@@ -66,6 +67,11 @@ impl Replay {
                 Logged { time_us: frame.cluster_time_us, offset_us: frame.clock_offset_us };
         }
         for record in frame.groups {
+            let GroupRecord { term, generation, commit_index, checkpoint_index, .. } = record;
+            let numbers = [term, generation, commit_index, checkpoint_index, record.first_index];
+            if numbers.iter().any(|&number| number >= MAX_NUMBER) {
+                return Err(damaged("holds an impossible term, index or generation"));
+            }
             let replayed = self.groups.entry(record.group).or_default();
             replayed.apply(record).ok_or_else(|| damaged("leaves a gap in a replica's entries"))?;
         }
@@ -106,7 +112,7 @@ impl Replayed {
             self.entries.clear();
         }
         if !entries.is_empty() {
-            record.first_index.checked_sub(1)?.checked_add(entries.len() as u64 + 1)?;
+            (record.first_index > 0).then_some(())?;
             // Entries that a purge restated may start before those that were replayed so far.
             let kept = record.first_index.saturating_sub(self.first_index) as usize;
             if self.entries.is_empty() || kept == 0 {
@@ -130,7 +136,7 @@ impl Replayed {
     ) -> Result<Recovered, Error> {
         let GroupRecord { group, checkpoint_index, generation, .. } = self.state;
         if self.entries.is_empty() {
-            self.first_index = checkpoint_index.saturating_add(1);
+            self.first_index = checkpoint_index + 1;
         }
         let start = self.first_index - 1;
         let end = start + self.entries.len() as u64;

@@ -180,9 +180,21 @@ fn is_valid_key(key: &[u8]) -> bool {
     (1..=MAX_ENGINE_KEY_BYTES).contains(&key.len()) && !key.starts_with(BOOKKEEPING)
 }
 
+thread_local! {
+    static CATCHING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// For a panic hook: whether a panic on this thread is about to be reported as damage.
+pub fn panic_is_caught() -> bool {
+    CATCHING.get()
+}
+
 /// Both engines panic on some kinds of damage.
 fn catch_panic<T>(path: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
+    let outer = CATCHING.replace(true);
+    let result = catch_unwind(AssertUnwindSafe(call));
+    CATCHING.set(outer);
+    result.unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no reason given");
         Err(Error::damaged(path, format!("the engine failed on its files ({text:?})")))

@@ -15,6 +15,8 @@ use crate::core::machine::{Apply, Read};
 /// The meta group's key for the cluster map.
 const MAP_KEY: &[u8] = b"map";
 const OWN_WRITE_LIFE_US: u64 = 10_000_000;
+/// A write is small if this many fit in the log's memory.
+const SMALL_WRITE_DIVISOR: usize = 4_096;
 const MIN_SWEEP_KEYS: u32 = 16;
 const MAX_SWEEP_KEYS: u32 = 16_384;
 
@@ -68,8 +70,7 @@ impl Writes {
         }
     }
 
-    fn push(&mut self, caller: Caller, id: WriteId, operation: Operation) {
-        let bytes = operation.encoded_len();
+    fn push(&mut self, caller: Caller, id: WriteId, operation: Operation, bytes: usize) {
         let write = Write { id: Some(id), operation: Some(operation) };
         self.queued.push_back(Queued { caller, write, bytes });
         self.queued_bytes += bytes;
@@ -88,15 +89,18 @@ impl Replica {
         let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
         let (budget, own) =
             (env.config.log_bytes, self.usage.uncommitted + lead.writes.queued_bytes);
+        // Small writes have room beyond the large ones', or a stream of those would starve them.
+        let bytes = operation.encoded_len();
+        let share = if bytes <= budget / SMALL_WRITE_DIVISOR { budget / 2 } else { budget / 8 };
         // A shard with nothing in flight is not held up by others that have lost their quorum.
-        let cause = if own >= budget / 8 || (own > 0 && env.usage.uncommitted >= budget) {
+        let cause = if own >= share || (own > 0 && env.usage.uncommitted >= budget) {
             "writes arrive faster than the replicas take them"
         } else if env.journal.unsynced_bytes() >= budget / 2 {
             "writes arrive faster than the log syncs"
         } else if env.usage.unsaved >= budget {
             "writes arrive faster than the engine stores them"
         } else {
-            lead.writes.push(caller, id, operation);
+            lead.writes.push(caller, id, operation, bytes);
             return Ok(());
         };
         env.count("busy_refusals");
@@ -115,7 +119,9 @@ impl Replica {
             let (client, expires_at_us) = (env.config.node_id, time_us + OWN_WRITE_LIFE_US);
             let id = WriteId { client, sequence, floor: sequence, expires_at_us, predecessor: 0 };
             let (key, value) = (MAP_KEY.into(), env.map.encode_to_vec().into());
-            writes.push(Caller::NOBODY, id, PutRequest { key, value, ..Default::default() }.into());
+            let put = PutRequest { key, value, ..Default::default() };
+            let bytes = put.encoded_len();
+            writes.push(Caller::NOBODY, id, put.into(), bytes);
             writes.chore_index = sequence;
         } else if seen.sweep_due_us.is_some_and(|due| due <= time_us) {
             // Faster than writes can add dead keys, so a backlog always shrinks.
