@@ -26,7 +26,11 @@ pub struct Step<'a, T> {
 }
 
 #[derive(Default)]
-pub struct Changes(BTreeMap<Vec<u8>, Change>);
+pub struct Changes {
+    /// Apart from the others, so that an operation on one key builds no tree.
+    latest: Option<(Vec<u8>, Change)>,
+    earlier: BTreeMap<Vec<u8>, Change>,
+}
 
 struct Change {
     stored: Option<Footprint>,
@@ -61,11 +65,25 @@ impl Found {
 }
 
 impl Changes {
+    fn get(&self, key: &[u8]) -> Option<&Change> {
+        match &self.latest {
+            Some((latest, change)) if latest == key => Some(change),
+            _ => self.earlier.get(key),
+        }
+    }
+
+    fn insert(&mut self, key: Vec<u8>, change: Change) {
+        self.earlier.remove(&key);
+        let before = self.latest.take().filter(|(latest, _)| *latest != key);
+        self.earlier.extend(before);
+        self.latest = Some((key, change));
+    }
+
     pub fn commit(self, summary: &mut Summary, table: &mut impl Table) {
-        if !self.0.is_empty() {
+        if self.latest.is_some() {
             summary.revision = summary.next_revision();
         }
-        for (key, Change { stored, new }) in self.0 {
+        for (key, Change { stored, new }) in self.earlier.into_iter().chain(self.latest) {
             records::replace(summary, table, key.into(), stored, new.as_ref());
         }
     }
@@ -171,7 +189,7 @@ impl<'a, T: Table> Step<'a, T> {
 
     fn find(&mut self, namespace: &str, key: &[u8]) -> Result<Found, Fault> {
         let key = record_key(namespace, key);
-        if let Some(change) = self.changes.0.get(&key) {
+        if let Some(change) = self.changes.get(&key) {
             return Ok(Found { stored: change.stored, live: change.new.clone(), key });
         }
         let record = self.table.get(&key)?.map(Record::parse).transpose()?;
@@ -196,7 +214,7 @@ impl<'a, T: Table> Step<'a, T> {
 
     fn change(&mut self, found: Found, new: Option<Record>) {
         self.written_bytes += new.as_ref().map_or(0, |new| new.value.len());
-        self.changes.0.insert(found.key, Change { stored: found.stored, new });
+        self.changes.insert(found.key, Change { stored: found.stored, new });
     }
 }
 
