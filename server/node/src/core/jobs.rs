@@ -97,6 +97,11 @@ impl Job {
         )
     }
 
+    /// Such a job is short, and callers wait for it.
+    pub fn runs_machine(&self) -> bool {
+        matches!(self.0, Work::RunMachine { .. })
+    }
+
     /// An error means that the node must stop.
     pub fn run(self, storage: &Storage) -> Result<Done, Error> {
         Ok(Done(match self.0 {

@@ -1,9 +1,9 @@
-//! The threads that wait for the disk: one for the log, one for writes to the engine, and the
-//! runtime's blocking pool for reads. Their queues are bounded by the core, which counts what it
-//! has handed out.
+//! The threads that wait for the disk: one for the log, one for writes to the engine, a few for
+//! lent machines, and the runtime's blocking pool for scans and spools, which can take minutes.
+//! Their queues are bounded by the core, which counts what it has handed out.
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -16,12 +16,16 @@ use crate::core::{Job, LogWrite, Storage, write_log};
 
 /// A log that is idle for this long is sealed, so that damage to its end cannot pass for a crash.
 const SEAL_AFTER: Duration = Duration::from_millis(20);
+/// Few, because each thread that allocates records keeps partly used pages of its own.
+const MACHINE_THREADS_PER_CORE: usize = 2;
+const MAX_MACHINE_THREADS: usize = 16;
 
 pub struct Workers {
     shared: Arc<Shared>,
     log: Sender<LogWrite>,
     engine: Sender<Job>,
-    threads: [JoinHandle<()>; 2],
+    machines: Sender<Job>,
+    threads: Vec<JoinHandle<()>>,
 }
 
 struct Shared {
@@ -53,7 +57,7 @@ impl Workers {
         let shared = Arc::new(Shared { storage, inputs, _lock: lock });
         let ((log, writes), (engine, jobs)) = (channel(), channel::<Job>());
         let (for_log, for_engine) = (shared.clone(), shared.clone());
-        let threads = [
+        let mut threads = vec![
             spawn("log", move || {
                 if let Err(error) = keep_log(wal, &writes, &for_log) {
                     for_log.report(Err(error));
@@ -61,7 +65,18 @@ impl Workers {
             })?,
             spawn("engine", move || while jobs.recv().is_ok_and(|job| for_engine.run(job)) {})?,
         ];
-        Ok(Self { shared, log, engine, threads })
+        let (machines, loans) = channel::<Job>();
+        let loans = Arc::new(Mutex::new(loans));
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        for _ in 0..(cores * MACHINE_THREADS_PER_CORE).min(MAX_MACHINE_THREADS) {
+            let (loans, shared) = (loans.clone(), shared.clone());
+            let next = move || loans.lock().ok()?.recv().ok();
+            threads.push(spawn(
+                "machine",
+                move || while next().is_some_and(|job| shared.run(job)) {},
+            )?);
+        }
+        Ok(Self { shared, log, engine, machines, threads })
     }
 
     // A thread that takes no more work has reported why, so failed sends need no handling.
@@ -73,6 +88,8 @@ impl Workers {
     pub fn run(&self, job: Job) {
         if job.writes_engine() {
             let _ = self.engine.send(job);
+        } else if job.runs_machine() {
+            let _ = self.machines.send(job);
         } else {
             let shared = self.shared.clone();
             tokio::task::spawn_blocking(move || shared.run(job));
@@ -81,8 +98,8 @@ impl Workers {
 
     /// Waits for the log to be sealed, and for the engine's current write.
     pub async fn stop(self) {
-        let Self { shared, log, engine, threads } = self;
-        drop((log, engine));
+        let Self { shared, log, engine, machines, threads } = self;
+        drop((log, engine, machines));
         let join = move || {
             threads.into_iter().for_each(|thread| drop(thread.join()));
             drop(shared);
