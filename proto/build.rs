@@ -6,6 +6,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=ringkeep");
     let files = protox::compile(["ringkeep/v1/kv.proto", "ringkeep/v1/cluster.proto"], ["."])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), files.encode_to_vec())?;
-    tonic_prost_build::configure().bytes(".").btree_map(".").compile_fds(files)?;
+    tonic_prost_build::configure()
+        .bytes(".")
+        .btree_map(".")
+        .codec_path("crate::BoundedCodec")
+        .compile_fds(files)?;
     Ok(())
 }

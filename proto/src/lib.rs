@@ -1,6 +1,7 @@
 //! Ringkeep's gRPC contract, and the rules that clients and nodes must apply alike: which shard a
 //! key is on, what a valid request is, and what each error says about a write.
 
+mod codec;
 mod error;
 pub mod limits;
 mod map;
@@ -8,6 +9,8 @@ mod operation;
 pub mod slot;
 mod validate;
 
+#[doc(hidden)]
+pub use codec::BoundedCodec;
 pub use error::ERROR_TRAILER;
 pub use map::{HexId, META_GROUP};
 pub use operation::{DEFAULT_NAMESPACE, KeyRef};

@@ -39,7 +39,7 @@ pub struct Limits {
     /// Clients and outcomes in the retry table.
     #[prost(uint32, tag = "1")]
     pub retry_entries: u32,
-    /// Bytes of outcomes in the retry table. Only writes that may return much wait for room, so
+    /// Bytes of outcomes in the retry table. Only a write with a large outcome waits for room, so
     /// one large previous value does not hold up the others.
     #[prost(uint32, tag = "2")]
     pub retry_bytes: u32,

@@ -20,7 +20,9 @@ mod tests;
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::v1::{DeletePrefixResponse, Error, Operation, Outcome, operation::Kind};
+use ringkeep_proto::v1::{
+    DeletePrefixResponse, Error, ErrorCode, Operation, Outcome, operation::Kind,
+};
 
 pub use command::{Command, Limits, Write};
 use layout::{FORMAT_VERSION, SUMMARY_KEY, Summary};
@@ -32,7 +34,13 @@ pub use table::{Fault, Pairs, Table};
 pub struct Shard {
     summary: Summary,
     retries: RetryTable,
+    /// Value bytes that the latest command has written.
+    written_bytes: usize,
 }
+
+/// Past this, a command's remaining writes are refused as busy. Setting a TTL rewrites the value,
+/// so a small command could otherwise fill any memory. Changing it changes what a log means.
+const MAX_COMMAND_WRITTEN_BYTES: usize = 16 << 20;
 
 /// The answer to a read.
 pub struct Read {
@@ -45,7 +53,7 @@ pub struct Read {
 impl Default for Shard {
     fn default() -> Self {
         let summary = Summary { format_version: FORMAT_VERSION, ..Summary::default() };
-        Self { summary, retries: RetryTable::default() }
+        Self { summary, retries: RetryTable::default(), written_bytes: 0 }
     }
 }
 
@@ -53,7 +61,11 @@ impl Shard {
     /// Loads the shard that was last [saved](Self::save) to `table`.
     pub fn open(table: &impl Table) -> Result<Self, Fault> {
         let bytes = table.get(SUMMARY_KEY)?.ok_or(Fault::Malformed("a shard has no summary"))?;
-        Ok(Self { summary: Summary::parse(bytes)?, retries: RetryTable::open(table)? })
+        Ok(Self {
+            summary: Summary::parse(bytes)?,
+            retries: RetryTable::open(table)?,
+            written_bytes: 0,
+        })
     }
 
     /// Writes what is only in memory, so that `table` holds the whole shard.
@@ -71,6 +83,9 @@ impl Shard {
         outcomes: &mut Vec<Outcome>,
     ) -> Result<(), Fault> {
         self.summary.time_us = self.summary.time_us.max(command.time_us);
+        if outcomes.is_empty() {
+            self.written_bytes = 0;
+        }
         let limits = command.limits.unwrap_or_default();
         for write in &command.writes[outcomes.len()..] {
             outcomes.push(self.write_once(table, write, &limits)?);
@@ -91,8 +106,12 @@ impl Shard {
         let (Some(id), Some(operation)) = (&write.id, &write.operation) else {
             return Err(Fault::Malformed("a logged write lacks its id or operation"));
         };
-        if let Some(outcome) = self.retries.screen(id, operation, self.summary.time_us, limits) {
+        if let Some(outcome) = self.retries.screen(id, self.summary.time_us, limits) {
             return Ok(outcome);
+        }
+        if self.written_bytes >= MAX_COMMAND_WRITTEN_BYTES {
+            let message = "the writes before this one rewrote large values; try again";
+            return Ok(Error::new(ErrorCode::Busy, message).into());
         }
         let outcome = if let Some(Kind::DeletePrefix(request)) = &operation.kind {
             if let Err(busy) = sweep::delete_prefix(&mut self.summary, table, request, limits)? {
@@ -103,6 +122,10 @@ impl Shard {
             let mut step = Step::new(&self.summary, table, self.summary.time_us);
             let outcome = step.run(operation)?;
             if outcome.error().is_none() {
+                if let Err(busy) = self.retries.check_room(&outcome, limits) {
+                    return Ok(busy.into());
+                }
+                self.written_bytes += step.written_bytes;
                 step.into_changes().commit(&mut self.summary, table);
             }
             outcome
@@ -134,6 +157,11 @@ impl Shard {
     /// The latest cluster time that the log has carried.
     pub fn time_us(&self) -> u64 {
         self.summary.time_us
+    }
+
+    /// The value bytes that the latest command wrote, which its size does not tell.
+    pub fn written_bytes(&self) -> usize {
+        self.written_bytes
     }
 
     /// Stored keys, with dead ones that await the sweep.

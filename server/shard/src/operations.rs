@@ -22,7 +22,7 @@ pub struct Step<'a, T> {
     table: &'a T,
     changes: Changes,
     /// New values are held until the commit, and setting a TTL rewrites a value of any size.
-    written_bytes: usize,
+    pub written_bytes: usize,
 }
 
 #[derive(Default)]

@@ -7,10 +7,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
 use ringkeep_proto::limits::MAX_WRITE_ID_LIFE_US;
-use ringkeep_proto::v1::{Error, ErrorCode, Operation, Outcome, WriteId, operation::Kind};
+use ringkeep_proto::v1::{Error, ErrorCode, Outcome, WriteId};
 
 use crate::layout::{CLIENTS, client_key, split_numbered};
 use crate::{Fault, Limits, Table};
+
+/// Any outcome that holds no value is smaller.
+const SMALL_OUTCOME_BYTES: u32 = 32;
 
 #[derive(Default)]
 pub struct RetryTable {
@@ -67,13 +70,7 @@ impl RetryTable {
     }
 
     /// Returns the answer to a write that must not run: its first outcome, or a refusal.
-    pub fn screen(
-        &mut self,
-        id: &WriteId,
-        operation: &Operation,
-        now_us: u64,
-        limits: &Limits,
-    ) -> Option<Outcome> {
+    pub fn screen(&mut self, id: &WriteId, now_us: u64, limits: &Limits) -> Option<Outcome> {
         let refuse = |code, message: &str| Some(Error::new(code, message).into());
         let mut floor = id.floor;
         let mut predecessor_applied = false;
@@ -106,12 +103,17 @@ impl RetryTable {
         if id.predecessor != 0 && id.predecessor >= floor && !predecessor_applied {
             return refuse(ErrorCode::OutOfOrder, "the write's predecessor has not been applied");
         }
-        if self.clients.len() + self.outcomes >= limits.retry_entries as usize
-            || (self.bytes >= limits.retry_bytes as usize && may_return_much(operation))
-        {
-            return refuse(ErrorCode::Busy, "the shard's retry table is full; try again shortly");
+        (self.clients.len() + self.outcomes >= limits.retry_entries as usize).then(|| full().into())
+    }
+
+    /// Refuses a large outcome while others fill the table. The write must then not be committed.
+    pub fn check_room(&self, outcome: &Outcome, limits: &Limits) -> Result<(), Error> {
+        // Within an entry's even share, the number of entries bounds the bytes.
+        let share = (limits.retry_bytes / limits.retry_entries.max(1)).max(SMALL_OUTCOME_BYTES);
+        match self.bytes >= limits.retry_bytes as usize && outcome.encoded_len() > share as usize {
+            true => Err(full()),
+            false => Ok(()),
         }
-        None
     }
 
     /// Keeps the outcome of a write that passed [`Self::screen`].
@@ -156,15 +158,6 @@ impl RetryTable {
     }
 }
 
-fn may_return_much(operation: &Operation) -> bool {
-    match &operation.kind {
-        Some(Kind::Get(get)) => !get.omit_value,
-        Some(Kind::Put(put)) => put.return_previous,
-        Some(Kind::Delete(delete)) => delete.return_previous,
-        // Many small outcomes add up too.
-        Some(Kind::Txn(txn)) => [&txn.success, &txn.failure]
-            .iter()
-            .any(|ops| ops.len() > 8 || ops.iter().any(may_return_much)),
-        _ => false,
-    }
+fn full() -> Error {
+    Error::new(ErrorCode::Busy, "the shard's retry table is full; try again shortly")
 }

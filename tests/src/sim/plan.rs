@@ -80,7 +80,7 @@ impl Plan {
             checkpoint_interval: pick(rng, &[ms(300), ms(10_000)]),
             limits: Limits {
                 retry_entries: pick(rng, &[24, 65_536, 65_536]),
-                retry_bytes: pick(rng, &[600, 1 << 20, 1 << 20]),
+                retry_bytes: pick(rng, &[300, 1 << 20, 1 << 20]),
                 tombstones: pick(rng, &[1, 64]),
                 eager_delete_keys: pick(rng, &[0, 1, 128]),
             },

@@ -269,7 +269,7 @@ fn a_wiped_node_helps_no_stale_replica_to_lead() {
 }
 
 #[test]
-fn a_leader_whose_disk_stalls_gives_way() {
+fn a_leader_whose_disk_stalls_gives_way_and_is_seldom_asked_back() {
     stage(
         |_| (),
         |sim| {
@@ -280,6 +280,14 @@ fn a_leader_whose_disk_stalls_gives_way() {
                 assert!(sim.now < deadline, "it still leads");
                 sim.write(put("v", None))?;
             }
+            let end = sim.now + 3 * LONG;
+            while sim.now < end {
+                sim.write(put("v", None))?;
+                sim.run_for(ms(200))?;
+            }
+            (0..3).for_each(|host| sim.collect_paths(host));
+            let handovers = sim.paths.get("handovers").copied().unwrap_or(0);
+            assert!(handovers <= 12, "{handovers} handovers in 90 s");
             Ok(())
         },
     );

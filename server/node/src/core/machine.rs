@@ -124,6 +124,7 @@ impl Machine {
             match (tasks.pop_front().expect("the task just run"), answer) {
                 (Task::Apply(apply), _) => {
                     (self.applied.index, self.applied.term) = (apply.index, apply.term);
+                    bytes += self.shard.written_bytes().saturating_sub(next_bytes);
                     self.size = (self.shard.keys(), self.shard.bytes());
                     output.replies.extend(apply.callers.into_iter().zip(apply.outcomes));
                     if apply.command.is_some_and(|command| command.digest) {

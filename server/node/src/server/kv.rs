@@ -4,8 +4,11 @@
 use std::sync::{Arc, OnceLock};
 
 use futures_util::stream::BoxStream;
+use prost::Message;
 use ringkeep_client::Client;
+use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
 use ringkeep_proto::v1::{kv_server::Kv, *};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::connection::Connections;
@@ -13,7 +16,13 @@ use super::driver::Handle;
 
 type Answer<T> = Result<Response<T>, Status>;
 
+/// The requests of unary calls that are being forwarded. One more is refused as busy.
+const MAX_FORWARDED_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
+/// A forwarded call's memory beyond its request.
+const CALL_OVERHEAD_BYTES: usize = 8 << 10;
+
 pub struct KvService {
+    forwarded_bytes: Semaphore,
     node: Handle,
     forwarder: OnceLock<Client>,
     connections: Arc<Connections>,
@@ -21,7 +30,12 @@ pub struct KvService {
 
 impl KvService {
     pub fn new(node: Handle) -> Self {
-        Self { node, forwarder: OnceLock::new(), connections: Arc::default() }
+        Self {
+            forwarded_bytes: Semaphore::new(MAX_FORWARDED_BYTES),
+            node,
+            forwarder: OnceLock::new(),
+            connections: Arc::default(),
+        }
     }
 
     fn forwarder(&self) -> Result<&Client, Error> {
@@ -33,10 +47,18 @@ impl KvService {
         Ok(self.forwarder.get_or_init(|| Client::from_map(ClusterMap::clone(&map))))
     }
 
-    async fn forward<T>(&self, request: Request<impl Into<Operation>>) -> Answer<T>
+    fn admit(&self, request: &impl Message) -> Result<SemaphorePermit<'_>, Error> {
+        let bytes = request.encoded_len() + CALL_OVERHEAD_BYTES;
+        self.forwarded_bytes.try_acquire_many(bytes as u32).map_err(|_| {
+            Error::new(ErrorCode::Busy, "the node is forwarding too many calls; send fewer at once")
+        })
+    }
+
+    async fn forward<T>(&self, request: Request<impl Into<Operation> + Message>) -> Answer<T>
     where
         T: TryFrom<Outcome, Error = Error>,
     {
+        let _admitted = self.admit(request.get_ref())?;
         let outcome = self.forwarder()?.forward(request.into_inner().into()).await;
         Ok(Response::new(outcome.try_into()?))
     }
@@ -69,10 +91,12 @@ impl Kv for KvService {
     }
 
     async fn batch(&self, request: Request<BatchRequest>) -> Answer<BatchResponse> {
+        let _admitted = self.admit(request.get_ref())?;
         Ok(Response::new(self.forwarder()?.forward_batch(request.into_inner()).await?))
     }
 
     async fn scan(&self, request: Request<ScanRequest>) -> Answer<ScanResponse> {
+        let _admitted = self.admit(request.get_ref())?;
         Ok(Response::new(self.forwarder()?.forward_scan(request.into_inner()).await?))
     }
 
@@ -80,6 +104,7 @@ impl Kv for KvService {
         &self,
         request: Request<DeletePrefixRequest>,
     ) -> Answer<DeletePrefixResponse> {
+        let _admitted = self.admit(request.get_ref())?;
         self.forwarder()?.forward_delete_prefix(request.into_inner()).await?;
         Ok(Response::new(DeletePrefixResponse {}))
     }

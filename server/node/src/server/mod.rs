@@ -35,6 +35,9 @@ use crate::wire::peer_server::PeerServer;
 /// With more cores than this, applying entries on other threads pays for the hand-over.
 const MAX_CORES_FOR_INLINE_APPLY: usize = 3;
 
+/// Unary calls and streams. A client holds back any more.
+const MAX_CALLS_PER_CONNECTION: u32 = 1_024;
+
 /// A running node. Dropping it stops the node without waiting.
 pub struct Server {
     member: Member,
@@ -138,6 +141,7 @@ async fn serve(listener: TcpListener, node: Handle, admin: AdminService) -> Resu
     let broken = |error: tonic_reflection::server::Error| Error::Internal(error.to_string());
     let admin = Arc::new(admin);
     let router = tonic::transport::Server::builder()
+        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .add_service(
             KvServer::new(KvService::new(node.clone()))
                 .max_decoding_message_size(MAX_MESSAGE_BYTES),

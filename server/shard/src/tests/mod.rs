@@ -10,10 +10,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
-use ringkeep_proto::v1::Outcome;
+use ringkeep_proto::v1::{
+    Error, ErrorCode, Operation, Outcome, PutRequest, SetTtlRequest, WriteId,
+};
 
 use crate::layout::{DEADLINES, Record, deadline_key, user_key_len};
-use crate::{Command, Shard};
+use crate::{Command, Limits, Shard, Write};
 
 type Map = BTreeMap<Bytes, Bytes>;
 
@@ -73,5 +75,29 @@ impl Replica {
             assert!(summary.next_deadline_us.is_some_and(|next_us| next_us <= *first_us));
             assert!(self.shard.sweep_due_us().is_some_and(|due_us| due_us <= *first_us));
         }
+    }
+}
+
+#[test]
+fn a_small_command_rewrites_a_bounded_amount() {
+    let mut sequence = 0;
+    let mut command = |operations: Vec<Operation>| {
+        let write = |operation| {
+            sequence += 1;
+            let id = WriteId { client: 1, sequence, expires_at_us: 9, ..Default::default() };
+            Write { id: Some(id), operation: Some(operation) }
+        };
+        let writes = operations.into_iter().map(write).collect();
+        Command { time_us: 1, writes, limits: Some(Limits::STANDARD), ..Default::default() }
+    };
+    let mut replica = Replica::default();
+    let put = PutRequest { value: vec![0; 8 << 20].into(), ..Default::default() };
+    replica.apply(&command(vec![put.into()]));
+
+    let touch = SetTtlRequest { ttl_ms: Some(5), ..Default::default() };
+    for _ in 0..2 {
+        let outcomes = replica.apply(&command(vec![touch.clone().into(); 3]));
+        let codes: Vec<_> = outcomes.iter().map(|o| o.error().map(Error::code)).collect();
+        assert_eq!(codes, [None, None, Some(ErrorCode::Busy)]);
     }
 }

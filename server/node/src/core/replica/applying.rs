@@ -136,9 +136,10 @@ impl Replica {
         // Here, and nowhere later, the machine is sure to be between two entries.
         self.seal_if_wanted(env);
         let installing = self.incoming.as_ref().is_some_and(|incoming| incoming.is_complete());
+        let held_up = self.is_held_up_by_scan(env);
         let applier = &mut self.applier;
         let Some(mut machine) = applier.machine.take() else { return Ok(()) };
-        let may_apply = env.usage.dirty < env.config.dirty_bytes;
+        let may_apply = !held_up && env.usage.dirty < env.config.dirty_bytes;
         let mut output = Output::default();
         let lend = match applier.tasks.front() {
             None => false,
@@ -172,8 +173,20 @@ impl Replica {
         Ok(())
     }
 
+    /// A scan sees the engine through the layers sealed for it, so no checkpoint may run.
+    fn is_scanned(&self) -> bool {
+        self.applier.digesting || self.outgoing.is_spooling()
+    }
+
+    /// A scanned shard frees no memory, so it stops before it takes all that the others have.
+    pub(super) fn is_held_up_by_scan(&self, env: &Env) -> bool {
+        self.is_scanned()
+            && (self.usage.dirty >= env.config.dirty_bytes * 3 / 4
+                || self.usage.unsaved >= env.config.log_bytes * 3 / 4)
+    }
+
     fn seal_if_wanted(&mut self, env: &mut Env) {
-        let wants_spool = self.wants_spool(env);
+        let (wants_spool, scanned) = (self.wants_spool(env), self.is_scanned());
         let applier = &mut self.applier;
         let Some(machine) = &mut applier.machine else { return };
         if let Some(written) = applier.written.take() {
@@ -182,8 +195,6 @@ impl Replica {
             env.usage.dirty = env.usage.dirty + dirty_bytes - self.usage.dirty;
             self.usage.dirty = dirty_bytes;
         }
-        // A scan sees the engine through the layers sealed for it, so later ones must stay out.
-        let scanned = applier.digesting || self.outgoing.is_spooling();
         if applier.checkpoint_asked && !applier.checkpointing && !scanned {
             applier.checkpoint_asked = false;
             if machine.applied.index > self.checkpoint_index {

@@ -16,7 +16,25 @@ pub const STEADY_GAP: Duration = Duration::from_millis(500);
 /// The preferred replica gets the lead back once it has been steady for this long, and is close.
 const HANDOVER_AFTER: Duration = Duration::from_secs(2);
 const HANDOVER_MAX_LAG_ENTRIES: u64 = 64;
-const HANDOVER_RETRY: Duration = Duration::from_secs(10);
+/// The wait between handovers doubles up to this, so that a preferred replica which cannot keep
+/// the lead does not keep the shard in elections. It starts over after a calm spell.
+const MAX_HANDOVER_WAIT: Duration = Duration::from_secs(600);
+const HANDOVER_CALM: Duration = Duration::from_secs(20);
+
+/// Outlives a term, since a failed successor gives the lead back in a new one.
+#[derive(Default)]
+pub struct Handovers {
+    next_at: Duration,
+    wait: Duration,
+}
+
+impl Handovers {
+    fn begin(&mut self, now: Duration) {
+        let wait = if now > self.next_at + HANDOVER_CALM { Duration::ZERO } else { 2 * self.wait };
+        self.wait = wait.clamp(HANDOVER_AFTER, MAX_HANDOVER_WAIT);
+        self.next_at = now + self.wait;
+    }
+}
 
 #[derive(Default)]
 pub struct Election {
@@ -31,7 +49,7 @@ pub struct Election {
 /// What exists only while this replica leads, for one term.
 pub struct Lead {
     term: u64,
-    next_handover_at: Duration,
+    since: Duration,
     /// The replica that was last asked to take over.
     successor: u64,
     pub reads: Reads,
@@ -116,15 +134,17 @@ impl Replica {
             progress.state == ProgressState::Replicate
                 && progress.matched + HANDOVER_MAX_LAG_ENTRIES >= raft.raft_log.last_index()
         });
-        let Some(lead) = self.lead.as_mut().filter(|lead| now >= lead.next_handover_at) else {
+        let Some(lead) = self.lead.as_mut().filter(|lead| now >= lead.since + HANDOVER_AFTER)
+        else {
             return;
         };
         if is_close
+            && now >= self.handovers.next_at
             && peer.heard_within(STEADY_GAP, now)
             && now >= peer.steady_since + HANDOVER_AFTER
             && env.clock.agrees_with(preferred.node_id, now)
         {
-            lead.next_handover_at = now + HANDOVER_RETRY;
+            self.handovers.begin(now);
             lead.successor = preferred.replica_id;
             // The successor's votes ignore the pause, whenever in this term they come.
             lead.reads.give_up_lease();
@@ -156,7 +176,7 @@ impl Replica {
             env.count("elections_won");
             self.lead = Some(Lead {
                 term,
-                next_handover_at: env.now.mono + HANDOVER_AFTER,
+                since: env.now.mono,
                 successor: INVALID_ID,
                 reads: Reads::new(!env.config.strict_reads),
                 writes: Writes::default(),

@@ -22,6 +22,10 @@ impl Replica {
             peer.steady_since = now;
         }
         peer.heard_at = Some(now);
+        // It has refused an append that went out after the large one, so that one is lost.
+        if message.kind() == Kind::AppendResponse && message.reject {
+            peer.large_append.take_if(|(index, _)| *index < message.index);
+        }
         if message.is_from_leader() && message.term >= self.raw.raft.term {
             self.heard_leader(env);
         }

@@ -18,7 +18,7 @@ use ringkeep_proto::META_GROUP;
 use ringkeep_proto::v1::ReplicaStatus;
 
 use self::applying::Applier;
-use self::election::{Election, Lead};
+use self::election::{Election, Handovers, Lead};
 use self::snapshot_in::Incoming;
 use self::snapshot_out::Outgoing;
 use super::config::{ELECTION_TICKS, HEARTBEAT_TICKS};
@@ -54,6 +54,7 @@ pub struct Replica {
     cut_index: u64,
     unsynced: VecDeque<Unsynced>,
     election: Election,
+    handovers: Handovers,
     lead: Option<Lead>,
     applier: Applier,
     outgoing: Outgoing,
@@ -139,6 +140,7 @@ impl Replica {
             cut_index,
             unsynced: VecDeque::new(),
             election: Election::default(),
+            handovers: Handovers::default(),
             lead: None,
             applier: Applier::new(machine),
             outgoing: Outgoing::default(),

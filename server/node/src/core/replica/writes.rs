@@ -86,6 +86,7 @@ impl Replica {
         operation: Operation,
         env: &mut Env,
     ) -> Result<(), Error> {
+        let held_up = self.is_held_up_by_scan(env);
         let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
         let (budget, own) =
             (env.config.log_bytes, self.usage.uncommitted + lead.writes.queued_bytes);
@@ -97,7 +98,7 @@ impl Replica {
             "writes arrive faster than the replicas take them"
         } else if env.journal.unsynced_bytes() >= budget / 2 {
             "writes arrive faster than the log syncs"
-        } else if env.usage.unsaved >= budget {
+        } else if held_up || env.usage.unsaved >= budget {
             "writes arrive faster than the engine stores them"
         } else {
             lead.writes.push(caller, id, operation, bytes);
