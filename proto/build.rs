@@ -9,6 +9,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .bytes(".")
         .btree_map(".")
+        // Few writes have a fence, and every operation would be the larger for it.
+        .boxed("fence")
         .codec_path("crate::BoundedCodec")
         .compile_fds(files)?;
     Ok(())

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use ringkeep_proto::HexId;
-use ringkeep_proto::limits::{MAX_MESSAGE_BYTES, MAX_SHARDS};
+use ringkeep_proto::limits::{MAX_LEASE_TTL_MS, MAX_MESSAGE_BYTES, MAX_SHARDS};
 use ringkeep_proto::v1::{self, ClusterMap, cluster_client::ClusterClient};
 use tokio::time::{self, Instant};
 use tonic::transport::Endpoint;
@@ -26,6 +26,7 @@ pub struct ClientBuilder {
     timeout: Duration,
     connect_timeout: Duration,
     cluster_id: Option<u64>,
+    label: Option<String>,
 }
 
 impl Default for ClientBuilder {
@@ -35,6 +36,7 @@ impl Default for ClientBuilder {
             timeout: DEFAULT_TIMEOUT,
             connect_timeout: DEFAULT_CONNECT_TIMEOUT,
             cluster_id: None,
+            label: None,
         }
     }
 }
@@ -60,6 +62,12 @@ impl ClientBuilder {
         Self { cluster_id: Some(id), ..self }
     }
 
+    /// Who holds this client's locks, for people who list them: up to 256 bytes, and
+    /// `HOST/PROCESS-ID` unless set.
+    pub fn label(self, label: impl Into<String>) -> Self {
+        Self { label: Some(label.into()), ..self }
+    }
+
     /// Asks all `endpoints` (each `HOST:PORT`) at once for the cluster's map. One member is enough:
     /// endpoints that are dead, frozen or not yet members are skipped. From then on the client
     /// talks to all members, and only ever to this cluster.
@@ -78,9 +86,18 @@ impl ClientBuilder {
         seeds.iter().try_for_each(|address| endpoint(address).map(drop))?;
         let namespace = self.namespace.clone();
         v1::Operation::from(v1::GetRequest { namespace, ..Default::default() }).validate()?;
+        let label = self.label.clone().unwrap_or_else(|| {
+            format!("{:.60}/{}", gethostname::gethostname().to_string_lossy(), std::process::id())
+        });
+        let grant = v1::GrantLeaseRequest {
+            ttl_ms: MAX_LEASE_TTL_MS,
+            label: label.clone(),
+            ..Default::default()
+        };
+        v1::Operation::from(grant).validate()?;
 
         let (map, cluster_time_us) = self.discover(&seeds).await?;
-        let client = Client::new(Handle::spawn(map, cluster_time_us, seeds));
+        let client = Client::new(Handle::spawn(map, cluster_time_us, seeds, label));
         Ok(client.with_namespace(&self.namespace).with_timeout(self.timeout))
     }
 

@@ -1,5 +1,5 @@
 //! The one task behind a client. It feeds the [`Router`] with calls, replies and time, and carries
-//! out what the router decides.
+//! out what the router decides. It also runs the [`Upkeep`] of leases and watches.
 //!
 //! Calls batch without any delay: whatever has queued up when the task runs goes out together.
 
@@ -21,6 +21,7 @@ use crate::connect;
 use crate::gather::Place;
 use crate::link::Link;
 use crate::router::{Output, Router, Submission};
+use crate::upkeep::{Command, Ticket, Upkeep};
 
 /// The bytes of all calls in flight. Past it, callers wait.
 pub(crate) const MAX_BYTES_IN_FLIGHT: usize = MAX_REQUEST_BYTES;
@@ -48,10 +49,13 @@ impl Recipient {
     }
 }
 
-struct Token {
-    recipient: Recipient,
-    /// Returned to the budget when the call ends, whether or not anyone still waits for it.
-    cost: u32,
+enum Token {
+    /// `cost` returns to the budget when the call ends, whether or not anyone still waits for it.
+    Caller {
+        recipient: Recipient,
+        cost: u32,
+    },
+    Upkeep(Box<Ticket>),
 }
 
 /// News from the driver's helper tasks. `link` tells a node's connections apart.
@@ -61,31 +65,35 @@ pub(crate) enum Event {
     Map { map: ClusterMap, cluster_time_us: u64 },
 }
 
-/// The callers' side of the driver. Dropping it ends the driver and all its tasks.
+/// The callers' side of the driver. Dropping it ends the driver, once that has revoked its leases.
 pub(crate) struct Handle {
     pub cluster_id: u64,
     pub shards: u32,
     pub map: watch::Receiver<ClusterMap>,
     /// Bounded by `budget`.
     calls: mpsc::UnboundedSender<(Submission, Token)>,
+    /// At most two for each acquire or watch that a caller has.
+    commands: mpsc::UnboundedSender<Command>,
     budget: Arc<Semaphore>,
     epoch: Instant,
-    batches: AtomicU64,
+    numbers: AtomicU64,
 }
 
 impl Handle {
     /// `seeds` are addresses to ask for the map besides the members'.
-    pub fn spawn(map: ClusterMap, cluster_time_us: u64, seeds: Vec<String>) -> Self {
+    pub fn spawn(map: ClusterMap, cluster_time_us: u64, seeds: Vec<String>, label: String) -> Self {
         let (cluster_id, shards, epoch) = (map.cluster_id, map.shard_count(), Instant::now());
         // `RandomState` is keyed from the operating system's randomness.
         let mut router = Router::new(map.clone(), RandomState::new().hash_one(cluster_id));
         router.set_map(Duration::ZERO, map.clone(), cluster_time_us);
         let (published_map, map) = watch::channel(map);
         let (calls, call_queue) = mpsc::unbounded_channel();
+        let (commands, command_queue) = mpsc::unbounded_channel();
         let (events, event_queue) = mpsc::channel(MAX_QUEUED_EVENTS);
         let budget = Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT));
         let driver = Driver {
             router,
+            upkeep: Upkeep::new(label),
             epoch,
             budget: budget.clone(),
             published_map,
@@ -95,17 +103,32 @@ impl Handle {
             links_opened: 0,
             refreshes: JoinSet::new(),
         };
-        tokio::spawn(driver.run(call_queue, event_queue));
-        Self { cluster_id, shards, map, calls, budget, epoch, batches: AtomicU64::new(0) }
+        tokio::spawn(driver.run(call_queue, command_queue, event_queue));
+        Self { cluster_id, shards, map, calls, commands, budget, epoch, numbers: AtomicU64::new(1) }
     }
 
     pub fn deadline(&self, timeout: Duration) -> Duration {
         self.epoch.elapsed() + timeout.min(MAX_TIMEOUT)
     }
 
-    /// A fresh number for [`Submission::ordered_in`].
-    pub fn new_batch(&self) -> u64 {
-        self.batches.fetch_add(1, Ordering::Relaxed)
+    /// A fresh number, never 0, for a batch, a wish or a watch.
+    pub fn new_number(&self) -> u64 {
+        self.numbers.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// If the driver has stopped, the command's senders are dropped, which tells who waits.
+    pub fn command(&self, command: Command) {
+        let _ = self.commands.send(command);
+    }
+
+    pub fn is_running(&self) -> bool {
+        !self.commands.is_closed()
+    }
+
+    /// Completes when the driver has stopped. It does not keep the driver running.
+    pub fn ended(&self) -> impl Future<Output = ()> + use<> {
+        let mut map = self.map.clone();
+        async move { while map.changed().await.is_ok() {} }
     }
 
     pub async fn call(&self, submission: Submission) -> Outcome {
@@ -134,9 +157,11 @@ impl Handle {
             );
             return recipient.deliver(Error::new(ErrorCode::Busy, message).into());
         };
-        match self.calls.send((submission, Token { recipient, cost })) {
-            Ok(()) => permit.forget(),
-            Err(unsent) => unsent.0.1.recipient.deliver(Self::stopped(true).into()),
+        match self.calls.send((submission, Token::Caller { recipient, cost })) {
+            Err(mpsc::error::SendError((_, Token::Caller { recipient, .. }))) => {
+                recipient.deliver(Self::stopped(true).into());
+            }
+            _ => permit.forget(),
         }
     }
 
@@ -151,6 +176,7 @@ impl Handle {
 
 struct Driver {
     router: Router<Token>,
+    upkeep: Upkeep,
     epoch: Instant,
     budget: Arc<Semaphore>,
     published_map: watch::Sender<ClusterMap>,
@@ -165,16 +191,20 @@ impl Driver {
     async fn run(
         mut self,
         mut call_queue: mpsc::UnboundedReceiver<(Submission, Token)>,
+        mut command_queue: mpsc::UnboundedReceiver<Command>,
         mut event_queue: mpsc::Receiver<Event>,
     ) {
-        let (mut calls, mut events) = (Vec::new(), Vec::new());
+        let (mut calls, mut commands, mut events) = (Vec::new(), Vec::new(), Vec::new());
         let mut timer = std::pin::pin!(time::sleep_until(self.epoch));
-        let mut wake_at = None;
-        loop {
+        let (mut wake_at, mut is_open) = (None, true);
+        while is_open || !self.upkeep.session.is_idle() {
             tokio::select! {
-                count = call_queue.recv_many(&mut calls, MAX_CALLS_IN_FLIGHT) => if count == 0 {
-                    return;
-                },
+                count = call_queue.recv_many(&mut calls, MAX_CALLS_IN_FLIGHT), if is_open => {
+                    is_open = count > 0;
+                }
+                count = command_queue.recv_many(&mut commands, MAX_CALLS_IN_FLIGHT), if is_open => {
+                    is_open = count > 0;
+                }
                 _ = event_queue.recv_many(&mut events, MAX_QUEUED_EVENTS) => {}
                 () = &mut timer, if wake_at.is_some() => wake_at = None,
             }
@@ -192,10 +222,12 @@ impl Driver {
             }
             events.drain(..).for_each(|event| self.handle(now, event));
             calls.drain(..).for_each(|(call, token)| self.router.submit(now, call, token));
+            commands.drain(..).for_each(|command| self.upkeep.command(command));
+            if !is_open {
+                self.upkeep.session.close();
+            }
 
-            let output = self.router.poll(now);
-            let (next, finished) = (output.wake_at, output.finished.len());
-            self.perform(now, output);
+            let (next, finished) = self.step(now);
             // An early wake-up is harmless, and cheaper than moving the timer each time.
             if let Some(next) = next.filter(|&next| wake_at.is_none_or(|set| next < set)) {
                 timer.as_mut().reset(self.epoch + next);
@@ -204,6 +236,27 @@ impl Driver {
             if finished > 1 {
                 // Lets the woken callers queue their next calls, which then travel together.
                 tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    /// Returns when to step again, and how many calls have finished.
+    fn step(&mut self, now: Duration) -> (Option<Duration>, usize) {
+        let mut finished = 0;
+        loop {
+            let sleep = self.upkeep.poll(|call| {
+                let deadline = now + call.timeout.min(MAX_TIMEOUT);
+                let submission = Submission::new(call.operation, call.shard, deadline);
+                self.router.submit(now, submission, Token::Upkeep(Box::new(call.ticket)));
+            });
+            let output = self.router.poll(now);
+            let wake_at = output.wake_at.into_iter().chain(sleep.map(|sleep| now + sleep)).min();
+            let is_news =
+                output.finished.iter().any(|(token, _)| matches!(token, Token::Upkeep(_)));
+            finished += output.finished.len();
+            self.perform(now, output);
+            if !is_news {
+                return (wake_at, finished);
             }
         }
     }
@@ -236,8 +289,13 @@ impl Driver {
         }
         let mut freed = 0;
         for (token, outcome) in output.finished {
-            freed += token.cost as usize;
-            token.recipient.deliver(outcome);
+            match token {
+                Token::Caller { recipient, cost } => {
+                    freed += cost as usize;
+                    recipient.deliver(outcome);
+                }
+                Token::Upkeep(ticket) => self.upkeep.finish(*ticket, outcome),
+            }
         }
         self.budget.add_permits(freed);
         if output.refresh_map {

@@ -9,7 +9,8 @@ use crate::Record;
 /// The result of a Ringkeep call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. Every code but [`OutcomeUnknown`](Self::OutcomeUnknown) is a refusal.
+/// Why a call failed. Every code but [`OutcomeUnknown`](Self::OutcomeUnknown) and
+/// [`LockLost`](Self::LockLost) is a refusal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorCode {
@@ -21,12 +22,28 @@ pub enum ErrorCode {
     InvalidArgument,
     /// The request, or its response, is past a limit.
     LimitExceeded,
-    /// A transaction's keys are on more than one shard.
+    /// A transaction's keys, or a write and its fence, are on more than one shard.
     CrossShard,
     /// An increment found a value that is not a counter.
     NotAnInteger,
     /// An increment would leave the range of `i64`.
     Overflow,
+    /// Others held the lock for the whole wait.
+    NotAcquired,
+    /// The lock was lost before its work was done. What the work had done by then stands.
+    LockLost,
+    /// The lease has ended, and what it held is gone.
+    LeaseEnded,
+    /// The lock is not held by whoever tried to release it.
+    NotHolder,
+    /// The write's fence names a lock that is not held with its token.
+    StaleToken,
+    /// The name is in use as a semaphore of another size, or as a lock.
+    SizeMismatch,
+    /// The lock has as many waiters as it can have.
+    QueueFull,
+    /// The changes that a watch needs are no longer kept.
+    Resync,
     /// No node could be reached in time, or the shard has no leader. A later call may succeed.
     Unavailable,
     /// The cluster or this client was overloaded until the deadline. A later call may succeed.
@@ -66,7 +83,7 @@ impl Error {
 
     /// The call changed nothing, and never will. Every failed read is a refusal.
     pub fn is_refused(&self) -> bool {
-        !self.is_outcome_unknown()
+        !self.is_outcome_unknown() && self.code != ErrorCode::LockLost
     }
 
     /// The write may or may not have taken effect, or may still. Calling again is a new write.
@@ -104,6 +121,12 @@ impl From<v1::Error> for Error {
             Wire::CrossShard => ErrorCode::CrossShard,
             Wire::NotAnInteger => ErrorCode::NotAnInteger,
             Wire::Overflow => ErrorCode::Overflow,
+            Wire::LeaseEnded => ErrorCode::LeaseEnded,
+            Wire::NotHolder => ErrorCode::NotHolder,
+            Wire::StaleToken => ErrorCode::StaleToken,
+            Wire::SizeMismatch => ErrorCode::SizeMismatch,
+            Wire::QueueFull => ErrorCode::QueueFull,
+            Wire::Resync => ErrorCode::Resync,
             Wire::Busy => ErrorCode::Busy,
             Wire::WrongNode => ErrorCode::WrongCluster,
             Wire::Unavailable | Wire::NotLeader | Wire::StaleWriteId | Wire::OutOfOrder => {

@@ -16,7 +16,7 @@ impl Client {
     /// A client of `map`'s cluster that connects when first used. Needs a Tokio runtime.
     #[doc(hidden)]
     pub fn from_map(map: v1::ClusterMap) -> Self {
-        Self::new(Handle::spawn(map, 0, Vec::new()))
+        Self::new(Handle::spawn(map, 0, Vec::new(), String::new()))
     }
 
     /// Validates and runs a single-key operation or a transaction.
@@ -26,6 +26,15 @@ impl Client {
             Ok(shard) => self.driver.call(Submission::new(operation, shard, self.deadline())).await,
             Err(error) => error.into(),
         }
+    }
+
+    /// Runs an operation that is known to be valid.
+    pub(crate) async fn call_shard<T: TryFrom<Outcome, Error = Error>>(
+        &self,
+        shard: u32,
+        operation: v1::Operation,
+    ) -> Result<T, Error> {
+        self.driver.call(Submission::new(operation, shard, self.deadline())).await.try_into()
     }
 
     /// Runs a batch, and keeps its response within the limit. A read that does not fit gets
@@ -42,6 +51,14 @@ impl Client {
             let operation = call.operation.unwrap_or_default();
             let write_id = call.write_id.filter(|_| operation.read_consistency().is_none());
             let checked = write_id.iter().try_for_each(v1::WriteId::validate);
+            let checked = checked.and_then(|()| match &operation.kind {
+                Some(v1::operation::Kind::Txn(_)) | None => Ok(()),
+                _ if operation.key().is_some() => Ok(()),
+                _ => Err(Error::invalid(
+                    "a batch holds only get, put, delete, increment, set_ttl and txn; \
+                     the others have calls of their own",
+                )),
+            });
             match checked.and_then(|()| self.shard_of(&operation)) {
                 Ok(shard) => gather.start(operation, shard, write_id).await,
                 Err(error) => gather.refuse(error),

@@ -56,7 +56,7 @@ impl<'a> Gather<'a> {
     pub fn new(driver: &'a Handle, deadline: Duration, calls: usize) -> Self {
         let shared = Arc::new(Shared::default());
         shared.lock().outcomes.reserve_exact(calls);
-        Self { driver, deadline, batch: driver.new_batch(), shared }
+        Self { driver, deadline, batch: driver.new_number(), shared }
     }
 
     /// Keeps the encoded outcomes of the calls announced to `new` within `limit`.

@@ -36,6 +36,9 @@
 //! # }
 //! ```
 //!
+//! For coordination, see [`Client::lock`], [`Client::semaphore`], [`Client::election`],
+//! [`Client::lease`] and [`Client::watch_prefix`].
+//!
 //! # Errors
 //!
 //! A write ends in one of three ways: a result, a refusal that changed nothing, or an unknown
@@ -62,34 +65,51 @@
 #![warn(missing_docs)]
 
 mod client;
+mod clock;
 mod connect;
 mod driver;
 mod error;
+#[doc(hidden)]
+pub mod feeds;
 mod forward;
 mod gather;
+mod hold;
+mod lease;
 mod link;
+mod lock;
 mod many;
 mod operations;
 #[doc(hidden)]
 pub mod router;
 mod scan;
+#[doc(hidden)]
+pub mod session;
 #[cfg(test)]
 mod tests;
 mod txn;
 mod types;
+mod upkeep;
+mod watch;
 
 pub use bytes::Bytes;
 pub use ringkeep_proto::v1::ClusterMap;
 
 pub use client::{Client, DEFAULT_TIMEOUT};
+#[doc(hidden)]
+pub use clock::monotonic;
 pub use connect::ClientBuilder;
 #[doc(hidden)]
 pub use connect::endpoint;
 pub use error::{Error, ErrorCode, Result};
+pub use lease::{Lease, NewLease};
+pub use lock::{Acquire, DEFAULT_LOCK_TTL, Election, Fence, Holder, LockGuard, LockInfo, Observer};
 pub use operations::{Delete, Get, Increment, Operation, Put, SetTtl};
 pub use scan::{Items, Scan};
+#[doc(inline)]
+pub use session::Loss;
 pub use txn::Txn;
 pub use types::{
     Condition, DeleteResult, IncrementResult, IntoBytes, Item, Outcome, Page, PutResult, Record,
     SetTtlResult, TxnResult,
 };
+pub use watch::{Change, ChangeKind, NewWatch, Watch};

@@ -8,9 +8,10 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use ringkeep_proto::v1::{self, operation::Kind, outcome, put_request::Expiry};
 
+use crate::clock::millis;
 use crate::{
-    Client, Condition, DeleteResult, Error, ErrorCode, IncrementResult, IntoBytes, Outcome,
-    PutResult, Record, Result, SetTtlResult,
+    Client, Condition, DeleteResult, Error, ErrorCode, Fence, IncrementResult, IntoBytes, Lease,
+    Outcome, PutResult, Record, Result, SetTtlResult,
 };
 
 /// Any single-key operation, for [`Client::batch`] and [`Txn`](crate::Txn). Make one with `into`.
@@ -85,11 +86,6 @@ pub(crate) fn mismatch() -> Error {
     Error::new(ErrorCode::OutcomeUnknown, message)
 }
 
-/// Rounds up, so that a key never expires early. What does not fit is past the limit anyway.
-fn millis(ttl: Duration) -> u64 {
-    ttl.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
-}
-
 macro_rules! builder {
     ($(#[$doc:meta])* $name:ident($request:ident) -> $output:ty) => {
         $(#[$doc])*
@@ -106,7 +102,7 @@ macro_rules! builder {
                 Self { client: (), request, namespace: None }
             }
 
-            pub(crate) fn on(self, client: &Client) -> $name<&Client> {
+            pub(crate) fn on<C>(self, client: C) -> $name<C> {
                 $name { client, request: self.request, namespace: self.namespace }
             }
         }
@@ -172,6 +168,19 @@ macro_rules! conditions {
     )*};
 }
 
+macro_rules! fences {
+    ($($name:ident),*) => {$(
+        impl<C> $name<C> {
+            /// Takes effect only while the lock is held, and otherwise fails with
+            /// [`ErrorCode::StaleToken`]. Pass a `&LockGuard` or a [`Fence`].
+            pub fn fence(mut self, fence: impl Into<Fence>) -> Self {
+                self.request.fence = fence.into().into_wire();
+                self
+            }
+        }
+    )*};
+}
+
 builder! {
     /// Reads a key. See [`Client::get`].
     Get(GetRequest) -> Option<Record>
@@ -193,6 +202,25 @@ builder! {
     SetTtl(SetTtlRequest) -> SetTtlResult
 }
 conditions!(Put, Delete, SetTtl);
+fences!(Put, Delete, Increment, SetTtl);
+
+impl<'a> IntoFuture for Put<&'a Lease> {
+    type Output = Result<PutResult>;
+    type IntoFuture = BoxFuture<'a, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Self { client: lease, mut request, namespace } = self;
+        Box::pin(async move {
+            if request.expiry.is_some() {
+                let message = "an ephemeral key lives as long as its lease; leave its TTL out";
+                return Err(Error::new(ErrorCode::InvalidArgument, message));
+            }
+            v1::Operation::from(request.clone()).validate()?;
+            request.expiry = Some(Expiry::LeaseId(lease.id_for(&request.key).await?));
+            Put { client: &lease.client, request, namespace }.await
+        })
+    }
+}
 
 impl Get {
     /// A get for a batch or a transaction.
@@ -231,7 +259,7 @@ impl<C> Put<C> {
         self
     }
 
-    /// Keeps the key's current deadline, if it has one.
+    /// Keeps the key's current deadline or lease, if it has one.
     pub fn keep_ttl(mut self) -> Self {
         self.request.expiry = Some(Expiry::KeepTtl(true));
         self

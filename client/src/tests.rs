@@ -55,7 +55,7 @@ impl Node {
     fn answer(&self, call: Call) -> Option<Reply> {
         let record = |key: Bytes| {
             let value = if key == "large" { self.large.clone() } else { key };
-            Some(Record { value, version: 1, ttl_ms: None })
+            Some(Record { value, version: 1, ttl_ms: None, ephemeral: false })
         };
         let operation = call.operation?;
         if operation.key().is_some_and(|(_, key)| key == "ignored") {
@@ -199,7 +199,7 @@ async fn a_write_that_never_left_is_refused_and_an_unanswered_one_is_unknown() {
 
     let ((_socket, dead), mut map) = (dead_port(), node.map);
     map.members[0].address = dead.clone();
-    let client = Client::new(crate::driver::Handle::spawn(map, 1, Vec::new()));
+    let client = Client::new(crate::driver::Handle::spawn(map, 1, Vec::new(), String::new()));
     let error = client.with_timeout(Duration::from_secs(2)).put("key", "").await.unwrap_err();
     assert!(error.is_refused() && error.to_string().contains(&dead), "{error}");
 }

@@ -4,7 +4,7 @@ use futures_util::future::BoxFuture;
 use ringkeep_proto::v1;
 
 use crate::operations::{Expected, mismatch};
-use crate::{Client, Condition, IntoBytes, Operation, Result, TxnResult};
+use crate::{Client, Condition, Fence, IntoBytes, Operation, Result, TxnResult};
 
 /// Guards and two branches, run as one atomic step. See [`Client::txn`].
 #[derive(Clone, Debug)]
@@ -14,11 +14,12 @@ pub struct Txn<'a> {
     guards: Vec<v1::Guard>,
     success: Vec<Operation>,
     failure: Vec<Operation>,
+    fence: Option<Box<v1::Fence>>,
 }
 
 impl<'a> Txn<'a> {
     pub(crate) fn new(client: &'a Client) -> Self {
-        Self { client, guards: Vec::new(), success: Vec::new(), failure: Vec::new() }
+        Self { client, guards: Vec::new(), success: Vec::new(), failure: Vec::new(), fence: None }
     }
 
     /// Adds a guard on a key in the client's namespace.
@@ -39,6 +40,11 @@ impl<'a> Txn<'a> {
         self
     }
 
+    /// Runs either branch only while the lock is held, and otherwise fails with `StaleToken`.
+    pub fn fence(self, fence: impl Into<Fence>) -> Self {
+        Self { fence: fence.into().into_wire(), ..self }
+    }
+
     /// Adds an operation to run if every guard holds. It sees the earlier ones' writes.
     pub fn then(mut self, operation: impl Into<Operation>) -> Self {
         self.success.push(operation.into());
@@ -57,13 +63,13 @@ impl<'a> IntoFuture for Txn<'a> {
     type IntoFuture = BoxFuture<'a, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { client, guards, success, failure } = self;
+        let Self { client, guards, success, failure, fence } = self;
         let split = |branch: Vec<Operation>| -> (Vec<_>, Vec<Expected>) {
             branch.into_iter().map(|operation| operation.into_wire(client)).unzip()
         };
         let ((success, on_success), (failure, on_failure)) = (split(success), split(failure));
         Box::pin(async move {
-            let request = v1::TxnRequest { guards, success, failure };
+            let request = v1::TxnRequest { guards, success, failure, fence };
             let v1::TxnResponse { succeeded, outcomes } =
                 client.forward(request.into()).await.try_into()?;
             let expected = if succeeded { on_success } else { on_failure };

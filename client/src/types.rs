@@ -53,12 +53,14 @@ pub struct Record {
     pub version: u64,
     /// Time left to live, or `None` if the key does not expire.
     pub ttl: Option<Duration>,
+    /// The key goes when a [`Lease`](crate::Lease) ends.
+    pub ephemeral: bool,
 }
 
 impl Record {
     pub(crate) fn from_wire(record: v1::Record) -> Self {
         let ttl = record.ttl_ms.map(Duration::from_millis);
-        Self { value: record.value, version: record.version, ttl }
+        Self { value: record.value, version: record.version, ttl, ephemeral: record.ephemeral }
     }
 }
 

@@ -14,6 +14,10 @@ impl ErrorCode {
     pub fn is_final(self) -> bool {
         use ErrorCode::*;
         matches!(self, InvalidArgument | LimitExceeded | CrossShard | NotAnInteger | Overflow)
+            || matches!(
+                self,
+                LeaseEnded | NotHolder | StaleToken | SizeMismatch | QueueFull | Resync
+            )
     }
 
     /// This attempt may have taken effect.
@@ -46,10 +50,12 @@ impl From<Error> for Status {
         let code = error.code();
         let grpc = match code {
             InvalidArgument | LimitExceeded | CrossShard => Code::InvalidArgument,
-            NotAnInteger | WrongNode => Code::FailedPrecondition,
-            Overflow => Code::OutOfRange,
+            NotAnInteger | WrongNode | LeaseEnded | NotHolder | StaleToken | SizeMismatch => {
+                Code::FailedPrecondition
+            }
+            Overflow | Resync => Code::OutOfRange,
             Unavailable | NotLeader => Code::Unavailable,
-            Busy => Code::ResourceExhausted,
+            Busy | QueueFull => Code::ResourceExhausted,
             StaleWriteId | OutOfOrder => Code::Aborted,
             OutcomeUnknown | Unspecified => Code::Unknown,
         };

@@ -3,6 +3,7 @@
 
 mod codec;
 mod error;
+pub mod lease;
 pub mod limits;
 mod map;
 mod operation;
@@ -13,7 +14,7 @@ mod validate;
 pub use codec::BoundedCodec;
 pub use error::ERROR_TRAILER;
 pub use map::{HexId, META_GROUP};
-pub use operation::{DEFAULT_NAMESPACE, KeyRef};
+pub use operation::{DEFAULT_NAMESPACE, KeyRef, namespace_or_default};
 
 /// The messages and services of `ringkeep/v1/*.proto`.
 pub mod v1 {

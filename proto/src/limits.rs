@@ -21,3 +21,11 @@ pub const MAX_TTL_MS: u64 = 36_525 * 24 * 3_600 * 1_000;
 pub const MAX_WRITE_ID_LIFE_US: u64 = 60_000_000;
 pub const MAX_SHARDS: u32 = 1_024;
 pub const MAX_WEIGHT: u32 = 1_000;
+
+pub const MIN_LEASE_TTL_MS: u64 = 100;
+pub const MAX_LEASE_TTL_MS: u64 = 24 * 3_600 * 1_000;
+/// A lease's label, and a lock's owner.
+pub const MAX_LABEL_BYTES: usize = 256;
+pub const MAX_LOCK_VALUE_BYTES: usize = 1 << 10;
+/// Filters in one `ReadChangesRequest`.
+pub const MAX_FILTERS: usize = 256;

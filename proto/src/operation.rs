@@ -2,11 +2,17 @@
 
 use bytes::Bytes;
 
+use crate::lease;
 use crate::slot::shard_of;
-use crate::v1::{self, Consistency, Error, ErrorCode, Operation, Outcome, operation::Kind};
+use crate::v1::{self, Consistency, Error, ErrorCode, Operation, Outcome};
+use crate::v1::{operation::Kind, put_request::Expiry};
 
 /// The namespace that an empty name stands for.
 pub const DEFAULT_NAMESPACE: &str = "default";
+
+pub fn namespace_or_default(name: &str) -> &str {
+    if name.is_empty() { DEFAULT_NAMESPACE } else { name }
+}
 
 /// A namespace and a key in it.
 pub type KeyRef<'a> = (&'a str, &'a Bytes);
@@ -17,6 +23,12 @@ impl Operation {
         match &self.kind {
             Some(Kind::Get(get)) => Some(get.consistency()),
             Some(Kind::ScanShard(scan)) => Some(scan.consistency()),
+            Some(
+                Kind::AwaitGrants(_)
+                | Kind::DescribeLock(_)
+                | Kind::ListLocks(_)
+                | Kind::ReadChanges(_),
+            ) => Some(Consistency::Linearizable),
             _ => None,
         }
     }
@@ -29,29 +41,95 @@ impl Operation {
             Kind::Delete(r) => Some((&r.namespace, &r.key)),
             Kind::Increment(r) => Some((&r.namespace, &r.key)),
             Kind::SetTtl(r) => Some((&r.namespace, &r.key)),
-            Kind::Txn(_) | Kind::ScanShard(_) | Kind::DeletePrefix(_) => None,
+            _ => None,
         }
     }
 
-    /// The one shard that holds this operation's keys, or `None` if it works on a prefix.
-    pub fn shard(&self, shards: u32) -> Result<Option<u32>, Error> {
-        let Some(Kind::Txn(txn)) = &self.kind else {
-            return Ok(self.key().map(|(_, key)| shard_of(key, shards)));
+    /// The lock that the operation takes, breaks or describes.
+    pub fn lock(&self) -> Option<KeyRef<'_>> {
+        match self.kind.as_ref()? {
+            Kind::Claim(r) => Some((&r.namespace, &r.name)),
+            Kind::BreakLock(r) => Some((&r.namespace, &r.name)),
+            Kind::DescribeLock(r) => Some((&r.namespace, &r.name)),
+            _ => None,
+        }
+    }
+
+    pub fn fence(&self) -> Option<&v1::Fence> {
+        match self.kind.as_ref()? {
+            Kind::Put(r) => r.fence.as_deref(),
+            Kind::Delete(r) => r.fence.as_deref(),
+            Kind::Increment(r) => r.fence.as_deref(),
+            Kind::SetTtl(r) => r.fence.as_deref(),
+            Kind::Txn(r) => r.fence.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// The lease that the operation names, a transaction's puts aside.
+    pub fn lease_id(&self) -> Option<u64> {
+        match self.kind.as_ref()? {
+            Kind::Put(v1::PutRequest { expiry: Some(Expiry::LeaseId(id)), .. }) => Some(*id),
+            Kind::RenewLease(r) => Some(r.lease_id),
+            Kind::RevokeLease(r) => Some(r.lease_id),
+            Kind::Claim(r) => Some(r.lease_id),
+            Kind::Release(r) => Some(r.lease_id),
+            Kind::AwaitGrants(r) => Some(r.lease_id),
+            _ => None,
+        }
+    }
+
+    /// The one shard that holds all that this operation names, or `None` if it names only prefixes.
+    pub fn shard<'a>(&'a self, shards: u32) -> Result<Option<u32>, Error> {
+        let (guards, nested): (&[_], [&[_]; 2]) = match &self.kind {
+            Some(Kind::Txn(txn)) => (&txn.guards, [&txn.success, &txn.failure]),
+            Some(Kind::GrantLease(grant)) => return Ok(Some(shard_of(&grant.key, shards))),
+            _ => (&[], [&[], &[]]),
         };
-        let mut keys = txn.keys().map(|(_, key)| (key, shard_of(key, shards)));
-        let Some((first, shard)) = keys.next() else { return Ok(Some(0)) };
-        match keys.find(|&(_, other)| other != shard) {
-            None => Ok(Some(shard)),
-            Some((key, _)) => Err(Error::new(
+        let all = || [self].into_iter().chain(nested.into_iter().flatten());
+        let mut first: Option<(u32, &Bytes)> = None;
+        let mut check = |key: &'a Bytes| match (shard_of(key, shards), first) {
+            (shard, None) => {
+                first = Some((shard, key));
+                Ok(())
+            }
+            (shard, Some((own, _))) if shard == own => Ok(()),
+            (_, Some((_, own_key))) => Err(Error::new(
                 ErrorCode::CrossShard,
                 format!(
-                    "a transaction's keys must be on one shard, but \"{}\" and \"{}\" are not; \
-                     give them the same {{hash tag}}",
-                    first.escape_ascii(),
+                    "a transaction's keys, and a write and the lock that fences it, must be on \
+                     one shard, but \"{}\" and \"{}\" are not; give them the same {{hash tag}}",
+                    own_key.escape_ascii(),
                     key.escape_ascii()
                 ),
             )),
+        };
+        guards.iter().try_for_each(|guard| check(&guard.key))?;
+        for operation in all() {
+            operation.key().or(operation.lock()).map_or(Ok(()), |(_, key)| check(key))?;
+            operation.fence().map_or(Ok(()), |fence| check(&fence.name))?;
         }
+        let mut shard = first.map(|(shard, _)| shard);
+        for lease_id in all().filter_map(Self::lease_id) {
+            // An id that names no shard names no lease either, which any shard can say.
+            let of_lease = lease::shard_of(lease_id) % shards;
+            if *shard.get_or_insert(of_lease) != of_lease {
+                let message = "the lease is of another shard; grant one for this key or lock";
+                return Err(Error::new(ErrorCode::CrossShard, message));
+            }
+        }
+        Ok(shard.or(matches!(self.kind, Some(Kind::Txn(_))).then_some(0)))
+    }
+}
+
+impl v1::Filter {
+    /// Whether a watch with this filter is told of a change in `namespace`.
+    pub fn matches(&self, namespace: &str, change: &v1::Change) -> bool {
+        let is_within =
+            if self.prefix { change.key.starts_with(&self.key) } else { change.key == self.key };
+        let is_covered =
+            change.kind() == v1::ChangeKind::DeletePrefix && self.key.starts_with(&change.key);
+        (is_within || is_covered) && namespace_or_default(&self.namespace) == namespace
     }
 }
 
@@ -109,4 +187,14 @@ conversions! {
     Txn: TxnRequest => TxnResponse,
     ScanShard: ScanShardRequest => ScanShardResponse,
     DeletePrefix: DeletePrefixRequest => DeletePrefixResponse,
+    GrantLease: GrantLeaseRequest => GrantLeaseResponse,
+    RenewLease: RenewLeaseRequest => RenewLeaseResponse,
+    RevokeLease: RevokeLeaseRequest => RevokeLeaseResponse,
+    Claim: ClaimRequest => ClaimResponse,
+    Release: ReleaseRequest => ReleaseResponse,
+    BreakLock: BreakLockRequest => BreakLockResponse,
+    AwaitGrants: AwaitGrantsRequest => AwaitGrantsResponse,
+    DescribeLock: DescribeLockRequest => DescribeLockResponse,
+    ListLocks: ListLocksRequest => ListLocksResponse,
+    ReadChanges: ReadChangesRequest => ReadChangesResponse,
 }

@@ -5,7 +5,7 @@ use prost::Message;
 
 use crate::limits::*;
 use crate::v1::{
-    BatchRequest, Condition, Consistency, Error, ErrorCode, Operation, TxnRequest, WriteId,
+    BatchRequest, Condition, Consistency, Error, ErrorCode, Operation, Terms, TxnRequest, WriteId,
     condition::Test, operation::Kind, put_request::Expiry,
 };
 
@@ -14,9 +14,16 @@ type Checked = Result<(), Error>;
 impl Operation {
     /// Refuses an operation that is malformed or past a limit.
     pub fn validate(&self) -> Checked {
-        if let Some((name, bytes)) = self.key() {
+        if let Some((name, bytes)) = self.key().or(self.lock()) {
             namespace(name)?;
             key(bytes)?;
+        }
+        if let Some(fence) = self.fence() {
+            namespace(&fence.namespace)?;
+            key(&fence.name)?;
+        }
+        if self.lease_id() == Some(0) {
+            return Err(Error::invalid("the lease id is missing; use one from a grant or acquire"));
         }
         match &self.kind {
             None => Err(Error::invalid("the operation is missing, or is newer than this release")),
@@ -57,6 +64,37 @@ impl Operation {
                 }
                 key(&delete.prefix)
             }
+            Some(Kind::GrantLease(grant)) => {
+                key(&grant.key)?;
+                within("label", grant.label.len(), MAX_LABEL_BYTES, "bytes", "shorten it")?;
+                lease_ttl(grant.ttl_ms)
+            }
+            Some(Kind::Claim(claim)) if claim.claim_id == 0 => {
+                Err(Error::invalid("a claim id must not be 0"))
+            }
+            Some(Kind::Claim(claim)) => claim.terms.iter().try_for_each(terms),
+            Some(Kind::ListLocks(list)) => {
+                namespace(&list.namespace)?;
+                key(&list.prefix)?;
+                key(&list.start_name)?;
+                let remedy = "ask for smaller pages";
+                within("page", list.limit as usize, MAX_PAGE_ITEMS as usize, "items", remedy)
+            }
+            Some(Kind::ReadChanges(read)) => {
+                within("request", read.filters.len(), MAX_FILTERS, "filters", "split it")?;
+                read.filters.iter().try_for_each(|filter| {
+                    namespace(&filter.namespace)?;
+                    key(&filter.key)
+                })
+            }
+            Some(
+                Kind::RenewLease(_)
+                | Kind::RevokeLease(_)
+                | Kind::Release(_)
+                | Kind::BreakLock(_)
+                | Kind::AwaitGrants(_)
+                | Kind::DescribeLock(_),
+            ) => Ok(()),
         }
     }
 }
@@ -137,6 +175,41 @@ fn ttl(ms: u64) -> Checked {
             "the TTL is past the limit of 100 years; leave it out for a key that stays",
         )),
     }
+}
+
+fn lease_ttl(ms: u64) -> Checked {
+    match ms {
+        ..MIN_LEASE_TTL_MS => Err(Error::invalid(format!(
+            "a lease's TTL must be at least {MIN_LEASE_TTL_MS} ms, and this is {ms} ms; \
+             10 s outlasts a failover"
+        ))),
+        MIN_LEASE_TTL_MS..=MAX_LEASE_TTL_MS => Ok(()),
+        _ => Err(Error::new(
+            ErrorCode::LimitExceeded,
+            "the lease's TTL is past the limit of 24 hours; it is renewed, so it need only be \
+             as long as others may wait for a dead holder",
+        )),
+    }
+}
+
+fn terms(terms: &Terms) -> Checked {
+    within("owner", terms.owner.len(), MAX_LABEL_BYTES, "bytes", "shorten it")?;
+    within("lock's value", terms.value.len(), MAX_LOCK_VALUE_BYTES, "bytes", "shorten it")?;
+    let Terms { size, permits, .. } = *terms;
+    if size == 0 && permits > 0 {
+        return Err(Error::invalid("permits are for a semaphore; give it a size of at least 1"));
+    }
+    if size > 0 && (terms.shared || !terms.owner.is_empty()) {
+        return Err(Error::invalid(
+            "a semaphore cannot be shared or have an owner; leave that out",
+        ));
+    }
+    if permits > size {
+        return Err(Error::invalid(format!(
+            "a semaphore of size {size} can never give {permits} permits; ask for fewer"
+        )));
+    }
+    Ok(())
 }
 
 fn condition(condition: &Condition) -> Checked {

@@ -63,8 +63,13 @@ impl Workload {
                     condition: Some(self.presence()),
                 };
                 let success = (0..self.rng.u8(1..4)).map(|_| self.single(family)).collect();
-                TxnRequest { guards: vec![guard], success, failure: vec![self.single(family)] }
-                    .into()
+                TxnRequest {
+                    guards: vec![guard],
+                    success,
+                    failure: vec![self.single(family)],
+                    fence: None,
+                }
+                .into()
             }
             8..13 => {
                 let consistency = Consistency::Local.into();
@@ -111,15 +116,24 @@ impl Workload {
             }
             25..50 => {
                 let (delta, initial_ttl_ms) = (self.rng.i64(1..1_000), self.ttl_ms());
-                IncrementRequest { namespace, key, delta, initial_ttl_ms }.into()
+                IncrementRequest { namespace, key, delta, initial_ttl_ms, fence: None }.into()
             }
-            50..55 => {
-                DeleteRequest { namespace, key, condition: None, return_previous: self.rng.bool() }
-                    .into()
+            50..55 => DeleteRequest {
+                namespace,
+                key,
+                condition: None,
+                return_previous: self.rng.bool(),
+                fence: None,
             }
-            55..60 => {
-                SetTtlRequest { namespace, key, ttl_ms: self.ttl_ms(), condition: None }.into()
+            .into(),
+            55..60 => SetTtlRequest {
+                namespace,
+                key,
+                ttl_ms: self.ttl_ms(),
+                condition: None,
+                fence: None,
             }
+            .into(),
             _ => self.get(key),
         }
     }
@@ -137,6 +151,7 @@ impl Workload {
             expiry: self.ttl_ms().map(Expiry::TtlMs).or(keep),
             condition,
             return_previous: self.rng.bool(),
+            fence: None,
         }
         .into()
     }

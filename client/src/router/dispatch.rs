@@ -150,6 +150,12 @@ impl<T> Router<T> {
         if sequence - floor >= MAX_SEQUENCE_SPAN {
             return Err(Step::Held);
         }
+        // A claim whose outcome is unknown could apply after its release, unless the release
+        // brings a floor that shuts it out.
+        let is_release = matches!(call.operation.kind, Some(v1::operation::Kind::Release(_)));
+        if is_release && floor <= shard.last_unknown && floor < sequence {
+            return Err(Step::Held);
+        }
         let predecessor = ordered_in.and_then(|batch| shard.predecessor(batch, sequence));
         if let Some((_, earlier)) = predecessor {
             // Until the predecessor goes out (again), the shard could only refuse this write.

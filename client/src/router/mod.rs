@@ -266,7 +266,11 @@ impl<T> Router<T> {
             }
         }
         if let Kind::Write { sequence, ordered_in, .. } = call.kind {
-            self.shards[call.shard].end_write(ordered_in, sequence);
+            let shard = &mut self.shards[call.shard];
+            shard.end_write(ordered_in, sequence);
+            if outcome.error().is_some_and(|error| error.code().is_ambiguous()) {
+                shard.last_unknown = shard.last_unknown.max(sequence);
+            }
         }
         self.output.finished.push((call.token, outcome));
     }

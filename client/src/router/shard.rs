@@ -28,6 +28,8 @@ pub(super) struct Shard {
     pub for_any_replica: Queue,
     pub search: Search,
     probe_key: Option<Bytes>,
+    /// The highest sequence that finished with its outcome unknown.
+    pub last_unknown: u64,
     next_sequence: u64,
     unfinished: BTreeSet<u64>,
     /// The slots of unfinished ordered writes, by batch and sequence.

@@ -53,7 +53,7 @@ async fn every_unary_call_works_through_every_node() {
     for (client, channel) in (1..).zip(&channels) {
         let mut kv = kv(channel);
         let version = ok(kv.put(put("k/a", "text")).await).version;
-        let record = Record { value: "text".into(), version, ttl_ms: None };
+        let record = Record { value: "text".into(), version, ttl_ms: None, ephemeral: false };
         assert_eq!(ok(kv.get(get("k/a")).await).record, Some(record));
         let ttl =
             SetTtlRequest { key: "k/a".into(), ttl_ms: Some(MAX_TTL_MS), ..Default::default() };

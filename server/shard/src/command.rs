@@ -4,7 +4,7 @@ use bytes::{Buf, Bytes};
 use prost::Message;
 use ringkeep_proto::v1::{Operation, WriteId};
 
-use crate::Fault;
+use crate::{Expiry, Fault};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Command {
@@ -23,6 +23,12 @@ pub struct Command {
     /// Every replica hashes its state as it is after this command.
     #[prost(bool, tag = "5")]
     pub digest: bool,
+    /// After the writes, end these leases and broken claims.
+    #[prost(message, repeated, tag = "6")]
+    pub expiries: Vec<Expiry>,
+    /// The shard's number, which goes into lease ids. Set whenever there are writes.
+    #[prost(uint32, tag = "7")]
+    pub shard: u32,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -49,6 +55,17 @@ pub struct Limits {
     /// Keys that a prefix delete removes at once. Only a larger one leaves a tombstone.
     #[prost(uint32, tag = "4")]
     pub eager_delete_keys: u32,
+    /// Bytes of past changes that are kept for watches.
+    #[prost(uint32, tag = "5")]
+    pub history_bytes: u32,
+    #[prost(uint32, tag = "6")]
+    pub leases: u32,
+    /// What all holders and waiters of locks may be charged.
+    #[prost(uint32, tag = "7")]
+    pub claim_bytes: u32,
+    /// Of one lock.
+    #[prost(uint32, tag = "8")]
+    pub lock_waiters: u32,
 }
 
 impl Limits {
@@ -57,6 +74,10 @@ impl Limits {
         retry_bytes: 16 << 20,
         tombstones: 64,
         eager_delete_keys: 128,
+        history_bytes: 1 << 20,
+        leases: 65_536,
+        claim_bytes: 56 << 20,
+        lock_waiters: 10_000,
     };
 }
 

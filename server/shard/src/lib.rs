@@ -8,32 +8,50 @@
 //! reads before its first write, and can be run again on a thread that may wait for the disk.
 
 mod command;
+mod coordination;
+mod history;
 mod layout;
+mod leases;
+mod locks;
+mod news;
 mod operations;
 mod records;
 mod retry;
+mod rows;
 mod scan;
 mod sweep;
 mod table;
 #[cfg(test)]
 mod tests;
+mod watch;
+mod watchers;
+
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::v1::{
-    DeletePrefixResponse, Error, ErrorCode, Operation, Outcome, operation::Kind,
+    AwaitGrantsResponse, DeletePrefixResponse, DescribeLockResponse, Error, ErrorCode, Operation,
+    Outcome, operation::Kind,
 };
 
 pub use command::{Command, Limits, Write};
+use coordination::Coordination;
+use history::History;
+pub use layout::lock_key;
 use layout::{FORMAT_VERSION, SUMMARY_KEY, Summary};
+pub use news::{Expiry, News, Timer, TimerId};
 use operations::Step;
 use retry::RetryTable;
 pub use table::{Fault, Pairs, Table};
+pub use watchers::Watchers;
 
 /// What a shard keeps in memory. Its records are in the [`Table`] that each call is given.
 pub struct Shard {
     summary: Summary,
     retries: RetryTable,
+    coordination: Coordination,
+    history: History,
     /// Value bytes that the latest command has written.
     written_bytes: usize,
 }
@@ -48,12 +66,20 @@ pub struct Read {
     /// The read hid a key whose deadline the log has not passed yet. A linearizable read must not
     /// answer so: a next leader with a slower clock would bring the key back.
     pub ahead_of_log: bool,
+    /// The read may wait for news, and there is none yet.
+    pub quiet: bool,
 }
 
 impl Default for Shard {
     fn default() -> Self {
         let summary = Summary { format_version: FORMAT_VERSION, ..Summary::default() };
-        Self { summary, retries: RetryTable::default(), written_bytes: 0 }
+        Self {
+            summary,
+            retries: RetryTable::default(),
+            coordination: Coordination::default(),
+            history: History::default(),
+            written_bytes: 0,
+        }
     }
 }
 
@@ -64,6 +90,8 @@ impl Shard {
         Ok(Self {
             summary: Summary::parse(bytes)?,
             retries: RetryTable::open(table)?,
+            coordination: Coordination::open(table)?,
+            history: History::open(table)?,
             written_bytes: 0,
         })
     }
@@ -72,6 +100,8 @@ impl Shard {
     pub fn save(&mut self, table: &mut impl Table) {
         table.put(Bytes::from_static(SUMMARY_KEY), self.summary.encode_to_vec().into());
         self.retries.save(table);
+        self.coordination.save(table);
+        self.history.save(table);
     }
 
     /// Applies `command`, and pushes an outcome for each of its writes. After
@@ -85,13 +115,25 @@ impl Shard {
         self.summary.time_us = self.summary.time_us.max(command.time_us);
         if outcomes.is_empty() {
             self.written_bytes = 0;
+            let limits = command.limits.as_ref();
+            self.summary.history_bytes =
+                limits.map_or(self.summary.history_bytes, |l| l.history_bytes);
+            self.history.trim(self.summary.history_bytes);
         }
         let limits = command.limits.unwrap_or_default();
         for write in &command.writes[outcomes.len()..] {
-            outcomes.push(self.write_once(table, write, &limits)?);
+            outcomes.push(self.write_once(table, write, command.shard, &limits)?);
         }
+        self.coordination.expire(&command.expiries, &mut self.summary);
         if command.sweep_keys > 0 {
-            sweep::run(&mut self.summary, table, command.sweep_keys as usize)?;
+            let Self { summary, coordination, history, .. } = self;
+            sweep::run(
+                summary,
+                &mut coordination.leases,
+                history,
+                table,
+                command.sweep_keys as usize,
+            )?;
             self.retries.expire(self.summary.time_us);
         }
         Ok(())
@@ -101,32 +143,54 @@ impl Shard {
         &mut self,
         table: &mut impl Table,
         write: &Write,
+        shard: u32,
         limits: &Limits,
     ) -> Result<Outcome, Fault> {
-        let (Some(id), Some(operation)) = (&write.id, &write.operation) else {
+        let (Some(id), Some(operation @ Operation { kind: Some(kind) })) =
+            (&write.id, &write.operation)
+        else {
             return Err(Fault::Malformed("a logged write lacks its id or operation"));
         };
+        // A renewal is safe to repeat, and a full retry table must not cost a client its locks.
+        if matches!(kind, Kind::RenewLease(_))
+            && id.expires_at_us > self.summary.time_us
+            && let Some(outcome) = self.coordination.write(kind, &mut self.summary, shard, limits)
+        {
+            return Ok(outcome);
+        }
         if let Some(outcome) = self.retries.screen(id, self.summary.time_us, limits) {
+            return Ok(outcome);
+        }
+        if let Some(outcome) = self.coordination.write(kind, &mut self.summary, shard, limits) {
+            self.retries.record(id, outcome.clone());
             return Ok(outcome);
         }
         if self.written_bytes >= MAX_COMMAND_WRITTEN_BYTES {
             let message = "the writes before this one rewrote large values; try again";
             return Ok(Error::new(ErrorCode::Busy, message).into());
         }
-        let outcome = if let Some(Kind::DeletePrefix(request)) = &operation.kind {
-            if let Err(busy) = sweep::delete_prefix(&mut self.summary, table, request, limits)? {
+        let outcome = if let Kind::DeletePrefix(request) = kind {
+            if let Err(busy) =
+                sweep::delete_prefix(&mut self.summary, &mut self.history, table, request, limits)?
+            {
                 return Ok(busy.into());
             }
             DeletePrefixResponse {}.into()
         } else {
-            let mut step = Step::new(&self.summary, table, self.summary.time_us);
+            let mut step =
+                Step::new(&self.summary, &self.coordination, table, self.summary.time_us);
             let outcome = step.run(operation)?;
             if outcome.error().is_none() {
                 if let Err(busy) = self.retries.check_room(&outcome, limits) {
                     return Ok(busy.into());
                 }
                 self.written_bytes += step.written_bytes;
-                step.into_changes().commit(&mut self.summary, table);
+                step.into_changes().commit(
+                    &mut self.summary,
+                    &mut self.coordination.leases,
+                    &mut self.history,
+                    table,
+                );
             }
             outcome
         };
@@ -134,20 +198,68 @@ impl Shard {
         Ok(outcome)
     }
 
-    /// Answers a get or a scan as of cluster time `now_us`, or of the log's time if that is later.
+    /// Answers a read as of cluster time `now_us`, or of the log's time if that is later.
     pub fn read(&self, table: &impl Table, read: &Operation, now_us: u64) -> Result<Read, Fault> {
-        let mut step = Step::new(&self.summary, table, now_us);
+        let mut step = Step::new(&self.summary, &self.coordination, table, now_us);
+        let (now_us, mut quiet) = (step.view.now_us, false);
         let outcome = match &read.kind {
             Some(Kind::Get(_)) => step.run(read)?,
             Some(Kind::ScanShard(request)) => scan::page(&mut step.view, table, request)?.into(),
+            Some(Kind::AwaitGrants(request)) => match self.coordination.await_grants(request) {
+                Ok(grants) => {
+                    quiet = grants.is_empty();
+                    AwaitGrantsResponse { grants }.into()
+                }
+                Err(error) => error.into(),
+            },
+            Some(Kind::DescribeLock(request)) => {
+                let lock = self.coordination.describe(request, now_us);
+                let first = lock.as_ref().and_then(|lock| lock.holders.first());
+                let token = first.filter(|first| !first.broken).map_or(0, |first| first.token);
+                quiet = request.wait_while_token == Some(token);
+                DescribeLockResponse { lock }.into()
+            }
+            Some(Kind::ListLocks(request)) => self.coordination.list(request, now_us).into(),
+            Some(Kind::ReadChanges(request)) => {
+                let response = watch::read(&self.history, table, request)?;
+                let kept = response.dropped_position..=response.latest_position;
+                quiet = response.changes.is_empty()
+                    && request.after_position.is_some_and(|after| kept.contains(&after));
+                response.into()
+            }
             _ => Error::invalid("the operation is not a read").into(),
         };
-        Ok(Read { outcome, ahead_of_log: step.view.ahead_of_log })
+        Ok(Read { outcome, ahead_of_log: step.view.ahead_of_log, quiet })
+    }
+
+    /// The watchers that a change after `position` concerns.
+    pub fn watchers_of(&self, watchers: &Watchers, position: u64) -> BTreeSet<u64> {
+        let mut found = BTreeSet::new();
+        if !watchers.is_empty() && position < self.latest_position() {
+            self.history.after(position).for_each(|(_, change)| watchers.find(&change, &mut found));
+        }
+        found
+    }
+
+    /// The position of the latest change.
+    pub fn latest_position(&self) -> u64 {
+        self.history.latest_position()
+    }
+
+    /// What has happened since the last call.
+    pub fn take_news(&mut self) -> Vec<News> {
+        std::mem::take(&mut self.coordination.news)
+    }
+
+    /// The timers that should be running.
+    pub fn timers(&self) -> impl Iterator<Item = (TimerId, Timer)> {
+        self.coordination.timers()
     }
 
     /// The cluster time from which a sweep would reclaim something.
     pub fn sweep_due_us(&self) -> Option<u64> {
-        let now = (!self.summary.tombstones.is_empty()).then_some(0);
+        let has_ended_lease = self.coordination.leases.next_unswept().is_some();
+        let now = (has_ended_lease || !self.summary.tombstones.is_empty()).then_some(0);
         [now, self.summary.next_deadline_us, self.retries.next_expiry_us()]
             .into_iter()
             .flatten()

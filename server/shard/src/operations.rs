@@ -7,18 +7,22 @@ use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::v1::{
-    Condition, DeleteResponse, Error, ErrorCode, GetResponse, IncrementResponse, Operation,
-    Outcome, PutResponse, SetTtlResponse, TxnRequest, TxnResponse, condition::Test,
+    ChangeKind, Condition, DeleteResponse, Error, ErrorCode, GetResponse, IncrementResponse,
+    Operation, Outcome, PutResponse, SetTtlResponse, TxnRequest, TxnResponse, condition::Test,
     operation::Kind, put_request::Expiry,
 };
 
-use crate::layout::{Record, Summary, record_key};
+use crate::coordination::Coordination;
+use crate::history::History;
+use crate::layout::{Life, Record, Summary, record_key};
+use crate::leases::{self, Leases};
 use crate::records::{self, Footprint, View};
 use crate::{Fault, Table};
 
 /// One operation or transaction. All that it changes gets the same revision.
 pub struct Step<'a, T> {
     pub view: View<'a>,
+    coordination: &'a Coordination,
     table: &'a T,
     changes: Changes,
     /// New values are held until the commit, and setting a TTL rewrites a value of any size.
@@ -34,6 +38,7 @@ pub struct Changes {
 
 struct Change {
     stored: Option<Footprint>,
+    was_alive: bool,
     new: Option<Record>,
 }
 
@@ -42,6 +47,8 @@ struct Found {
     key: Vec<u8>,
     /// What the table holds, alive or not.
     stored: Option<Footprint>,
+    /// Before this step.
+    was_alive: bool,
     live: Option<Record>,
 }
 
@@ -50,8 +57,8 @@ impl Found {
         self.live.as_ref().map_or(0, |record| record.version)
     }
 
-    fn deadline_us(&self) -> Option<u64> {
-        self.live.as_ref()?.deadline_us
+    fn life(&self) -> Life {
+        self.live.as_ref().map_or(Life::Endless, |record| record.life)
     }
 
     fn meets(&self, condition: &Option<Condition>) -> bool {
@@ -79,20 +86,46 @@ impl Changes {
         self.latest = Some((key, change));
     }
 
-    pub fn commit(self, summary: &mut Summary, table: &mut impl Table) {
-        if self.latest.is_some() {
-            summary.revision = summary.next_revision();
+    pub fn commit(
+        self,
+        summary: &mut Summary,
+        leases: &mut Leases,
+        history: &mut History,
+        table: &mut impl Table,
+    ) {
+        if self.latest.is_none() {
+            return;
         }
-        for (key, Change { stored, new }) in self.earlier.into_iter().chain(self.latest) {
+        let revision = summary.take_revision();
+        for (key, Change { stored, was_alive, new }) in self.earlier.into_iter().chain(self.latest)
+        {
+            // The sweep will not find it now, and a watch must still hear that it expired.
+            if !was_alive && stored.is_some_and(|old| !summary.has_deleted(&key, old.version)) {
+                history.push(ChangeKind::Expire, revision, &key, &[]);
+            }
+            match &new {
+                Some(new) => history.push(ChangeKind::Put, revision, &key, &new.value),
+                None if was_alive => history.push(ChangeKind::Delete, revision, &key, &[]),
+                None => {}
+            }
+            if let Some(Record { life: Life::Lease(id), .. }) = new {
+                leases.note_key(id);
+            }
             records::replace(summary, table, key.into(), stored, new.as_ref());
         }
     }
 }
 
 impl<'a, T: Table> Step<'a, T> {
-    pub fn new(summary: &'a Summary, table: &'a T, now_us: u64) -> Self {
+    pub fn new(
+        summary: &'a Summary,
+        coordination: &'a Coordination,
+        table: &'a T,
+        now_us: u64,
+    ) -> Self {
         Self {
-            view: View::new(summary, now_us),
+            view: View::new(summary, &coordination.leases, now_us),
+            coordination,
             table,
             changes: Changes::default(),
             written_bytes: 0,
@@ -104,6 +137,9 @@ impl<'a, T: Table> Step<'a, T> {
     }
 
     pub fn run(&mut self, operation: &Operation) -> Result<Outcome, Fault> {
+        if let Some(Err(stale)) = operation.fence().map(|f| self.coordination.check_fence(f)) {
+            return Ok(stale.into());
+        }
         Ok(match &operation.kind {
             Some(Kind::Get(get)) => {
                 let live = self.find(&get.namespace, &get.key)?.live;
@@ -112,14 +148,18 @@ impl<'a, T: Table> Step<'a, T> {
             Some(Kind::Put(put)) => {
                 let found = self.find(&put.namespace, &put.key)?;
                 let previous = self.previous(&found, put.return_previous);
-                let deadline_us = match put.expiry {
-                    Some(Expiry::TtlMs(ms)) => Some(self.deadline_us(ms)),
-                    Some(Expiry::KeepTtl(true)) => found.deadline_us(),
-                    Some(Expiry::KeepTtl(false)) | None => None,
+                let life = match put.expiry {
+                    Some(Expiry::TtlMs(ms)) => self.life(Some(ms)),
+                    Some(Expiry::KeepTtl(true)) => found.life(),
+                    Some(Expiry::KeepTtl(false)) | None => Life::Endless,
+                    Some(Expiry::LeaseId(id)) => match self.coordination.leases.live(id) {
+                        Some(_) => Life::Lease(id),
+                        None => return Ok(leases::ended().into()),
+                    },
                 };
                 let applied = found.meets(&put.condition);
                 let version = match applied {
-                    true => self.set(found, put.value.clone(), deadline_us),
+                    true => self.set(found, put.value.clone(), life),
                     false => found.version(),
                 };
                 PutResponse { applied, version, previous }.into()
@@ -140,19 +180,19 @@ impl<'a, T: Table> Step<'a, T> {
                     Ok(value) => value,
                     Err(error) => return Ok(error.into()),
                 };
-                let deadline_us = match &found.live {
-                    Some(live) => live.deadline_us,
-                    None => increment.initial_ttl_ms.map(|ms| self.deadline_us(ms)),
+                let life = match &found.live {
+                    Some(live) => live.life,
+                    None => self.life(increment.initial_ttl_ms),
                 };
-                let version = self.set(found, value.to_string().into(), deadline_us);
+                let version = self.set(found, value.to_string().into(), life);
                 IncrementResponse { value, version }.into()
             }
             Some(Kind::SetTtl(request)) => {
                 let found = self.find(&request.namespace, &request.key)?;
-                let deadline_us = request.ttl_ms.map(|ms| self.deadline_us(ms));
+                let life = self.life(request.ttl_ms);
                 match found.live.clone().filter(|_| found.meets(&request.condition)) {
                     Some(live) => {
-                        let version = self.set(found, live.value, deadline_us);
+                        let version = self.set(found, live.value, life);
                         SetTtlResponse { applied: true, version }.into()
                     }
                     None => SetTtlResponse { applied: false, version: found.version() }.into(),
@@ -190,31 +230,35 @@ impl<'a, T: Table> Step<'a, T> {
     fn find(&mut self, namespace: &str, key: &[u8]) -> Result<Found, Fault> {
         let key = record_key(namespace, key);
         if let Some(change) = self.changes.get(&key) {
-            return Ok(Found { stored: change.stored, live: change.new.clone(), key });
+            let Change { stored, was_alive, .. } = *change;
+            return Ok(Found { stored, was_alive, live: change.new.clone(), key });
         }
         let record = self.table.get(&key)?.map(Record::parse).transpose()?;
         let stored = record.as_ref().map(Footprint::of);
         let live = record.filter(|record| self.view.is_alive(&key, record));
-        Ok(Found { key, stored, live })
+        Ok(Found { key, stored, was_alive: live.is_some(), live })
     }
 
     fn previous(&self, found: &Found, wanted: bool) -> Option<ringkeep_proto::v1::Record> {
         Some(self.view.show(found.live.as_ref().filter(|_| wanted)?.clone(), false))
     }
 
-    fn deadline_us(&self, ttl_ms: u64) -> u64 {
-        self.view.now_us.saturating_add(ttl_ms.saturating_mul(1_000))
+    fn life(&self, ttl_ms: Option<u64>) -> Life {
+        ttl_ms.map_or(Life::Endless, |ms| Life::Until {
+            deadline_us: self.view.now_us.saturating_add(ms.saturating_mul(1_000)),
+        })
     }
 
-    fn set(&mut self, found: Found, value: Bytes, deadline_us: Option<u64>) -> u64 {
+    fn set(&mut self, found: Found, value: Bytes, life: Life) -> u64 {
         let version = self.view.summary.next_revision();
-        self.change(found, Some(Record { version, deadline_us, value }));
+        self.change(found, Some(Record { version, life, value }));
         version
     }
 
     fn change(&mut self, found: Found, new: Option<Record>) {
         self.written_bytes += new.as_ref().map_or(0, |new| new.value.len());
-        self.changes.insert(found.key, Change { stored: found.stored, new });
+        let Found { key, stored, was_alive, .. } = found;
+        self.changes.insert(key, Change { stored, was_alive, new });
     }
 }
 

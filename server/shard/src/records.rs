@@ -1,31 +1,35 @@
-//! Which stored records are alive, and the one way to change a record, which keeps the expiry
-//! index and the summary's counts in step.
+//! Which stored records are alive, and the one way to change a record, which keeps the
+//! indexes and the summary's counts in step.
 
 use bytes::Bytes;
 use ringkeep_proto::v1;
 
 use crate::Table;
-use crate::layout::{Record, Summary, deadline_key, user_key_len};
+use crate::layout::{Life, Record, Summary, user_key_len};
+use crate::leases::Leases;
 
 /// A shard as seen at one moment.
 pub struct View<'a> {
     pub summary: &'a Summary,
+    leases: &'a Leases,
     pub now_us: u64,
     /// See [`crate::Read::ahead_of_log`].
     pub ahead_of_log: bool,
 }
 
 impl<'a> View<'a> {
-    pub fn new(summary: &'a Summary, now_us: u64) -> Self {
-        Self { summary, now_us: now_us.max(summary.time_us), ahead_of_log: false }
+    pub fn new(summary: &'a Summary, leases: &'a Leases, now_us: u64) -> Self {
+        Self { summary, leases, now_us: now_us.max(summary.time_us), ahead_of_log: false }
     }
 
     pub fn is_alive(&mut self, key: &[u8], record: &Record) -> bool {
-        let mut tombstones = self.summary.tombstones.iter();
-        if tombstones.any(|t| record.version < t.revision && key.starts_with(&t.prefix)) {
+        if self.summary.has_deleted(key, record.version) {
             return false;
         }
-        let passed = record.deadline_us.filter(|&deadline| deadline <= self.now_us);
+        if let Life::Lease(id) = record.life {
+            return self.leases.live(id).is_some();
+        }
+        let passed = record.life.deadline_us().filter(|&deadline| deadline <= self.now_us);
         self.ahead_of_log |= passed.is_some_and(|deadline| deadline > self.summary.time_us);
         passed.is_none()
     }
@@ -35,7 +39,8 @@ impl<'a> View<'a> {
         v1::Record {
             value: if omit_value { Bytes::new() } else { record.value },
             version: record.version,
-            ttl_ms: record.deadline_us.map(|deadline| (deadline - self.now_us).div_ceil(1_000)),
+            ttl_ms: record.life.deadline_us().map(|at| (at - self.now_us).div_ceil(1_000)),
+            ephemeral: matches!(record.life, Life::Lease(_)),
         }
     }
 }
@@ -43,13 +48,14 @@ impl<'a> View<'a> {
 /// What replacing a record needs to know of it.
 #[derive(Clone, Copy)]
 pub struct Footprint {
-    deadline_us: Option<u64>,
+    pub version: u64,
+    life: Life,
     value_bytes: usize,
 }
 
 impl Footprint {
     pub fn of(record: &Record) -> Self {
-        Self { deadline_us: record.deadline_us, value_bytes: record.value.len() }
+        Self { version: record.version, life: record.life, value_bytes: record.value.len() }
     }
 }
 
@@ -68,13 +74,15 @@ pub fn replace(
     summary.keys = recount(summary.keys, new.is_some().into(), old.is_some().into());
     summary.bytes = recount(summary.bytes, footprint.map_or(0, size), old.map_or(0, size));
 
-    let [old_deadline, new_deadline] = [old, footprint].map(|record| record?.deadline_us);
-    if old_deadline != new_deadline {
-        if let Some(deadline) = old_deadline {
-            table.delete(deadline_key(deadline, &key));
+    let [old_life, new_life] = [old, footprint].map(|f| f.map_or(Life::Endless, |f| f.life));
+    if old_life != new_life {
+        if let Some(indexed) = old_life.index_key(&key) {
+            table.delete(indexed);
         }
-        if let Some(deadline) = new_deadline {
-            table.put_new(deadline_key(deadline, &key), Bytes::new());
+        if let Some(indexed) = new_life.index_key(&key) {
+            table.put_new(indexed, Bytes::new());
+        }
+        if let Some(deadline) = new_life.deadline_us() {
             summary.next_deadline_us =
                 Some(summary.next_deadline_us.unwrap_or(deadline).min(deadline));
         }

@@ -1,12 +1,17 @@
-//! Reclaims the space of dead records, a bounded number at a time. Expired and prefix-deleted
-//! records are invisible from the moment they die, so a sweep changes no answer.
+//! Reclaims the space of dead records, a bounded number at a time. Records are invisible from the
+//! moment they die, so a sweep changes no answer. It is, though, when watches hear of an expiry.
+
+use std::ops::RangeInclusive;
 
 use bytes::Bytes;
-use ringkeep_proto::v1::{DeletePrefixRequest, Error, ErrorCode};
+use ringkeep_proto::v1::{ChangeKind, DeletePrefixRequest, Error, ErrorCode};
 
+use crate::history::History;
 use crate::layout::{
-    DEADLINES, Record, Summary, Tombstone, deadline_key, prefix_end, record_key, split_numbered,
+    DEADLINES, LEASE_KEYS, Life, Record, Summary, Tombstone, numbered_key, prefix_end, record_key,
+    split_numbered,
 };
+use crate::leases::Leases;
 use crate::records::{self, Footprint};
 use crate::{Fault, Limits, Table};
 
@@ -15,11 +20,28 @@ const MAX_PASS_BYTES: usize = 32 << 20;
 
 type Dead = Vec<(Bytes, Footprint)>;
 
-pub fn run(summary: &mut Summary, table: &mut impl Table, max_keys: usize) -> Result<(), Fault> {
+pub fn run(
+    summary: &mut Summary,
+    leases: &mut Leases,
+    history: &mut History,
+    table: &mut impl Table,
+    max_keys: usize,
+) -> Result<(), Fault> {
     if let Some(from_us) = summary.next_deadline_us.filter(|&next| next <= summary.time_us) {
-        let (dead, next_deadline_us) = find_expired(table, from_us, summary.time_us, max_keys)?;
+        let (dead, next_deadline_us) =
+            find_indexed(table, DEADLINES, from_us..=summary.time_us, max_keys)?;
         summary.next_deadline_us = next_deadline_us;
-        remove(summary, table, dead);
+        expire(summary, history, table, dead);
+    }
+    let mut keys_left = max_keys;
+    while let Some(id) = leases.next_unswept().filter(|_| keys_left > 0) {
+        let (dead, next_id) = find_indexed(table, LEASE_KEYS, id..=id, keys_left)?;
+        keys_left =
+            if next_id == Some(id) { 0 } else { keys_left.saturating_sub(dead.len().max(1)) };
+        expire(summary, history, table, dead);
+        if next_id != Some(id) {
+            leases.forget(id);
+        }
     }
     if let Some(tombstone) = summary.tombstones.first() {
         let (dead, rest) = find_deleted(table, tombstone, max_keys)?;
@@ -34,6 +56,7 @@ pub fn run(summary: &mut Summary, table: &mut impl Table, max_keys: usize) -> Re
 /// Kills every record under the prefix at once, or says "busy" and changes nothing.
 pub fn delete_prefix(
     summary: &mut Summary,
+    history: &mut History,
     table: &mut impl Table,
     request: &DeletePrefixRequest,
     limits: &Limits,
@@ -50,29 +73,35 @@ pub fn delete_prefix(
         return Ok(Err(Error::new(ErrorCode::Busy, message)));
     }
     summary.revision = revision;
+    history.push(ChangeKind::DeletePrefix, revision, &prefix, &[]);
     summary.tombstones.retain(survives);
     summary.tombstones.extend(rest);
     remove(summary, table, dead);
     Ok(Ok(()))
 }
 
-/// Returns the records that are due, and the first deadline that remains.
-fn find_expired(
+/// Returns the records whose deadline or lease is in `dying`, and the index's next number.
+fn find_indexed(
     table: &impl Table,
-    from_us: u64,
-    now_us: u64,
+    index: u8,
+    dying: RangeInclusive<u64>,
     max_keys: usize,
 ) -> Result<(Dead, Option<u64>), Fault> {
     let (mut dead, mut bytes) = (Dead::new(), 0);
-    for pair in table.range(&deadline_key(from_us, &[]), &[DEADLINES + 1])? {
-        let (deadline_us, key) = split_numbered(pair?.0)?;
-        if deadline_us > now_us || dead.len() >= max_keys || bytes >= MAX_PASS_BYTES {
-            return Ok((dead, Some(deadline_us)));
+    for pair in table.range(&numbered_key(index, *dying.start(), &[]), &[index + 1])? {
+        let (number, key) = split_numbered(pair?.0)?;
+        if number > *dying.end() || dead.len() >= max_keys || bytes >= MAX_PASS_BYTES {
+            return Ok((dead, Some(number)));
         }
+        let life = if index == DEADLINES {
+            Life::Until { deadline_us: number }
+        } else {
+            Life::Lease(number)
+        };
         let record = table.get(&key)?.map(Record::parse).transpose()?;
         let record = record
-            .filter(|record| record.deadline_us == Some(deadline_us))
-            .ok_or(Fault::Malformed("the expiry index disagrees with a record"))?;
+            .filter(|record| record.life == life)
+            .ok_or(Fault::Malformed("an index disagrees with a record"))?;
         bytes += record.value.len();
         dead.push((key, Footprint::of(&record)));
     }
@@ -100,6 +129,14 @@ fn find_deleted(
         }
     }
     Ok((dead, None))
+}
+
+fn expire(summary: &mut Summary, history: &mut History, table: &mut impl Table, dead: Dead) {
+    let revision = summary.revision.max(summary.time_us);
+    for (key, _) in dead.iter().filter(|(key, old)| !summary.has_deleted(key, old.version)) {
+        history.push(ChangeKind::Expire, revision, key, &[]);
+    }
+    remove(summary, table, dead);
 }
 
 fn remove(summary: &mut Summary, table: &mut impl Table, dead: Dead) {

@@ -45,6 +45,7 @@ pub fn describe_operation(operation: &Operation) -> String {
         ),
         Some(ScanShard(scan)) => format!("scan {}", scan.prefix.escape_ascii()),
         Some(DeletePrefix(delete)) => format!("delete-prefix {}", delete.prefix.escape_ascii()),
+        Some(other) => format!("{other:?}"),
         None => "nothing".into(),
     }
 }
@@ -78,6 +79,7 @@ pub fn describe_outcome(outcome: &Outcome) -> String {
         }
         Some(DeletePrefix(_)) => "done".into(),
         Some(Error(error)) => format!("{:?}: {error}", error.code()),
+        Some(other) => format!("{other:?}"),
         None => "nothing".into(),
     }
 }

@@ -121,7 +121,7 @@ impl Run<'_> {
                 let life = match put.expiry {
                     Some(Expiry::TtlMs(ms)) => Some(self.life(ms)),
                     Some(Expiry::KeepTtl(_)) => old.and_then(|old| old.life),
-                    None => None,
+                    Some(Expiry::LeaseId(_)) | None => None,
                 };
                 let version = seen.map(|seen| seen.version);
                 self.set_if(place, applied.then_some((number(&put.value)?, life)), version)
@@ -176,6 +176,7 @@ impl Run<'_> {
                 self.world.cells = Default::default();
                 Some(())
             }
+            _ => unreachable!("the workload has only operations on keys"),
         }
     }
 

@@ -33,6 +33,7 @@ fn get(found: Option<(i64, u64, Option<u64>)>, consistency: Consistency) -> (Ope
         value: value.to_string().into(),
         version,
         ttl_ms,
+        ephemeral: false,
     });
     let request =
         GetRequest { key: key(0, 0), consistency: consistency.into(), ..Default::default() };

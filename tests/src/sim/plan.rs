@@ -83,6 +83,7 @@ impl Plan {
                 retry_bytes: pick(rng, &[300, 1 << 20, 1 << 20]),
                 tombstones: pick(rng, &[1, 64]),
                 eager_delete_keys: pick(rng, &[0, 1, 128]),
+                ..Limits::STANDARD
             },
             ..Config::new(0, 0, 0)
         };

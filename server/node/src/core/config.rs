@@ -19,10 +19,16 @@ pub const VOTE_PAUSE: Duration = Duration::from_millis(600);
 /// A node whose log has not synced for this long stops leading.
 pub const MAX_SYNC_WAIT: Duration = Duration::from_millis(1_000);
 
+/// How often reads that wait for news are answered anyway. A client takes a node that is silent
+/// for twice as long to be gone.
+pub const PARK_PERIOD: Duration = Duration::from_millis(500);
+
 /// Calls that the node holds without having answered them.
 pub const MAX_PENDING_CALLS: usize = 65_536;
 /// Snapshots that a node has on its disk for other replicas at once.
 pub const MAX_SPOOLS: usize = 4;
+/// Of one shard.
+const MAX_HISTORY_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -47,11 +53,14 @@ pub struct Config {
     pub sweep_keys: u32,
     /// The longest that a change waits for a checkpoint.
     pub checkpoint_interval: Duration,
+    /// Past changes that all shards together keep for watches.
+    pub history_bytes: usize,
+    /// But for their share of `history_bytes`.
     pub limits: Limits,
 }
 
 impl Config {
-    /// Takes 40% of `memory_bytes`. The caches and the engine have the rest.
+    /// Takes 40% of `memory_bytes`, and a sixteenth for watches. The caches and the engine have 60%.
     pub fn new(node_id: u64, seed: u64, memory_bytes: u64) -> Self {
         let memory = memory_bytes as usize;
         Self {
@@ -67,8 +76,14 @@ impl Config {
             chunk_bytes: 1 << 20,
             sweep_keys: 2_048,
             checkpoint_interval: Duration::from_secs(10),
+            history_bytes: memory / 16,
             limits: Limits::STANDARD,
         }
+    }
+
+    pub fn limits_for(&self, shards: u32) -> Limits {
+        let history_bytes = (self.history_bytes / shards as usize).min(MAX_HISTORY_BYTES) as u32;
+        Limits { history_bytes, ..self.limits }
     }
 
     pub const SEGMENT_BYTES: u64 = 8 << 20;

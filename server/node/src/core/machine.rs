@@ -9,11 +9,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::v1::{Operation, Outcome};
-use ringkeep_shard::{Command, Fault, Pairs, Shard, Table};
+use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome};
+use ringkeep_shard::{Command, Fault, News, Pairs, Shard, Table};
 use ringkeep_storage::{Cache, Generation, Sealed, Store};
 
 use super::env::Caller;
+use super::parked::Parked;
 use crate::{Error, wire::Checkpoint};
 
 /// One run ends after this many bytes of entries and replies. On the core's thread it ends
@@ -28,6 +29,7 @@ pub struct Machine {
     /// The shard's keys and bytes as of `applied`. Its own counts move within an entry.
     pub size: (u64, u64),
     pub store: Store,
+    pub parked: Parked,
 }
 
 pub enum Task {
@@ -52,6 +54,8 @@ pub struct Read {
     pub operation: Operation,
     /// Cluster time at its arrival, or `None` if the node has not learned it.
     pub time_us: Option<u64>,
+    /// Off once it has waited for news long enough.
+    pub may_park: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -66,6 +70,7 @@ pub struct Output {
     pub replies: Vec<(Caller, Outcome)>,
     /// Reads that found a key expired by the clock, but not yet by the log.
     pub ahead_of_log: Vec<Read>,
+    pub news: Vec<News>,
     /// The state at an entry that asked for a digest.
     pub digest: Option<Unsaved>,
 }
@@ -89,7 +94,8 @@ impl Machine {
             0 => Shard::default(),
             _ => Shard::open(&StoreTable { store: &mut store, disk: true })?,
         };
-        Ok(Box::new(Self { size: (shard.keys(), shard.bytes()), shard, applied, store }))
+        let (size, parked) = ((shard.keys(), shard.bytes()), Parked::default());
+        Ok(Box::new(Self { size, shard, applied, store, parked }))
     }
 
     pub fn seal(&mut self, group: u32) -> Unsaved {
@@ -130,10 +136,24 @@ impl Machine {
                     if apply.command.is_some_and(|command| command.digest) {
                         output.digest = Some(self.seal(group));
                     }
+                    let news = self.shard.take_news();
+                    for read in self.parked.wake(&self.shard, &news).into_iter().rev() {
+                        tasks.push_front(Task::Read(read));
+                    }
+                    output.news.extend(news);
                 }
-                (Task::Read(read), Some(outcome)) => {
-                    bytes += outcome.encoded_len();
-                    output.replies.push((read.caller, outcome));
+                (Task::Read(read), Some(found)) if found.quiet && read.may_park => {
+                    if self.parked.is_full() {
+                        let message = "too many watches wait on the shard; watch fewer prefixes";
+                        let busy = v1::Error::new(ErrorCode::Busy, message);
+                        output.replies.push((read.caller, busy.into()));
+                    } else {
+                        self.parked.park(read, &self.shard);
+                    }
+                }
+                (Task::Read(read), Some(found)) => {
+                    bytes += found.outcome.encoded_len();
+                    output.replies.push((read.caller, found.outcome));
                 }
                 (Task::Read(read), None) => output.ahead_of_log.push(read),
             }
@@ -143,12 +163,12 @@ impl Machine {
 }
 
 impl Task {
-    /// Returns a read's outcome, if it may be given.
+    /// Returns a read's answer, if it may be given.
     fn step(
         &mut self,
         shard: &mut Shard,
         table: &mut StoreTable,
-    ) -> Result<Option<Outcome>, Fault> {
+    ) -> Result<Option<ringkeep_shard::Read>, Fault> {
         match self {
             Self::Apply(Apply { command, data, outcomes, .. }) => {
                 let command = match command {
@@ -162,7 +182,7 @@ impl Task {
                 // With no clock, any deadline may have passed.
                 let found = shard.read(table, &read.operation, read.time_us.unwrap_or(u64::MAX))?;
                 let trusts_clock = read.is_local() && read.time_us.is_some();
-                Ok((trusts_clock || !found.ahead_of_log).then_some(found.outcome))
+                Ok((trusts_clock || !found.ahead_of_log).then_some(found))
             }
         }
     }

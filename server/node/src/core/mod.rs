@@ -17,11 +17,13 @@ mod journal;
 mod machine;
 mod memlog;
 mod message;
+mod parked;
 mod recovery;
 mod replica;
 mod spool;
 #[cfg(test)]
 mod tests;
+mod timers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -191,6 +193,11 @@ impl Core {
         let id = call.write_id.ok_or_else(|| v1::Error::invalid("a write needs a write id"))?;
         id.validate()?;
         replica.write(caller, id, operation, &mut self.env)
+    }
+
+    /// Ends the leases that asked to go with this connection.
+    pub fn connection_closed(&mut self, connection: ConnectionId) {
+        self.replicas.values_mut().for_each(|replica| replica.connection_closed(connection));
     }
 
     /// Refuses a client or peer that means to reach another node or cluster.

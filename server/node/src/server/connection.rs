@@ -85,7 +85,17 @@ impl Outbox {
 /// A write has happened, and its retry gets the stored outcome.
 fn shed_error(reply: &Reply) -> Error {
     let kind = reply.outcome.as_ref().and_then(|outcome| outcome.kind.as_ref());
-    let is_read = matches!(kind, Some(Kind::Get(_) | Kind::ScanShard(_)));
+    let is_read = matches!(
+        kind,
+        Some(
+            Kind::Get(_)
+                | Kind::ScanShard(_)
+                | Kind::AwaitGrants(_)
+                | Kind::DescribeLock(_)
+                | Kind::ListLocks(_)
+                | Kind::ReadChanges(_)
+        )
+    );
     let code = if is_read { ErrorCode::Busy } else { ErrorCode::OutcomeUnknown };
     Error::new(code, "too many replies wait to be read; ask for fewer large values at once")
 }

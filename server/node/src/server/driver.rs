@@ -21,19 +21,9 @@ use crate::wire::PeerBatch;
 /// Senders wait beyond this, which pushes back on their sockets.
 const MAX_QUEUED_INPUTS: usize = 1_024;
 
-/// Both count the time that the machine is suspended, which a lease depends on.
-#[cfg(target_os = "linux")]
-const MONOTONIC: rustix::time::ClockId = rustix::time::ClockId::Boottime;
-#[cfg(not(target_os = "linux"))]
-const MONOTONIC: rustix::time::ClockId = rustix::time::ClockId::Monotonic;
-
 pub fn now() -> Now {
-    let mono = rustix::time::clock_gettime(MONOTONIC);
     let wall = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    Now {
-        mono: Duration::new(mono.tv_sec as u64, mono.tv_nsec as u32),
-        wall_us: wall.as_micros() as u64,
-    }
+    Now { mono: ringkeep_client::monotonic(), wall_us: wall.as_micros() as u64 }
 }
 
 type Visit = Box<dyn FnOnce(&mut Core, Now) -> Result<(), Error> + Send>;
@@ -63,7 +53,7 @@ pub struct Handle {
     map: watch::Receiver<Option<Arc<ClusterMap>>>,
 }
 
-fn stopping() -> v1::Error {
+pub fn stopping() -> v1::Error {
     v1::Error::new(ErrorCode::Unavailable, "this node is stopping; use another")
 }
 
@@ -160,7 +150,10 @@ impl Driver {
         match input {
             Input::Opened(id, outbox) => drop(self.connections.insert(id, outbox)),
             Input::Calls(id, batch) => self.core.calls(id, batch, now),
-            Input::Closed(id) => drop(self.connections.remove(&id)),
+            Input::Closed(id) => {
+                self.connections.remove(&id);
+                self.core.connection_closed(id);
+            }
             Input::Peer(batch) => self.core.peer_batch(*batch, now),
             Input::Synced(frame) => self.core.log_synced(frame),
             Input::Done(done) => self.core.job_done(*done, now),

@@ -2,8 +2,10 @@
 
 mod admin;
 mod connection;
+mod coordination;
 mod disk;
 mod driver;
+mod forwarder;
 mod kv;
 mod local;
 mod options;
@@ -15,6 +17,7 @@ use ringkeep_proto::HexId;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
 use ringkeep_proto::v1::{
     Member, admin_server::AdminServer, cluster_server::ClusterServer, kv_server::KvServer,
+    leases_server::LeasesServer, locks_server::LocksServer, watches_server::WatchesServer,
 };
 use ringkeep_storage::{Cache, DataDir};
 use tokio::net::TcpListener;
@@ -23,7 +26,9 @@ use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 
 use self::admin::AdminService;
+use self::coordination::CoordinationService;
 use self::driver::{Handle, now};
+use self::forwarder::Forwarder;
 use self::kv::KvService;
 pub use self::local::LocalCluster;
 pub use self::options::{MIN_MEMORY_BYTES, Options};
@@ -120,7 +125,9 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
 async fn serve(listener: TcpListener, node: Handle, admin: AdminService) -> Result<(), Error> {
     let (reporter, health) = tonic_health::server::health_reporter();
     let report = async move |status| {
-        for service in ["", "ringkeep.v1.Kv"] {
+        for service in
+            ["", "ringkeep.v1.Kv", "ringkeep.v1.Locks", "ringkeep.v1.Leases", "ringkeep.v1.Watches"]
+        {
             reporter.set_service_status(service, status).await;
         }
     };
@@ -139,17 +146,20 @@ async fn serve(listener: TcpListener, node: Handle, admin: AdminService) -> Resu
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let broken = |error: tonic_reflection::server::Error| Error::Internal(error.to_string());
-    let admin = Arc::new(admin);
+    let (admin, forwarder) = (Arc::new(admin), Arc::new(Forwarder::new(node.clone())));
+    let coordination = Arc::new(CoordinationService::new(forwarder.clone()));
     let router = tonic::transport::Server::builder()
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .add_service(
-            KvServer::new(KvService::new(node.clone()))
-                .max_decoding_message_size(MAX_MESSAGE_BYTES),
+            KvServer::new(KvService::new(forwarder)).max_decoding_message_size(MAX_MESSAGE_BYTES),
         )
         .add_service(
             PeerServer::new(PeerService(node.clone()))
                 .max_decoding_message_size(transport::MAX_BATCH_BYTES),
         )
+        .add_service(LocksServer::from_arc(coordination.clone()))
+        .add_service(LeasesServer::from_arc(coordination.clone()))
+        .add_service(WatchesServer::from_arc(coordination))
         .add_service(ClusterServer::from_arc(admin.clone()))
         .add_service(AdminServer::from_arc(admin))
         .add_service(health)

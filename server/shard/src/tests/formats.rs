@@ -7,7 +7,7 @@ use ringkeep_proto::v1::{put_request::Expiry, *};
 
 use super::random::Workload;
 use super::{Replica, seeds};
-use crate::layout::{FORMAT_VERSION, Record, SUMMARY_KEY, Summary};
+use crate::layout::{FORMAT_VERSION, Life, Record, SUMMARY_KEY, Summary};
 use crate::{Command, Fault, Limits, Shard, Write};
 
 fn hex(bytes: &[u8]) -> String {
@@ -40,10 +40,16 @@ fn stored_bytes_are_stable() {
     let put = PutRequest { key: "k".into(), value: "v".into(), expiry, ..Default::default() };
     let put = PutRequest { namespace: namespace.clone(), ..put };
     let delete = DeletePrefixRequest { namespace, prefix: "k".into(), whole_namespace: false };
-    let limits =
-        Some(Limits { retry_entries: 9, retry_bytes: 8, tombstones: 7, eager_delete_keys: 0 });
+    let limits = Some(Limits {
+        retry_entries: 9,
+        retry_bytes: 8,
+        tombstones: 7,
+        eager_delete_keys: 0,
+        ..Limits::STANDARD
+    });
     let writes = vec![write(2, put.into()), write(3, delete.into())];
-    let command = Command { time_us: 16, writes, limits, sweep_keys: 0, digest: true };
+    let command =
+        Command { time_us: 16, writes, limits, sweep_keys: 0, digest: true, ..Default::default() };
     let limits = Some(Limits::STANDARD);
     let sweep = Command { limits, sweep_keys: 5, ..Default::default() };
 
@@ -154,12 +160,13 @@ fn a_damaged_table_gives_faults_and_never_a_panic() {
 
 #[test]
 fn a_record_that_parses_is_written_back_the_same() {
-    let stored = Record { version: 9, deadline_us: Some(1), value: "value".into() }.to_bytes();
+    let stored = Record { version: 9, life: Life::Until { deadline_us: 1 }, value: "value".into() }
+        .to_bytes();
     for seed in seeds(20_000) {
         let bytes = mutate(&mut Rng::with_seed(seed), &stored);
         match Record::parse(bytes.clone()) {
             Ok(record) => assert_eq!(record.to_bytes(), bytes),
-            Err(_) => assert!(bytes.len() < 17 || bytes[0] != 1),
+            Err(_) => assert!(bytes.len() < 17 || ![1, 2].contains(&bytes[0])),
         }
     }
 }

@@ -6,7 +6,7 @@ mod random;
 mod replicas;
 mod scenarios;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -14,7 +14,7 @@ use ringkeep_proto::v1::{
     Error, ErrorCode, Operation, Outcome, PutRequest, SetTtlRequest, WriteId,
 };
 
-use crate::layout::{DEADLINES, Record, deadline_key, user_key_len};
+use crate::layout::{DEADLINES, LEASE_KEYS, Record, user_key_len};
 use crate::{Command, Limits, Shard, Write};
 
 type Map = BTreeMap<Bytes, Bytes>;
@@ -58,7 +58,7 @@ impl Replica {
         self.tagged(2).map(|(key, bytes)| (key, Record::parse(bytes.clone()).unwrap()))
     }
 
-    /// The counts and the expiry index must follow from the records alone.
+    /// The counts and the indexes must follow from the records alone.
     fn check_bookkeeping(&self) {
         let summary = &self.shard.summary;
         let bytes = self.records().map(|(key, record)| user_key_len(key) + record.value.len());
@@ -66,11 +66,14 @@ impl Replica {
         assert_eq!(self.shard.keys(), self.records().count() as u64);
         assert!(self.records().all(|(_, record)| record.version <= summary.revision));
 
-        let mut deadlines: Vec<_> =
-            self.records().filter_map(|(key, record)| Some((record.deadline_us?, key))).collect();
+        let mut deadlines: Vec<_> = self
+            .records()
+            .filter_map(|(key, record)| Some((record.life.deadline_us()?, key)))
+            .collect();
         deadlines.sort();
-        let index = deadlines.iter().map(|(deadline_us, key)| deadline_key(*deadline_us, key));
-        assert!(index.eq(self.tagged(DEADLINES).map(|(key, _)| key.clone())));
+        let index = self.records().filter_map(|(key, record)| record.life.index_key(key));
+        let stored = self.tagged(DEADLINES).chain(self.tagged(LEASE_KEYS));
+        assert!(stored.map(|(key, _)| key.clone()).eq(BTreeSet::from_iter(index)));
         if let Some((first_us, _)) = deadlines.first() {
             assert!(summary.next_deadline_us.is_some_and(|next_us| next_us <= *first_us));
             assert!(self.shard.sweep_due_us().is_some_and(|due_us| due_us <= *first_us));

@@ -69,7 +69,7 @@ impl Model {
     fn show(&self, live: &Live, omit_value: bool) -> Record {
         let value = if omit_value { Bytes::new() } else { live.value.clone() };
         let ttl_ms = live.deadline_us.map(|us| (us - self.time_us).div_ceil(1_000));
-        Record { value, version: live.version, ttl_ms }
+        Record { value, version: live.version, ttl_ms, ephemeral: false }
     }
 
     fn step(&mut self, operation: &Operation, version: u64) -> Result<Outcome, ErrorCode> {
@@ -133,7 +133,7 @@ impl Model {
                 self.changed = true;
                 return Ok(DeletePrefixResponse {}.into());
             }
-            Kind::ScanShard(_) => unreachable!("a scan has its own method"),
+            _ => unreachable!("a scan has its own method, and locks their own model"),
         };
         if changes {
             self.changed = true;

@@ -6,8 +6,13 @@ use ringkeep_proto::v1::{condition::Test, put_request::Expiry, *};
 
 use crate::{Command, Limits, Write};
 
-pub const LIMITS: Limits =
-    Limits { retry_entries: 12, retry_bytes: 150, tombstones: 2, eager_delete_keys: 1 };
+pub const LIMITS: Limits = Limits {
+    retry_entries: 12,
+    retry_bytes: 150,
+    tombstones: 2,
+    eager_delete_keys: 1,
+    ..Limits::STANDARD
+};
 const CLIENTS: usize = 3;
 
 pub struct Workload {
@@ -36,6 +41,7 @@ impl Workload {
             limits: Some(LIMITS),
             sweep_keys: self.pick(&[0, 0, 0, 0, 0, 1, 2]),
             digest: false,
+            ..Default::default()
         }
     }
 
@@ -60,6 +66,7 @@ impl Workload {
                 guards: (0..self.rng.usize(..3)).map(|_| self.guard()).collect(),
                 success: (0..self.rng.usize(..10)).map(|_| self.single()).collect(),
                 failure: (0..self.rng.usize(..4)).map(|_| self.single()).collect(),
+                fence: None,
             }
             .into(),
             _ => self.single(),
@@ -94,16 +101,26 @@ impl Workload {
         let return_previous = self.rng.bool();
         match self.rng.u8(..9) {
             0 => self.get().into(),
-            1 => DeleteRequest { namespace, key, condition, return_previous }.into(),
-            2 => SetTtlRequest { namespace, key, ttl_ms, condition }.into(),
+            1 => DeleteRequest { namespace, key, condition, return_previous, fence: None }.into(),
+            2 => SetTtlRequest { namespace, key, ttl_ms, condition, fence: None }.into(),
             3 | 4 => {
                 let delta = self.pick(&[0, 1, -1, i64::MAX, i64::MIN]);
-                IncrementRequest { namespace, key, delta, initial_ttl_ms: ttl_ms }.into()
+                IncrementRequest { namespace, key, delta, initial_ttl_ms: ttl_ms, fence: None }
+                    .into()
             }
             _ => {
                 let keep = self.pick(&[None, Some(false), Some(true)]).map(Expiry::KeepTtl);
                 let (value, expiry) = (self.value(), ttl_ms.map(Expiry::TtlMs).or(keep));
-                PutRequest { namespace, key, value, expiry, condition, return_previous }.into()
+                PutRequest {
+                    namespace,
+                    key,
+                    value,
+                    expiry,
+                    condition,
+                    return_previous,
+                    fence: None,
+                }
+                .into()
             }
         }
     }

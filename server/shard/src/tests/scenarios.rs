@@ -85,20 +85,21 @@ impl<'a> Args<'a> {
                     .or(self.named("keep_ttl")?.map(Expiry::KeepTtl)),
                 condition: self.condition()?,
                 return_previous: self.or_default("previous")?,
+                fence: None,
             }
             .into(),
             "del" => {
                 let (condition, return_previous) =
                     (self.condition()?, self.or_default("previous")?);
-                DeleteRequest { namespace, key, condition, return_previous }.into()
+                DeleteRequest { namespace, key, condition, return_previous, fence: None }.into()
             }
             "incr" => {
                 let (delta, initial_ttl_ms) = (self.next()?.parse()?, self.named("ttl")?);
-                IncrementRequest { namespace, key, delta, initial_ttl_ms }.into()
+                IncrementRequest { namespace, key, delta, initial_ttl_ms, fence: None }.into()
             }
             "set_ttl" => {
                 let (ttl_ms, condition) = (self.named("ttl")?, self.condition()?);
-                SetTtlRequest { namespace, key, ttl_ms, condition }.into()
+                SetTtlRequest { namespace, key, ttl_ms, condition, fence: None }.into()
             }
             "scan" => ScanShardRequest {
                 namespace,
@@ -161,7 +162,7 @@ impl Runner {
         let mut text = format!("keys={} bytes={}, sweep due {due}", shard.keys(), shard.bytes());
         for (key, record) in self.replica.records() {
             text += &format!("\n  {} v{}", name(key), record.version);
-            text.extend(record.deadline_us.map(|us| format!(" until {}ms", us / 1_000)));
+            text.extend(record.life.deadline_us().map(|us| format!(" until {}ms", us / 1_000)));
         }
         for tombstone in &shard.summary.tombstones {
             let (prefix, next) = (name(&tombstone.prefix), name(&tombstone.next_key));
@@ -248,5 +249,6 @@ fn show(outcome: &Outcome) -> String {
         }
         Kind::DeletePrefix(_) => "done".into(),
         Kind::Error(error) => format!("{:?}: {error}", error.code()),
+        other => format!("{other:?}"),
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use ringkeep_proto::v1::{self, Digest, ErrorCode};
+use ringkeep_proto::v1::{self, Digest, ErrorCode, outcome::Kind};
 use ringkeep_storage::Sealed;
 
 use super::Replica;
@@ -112,7 +112,14 @@ impl Applier {
                 read => self.tasks.push_back(read),
             }
         }
+        let parked = old.machine.into_iter().flat_map(|mut machine| machine.parked.take_all());
+        self.tasks.extend(parked.map(Task::Read));
         self.release_reads();
+    }
+
+    /// `None` while the machine is lent.
+    pub fn take_parked(&mut self) -> Option<Vec<Read>> {
+        Some(self.machine.as_mut()?.parked.take_all())
     }
 }
 
@@ -209,7 +216,11 @@ impl Replica {
     }
 
     fn deliver(&mut self, output: Output, env: &mut Env) {
+        output.news.into_iter().for_each(|news| self.hear(news, env));
         for (caller, outcome) in output.replies {
+            if let Some(Kind::GrantLease(granted)) = &outcome.kind {
+                self.bind_lease(granted.lease_id, caller.connection);
+            }
             env.reply(caller, outcome);
         }
         for read in output.ahead_of_log {

@@ -6,6 +6,7 @@ use raft::{INVALID_ID, ProgressState, StateRole};
 use ringkeep_proto::v1::{Error, ErrorCode};
 
 use super::Replica;
+use super::leases::Bindings;
 use super::reads::Reads;
 use super::writes::Writes;
 use crate::core::config::{ELECTION_TICKS, VOTE_PAUSE};
@@ -49,11 +50,12 @@ pub struct Election {
 /// What exists only while this replica leads, for one term.
 pub struct Lead {
     term: u64,
-    since: Duration,
+    pub since: Duration,
     /// The replica that was last asked to take over.
     successor: u64,
     pub reads: Reads,
     pub writes: Writes,
+    pub bindings: Bindings,
 }
 
 impl Election {
@@ -180,6 +182,7 @@ impl Replica {
                 successor: INVALID_ID,
                 reads: Reads::new(!env.config.strict_reads),
                 writes: Writes::default(),
+                bindings: Bindings::default(),
             });
         }
     }

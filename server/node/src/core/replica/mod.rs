@@ -4,6 +4,7 @@
 mod applying;
 mod election;
 mod inbox;
+mod leases;
 mod reads;
 mod snapshot_in;
 mod snapshot_out;
@@ -28,6 +29,7 @@ use super::machine::Machine;
 use super::memlog::MemLog;
 use super::message::{conf_state, wire_entry};
 use super::recovery::Recovered;
+use super::timers::Timers;
 use crate::Error;
 use crate::wire::{Checkpoint, GroupRecord, Kind, RaftMessage, Voter};
 
@@ -57,6 +59,9 @@ pub struct Replica {
     handovers: Handovers,
     lead: Option<Lead>,
     applier: Applier,
+    timers: Timers,
+    park_period: u128,
+    unpark_due: bool,
     outgoing: Outgoing,
     incoming: Option<Incoming>,
     usage: Usage,
@@ -142,7 +147,10 @@ impl Replica {
             election: Election::default(),
             handovers: Handovers::default(),
             lead: None,
+            timers: Timers::of(machine.shard.timers(), env.now.mono),
             applier: Applier::new(machine),
+            park_period: 0,
+            unpark_due: false,
             outgoing: Outgoing::default(),
             incoming: None,
             usage: Usage::default(),
@@ -157,6 +165,7 @@ impl Replica {
         self.notice_role(env);
         self.tick_election(env);
         self.tick_writes(env);
+        self.tick_parked(env);
         self.tick_outgoing(env);
         self.tick_incoming(env);
     }
@@ -180,6 +189,7 @@ impl Replica {
         }
         // Applying can call for another proposal: the time that an expired key needs.
         loop {
+            self.unpark(env);
             self.propose_queued(env);
             self.confirm_reads(env);
             self.install_snapshot(env);

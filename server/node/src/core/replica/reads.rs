@@ -11,7 +11,7 @@ use raft::ReadState;
 use ringkeep_proto::v1::{Error, Operation};
 
 use super::Replica;
-use crate::core::config::READ_LEASE;
+use crate::core::config::{PARK_PERIOD, READ_LEASE};
 use crate::core::env::{Caller, Env};
 use crate::core::machine::Read;
 
@@ -48,13 +48,34 @@ impl Reads {
 
 impl Replica {
     pub fn read(&mut self, caller: Caller, operation: Operation, env: &Env) -> Result<(), Error> {
-        let read = Read { caller, operation, time_us: env.cluster_time_us() };
+        let read = Read { caller, operation, time_us: env.cluster_time_us(), may_park: true };
         match &mut self.lead {
             _ if read.is_local() => self.applier.read_after(0, vec![read]),
             Some(lead) => lead.reads.waiting.push(read),
             None => return Err(self.not_leader()),
         }
         Ok(())
+    }
+
+    /// All shards end their periods together, so that a client's polls travel together.
+    pub(super) fn tick_parked(&mut self, env: &Env) {
+        let period = env.now.mono.as_millis() / PARK_PERIOD.as_millis();
+        let is_new = std::mem::replace(&mut self.park_period, period) != period;
+        self.unpark_due |= is_new || self.lead.is_none();
+    }
+
+    /// "No news" is confirmed like any read, or a deposed leader could say it for ever.
+    pub(super) fn unpark(&mut self, env: &mut Env) {
+        let Some(reads) = self.unpark_due.then(|| self.applier.take_parked()).flatten() else {
+            return;
+        };
+        self.unpark_due = false;
+        for read in reads {
+            match &mut self.lead {
+                Some(lead) => lead.reads.waiting.push(Read { may_park: false, ..read }),
+                None => env.reply(read.caller, self.not_leader()),
+            }
+        }
     }
 
     /// Raft silently drops a round until the leader has committed in its own term.

@@ -14,6 +14,7 @@ use crate::core::env::Env;
 use crate::core::jobs::{Staged, Work};
 use crate::core::machine::Machine;
 use crate::core::memlog::MemLog;
+use crate::core::timers::Timers;
 use crate::core::{Job, Lane};
 use crate::wire::{Pull, RaftMessage};
 
@@ -142,6 +143,7 @@ impl Replica {
         env.count("snapshots_installed");
         *self.raw.mut_store() = MemLog::new(index, term);
         (self.checkpoint_index, self.cut_index) = (index, index);
+        self.timers = Timers::of(machine.shard.timers(), env.now.mono);
         self.applier.replace(machine, env);
         std::mem::replace(&mut self.generation, generation)
     }

@@ -1,12 +1,12 @@
-//! A leader's proposals: clients' writes, and the time, sweeps and digests that it adds itself.
+//! A leader's proposals: clients' writes, and the time, expiries, sweeps and digests that it adds.
 
 use std::collections::VecDeque;
 
 use prost::Message;
 use raft::eraftpb::Entry;
 use ringkeep_proto::META_GROUP;
-use ringkeep_proto::v1::{Error, ErrorCode, Operation, PutRequest, WriteId};
-use ringkeep_shard::{Command, Write};
+use ringkeep_proto::v1::{Error, ErrorCode, Operation, PutRequest, WriteId, operation::Kind};
+use ringkeep_shard::{Command, Expiry, Write};
 
 use super::Replica;
 use crate::core::env::{Caller, Env};
@@ -29,6 +29,7 @@ pub struct Writes {
     /// Keys for the next entry to sweep.
     sweep_keys: u32,
     since_sweep: u32,
+    expiries: Vec<Expiry>,
     /// The last entry that this leader proposed for a chore of its own. One runs at a time.
     chore_index: u64,
     /// Proposed and not yet committed, by index.
@@ -87,9 +88,12 @@ impl Replica {
         env: &mut Env,
     ) -> Result<(), Error> {
         let held_up = self.is_held_up_by_scan(env);
+        operation.lease_id().inspect(|&lease_id| self.bind_lease(lease_id, caller.connection));
         let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
-        let (budget, own) =
-            (env.config.log_bytes, self.usage.uncommitted + lead.writes.queued_bytes);
+        // Renewals have room beyond other writes, so that overload costs no one a lock.
+        let is_renewal = matches!(operation.kind, Some(Kind::RenewLease(_)));
+        let budget = env.config.log_bytes + if is_renewal { env.config.log_bytes / 2 } else { 0 };
+        let own = self.usage.uncommitted + lead.writes.queued_bytes;
         // Small writes have room beyond the large ones', or a stream of those would starve them.
         let bytes = operation.encoded_len();
         let share = if bytes <= budget / SMALL_WRITE_DIVISOR { budget / 2 } else { budget / 8 };
@@ -98,7 +102,7 @@ impl Replica {
             "writes arrive faster than the replicas take them"
         } else if env.journal.unsynced_bytes() >= budget / 2 {
             "writes arrive faster than the log syncs"
-        } else if held_up || env.usage.unsaved >= budget {
+        } else if (held_up && !is_renewal) || env.usage.unsaved >= budget {
             "writes arrive faster than the engine stores them"
         } else {
             lead.writes.push(caller, id, operation, bytes);
@@ -110,11 +114,14 @@ impl Replica {
 
     pub(super) fn tick_writes(&mut self, env: &mut Env) {
         let caught_up = self.is_caught_up_leader();
-        let (Some(lead), Some(time_us)) = (&mut self.lead, env.cluster_time_us()) else { return };
+        let Some(time_us) = env.cluster_time_us() else { return };
+        let expiries = self.due_expiries(time_us, env);
+        let Some(lead) = &mut self.lead else { return };
         let (writes, seen) = (&mut lead.writes, &self.applier.seen);
         if !caught_up || seen.index < writes.chore_index {
             return;
         }
+        writes.expiries = expiries;
         if self.group == META_GROUP && seen.keys == 0 && writes.queued.is_empty() {
             let sequence = self.raw.raft.raft_log.last_index() + 1;
             let (client, expires_at_us) = (env.config.node_id, time_us + OWN_WRITE_LIFE_US);
@@ -141,6 +148,7 @@ impl Replica {
                 !writes.queued.is_empty()
                     || !writes.awaiting_time.is_empty()
                     || writes.sweep_keys > 0
+                    || !writes.expiries.is_empty()
             })
     }
 
@@ -175,7 +183,11 @@ impl Replica {
         let reads = std::mem::take(&mut writes.awaiting_time);
         let times = reads.iter().map(|read| read.time_us).chain([env.cluster_time_us()]);
         command.time_us = times.max().flatten().expect("a leader knows cluster time");
-        command.limits = (!callers.is_empty()).then_some(env.config.limits);
+        if !callers.is_empty() {
+            command.limits = Some(env.config.limits_for(env.map.shard_count()));
+            command.shard = self.group;
+        }
+        command.expiries = std::mem::take(&mut writes.expiries);
         command.sweep_keys = std::mem::take(&mut writes.sweep_keys);
 
         self.raw
@@ -185,6 +197,10 @@ impl Replica {
         if command.sweep_keys > 0 {
             writes.chore_index = index;
             env.count("sweeps");
+        }
+        if !command.expiries.is_empty() {
+            writes.chore_index = index;
+            env.count("lease_expiries_logged");
         }
         writes.proposals.push_back(Proposal { index, command, callers, reads });
         Some(index)

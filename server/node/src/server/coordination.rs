@@ -1,0 +1,103 @@
+//! The `Locks`, `Leases` and `Watches` services.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
+use ringkeep_proto::v1::{leases_server::Leases, locks_server::Locks, watches_server::Watches, *};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::{Request, Response, Status};
+
+use super::forwarder::{Answer, Forwarder};
+
+/// Watches and waiting acquires. They last, so they have a budget apart from other calls.
+const MAX_LASTING_CALLS: usize = 16_384;
+
+pub struct CoordinationService {
+    forwarder: Arc<Forwarder>,
+    lasting: Arc<Semaphore>,
+}
+
+impl CoordinationService {
+    pub fn new(forwarder: Arc<Forwarder>) -> Self {
+        Self { forwarder, lasting: Arc::new(Semaphore::new(MAX_LASTING_CALLS)) }
+    }
+
+    fn admit_lasting(&self) -> Result<OwnedSemaphorePermit, Error> {
+        self.lasting.clone().try_acquire_owned().map_err(|_| {
+            let message = format!(
+                "this node serves {MAX_LASTING_CALLS} watches and acquires, which is the limit; \
+                 use another node"
+            );
+            Error::new(ErrorCode::Busy, message)
+        })
+    }
+}
+
+#[tonic::async_trait]
+impl Locks for CoordinationService {
+    async fn acquire(&self, request: Request<AcquireRequest>) -> Answer<AcquireResponse> {
+        let _admitted = self.admit_lasting()?;
+        tokio::select! {
+            acquired = self.forwarder.client()?.forward_acquire(request.into_inner()) => {
+                Ok(Response::new(acquired?))
+            }
+            () = self.forwarder.node().stopped() => Err(super::driver::stopping().into()),
+        }
+    }
+
+    async fn release(&self, request: Request<ReleaseRequest>) -> Answer<ReleaseResponse> {
+        self.forwarder.forward(request).await
+    }
+
+    async fn r#break(&self, request: Request<BreakLockRequest>) -> Answer<BreakLockResponse> {
+        self.forwarder.forward(request).await
+    }
+
+    async fn describe(
+        &self,
+        request: Request<DescribeLockRequest>,
+    ) -> Answer<DescribeLockResponse> {
+        self.forwarder.forward(request).await
+    }
+
+    async fn list(&self, request: Request<ListLocksRequest>) -> Answer<ListLocksResponse> {
+        let _admitted = self.forwarder.admit(request.get_ref())?;
+        Ok(Response::new(self.forwarder.client()?.forward_list_locks(request.into_inner()).await?))
+    }
+}
+
+#[tonic::async_trait]
+impl Leases for CoordinationService {
+    async fn grant(&self, request: Request<GrantLeaseRequest>) -> Answer<GrantLeaseResponse> {
+        if request.get_ref().end_on_disconnect {
+            let message = "end_on_disconnect needs Kv.Stream; leave it out, and use a short TTL";
+            return Err(Error::invalid(message).into());
+        }
+        self.forwarder.forward(request).await
+    }
+
+    async fn renew(&self, request: Request<RenewLeaseRequest>) -> Answer<RenewLeaseResponse> {
+        self.forwarder.forward(request).await
+    }
+
+    async fn revoke(&self, request: Request<RevokeLeaseRequest>) -> Answer<RevokeLeaseResponse> {
+        self.forwarder.forward(request).await
+    }
+}
+
+#[tonic::async_trait]
+impl Watches for CoordinationService {
+    type WatchStream = BoxStream<'static, Result<WatchResponse, Status>>;
+
+    async fn watch(&self, request: Request<WatchRequest>) -> Answer<Self::WatchStream> {
+        let (admitted, node) = (self.admit_lasting()?, self.forwarder.node().clone());
+        let responses = self.forwarder.client()?.forward_watch(request.into_inner()).await?;
+        let stopped = async move {
+            node.stopped().await;
+            drop(admitted);
+        };
+        // Only the node's stop ends the responses without an error.
+        let last = futures_util::stream::iter([Err(super::driver::stopping())]);
+        Ok(Response::new(responses.take_until(stopped).chain(last).map_err(Status::from).boxed()))
+    }
+}

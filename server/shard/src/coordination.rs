@@ -1,0 +1,236 @@
+//! What each operation on leases and locks means. All of it is in memory, so none waits for the
+//! disk, and an operation that is refused has changed nothing.
+
+use bytes::Bytes;
+use prost::Message;
+use ringkeep_proto::lease;
+use ringkeep_proto::limits::DEFAULT_PAGE_ITEMS;
+use ringkeep_proto::v1::{self, Error, ErrorCode, Outcome, operation::Kind};
+
+use crate::layout::{Summary, lock_key};
+use crate::leases::{self, Leases};
+use crate::locks::{Claim, ClaimId, Lock, Locks};
+use crate::{Expiry, Fault, Limits, News, Table, Timer, TimerId};
+
+const MAX_GRANTS: usize = 1_000;
+const MAX_SHOWN_HOLDERS: usize = 100;
+/// A page of locks ends with the one that takes it past this.
+const MAX_PAGE_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+pub struct Coordination {
+    pub leases: Leases,
+    locks: Locks,
+    pub news: Vec<News>,
+}
+
+impl Coordination {
+    pub fn open(table: &impl Table) -> Result<Self, Fault> {
+        Ok(Self { leases: Leases::open(table)?, locks: Locks::open(table)?, news: Vec::new() })
+    }
+
+    pub fn save(&mut self, table: &mut impl Table) {
+        self.leases.save(table);
+        self.locks.save(table);
+    }
+
+    /// `None` if the write is not about leases or locks.
+    pub fn write(
+        &mut self,
+        kind: &Kind,
+        summary: &mut Summary,
+        shard: u32,
+        limits: &Limits,
+    ) -> Option<Outcome> {
+        let result = match kind {
+            Kind::GrantLease(request) => self.grant(request, summary, shard, limits),
+            Kind::RenewLease(request) => self.renew(request.lease_id, summary.time_us),
+            Kind::RevokeLease(request) => self.live(request.lease_id).map(|()| {
+                self.end(&[request.lease_id], Vec::new(), summary);
+                v1::RevokeLeaseResponse {}.into()
+            }),
+            Kind::Claim(request) => self.live(request.lease_id).and_then(|()| {
+                self.locks.claim(request, summary, limits, &mut self.news).map(Into::into)
+            }),
+            Kind::Release(request) => self.release((request.lease_id, request.claim_id), summary),
+            Kind::BreakLock(request) => Ok(self.break_lock(request, summary.time_us).into()),
+            _ => return None,
+        };
+        Some(result.unwrap_or_else(Into::into))
+    }
+
+    fn live(&self, lease_id: u64) -> Result<(), Error> {
+        self.leases.live(lease_id).map(drop).ok_or_else(leases::ended)
+    }
+
+    fn grant(
+        &mut self,
+        request: &v1::GrantLeaseRequest,
+        summary: &mut Summary,
+        shard: u32,
+        limits: &Limits,
+    ) -> Result<Outcome, Error> {
+        if self.leases.len() >= limits.leases as usize {
+            let message = format!(
+                "the shard has {} leases, which is the limit; hold many locks or keys on one",
+                limits.leases
+            );
+            return Err(Error::new(ErrorCode::LimitExceeded, message));
+        }
+        let lease_id = lease::id(summary.take_revision(), shard);
+        let timer = self.leases.grant(lease_id, request, summary.time_us);
+        self.news.push(News::Started((lease_id, 0), timer));
+        Ok(v1::GrantLeaseResponse { lease_id, valid_ms: lease::valid_ms(timer.ttl_ms) }.into())
+    }
+
+    fn renew(&mut self, lease_id: u64, now_us: u64) -> Result<Outcome, Error> {
+        let broken_claim_ids: Vec<_> = self.locks.broken_of(lease_id).map(|id| id.1).collect();
+        if !broken_claim_ids.is_empty() && self.is_for_one_claim(lease_id) {
+            let message = "the lock was broken, so its lease cannot be renewed; stop its work";
+            return Err(Error::new(ErrorCode::LeaseEnded, message));
+        }
+        let timer = self.leases.renew(lease_id, now_us).ok_or_else(leases::ended)?;
+        self.news.push(News::Started((lease_id, 0), timer));
+        Ok(v1::RenewLeaseResponse { valid_ms: lease::valid_ms(timer.ttl_ms), broken_claim_ids }
+            .into())
+    }
+
+    fn is_for_one_claim(&self, lease_id: u64) -> bool {
+        self.leases.live(lease_id).is_some_and(|lease| lease.for_one_claim)
+    }
+
+    fn release(&mut self, id: ClaimId, summary: &mut Summary) -> Result<Outcome, Error> {
+        if self.locks.get(id).is_none() {
+            let message = "this claim neither holds nor awaits a lock: it was released, its \
+                           lease has ended, or it is someone else's; only a holder can release";
+            return Err(Error::new(ErrorCode::NotHolder, message));
+        }
+        self.end(&[], vec![id], summary);
+        Ok(v1::ReleaseResponse {}.into())
+    }
+
+    /// A broken claim gets a timer that nothing renews. Its holder's last renewal came earlier, so
+    /// the holder has given up by the time that it runs out.
+    fn break_lock(&mut self, request: &v1::BreakLockRequest, now_us: u64) -> v1::BreakLockResponse {
+        let key = lock_key(&request.namespace, &request.name);
+        let holders = self.locks.lock(&key).into_iter().flat_map(|lock| self.locks.holders(lock));
+        let named = holders.filter(|(_, claim)| [0, claim.token].contains(&request.token));
+        let mut named: Vec<_> = named.map(|(id, c)| (id, c.token, c.broken_at_us)).collect();
+        for &(id, ..) in named.iter().filter(|(.., broken_at_us)| broken_at_us.is_none()) {
+            self.locks.mark_broken(id, now_us);
+            self.news.extend(self.timer(id).map(|timer| News::Started(id, timer)));
+        }
+        self.news.push(News::Lock(key));
+        named.dedup_by_key(|&mut (_, token, _)| token);
+        v1::BreakLockResponse { holders: named.len() as u32 }
+    }
+
+    /// Running it again changes nothing.
+    pub fn expire(&mut self, expiries: &[Expiry], summary: &mut Summary) {
+        let (mut leases, mut claims) = (Vec::new(), Vec::new());
+        for &Expiry { lease_id, claim_id, renewals } in expiries {
+            match self.timer((lease_id, claim_id)).filter(|timer| timer.renewals == renewals) {
+                Some(_) if claim_id == 0 => leases.push(lease_id),
+                Some(_) => claims.push((lease_id, claim_id)),
+                None => {}
+            }
+        }
+        self.end(&leases, claims, summary);
+    }
+
+    fn end(&mut self, lease_ids: &[u64], mut claims: Vec<ClaimId>, summary: &mut Summary) {
+        let single: Vec<_> =
+            claims.iter().map(|id| id.0).filter(|&l| self.is_for_one_claim(l)).collect();
+        claims.extend(lease_ids.iter().flat_map(|&lease_id| self.locks.of_lease(lease_id)));
+        self.locks.release(&claims, summary, &mut self.news);
+        let emptied = single.into_iter().filter(|&id| self.locks.of_lease(id).next().is_none());
+        for lease_id in lease_ids.iter().copied().chain(emptied) {
+            self.leases.end(lease_id);
+            self.news.extend([News::Stopped((lease_id, 0)), News::Lease(lease_id)]);
+        }
+    }
+
+    fn timer(&self, id: TimerId) -> Option<Timer> {
+        let of_lease = self.leases.live(id.0)?.timer();
+        if id.1 == 0 {
+            return Some(of_lease);
+        }
+        let started_at_us = self.locks.get(id)?.broken_at_us?;
+        // Its start tells it from an earlier claim with the same id.
+        Some(Timer { started_at_us, renewals: started_at_us, end_on_disconnect: false, ..of_lease })
+    }
+
+    pub fn timers(&self) -> impl Iterator<Item = (TimerId, Timer)> {
+        let of_lease = |(id, _)| [(id, 0)].into_iter().chain(self.locks.broken_of(id));
+        self.leases.all_live().flat_map(of_lease).filter_map(|id| Some((id, self.timer(id)?)))
+    }
+
+    pub fn check_fence(&self, fence: &v1::Fence) -> Result<(), Error> {
+        if self.locks.is_held(&lock_key(&fence.namespace, &fence.name), fence.token) {
+            return Ok(());
+        }
+        let message = format!(
+            "the lock \"{}\" is not held with token {}, so the write was refused; stop the work \
+             that it guarded, and acquire it again",
+            fence.name.escape_ascii(),
+            fence.token
+        );
+        Err(Error::new(ErrorCode::StaleToken, message))
+    }
+
+    pub fn await_grants(&self, request: &v1::AwaitGrantsRequest) -> Result<Vec<v1::Grant>, Error> {
+        self.live(request.lease_id)?;
+        let grants = self.locks.grants_after(request.lease_id, request.after_revision);
+        Ok(grants.take(MAX_GRANTS).collect())
+    }
+
+    pub fn describe(&self, request: &v1::DescribeLockRequest, now_us: u64) -> Option<v1::Lock> {
+        let lock = self.locks.lock(&lock_key(&request.namespace, &request.name))?;
+        Some(self.show(request.name.clone(), lock, now_us))
+    }
+
+    pub fn list(&self, request: &v1::ListLocksRequest, now_us: u64) -> v1::ListLocksResponse {
+        let prefix = lock_key(&request.namespace, &request.prefix);
+        let from = lock_key(&request.namespace, (&request.start_name).max(&request.prefix));
+        let limit = if request.limit == 0 { DEFAULT_PAGE_ITEMS } else { request.limit };
+        let (mut page, mut bytes) = (v1::ListLocksResponse::default(), 0);
+        for (key, lock) in self.locks.locks_from(from).take_while(|(k, _)| k.starts_with(&prefix)) {
+            let name = key.slice(prefix.len() - request.prefix.len()..);
+            if page.locks.len() >= limit as usize || bytes >= MAX_PAGE_BYTES {
+                page.next_name = Some(name);
+                break;
+            }
+            let shown = self.show(name, lock, now_us);
+            bytes += shown.encoded_len();
+            page.locks.push(shown);
+        }
+        page
+    }
+
+    fn show(&self, name: Bytes, lock: &Lock, now_us: u64) -> v1::Lock {
+        let mut holders: Vec<v1::Holder> = Vec::new();
+        for (id, claim) in self.locks.holders(lock) {
+            let is_full = holders.len() >= MAX_SHOWN_HOLDERS;
+            match holders.last_mut().filter(|last| last.token == claim.token) {
+                Some(last) => last.hold_count += 1,
+                None if is_full => break,
+                None => holders.push(self.show_holder(id, claim, now_us)),
+            }
+        }
+        let (holder_count, waiter_count) = (lock.holders, lock.waiters);
+        v1::Lock { name, size: lock.size, holders, holder_count, waiter_count }
+    }
+
+    fn show_holder(&self, id: ClaimId, claim: &Claim, now_us: u64) -> v1::Holder {
+        let lease = self.leases.live(id.0);
+        v1::Holder {
+            token: claim.token,
+            terms: Some(claim.terms.clone()),
+            label: lease.map(|lease| lease.label.clone()).unwrap_or_default(),
+            ttl_ms: lease.map_or(0, |lease| lease.ttl_ms),
+            age_ms: now_us.saturating_sub(claim.granted_at_us) / 1_000,
+            hold_count: 1,
+            broken: claim.broken_at_us.is_some(),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Finds the changes that a watch asks for.
+
+use bytes::Bytes;
+use ringkeep_proto::v1::{
+    self, ChangeKind, Filter, ReadChangesRequest, ReadChangesResponse, ShardChange,
+};
+
+use crate::history::{Change, History};
+use crate::layout::{Record, record_key, split_record_key};
+use crate::{Fault, Table};
+
+/// A response ends with the change that takes it past this.
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
+const CHANGE_OVERHEAD_BYTES: usize = 64;
+
+/// Filters, arranged so that matching a change is one binary search.
+struct Matcher {
+    /// Record keys, each with whether it is a prefix. Sorted, and none is within another.
+    filters: Vec<(Vec<u8>, bool)>,
+}
+
+impl Matcher {
+    fn new(filters: &[Filter]) -> Self {
+        let mut filters: Vec<_> =
+            filters.iter().map(|f| (record_key(&f.namespace, &f.key), f.prefix)).collect();
+        filters.sort_unstable_by(|a, b| (&a.0, !a.1).cmp(&(&b.0, !b.1)));
+        filters.dedup_by(|(key, _), kept| is_within(key, kept));
+        Self { filters }
+    }
+
+    fn matches(&self, change: &Change) -> bool {
+        let (before, after) =
+            self.filters.split_at(self.filters.partition_point(|(key, _)| &key[..] <= change.key));
+        before.last().is_some_and(|filter| is_within(change.key, filter))
+            || (change.kind == ChangeKind::DeletePrefix
+                && after.first().is_some_and(|(key, _)| key.starts_with(change.key)))
+    }
+}
+
+fn is_within(key: &[u8], (filter, is_prefix): &(Vec<u8>, bool)) -> bool {
+    if *is_prefix { key.starts_with(filter) } else { key == filter }
+}
+
+pub fn read(
+    history: &History,
+    table: &impl Table,
+    request: &ReadChangesRequest,
+) -> Result<ReadChangesResponse, Fault> {
+    let (latest, dropped) = (history.latest_position(), history.dropped_position());
+    let after = request.after_position.unwrap_or(latest);
+    let mut response = ReadChangesResponse {
+        changes: Vec::new(),
+        position: if after < dropped { after } else { latest },
+        latest_position: latest,
+        dropped_position: dropped,
+    };
+    if !(dropped..latest).contains(&after) {
+        return Ok(response);
+    }
+    let (matcher, mut bytes) = (Matcher::new(&request.filters), 0);
+    for (position, change) in history.after(after).filter(|(_, change)| matcher.matches(change)) {
+        let value = match change.value {
+            Some(value) => Some(Bytes::copy_from_slice(value)),
+            None => (table.get(change.key)?.map(Record::parse).transpose()?)
+                .filter(|record| record.version == change.revision)
+                .map(|record| record.value),
+        };
+        bytes += CHANGE_OVERHEAD_BYTES + change.key.len() + value.as_ref().map_or(0, Bytes::len);
+        let (namespace, key) = split_record_key(change.key)?;
+        let change = v1::Change {
+            kind: change.kind.into(),
+            key: Bytes::copy_from_slice(key),
+            value_omitted: value.is_none(),
+            value: value.unwrap_or_default(),
+            revision: change.revision,
+            shard: 0,
+        };
+        let namespace = namespace.to_owned();
+        response.changes.push(ShardChange { position, namespace, change: Some(change) });
+        if bytes >= MAX_RESPONSE_BYTES {
+            response.position = position;
+            break;
+        }
+    }
+    Ok(response)
+}
