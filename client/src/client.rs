@@ -43,6 +43,15 @@ impl Client {
         Self { driver: Arc::new(driver), namespace, timeout: DEFAULT_TIMEOUT }
     }
 
+    /// Drops this clone, and returns once the others and all guards, leases and watches are gone
+    /// too, and the cluster has been told. Await it before exiting: otherwise a lock or a place in
+    /// a queue that was only dropped may stay for its TTL.
+    pub async fn close(self) {
+        let ended = self.driver.ended();
+        drop(self);
+        ended.await;
+    }
+
     /// A clone that works in another namespace. A namespace needs no creation. Its name is at most
     /// 128 of `A-Z a-z 0-9 . _ -`; with any other, calls are refused.
     #[must_use]
