@@ -26,6 +26,9 @@ pub struct Member {
     pub client_address: SocketAddr,
     /// For systems that keep their own traffic on a second port.
     pub peer_address: SocketAddr,
+    /// For systems that vote on a third.
+    #[cfg_attr(not(feature = "zookeeper"), expect(dead_code))]
+    pub election_address: SocketAddr,
 }
 
 pub struct Cluster {
@@ -58,14 +61,18 @@ impl Cluster {
     pub async fn launch(system: &'static dyn System, options: &Options) -> Result<Self> {
         let dir = TempDir::with_prefix_in("compare-", &options.dir)?;
         // All are held at once, so that they differ.
-        let ports = (0..2 * MEMBERS).map(|_| TcpListener::bind("127.0.0.1:0"));
+        let ports = (0..3 * MEMBERS).map(|_| TcpListener::bind("127.0.0.1:0"));
         let ports = ports.collect::<Result<Vec<_>, _>>()?;
         let mut members = Vec::new();
-        for (index, pair) in ports.chunks(2).enumerate() {
+        for (index, own) in ports.chunks(3).enumerate() {
             let name = format!("n{index}");
-            let (client_address, peer_address) = (pair[0].local_addr()?, pair[1].local_addr()?);
-            let data_dir = dir.path().join(&name);
-            members.push(Member { name, data_dir, client_address, peer_address });
+            members.push(Member {
+                data_dir: dir.path().join(&name),
+                name,
+                client_address: own[0].local_addr()?,
+                peer_address: own[1].local_addr()?,
+                election_address: own[2].local_addr()?,
+            });
         }
         drop(ports);
 
@@ -74,6 +81,14 @@ impl Cluster {
         let formed = system.form(&cluster.members, options).await;
         cluster.check_running()?;
         formed.map(|()| cluster)
+    }
+
+    pub fn system(&self) -> &'static dyn System {
+        self.system
+    }
+
+    pub fn members(&self) -> &[Member] {
+        &self.members
     }
 
     /// Starts every member on the data that it has.
@@ -134,6 +149,14 @@ impl Cluster {
             let ticks = fields.next()?.parse::<f64>().ok()? + fields.next()?.parse::<f64>().ok()?;
             Some(ticks / rustix::param::clock_ticks_per_second() as f64)
         })
+    }
+
+    /// What all members have passed to `write` and its kin so far, for files and sockets alike.
+    pub fn written_bytes(&self) -> Result<f64> {
+        let written = self.read_proc("io", |io| {
+            io.lines().find_map(|line| line.strip_prefix("wchar:"))?.trim().parse().ok()
+        })?;
+        Ok(written.into_iter().sum())
     }
 
     /// The most that any member has had resident since it started.

@@ -14,9 +14,9 @@ use crate::systems::Store;
 
 pub const KEYS: u64 = 10_000;
 pub const VALUE_BYTES: usize = 100;
-const WARM_UP: Duration = Duration::from_millis(500);
+const FILLERS: u64 = 256;
 /// How long the last calls of a measurement get before the system counts as hung.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(90);
+pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Made once, so that a measurement spends no time on it.
 static PAIRS: LazyLock<Vec<(Bytes, Bytes)>> = LazyLock::new(|| (0..KEYS).map(pair).collect());
@@ -48,12 +48,8 @@ async fn perform(store: &dyn Store, action: Action, (key, value): (Bytes, Bytes)
     }
 }
 
-/// Runs `callers` tasks to their end, or stops them all at the first error.
-async fn run_callers<F>(callers: u64, caller: impl Fn(u64) -> F) -> Result<()>
-where
-    F: Future<Output = Result<()>> + Send + 'static,
-{
-    let mut tasks: JoinSet<_> = (0..callers).map(caller).collect();
+/// Runs `tasks` to their end, or stops them all at the first error.
+pub async fn join(mut tasks: JoinSet<Result<()>>) -> Result<()> {
     while let Some(ended) = tasks.join_next().await {
         ended??;
     }
@@ -81,27 +77,66 @@ pub async fn visit(
             }
         }
     };
-    run_callers(callers, caller).await
+    join((0..callers).map(caller).collect()).await
 }
 
-/// Performs `action` on random keys. Returns the latency, in microseconds, of every call that
-/// ended within `span` after a warm-up.
-pub async fn measure(
+/// One of the callers in a measurement.
+pub trait Caller: Send + 'static {
+    fn call(&mut self) -> impl Future<Output = Result<()>> + Send;
+}
+
+struct OnRandomKeys {
+    store: Arc<dyn Store>,
+    action: Action,
+    rng: fastrand::Rng,
+}
+
+impl Caller for OnRandomKeys {
+    async fn call(&mut self) -> Result<()> {
+        perform(&*self.store, self.action, PAIRS[self.rng.usize(..PAIRS.len())].clone()).await
+    }
+}
+
+/// Callers that perform `action` on random keys. The keys are put first, so that every get finds a
+/// value and every put replaces one.
+pub async fn on_random_keys(
     store: &Arc<dyn Store>,
     action: Action,
     callers: u64,
+) -> Result<Vec<impl Caller + use<>>> {
+    visit(store, Action::Put, 0..KEYS, 1, FILLERS).await?;
+    LazyLock::force(&PAIRS);
+    let caller =
+        |seed| OnRandomKeys { store: store.clone(), action, rng: fastrand::Rng::with_seed(seed) };
+    Ok((0..callers).map(caller).collect())
+}
+
+/// The calls that ended within a span.
+pub struct Measurement {
+    pub span: Duration,
+    pub latencies_us: Histogram<u64>,
+}
+
+impl Measurement {
+    pub fn rate(&self) -> f64 {
+        self.latencies_us.len() as f64 / self.span.as_secs_f64()
+    }
+}
+
+/// Keeps every caller calling through `warm_up`, and then measures them for `span`.
+pub async fn measure(
+    callers: Vec<impl Caller>,
+    warm_up: Duration,
     span: Duration,
-) -> Result<Histogram<u64>> {
-    let pairs = &*PAIRS;
+) -> Result<Measurement> {
     let latencies = Arc::new(Mutex::new(Histogram::new(3)?));
-    let start = Instant::now() + WARM_UP;
-    let window = start..start + span;
-    let caller = |seed| {
-        let (store, latencies, window) = (store.clone(), latencies.clone(), window.clone());
+    let start = Instant::now() + warm_up;
+    let tasks = callers.into_iter().map(|mut caller| {
+        let (latencies, window) = (latencies.clone(), start..start + span);
         async move {
-            let (mut rng, mut began) = (fastrand::Rng::with_seed(seed), Instant::now());
+            let mut began = Instant::now();
             while began < window.end {
-                perform(&*store, action, pairs[rng.usize(..pairs.len())].clone()).await?;
+                caller.call().await?;
                 let ended = Instant::now();
                 if window.contains(&ended) {
                     let mut latencies = latencies.lock().expect("no caller panics");
@@ -111,10 +146,23 @@ pub async fn measure(
             }
             Ok(())
         }
-    };
-    let run = tokio::time::timeout(span + DRAIN_TIMEOUT, run_callers(callers, caller));
+    });
+    let run = tokio::time::timeout(warm_up + span + DRAIN_TIMEOUT, join(tasks.collect()));
     run.await.context("a call never returned")??;
-    let latencies = latencies.lock().expect("no caller panics").clone();
-    ensure!(!latencies.is_empty(), "no call ended during the measurement");
-    Ok(latencies)
+    let latencies_us = latencies.lock().expect("no caller panics").clone();
+    ensure!(!latencies_us.is_empty(), "no call ended during the measurement");
+    Ok(Measurement { span, latencies_us })
+}
+
+/// Measures without a burden and with it, twice each, in an order that cancels a steady drift.
+pub async fn alternate(
+    mut measure: impl AsyncFnMut(bool) -> Result<Measurement>,
+) -> Result<[Measurement; 2]> {
+    let mut both = [measure(false).await?, measure(true).await?];
+    for burdened in [true, false] {
+        let (sum, more) = (&mut both[usize::from(burdened)], measure(burdened).await?);
+        sum.span += more.span;
+        sum.latencies_us.add(more.latencies_us)?;
+    }
+    Ok(both)
 }

@@ -12,8 +12,10 @@ mod load;
 mod report;
 mod systems;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
@@ -33,7 +35,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(bin_name = "benches/compare")]
 pub struct Options {
-    /// The cases to run [default: all but large]
+    /// The cases to run [default: all but locks-held and large]
     #[arg(long, value_delimiter = ',',
           value_parser = PossibleValuesParser::new(cases::ALL.iter().map(|case| case.name)))]
     cases: Vec<String>,
@@ -44,9 +46,15 @@ pub struct Options {
     /// How long each measurement lasts
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u64).range(1..=3_600))]
     seconds: u64,
-    /// How often each case but large is measured
+    /// How often each case but locks-held and large is measured
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..=1_000))]
     rounds: u64,
+    /// How long a system on a JVM is under a case's load before it is measured
+    #[arg(long, default_value_t = 15, value_parser = value_parser!(u64).range(1..=3_600))]
+    jvm_warm_up_seconds: u64,
+    /// ZooKeeper's Java class path. The second jar only gives it a log
+    #[arg(long, default_value = "/usr/share/java/zookeeper.jar:/usr/share/java/slf4j-simple.jar")]
+    zookeeper_class_path: OsString,
     /// How many values the large case loads
     #[arg(long, default_value_t = 10_000_000, value_parser = value_parser!(u64).range(1..))]
     large_count: u64,
@@ -59,6 +67,12 @@ pub struct Options {
     /// Passed by `cargo bench`, and not by `cargo test --all-targets`.
     #[arg(long, hide = true)]
     bench: bool,
+}
+
+impl Options {
+    fn span(&self) -> Duration {
+        Duration::from_secs(self.seconds)
+    }
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -101,6 +115,10 @@ async fn compare(options: &Options, report: &mut Report) {
     let rounds = (0..options.rounds).map(|_| short.clone()).filter(|cases| !cases.is_empty());
     for (round, cases) in (1..).zip(rounds.chain(long.into_iter().map(|case| vec![case]))) {
         for &system in &systems {
+            let cases: Vec<_> = cases.iter().copied().filter(|case| (case.suits)(system)).collect();
+            if cases.is_empty() {
+                continue;
+            }
             eprintln!("round {round}: {}", system.name());
             if let Err(error) = run(system, &cases, options, report).await {
                 let error = format!("{}, round {round}: {error:#}", system.name());

@@ -6,14 +6,14 @@ use std::{fs, thread};
 use anyhow::Result;
 use hdrhistogram::Histogram;
 
-use crate::{Options, load, systems};
-
-/// The system that ratios refer to.
-const BASELINE: &str = "etcd";
+use crate::load::{self, Measurement};
+use crate::{Options, systems};
 
 #[derive(Clone, Copy)]
 pub enum Unit {
     PerSecond,
+    KibibytesPerSecond,
+    Ratio,
     PercentOfCore,
     Mebibytes,
     Seconds,
@@ -23,6 +23,8 @@ impl Unit {
     pub fn show(self, value: f64) -> String {
         match self {
             Self::PerSecond => format!("{value:.0}/s"),
+            Self::KibibytesPerSecond => format!("{value:.0} KiB/s"),
+            Self::Ratio => format!("{value:.2}×"),
             Self::PercentOfCore => format!("{value:.2}%"),
             Self::Mebibytes => format!("{value:.0} MiB"),
             Self::Seconds => format!("{value:.2} s"),
@@ -41,6 +43,11 @@ pub struct Figure {
 impl Figure {
     pub fn new(row: impl Into<String>, unit: Unit, value: f64) -> Self {
         Self { row: row.into(), unit, value, latencies_us: None }
+    }
+
+    pub fn rate(row: impl Into<String>, measured: Measurement) -> Self {
+        let figure = Self::new(row, Unit::PerSecond, measured.rate());
+        Self { latencies_us: Some(measured.latencies_us), ..figure }
     }
 }
 
@@ -85,7 +92,10 @@ impl Report {
             load::KEYS,
             options.seconds,
         );
-        writeln!(out, "| Case | System | Median | Spread | Rounds | p50 | p99 | To {BASELINE} |")?;
+        writeln!(
+            out,
+            "| Case | System | Median | Spread | Rounds | p50 | p99 | To the best peer |"
+        )?;
         writeln!(out, "|---|---|--:|--:|--:|--:|--:|--:|")?;
         let mut rows = Vec::new();
         for (_, figure) in &self.figures {
@@ -94,7 +104,7 @@ impl Report {
             }
         }
         for row in rows {
-            let baseline = self.summary(row, BASELINE)?.map(|s| s.median()).filter(|&m| m > 0.0);
+            let baseline = self.best_peer(row)?.filter(|&(_, best)| best > 0.0);
             for system in systems::ALL.iter().map(|system| system.name()) {
                 let Some(summary) = self.summary(row, system)? else { continue };
                 let (unit, rounds, median) = (summary.unit, summary.values.len(), summary.median());
@@ -107,7 +117,7 @@ impl Report {
                     summary.latency(0.5),
                     summary.latency(0.99),
                     baseline
-                        .map(|baseline| format!("{:.2}×", median / baseline))
+                        .map(|(peer, best)| format!("{:.2}× {peer}", median / best))
                         .unwrap_or_default(),
                 )?;
             }
@@ -117,6 +127,20 @@ impl Report {
             writeln!(out, "- {}", error.replace('\n', "\n  "))?;
         }
         Ok(out)
+    }
+
+    /// The peer with the highest rate, or the lowest cost, and its median.
+    fn best_peer(&self, row: &str) -> Result<Option<(&'static str, f64)>> {
+        let mut peers = Vec::new();
+        for system in systems::ALL.iter().filter(|system| !system.is_ringkeep()) {
+            peers.extend(self.summary(row, system.name())?.map(|summary| (system.name(), summary)));
+        }
+        let merit = |summary: &Summary| match summary.unit {
+            Unit::PerSecond => summary.median(),
+            _ => -summary.median(),
+        };
+        let best = peers.into_iter().max_by(|(_, a), (_, b)| merit(a).total_cmp(&merit(b)));
+        Ok(best.map(|(name, summary)| (name, summary.median())))
     }
 
     fn summary(&self, row: &str, system: &str) -> Result<Option<Summary>> {

@@ -13,14 +13,13 @@ use crate::report::{Figure, Unit};
 /// For the work of starting up to end.
 const SETTLE: Duration = Duration::from_secs(1);
 
-pub const CASE: Case =
-    Case { name: "idle", long: false, run: |cluster, options| Box::pin(run(cluster, options)) };
+pub const CASE: Case = Case::new("idle", |cluster, options| Box::pin(run(cluster, options)));
 
 async fn run(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
     cluster.connect().await?;
     sleep(SETTLE).await;
     let (before, began) = (cluster.cpu_seconds()?, Instant::now());
-    sleep(Duration::from_secs(options.seconds)).await;
+    sleep(options.span()).await;
     let used = cluster.cpu_seconds()?.into_iter().zip(before).map(|(after, before)| after - before);
     let percent = 100.0 * used.fold(0.0, f64::max) / began.elapsed().as_secs_f64();
     Ok(vec![Figure::new("idle, share of a core on the busiest node", Unit::PercentOfCore, percent)])

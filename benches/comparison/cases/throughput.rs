@@ -1,34 +1,24 @@
 //! Rates and latencies of puts and linearizable gets.
 
-use std::time::Duration;
-
 use anyhow::Result;
 
 use super::Case;
 use crate::Options;
 use crate::cluster::Cluster;
 use crate::load::{self, Action};
-use crate::report::{Figure, Unit};
+use crate::report::Figure;
 
-pub const PUT_256: Case = Case {
-    name: "put-256",
-    long: false,
-    run: |cluster, options| Box::pin(run(cluster, options, "put, 256 callers", Action::Put, 256)),
-};
+pub const PUT_256: Case = Case::new("put-256", |cluster, options| {
+    Box::pin(run(cluster, options, "put, 256 callers", Action::Put, 256))
+});
 
-pub const GET_256: Case = Case {
-    name: "get-256",
-    long: false,
-    run: |cluster, options| {
-        Box::pin(run(cluster, options, "linearizable get, 256 callers", Action::Get, 256))
-    },
-};
+pub const GET_256: Case = Case::new("get-256", |cluster, options| {
+    Box::pin(run(cluster, options, "linearizable get, 256 callers", Action::Get, 256))
+});
 
-pub const PUT_1: Case = Case {
-    name: "put-1",
-    long: false,
-    run: |cluster, options| Box::pin(run(cluster, options, "put, one caller", Action::Put, 1)),
-};
+pub const PUT_1: Case = Case::new("put-1", |cluster, options| {
+    Box::pin(run(cluster, options, "put, one caller", Action::Put, 1))
+});
 
 async fn run(
     cluster: &mut Cluster,
@@ -37,12 +27,7 @@ async fn run(
     action: Action,
     callers: u64,
 ) -> Result<Vec<Figure>> {
-    let store = cluster.connect().await?;
-    if let Action::Get = action {
-        load::visit(&store, Action::Put, 0..load::KEYS, 1, callers).await?;
-    }
-    let span = Duration::from_secs(options.seconds);
-    let latencies_us = load::measure(&store, action, callers, span).await?;
-    let rate = latencies_us.len() as f64 / span.as_secs_f64();
-    Ok(vec![Figure { latencies_us: Some(latencies_us), ..Figure::new(row, Unit::PerSecond, rate) }])
+    let callers = load::on_random_keys(&cluster.connect().await?, action, callers).await?;
+    let measured = load::measure(callers, cluster.system().warm_up(options), options.span());
+    Ok(vec![Figure::rate(row, measured.await?)])
 }

@@ -1,5 +1,5 @@
 //! etcd, through one gRPC channel straight to its leader. The messages here are the few fields of
-//! its `etcdserverpb` API that the comparison needs.
+//! its `etcdserverpb` and `v3lockpb` APIs that the comparison needs.
 
 use std::ffi::OsString;
 use std::sync::Arc;
@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use prost::Message;
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, async_trait};
 use tonic_prost::ProstCodec;
 
-use super::{Store, System};
+use super::{Contender, Store, System};
 use crate::Options;
 use crate::cluster::Member;
 
@@ -24,6 +25,8 @@ const WINDOW_BYTES: u32 = 64 << 20;
 const QUEUED_CALLS: usize = 8_192;
 /// A member that is starting accepts connections before it answers.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
+/// Outlasts any measurement, so etcd is spared the renewals.
+const LEASE_TTL_SECONDS: i64 = 7_200;
 
 #[derive(Message)]
 struct PutRequest {
@@ -66,6 +69,38 @@ struct ResponseHeader {
     member_id: u64,
 }
 
+#[derive(Message)]
+struct LeaseGrantRequest {
+    #[prost(int64, tag = "1")]
+    ttl: i64,
+}
+
+#[derive(Message)]
+struct LeaseGrantResponse {
+    #[prost(int64, tag = "2")]
+    id: i64,
+}
+
+#[derive(Clone, Message)]
+struct LockRequest {
+    #[prost(bytes = "bytes", tag = "1")]
+    name: Bytes,
+    #[prost(int64, tag = "2")]
+    lease: i64,
+}
+
+#[derive(Message)]
+struct LockResponse {
+    #[prost(bytes = "bytes", tag = "2")]
+    key: Bytes,
+}
+
+#[derive(Message)]
+struct UnlockRequest {
+    #[prost(bytes = "bytes", tag = "1")]
+    key: Bytes,
+}
+
 pub struct Etcd;
 
 #[async_trait]
@@ -77,7 +112,7 @@ impl System for Etcd {
     fn arguments(&self, member: &Member, all: &[Member], _: &Options) -> Result<Vec<OsString>> {
         let peers: Vec<_> =
             all.iter().map(|peer| format!("{}=http://{}", peer.name, peer.peer_address)).collect();
-        let Member { name, data_dir, client_address, peer_address } = member;
+        let Member { name, data_dir, client_address, peer_address, .. } = member;
         let flags = [
             format!("--name={name}"),
             format!("--initial-cluster={}", peers.join(",")),
@@ -110,6 +145,7 @@ impl System for Etcd {
     }
 }
 
+#[derive(Clone)]
 struct Client(Channel);
 
 impl Client {
@@ -135,5 +171,29 @@ impl Store for Client {
         let mut range: RangeResponse =
             self.call("/etcdserverpb.KV/Range", RangeRequest { key }).await?;
         Ok(range.kvs.pop().map(|found| found.value))
+    }
+
+    async fn contender(&self, name: &str) -> Result<Box<dyn Contender>> {
+        // etcd takes all calls on one lease for one holder, so each caller needs its own.
+        let grant = LeaseGrantRequest { ttl: LEASE_TTL_SECONDS };
+        let lease: LeaseGrantResponse = self.call("/etcdserverpb.Lease/LeaseGrant", grant).await?;
+        let request = LockRequest { name: name.to_owned().into(), lease: lease.id };
+        Ok(Box::new(Lock { client: self.clone(), request }))
+    }
+}
+
+/// etcd's Lock service, which runs its standard recipe inside the server.
+struct Lock {
+    client: Client,
+    request: LockRequest,
+}
+
+#[async_trait]
+impl Contender for Lock {
+    async fn with_lock(&self, work: BoxFuture<'_, Result<()>>) -> Result<()> {
+        let LockResponse { key } =
+            self.client.call("/v3lockpb.Lock/Lock", self.request.clone()).await?;
+        work.await?;
+        self.client.call("/v3lockpb.Lock/Unlock", UnlockRequest { key }).await
     }
 }

@@ -1,20 +1,29 @@
 //! What is compared. To add a peer, write its file and list it in [`ALL`].
 
 mod etcd;
-mod ringkeep;
+pub mod ringkeep;
+#[cfg(feature = "zookeeper")]
+mod zookeeper;
 
 use std::ffi::OsString;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use tonic::async_trait;
 
 use crate::Options;
 use crate::cluster::Member;
 
-pub const ALL: &[&dyn System] =
-    &[&ringkeep::Ringkeep { engine: "fjall" }, &ringkeep::Ringkeep { engine: "sled" }, &etcd::Etcd];
+pub const ALL: &[&dyn System] = &[
+    &ringkeep::Ringkeep { engine: "fjall" },
+    &ringkeep::Ringkeep { engine: "sled" },
+    &etcd::Etcd,
+    #[cfg(feature = "zookeeper")]
+    &zookeeper::ZooKeeper,
+];
 
 /// How to run a system with three copies and its default durability.
 #[async_trait]
@@ -22,7 +31,23 @@ pub trait System: Sync {
     /// For `--systems` and the table.
     fn name(&self) -> &'static str;
 
-    /// The program and arguments that start `member`, the first time or again.
+    /// False for a peer.
+    fn is_ringkeep(&self) -> bool {
+        false
+    }
+
+    /// Whether it can keep more data than it has memory.
+    fn can_exceed_memory(&self) -> bool {
+        true
+    }
+
+    /// How long it is under a load before that load is measured.
+    fn warm_up(&self, _options: &Options) -> Duration {
+        Duration::from_millis(500)
+    }
+
+    /// The program and arguments that start `member`, the first time or again. Writes any file
+    /// that they name.
     fn arguments(
         &self,
         member: &Member,
@@ -46,4 +71,14 @@ pub trait Store: Send + Sync {
 
     /// A linearizable read.
     async fn get(&self, key: Bytes) -> Result<Option<Bytes>>;
+
+    /// One caller's use of a lock, which excludes every other contender for `name`.
+    async fn contender(&self, name: &str) -> Result<Box<dyn Contender>>;
+}
+
+/// Takes a lock by its system's standard recipe.
+#[async_trait]
+pub trait Contender: Send + Sync {
+    /// Waits for the lock, runs `work`, and returns once the system has confirmed the release.
+    async fn with_lock(&self, work: BoxFuture<'_, Result<()>>) -> Result<()>;
 }

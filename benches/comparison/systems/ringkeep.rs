@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use ringkeep_client::Client;
 use tonic::async_trait;
 
-use super::{Store, System};
+use super::{Contender, Store, System};
 use crate::Options;
 use crate::cluster::{self, Member};
 
@@ -35,10 +36,18 @@ fn addresses(members: &[Member]) -> Vec<String> {
     members.iter().map(|member| member.client_address.to_string()).collect()
 }
 
+pub async fn connect(members: &[Member]) -> Result<Client> {
+    Ok(Client::builder().timeout(TIMEOUT).connect(addresses(members)).await?)
+}
+
 #[async_trait]
 impl System for Ringkeep {
     fn name(&self) -> &'static str {
         self.engine
+    }
+
+    fn is_ringkeep(&self) -> bool {
+        true
     }
 
     fn arguments(&self, member: &Member, _: &[Member], options: &Options) -> Result<Vec<OsString>> {
@@ -62,7 +71,7 @@ impl System for Ringkeep {
     }
 
     async fn connect(&self, members: &[Member]) -> Result<Arc<dyn Store>> {
-        Ok(Arc::new(Client::builder().timeout(TIMEOUT).connect(addresses(members)).await?))
+        Ok(Arc::new(connect(members).await?))
     }
 }
 
@@ -75,5 +84,24 @@ impl Store for Client {
 
     async fn get(&self, key: Bytes) -> Result<Option<Bytes>> {
         Ok(Client::get(self, key).await?.map(|record| record.value))
+    }
+
+    async fn contender(&self, name: &str) -> Result<Box<dyn Contender>> {
+        Ok(Box::new(Lock { client: self.clone(), name: name.to_owned().into() }))
+    }
+}
+
+/// Callers that share a client exclude each other, as long as they name no owner.
+struct Lock {
+    client: Client,
+    name: Bytes,
+}
+
+#[async_trait]
+impl Contender for Lock {
+    async fn with_lock(&self, work: BoxFuture<'_, Result<()>>) -> Result<()> {
+        let guard = self.client.lock(self.name.clone()).await?;
+        work.await?;
+        Ok(guard.release().await?)
     }
 }
