@@ -40,18 +40,20 @@ fn stored_bytes_are_stable() {
     let put = PutRequest { key: "k".into(), value: "v".into(), expiry, ..Default::default() };
     let put = PutRequest { namespace: namespace.clone(), ..put };
     let delete = DeletePrefixRequest { namespace, prefix: "k".into(), whole_namespace: false };
-    let limits = Some(Limits {
-        retry_entries: 9,
-        retry_bytes: 8,
-        tombstones: 7,
-        eager_delete_keys: 0,
-        ..Limits::STANDARD
-    });
+    let limits =
+        Some(Limits { retry_entries: 9, retry_bytes: 8, tombstones: 7, ..Default::default() });
     let writes = vec![write(2, put.into()), write(3, delete.into())];
     let command =
         Command { time_us: 16, writes, limits, sweep_keys: 0, digest: true, ..Default::default() };
-    let limits = Some(Limits::STANDARD);
-    let sweep = Command { limits, sweep_keys: 5, ..Default::default() };
+    let limits = Some(Limits {
+        history_bytes: 1,
+        leases: 2,
+        claim_bytes: 3,
+        lock_waiters: 4,
+        ..Default::default()
+    });
+    let expiries = vec![crate::Expiry { lease_id: 1, claim_id: 2, renewals: 3 }];
+    let sweep = Command { limits, sweep_keys: 5, expiries, shard: 6, ..Default::default() };
 
     let entry = [
         "5571e45a",
@@ -64,7 +66,7 @@ fn stored_bytes_are_stable() {
         "2801",
     ];
     assert_eq!(hex(&command.to_entry()), entry.concat().replace(' ', ""));
-    let entry = "b475d6df 1a0e 08808004 1080808008 1840 208001 2005";
+    let entry = "c387bc45 1a08 2801 3002 3803 4004 2005 3206 0801 1002 1803 3806";
     assert_eq!(hex(&sweep.to_entry()), entry.replace(' ', ""));
 
     let mut replica = Replica::default();
@@ -80,7 +82,55 @@ fn stored_bytes_are_stable() {
         "02 6e 00 6b = 01 1000000000000000 f803000000000000 76",
         // Its entry in the expiry index.
         "03 00000000000003f8 026e006b =",
+        // Chunks of history: a put whose value was not kept, a prefix delete, and the open one.
+        "07 0000000000000000 = 81 1000000000000000 04000000 00000000 026e006b",
+        "07 0000000000000001 = 04 1100000000000000 04000000 00000000 026e006b",
+        "07 0000000000000002 =",
     ];
+    assert_eq!(Vec::from_iter(stored), wanted.map(|pair| pair.replace(' ', "")));
+}
+
+#[test]
+fn stored_leases_and_claims_are_stable() {
+    let (namespace, name, lease_id) = (String::from("n"), Bytes::from("l"), 0x4003);
+    let terms = Some(Terms { owner: "o".into(), value: "v".into(), ..Default::default() });
+    let claim = ClaimRequest { namespace, name, lease_id, claim_id: 1, terms, wait: true };
+    let (namespace, expiry) = (String::from("n"), Some(Expiry::LeaseId(lease_id)));
+    let operations: [Operation; _] = [
+        GrantLeaseRequest {
+            ttl_ms: 100,
+            label: "h".into(),
+            end_on_disconnect: true,
+            ..Default::default()
+        }
+        .into(),
+        RenewLeaseRequest { lease_id }.into(),
+        claim.clone().into(),
+        ClaimRequest { claim_id: 2, terms: None, ..claim.clone() }.into(),
+        BreakLockRequest { namespace: claim.namespace, name: claim.name, token: 0 }.into(),
+        PutRequest { namespace, key: "k".into(), value: "v".into(), expiry, ..Default::default() }
+            .into(),
+    ];
+    let writes = (1..).zip(operations).map(|(sequence, operation)| {
+        let id = WriteId { client: 7, sequence, expires_at_us: 99, ..Default::default() };
+        Write { id: Some(id), operation: Some(operation) }
+    });
+    let (writes, limits, mut replica) =
+        (writes.collect(), Some(Limits::STANDARD), Replica::default());
+    replica.apply(&Command { time_us: 16, writes, limits, shard: 3, ..Default::default() });
+    let stored = replica.save().iter().filter(|(key, _)| key[0] > 1);
+    let wanted = [
+        // An ephemeral record has its lease in place of a deadline.
+        "02 6e 00 6b = 02 1300000000000000 0340000000000000 76",
+        "04 0000000000004003 = 0864 1001 1810 220168 2801 3801",
+        // A broken holder, and a waiter.
+        "05 0000000000004003 0000000000000001 = 0a036e006c 1206 22016f 2a0176 2011 28ffffffff0f \
+         3011 3810 4010",
+        "05 0000000000004003 0000000000000002 = 0a036e006c 1200 1812 28ffffffff0f",
+        "06 0000000000004003 026e006b =",
+        "07 0000000000000000 = 01 1300000000000000 04000000 01000000 026e006b 76",
+    ];
+    let stored = stored.map(|(key, value)| format!("{}={}", hex(key), hex(value)));
     assert_eq!(Vec::from_iter(stored), wanted.map(|pair| pair.replace(' ', "")));
 }
 
@@ -103,7 +153,7 @@ fn a_damaged_entry_is_refused_and_a_resealed_one_never_panics() {
         println!("seed {seed}");
         let (mut workload, mut replica) = (Workload::new(seed), Replica::default());
         for _ in 0..50 {
-            let command = workload.command();
+            let command = workload.with_locks().command();
             let entry = command.to_entry();
             for _ in 0..5 {
                 let damaged = mutate(&mut workload.rng, &entry);
@@ -119,7 +169,7 @@ fn a_damaged_entry_is_refused_and_a_resealed_one_never_panics() {
                     applied += u32::from(shard.apply(&mut table, &command, &mut vec![]).is_ok());
                 }
             }
-            replica.apply(&command);
+            replica.apply(&command).iter().for_each(|outcome| workload.observe(outcome));
         }
     }
     assert!(applied > 1_000, "only {applied} mutations got past the decoder");
@@ -128,11 +178,14 @@ fn a_damaged_entry_is_refused_and_a_resealed_one_never_panics() {
 #[test]
 fn a_damaged_table_gives_faults_and_never_a_panic() {
     // How often each kind of key was damaged so that it showed.
-    let mut faults = [0; 4];
+    let mut faults = [0; 8];
     for seed in seeds(100) {
         println!("seed {seed}");
         let (mut workload, mut replica) = (Workload::new(seed), Replica::default());
-        (0..40).for_each(|_| drop(replica.apply(&workload.command())));
+        for _ in 0..80 {
+            let outcomes = replica.apply(&workload.with_locks().command());
+            outcomes.iter().for_each(|outcome| workload.observe(outcome));
+        }
         let intact = replica.save();
         let commands: Vec<_> = (0..10).map(|_| workload.command()).collect();
         for (key, value) in intact.iter().cycle().take(200) {
@@ -147,8 +200,18 @@ fn a_damaged_table_gives_faults_and_never_a_panic() {
                 for command in &commands {
                     shard.read(&table, &workload.get().into(), command.time_us)?;
                     shard.read(&table, &workload.scan().into(), command.time_us)?;
+                    let filters = vec![workload.filter()];
+                    let after_position = Some(shard.latest_position().saturating_sub(5));
+                    shard.read(
+                        &table,
+                        &ReadChangesRequest { filters, after_position }.into(),
+                        0,
+                    )?;
+                    shard.read(&table, &ListLocksRequest::default().into(), command.time_us)?;
                     shard.apply(&mut table, command, &mut Vec::new())?;
                 }
+                let expiries = super::end_all(&shard);
+                shard.apply(&mut table, &expiries, &mut Vec::new())?;
                 shard.save(&mut table);
                 Ok(())
             });

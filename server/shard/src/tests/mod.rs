@@ -1,7 +1,10 @@
 //! Tests of the state machine. `FUZZ_SCALE=100` runs the seeded ones a hundred times as long.
 
+mod changes;
 mod formats;
+mod lock_commands;
 mod model;
+mod queues;
 mod random;
 mod replicas;
 mod scenarios;
@@ -15,13 +18,24 @@ use ringkeep_proto::v1::{
 };
 
 use crate::layout::{DEADLINES, LEASE_KEYS, Record, user_key_len};
-use crate::{Command, Limits, Shard, Write};
+use crate::{Command, Expiry, Limits, Shard, Timer, Write};
 
 type Map = BTreeMap<Bytes, Bytes>;
 
 fn seeds(count: u64) -> Range<u64> {
     let scale = std::env::var("FUZZ_SCALE").map_or(Ok(1), |text| text.parse());
     0..count * scale.expect("FUZZ_SCALE is a whole number")
+}
+
+/// Ends every lease, and sweeps its keys.
+fn end_all(shard: &Shard) -> Command {
+    let expiry =
+        |((lease_id, claim_id), Timer { renewals, .. })| Expiry { lease_id, claim_id, renewals };
+    Command {
+        expiries: shard.timers().map(expiry).collect(),
+        sweep_keys: 999,
+        ..Default::default()
+    }
 }
 
 #[derive(Default)]

@@ -11,6 +11,8 @@ pub const LIMITS: Limits = Limits {
     retry_bytes: 150,
     tombstones: 2,
     eager_delete_keys: 1,
+    history_bytes: 600,
+    lock_waiters: 3,
     ..Limits::STANDARD
 };
 const CLIENTS: usize = 3;
@@ -23,12 +25,77 @@ pub struct Workload {
     sent: Vec<Write>,
     /// Versions that were handed out, for conditions to name.
     pub versions: Vec<u64>,
+    has_locks: bool,
+    lease_ids: Vec<u64>,
+    tokens: Vec<u64>,
+}
+
+fn recent(rng: &mut Rng, all: &[u64]) -> u64 {
+    all[rng.usize(all.len().saturating_sub(3)..all.len())]
 }
 
 impl Workload {
     pub fn new(seed: u64) -> Self {
         let ids = std::array::from_fn(|i| WriteId { client: i as u64 + 1, ..Default::default() });
-        Self { rng: Rng::with_seed(seed), clock_us: 5_000, ids, sent: vec![], versions: vec![0] }
+        Self {
+            rng: Rng::with_seed(seed),
+            clock_us: 5_000,
+            ids,
+            sent: vec![],
+            versions: vec![0],
+            has_locks: false,
+            lease_ids: vec![1],
+            tokens: vec![1],
+        }
+    }
+
+    /// Mixes [`Self::coordination`] into the commands.
+    pub fn with_locks(&mut self) -> &mut Self {
+        self.has_locks = true;
+        self
+    }
+
+    pub fn observe(&mut self, outcome: &Outcome) {
+        match &outcome.kind {
+            Some(outcome::Kind::GrantLease(granted)) => self.lease_ids.push(granted.lease_id),
+            Some(outcome::Kind::Claim(claim)) if claim.token != 0 => self.tokens.push(claim.token),
+            _ => {}
+        }
+    }
+
+    /// A write about leases or locks.
+    pub fn coordination(&mut self) -> Operation {
+        let (lease_id, token) =
+            (recent(&mut self.rng, &self.lease_ids), recent(&mut self.rng, &self.tokens));
+        let (namespace, name) = (String::new(), Bytes::from(self.pick(&["a", "a", "b", "pool"])));
+        let (claim_id, key, value) = (self.rng.u64(1..5), self.key(0..3), self.value());
+        let size = if name == "pool" { self.pick(&[3, 3, 3, 0]) } else { 0 };
+        let terms = match size {
+            0 => Terms {
+                shared: self.rng.bool(),
+                owner: self.pick(&["", "me"]).into(),
+                ..Default::default()
+            },
+            _ => Terms { size, permits: self.rng.u32(..=size), ..Default::default() },
+        };
+        let put = PutRequest { key, value, ..Default::default() };
+        match self.rng.u8(..32) {
+            0..2 => GrantLeaseRequest { ttl_ms: 100, ..Default::default() }.into(),
+            2 => RevokeLeaseRequest { lease_id }.into(),
+            3..5 => RenewLeaseRequest { lease_id }.into(),
+            5 => BreakLockRequest { namespace, name, token: 0 }.into(),
+            6..9 => PutRequest { expiry: Some(Expiry::LeaseId(lease_id)), ..put }.into(),
+            9 => PutRequest { fence: Some(Fence { namespace, name, token }.into()), ..put }.into(),
+            10..19 => ReleaseRequest { lease_id, claim_id }.into(),
+            _ => {
+                let (terms, wait) = (Some(terms), self.rng.u8(..5) > 0);
+                ClaimRequest { namespace, name, lease_id, claim_id, terms, wait }.into()
+            }
+        }
+    }
+
+    pub fn filter(&mut self) -> Filter {
+        Filter { namespace: self.namespace(), key: self.key(0..3), prefix: self.rng.bool() }
     }
 
     pub fn command(&mut self) -> Command {
@@ -69,6 +136,7 @@ impl Workload {
                 fence: None,
             }
             .into(),
+            5..=11 if self.has_locks => self.coordination(),
             _ => self.single(),
         };
         operation.validate().unwrap();

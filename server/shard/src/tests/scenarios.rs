@@ -9,8 +9,9 @@
 //! | `sweep KEYS` | Logs an entry without writes |
 //! | `limits`, `restart`, `dump` | Sets the limits; saves and reopens; shows what is stored |
 //!
-//! Times are in milliseconds, and versions in microseconds.
+//! `lock_commands.rs` has the rest. Times are in milliseconds, and versions in microseconds.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::str::FromStr;
 
@@ -21,7 +22,7 @@ use ringkeep_proto::v1::{condition::Test, outcome::Kind, put_request::Expiry, *}
 use super::Replica;
 use crate::{Command, Limits, Write};
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+pub type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 macro_rules! scripts {
     ($($name:ident),*) => {$(
@@ -34,6 +35,7 @@ macro_rules! scripts {
 }
 
 scripts!(conditions, ttl, increments, transactions, scans, prefix_delete, expiry, retries);
+scripts!(locks, fences, leases);
 
 struct Runner {
     replica: Replica,
@@ -42,25 +44,35 @@ struct Runner {
     txn: TxnRequest,
     /// Of the client that sends the writes which name none.
     sequence: u64,
+    leases: BTreeMap<String, u64>,
 }
 
-struct Args<'a>(ArgumentConsumer<'a>);
+/// With the leases' ids by name.
+pub struct Args<'a>(ArgumentConsumer<'a>, BTreeMap<String, u64>);
 
 impl<'a> Args<'a> {
-    fn next(&mut self) -> Result<&'a str> {
+    pub fn next(&mut self) -> Result<&'a str> {
         Ok(self.0.next_pos().ok_or("an argument is missing")?)
     }
 
-    fn bytes(&mut self) -> Result<Bytes> {
+    pub fn bytes(&mut self) -> Result<Bytes> {
         Ok(self.next()?.to_owned().into())
     }
 
-    fn named<T: FromStr<Err: Error + 'static>>(&mut self, name: &str) -> Result<Option<T>> {
+    pub fn named<T: FromStr<Err: Error + 'static>>(&mut self, name: &str) -> Result<Option<T>> {
         Ok(self.0.take_key(name).map(str::parse).transpose()?)
     }
 
-    fn or_default<T: FromStr<Err: Error + 'static> + Default>(&mut self, name: &str) -> Result<T> {
+    pub fn or_default<T: FromStr<Err: Error + 'static> + Default>(
+        &mut self,
+        name: &str,
+    ) -> Result<T> {
         Ok(self.named(name)?.unwrap_or_default())
+    }
+
+    pub fn lease(&mut self) -> Result<u64> {
+        let name = self.next()?;
+        Ok(*self.1.get(name).ok_or("no lease has that name")?)
     }
 
     fn condition(&mut self) -> Result<Option<Condition>> {
@@ -71,6 +83,9 @@ impl<'a> Args<'a> {
     }
 
     fn operation(&mut self, name: &str) -> Result<Operation> {
+        if let Some(operation) = self.coordination(name)? {
+            return Ok(operation);
+        }
         let (namespace, key) = (self.or_default("ns")?, self.bytes()?);
         Ok(match name {
             "get" => {
@@ -82,10 +97,11 @@ impl<'a> Args<'a> {
                 key,
                 value: self.bytes()?,
                 expiry: (self.named("ttl")?.map(Expiry::TtlMs))
-                    .or(self.named("keep_ttl")?.map(Expiry::KeepTtl)),
+                    .or(self.named("keep_ttl")?.map(Expiry::KeepTtl))
+                    .or(self.named::<String>("lease")?.map(|name| Expiry::LeaseId(self.1[&name]))),
                 condition: self.condition()?,
                 return_previous: self.or_default("previous")?,
-                fence: None,
+                fence: self.fence()?,
             }
             .into(),
             "del" => {
@@ -122,8 +138,8 @@ impl<'a> Args<'a> {
 
 impl Runner {
     fn new() -> Self {
-        let (replica, txn) = Default::default();
-        Self { replica, clock_us: 1_000, limits: Limits::STANDARD, txn, sequence: 0 }
+        let (replica, txn, leases) = Default::default();
+        Self { replica, clock_us: 1_000, limits: Limits::STANDARD, txn, sequence: 0, leases }
     }
 
     fn execute(&mut self, operation: Operation, args: &mut Args) -> Result<String> {
@@ -150,9 +166,16 @@ impl Runner {
             WriteId { client: u64::MAX, sequence, floor: sequence, expires_at_us, predecessor: 0 }
         };
         id.validate()?;
-        let writes = vec![Write { id: Some(id), operation: Some(operation) }];
+        let writes = vec![Write { id: Some(id), operation: Some(operation.clone()) }];
         let (time_us, limits) = (self.clock_us, Some(self.limits));
-        Ok(show(&self.replica.apply(&Command { time_us, writes, limits, ..Default::default() })[0]))
+        let outcome =
+            &self.replica.apply(&Command { time_us, writes, limits, ..Default::default() })[0];
+        if let (Some(operation::Kind::GrantLease(grant)), Some(Kind::GrantLease(granted))) =
+            (operation.kind, &outcome.kind)
+        {
+            self.leases.insert(grant.label, granted.lease_id);
+        }
+        Ok(show(outcome))
     }
 
     fn dump(&self) -> String {
@@ -176,7 +199,7 @@ impl goldenscript::Runner for Runner {
     type Command = goldenscript::Command;
 
     fn run(&mut self, command: &Self::Command, _: &Context) -> Result<String> {
-        let mut args = Args(command.consume_args());
+        let mut args = Args(command.consume_args(), self.leases.clone());
         let mut output = None;
         match command.name.as_str() {
             "clock" => self.clock_us = args.next()?.parse::<u64>()? * 1_000,
@@ -186,12 +209,22 @@ impl goldenscript::Runner for Runner {
                 let (time_us, sweep_keys) = (self.clock_us, args.next()?.parse()?);
                 self.replica.apply(&Command { time_us, sweep_keys, ..Default::default() });
             }
+            "expire" => {
+                let (lease_id, claim_id) = (args.lease()?, args.or_default("claim")?);
+                let expiry =
+                    crate::Expiry { lease_id, claim_id, renewals: args.or_default("renewals")? };
+                self.replica.apply(&Command { expiries: vec![expiry], ..Default::default() });
+            }
             "limits" => {
                 for (name, limit) in [
                     ("retry_entries", &mut self.limits.retry_entries),
                     ("retry_bytes", &mut self.limits.retry_bytes),
                     ("tombstones", &mut self.limits.tombstones),
                     ("eager_delete_keys", &mut self.limits.eager_delete_keys),
+                    ("history_bytes", &mut self.limits.history_bytes),
+                    ("leases", &mut self.limits.leases),
+                    ("claim_bytes", &mut self.limits.claim_bytes),
+                    ("lock_waiters", &mut self.limits.lock_waiters),
                 ] {
                     *limit = args.named(name)?.unwrap_or(*limit);
                 }
@@ -249,6 +282,6 @@ fn show(outcome: &Outcome) -> String {
         }
         Kind::DeletePrefix(_) => "done".into(),
         Kind::Error(error) => format!("{:?}: {error}", error.code()),
-        other => format!("{other:?}"),
+        other => super::lock_commands::show(other),
     }
 }

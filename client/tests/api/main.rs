@@ -1,5 +1,8 @@
 //! Every operation of the public API, against a real cluster.
 
+mod locks;
+mod watches;
+
 use std::time::Duration;
 
 use futures_util::future::try_join_all;

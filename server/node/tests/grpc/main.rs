@@ -1,5 +1,7 @@
 //! The gRPC services as a generated client sees them, on real nodes.
 
+mod coordination;
+
 use std::time::Duration;
 
 use bytes::Bytes;
