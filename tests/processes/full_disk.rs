@@ -38,7 +38,9 @@ async fn during_a_snapshot(engine: EngineKind) {
     start_receiving(&mut cluster).await;
     let writers = Writers::start(&ledger, &client, 100);
     fill_all(&mut cluster).await;
-    assert!(!cluster.nodes[0].log().contains("installed a snapshot"), "the disk filled too late");
+    // The meta group's small snapshot may have got through.
+    let is_installed = cluster.nodes[0].log().contains("installed a snapshot group=0 ");
+    assert!(!is_installed, "the disk filled too late");
 
     cluster.start_stopped();
     writers.advance(20).await;

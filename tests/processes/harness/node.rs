@@ -56,7 +56,11 @@ pub struct Exit {
 impl Exit {
     #[track_caller]
     pub fn assert_disk_full(&self) {
-        self.assert_says("the disk is full: free some space and restart the node");
+        // fjall does not pass on why a write on one of its own threads failed.
+        self.assert_says(match self.log.contains("an earlier write or compaction failed") {
+            true => "check the disk and its free space, then restart the node",
+            false => "the disk is full: free some space and restart the node",
+        });
     }
 
     #[track_caller]
