@@ -9,16 +9,32 @@ pub type Result<T> = std::result::Result<T, Failure>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Exit {
-    Done = 0,
-    /// Not found, or a condition did not hold.
-    No = 1,
-    Usage = 2,
-    Failed = 3,
+    Done,
+    /// Not found, a condition did not hold, or a lock was not obtained.
+    No,
+    Usage,
+    Failed,
+    /// What a shell would report of the command that `lock` runs.
+    Command(u8),
 }
 
 impl Exit {
     pub fn done_if(yes: bool) -> Self {
         if yes { Self::Done } else { Self::No }
+    }
+
+    pub fn by_signal(signal: i32) -> Self {
+        Self::Command(128 + signal as u8)
+    }
+
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Done => 0,
+            Self::No => 1,
+            Self::Usage => 2,
+            Self::Failed => 3,
+            Self::Command(status) => status,
+        }
     }
 }
 
@@ -85,9 +101,18 @@ impl From<ringkeep_client::Error> for Failure {
             ErrorCode::Unavailable => "unavailable",
             ErrorCode::Busy => "busy",
             ErrorCode::WrongCluster => "wrong_cluster",
+            ErrorCode::CrossShard => "cross_shard",
+            ErrorCode::NotAcquired => "not_acquired",
+            ErrorCode::LockLost => "lock_lost",
+            ErrorCode::LeaseEnded => "lease_ended",
+            ErrorCode::NotHolder => "not_holder",
+            ErrorCode::StaleToken => "stale_token",
+            ErrorCode::SizeMismatch => "size_mismatch",
+            ErrorCode::QueueFull => "queue_full",
+            ErrorCode::Resync => "resync",
             _ => "other",
         };
-        Self::refused(code, message)
+        Self { kind: if error.is_refused() { Kind::Refused } else { Kind::Failed }, code, message }
     }
 }
 

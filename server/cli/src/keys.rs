@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use bytes::Bytes;
-use ringkeep_client::{Client, Condition, ErrorCode, Record};
+use ringkeep_client::{Client, Condition, ErrorCode, Fence, Record};
 use ringkeep_proto::limits::MAX_VALUE_BYTES;
 use serde_json::{Value, json};
 
@@ -51,6 +51,9 @@ async fn put(args: args::Put, target: &Target, out: Output) -> Result<Exit> {
     if args.previous {
         put = put.return_previous();
     }
+    if let Some(fence) = args.fencing.into_fence(&client) {
+        put = put.fence(fence);
+    }
     let (json, previous, refusal) = match put.await {
         Ok(done) => (json!({ "applied": true, "version": done.version }), done.previous, None),
         Err(error) if error.is_condition_failed() => {
@@ -89,6 +92,9 @@ async fn del(args: args::Del, target: &Target, out: Output) -> Result<Exit> {
     }
     if args.previous {
         delete = delete.return_previous();
+    }
+    if let Some(fence) = args.fencing.into_fence(&client) {
+        delete = delete.fence(fence);
     }
     let (previous, refusal) = match delete.await {
         Ok(done) => (done.previous, (!done.deleted).then(|| not_found(&client, &key))),
@@ -147,6 +153,9 @@ async fn incr(args: args::Incr, target: &Target, out: Output) -> Result<Exit> {
     if let Some(ttl) = args.ttl {
         increment = increment.initial_ttl(ttl);
     }
+    if let Some(fence) = args.fencing.into_fence(&client) {
+        increment = increment.fence(fence);
+    }
     let done = increment.await?;
     out.result(&json!({ "value": done.value, "version": done.version }), done.value)?;
     Ok(Exit::Done)
@@ -154,11 +163,18 @@ async fn incr(args: args::Incr, target: &Target, out: Output) -> Result<Exit> {
 
 async fn ttl(args: args::Ttl, target: &Target, out: Output) -> Result<Exit> {
     let key = args.key.into_bytes()?;
+    if args.fencing.fence.is_some() && args.duration.is_none() && !args.remove {
+        return Err(Failure::usage("--fence is for writes; give a DURATION or --remove"));
+    }
     let client = target.connect().await?;
-    let left = match args.duration {
-        Some(ttl) => client.set_ttl(key.clone(), ttl).await.map(|_| Some(ttl)),
-        None if args.remove => client.remove_ttl(key.clone()).await.map(|_| None),
-        None => client.ttl(key.clone()).await,
+    let write = match args.duration {
+        Some(ttl) => Some(client.set_ttl(key.clone(), ttl)),
+        None => args.remove.then(|| client.remove_ttl(key.clone())),
+    };
+    let left = match (write, args.fencing.into_fence(&client)) {
+        (Some(write), Some(fence)) => write.fence(fence).await.map(|_| args.duration),
+        (Some(write), None) => write.await.map(|_| args.duration),
+        (None, _) => client.ttl(key.clone()).await,
     };
     let left: Option<Duration> = match left {
         Err(error) if error.code() == ErrorCode::NotFound => {
@@ -236,12 +252,18 @@ fn report_absent(client: &Client, key: &[u8], out: Output) -> Result<Exit> {
 }
 
 impl args::Key {
-    fn into_bytes(self) -> Result<Bytes> {
+    pub fn into_bytes(self) -> Result<Bytes> {
         let key = self.key.into_vec();
         let key = if self.key_base64 { BASE64_STANDARD.decode(key) } else { Ok(key) };
         key.map(Bytes::from).map_err(|_| {
             Failure::usage("KEY is not base64; use the standard alphabet, with padding")
         })
+    }
+}
+
+impl args::Fencing {
+    fn into_fence(self, client: &Client) -> Option<Fence> {
+        self.fence.map(|(name, token)| Fence::new(client.namespace(), name, token))
     }
 }
 

@@ -9,6 +9,8 @@ mod dev;
 mod draft;
 mod failure;
 mod keys;
+mod lock;
+mod locks;
 mod output;
 mod parse;
 mod serve;
@@ -16,6 +18,7 @@ mod settings;
 mod signal;
 mod target;
 mod transfer;
+mod watch;
 
 use std::process::ExitCode;
 use std::thread;
@@ -47,7 +50,7 @@ fn main() -> ExitCode {
         }
         Err(error) => explain_usage(&error),
     };
-    ExitCode::from(exit as u8)
+    ExitCode::from(exit.status())
 }
 
 /// Prints what the parser stopped for: help, the version, or an error.
@@ -86,7 +89,11 @@ fn runtime(busy: bool) -> Result<Runtime> {
 }
 
 async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
-    let settings = Settings::load(common.config.clone())?;
+    // COMMAND's environment may hold settings that are not meant for its supervisor.
+    let settings = match command {
+        Command::Supervise(_) => Settings::default(),
+        _ => Settings::load(common.config.clone())?,
+    };
     let target = Target::new(common, &settings)?;
     match command {
         Command::Dev(args) => {
@@ -104,6 +111,10 @@ async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
             verify::run(&target.endpoints, target.timeout_or(verify::DEFAULT_TIMEOUT), out).await
         }
         Command::Key(command) => keys::run(command, &target, out).await,
+        Command::Watch(args) => watch::run(args, &target, out).await,
+        Command::Lock(args) => lock::run(args, &target, out).await,
+        Command::Locks { command } => locks::run(command, &target, out).await,
+        Command::Supervise(args) => lock::supervisor::run(args, out).await,
         Command::Import { file } => transfer::import::run(&file, &target, out).await,
         Command::Export { file, prefix, read } => {
             transfer::export::run(&file, prefix, &read, &target, out).await

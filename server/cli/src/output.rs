@@ -7,8 +7,10 @@ use std::fmt::{Display, Write as _};
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
+use base64::prelude::*;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::failure::{Failure, Result};
 
@@ -23,18 +25,28 @@ impl Output {
         if self.json { print(&json_line(json)) } else { print(format!("{text}\n").as_bytes()) }
     }
 
-    /// A remark for people. With `--json`, standard error is kept for the error.
+    /// A remark for people. With `--json`, standard error is kept for JSON.
     pub fn note(self, text: impl Display) {
         if !self.json {
             let _ = writeln!(io::stderr(), "{}", printable_lines(text.to_string().as_bytes()));
         }
     }
 
-    pub fn error(self, failure: &Failure) {
-        self.note(format_args!("error: {}", failure.message));
+    /// A remark that scripts need too. With `--json`, it is an object with the one field `name`.
+    pub fn notice(self, name: &str, json: &impl Serialize, text: impl Display) {
+        self.note(text);
         if self.json {
-            let _ = io::stderr().write_all(&json_line(&serde_json::json!({ "error": failure })));
+            let _ = io::stderr().write_all(&json_line(&serde_json::json!({ name: json })));
         }
+    }
+
+    pub fn error(self, failure: &Failure) {
+        self.notice("error", failure, format_args!("error: {}", failure.message));
+    }
+
+    /// A failure that leaves the exit status as it is.
+    pub fn warning(self, failure: &Failure) {
+        self.notice("warning", failure, format_args!("warning: {}", failure.message));
     }
 
     /// A bar, or without a total a counter. It shows only on a terminal, and clears when dropped.
@@ -60,6 +72,14 @@ pub fn json_line(value: &impl Serialize) -> Vec<u8> {
     let mut line = serde_json::to_vec(value).expect("results have only strings as map keys");
     line.push(b'\n');
     line
+}
+
+/// Sets the field `name` to UTF-8, or `name_base64` to other bytes.
+pub fn set_bytes(object: &mut Value, name: &str, bytes: &[u8]) {
+    match str::from_utf8(bytes) {
+        Ok(text) => object[name] = text.into(),
+        Err(_) => object[format!("{name}_base64")] = BASE64_STANDARD.encode(bytes).into(),
+    }
 }
 
 /// Writes to standard output. A reader that has gone away, as `head` does, is no error: the

@@ -2,12 +2,18 @@
 //!
 //! An error gives the remedy. The caller says which text it was, and where it came from.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use base64::prelude::*;
+use bytes::Bytes;
 use bytesize::ByteSize;
 use ringkeep_node::{EngineKind, MIN_MEMORY_BYTES};
-use ringkeep_proto::limits::{MAX_SHARDS, MAX_TTL_MS, MAX_VALUE_BYTES, MAX_WEIGHT};
+use ringkeep_proto::limits::{
+    MAX_LEASE_TTL_MS, MAX_SHARDS, MAX_TTL_MS, MAX_VALUE_BYTES, MAX_WEIGHT, MIN_LEASE_TTL_MS,
+};
 use ringkeep_proto::v1::{GetRequest, Operation};
 use tracing::level_filters::LevelFilter;
 
@@ -84,6 +90,42 @@ pub fn duration(text: &str) -> Parsed<Duration> {
     }
 }
 
+/// A duration, or 0.
+pub fn wait(text: &str) -> Parsed<Duration> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let is_zero = number == "0" && humantime::parse_duration(text).is_ok();
+    if is_zero { Ok(Duration::ZERO) } else { duration(text) }
+}
+
+pub fn lease_ttl(text: &str) -> Parsed<Duration> {
+    let bounds = Duration::from_millis(MIN_LEASE_TTL_MS)..=Duration::from_millis(MAX_LEASE_TTL_MS);
+    let ttl = duration(text).ok().filter(|ttl| bounds.contains(ttl));
+    ttl.ok_or_else(|| "give from 100ms to 24h, with the unit".into())
+}
+
+pub fn lock_name(text: OsString) -> Parsed<Bytes> {
+    // An unset shell variable must not make unrelated jobs share a lock.
+    if text.is_empty() { Err("give the lock's name".into()) } else { Ok(text.into_vec().into()) }
+}
+
+pub fn token(text: &str) -> Parsed<u64> {
+    let token = text.parse().ok().filter(|&token| token != 0);
+    token.ok_or_else(|| "give a token from RINGKEEP_FENCING_TOKEN or `ringkeep locks`".into())
+}
+
+/// `NAME=TOKEN`, where the name may have an `=` of its own.
+pub fn fence(text: OsString) -> Parsed<(Bytes, u64)> {
+    let text = Bytes::from(text.into_vec());
+    let at = text.iter().rposition(|&byte| byte == b'=').filter(|&at| at > 0);
+    let at = at.ok_or("give NAME=TOKEN, such as \"{job}=$RINGKEEP_FENCING_TOKEN\"")?;
+    Ok((text.slice(..at), token(&String::from_utf8_lossy(&text[at + 1..]))?))
+}
+
+pub fn cursor(text: &str) -> Parsed<Bytes> {
+    let cursor = BASE64_STANDARD.decode(text).ok().filter(|cursor| !cursor.is_empty());
+    cursor.map(Bytes::from).ok_or_else(|| "give a cursor that `watch --json` printed".into())
+}
+
 fn size(text: &str) -> Parsed<u64> {
     let size = text.parse::<ByteSize>().map(|size| size.as_u64());
     size.map_err(|_| "give a size with a unit such as KiB, MiB or GiB".into())
@@ -109,6 +151,10 @@ fn count(text: &str, most: u32) -> Parsed<u32> {
 
 pub fn shards(text: &str) -> Parsed<u32> {
     count(text, MAX_SHARDS)
+}
+
+pub fn permits(text: &str) -> Parsed<u32> {
+    count(text, u32::MAX)
 }
 
 pub fn weight(text: &str) -> Parsed<u32> {
@@ -165,6 +211,25 @@ mod tests {
         }
         for bad in ["30", "", "-1s", "soon", "0", "0s", "10us"] {
             assert!(duration(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_wait_may_be_zero() {
+        for zero in ["0", "0s", "0ms"] {
+            assert_eq!(wait(zero), Ok(Duration::ZERO), "{zero}");
+        }
+        assert_eq!(wait("0.5s"), Ok(Duration::from_millis(500)));
+        for bad in ["", "5", "0soon", "10us"] {
+            assert!(wait(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_fence_ends_with_its_token() {
+        assert_eq!(fence("a=b=7".into()), Ok(("a=b".into(), 7)));
+        for bad in ["a", "a=", "=7", "a=0", "a=-1", "a=7x"] {
+            assert!(fence(bad.into()).is_err(), "{bad}");
         }
     }
 

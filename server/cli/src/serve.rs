@@ -103,7 +103,7 @@ fn exit_on_panic() {
     panic::set_hook(Box::new(move |info| {
         if !ringkeep_node::panic_is_caught() {
             report(info);
-            process::exit(Exit::Failed as i32);
+            process::exit(Exit::Failed.status().into());
         }
     }));
 }
@@ -115,7 +115,7 @@ fn watch_stdin() -> oneshot::Receiver<()> {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         let _ = ended.send(());
         thread::sleep(ORPHAN_GRACE);
-        process::exit(Exit::Failed as i32);
+        process::exit(Exit::Failed.status().into());
     });
     receiver
 }

@@ -67,7 +67,9 @@ async fn copy(
     write: impl Fn(&[u8]) -> Result<bool>,
 ) -> Result<u64> {
     let mut count = 0;
-    while let Some(items) = pages.next().await? {
+    while let Some(mut items) = pages.next().await? {
+        // Imported, they would stay for ever.
+        items.retain(|item| !item.record.ephemeral);
         let mut lines = Vec::new();
         for item in &items {
             lines.extend(json_line(&Line::exported(&item.key, &item.record)));

@@ -28,6 +28,8 @@ pub struct Line<'a> {
     ttl_ms: Option<u128>,
     #[serde(skip_serializing_if = "Option::is_none")]
     version: Option<u64>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    ephemeral: bool,
 }
 
 impl<'a> Line<'a> {
@@ -40,12 +42,13 @@ impl<'a> Line<'a> {
         let (key, key_base64) = split(key);
         let (value, value_base64) = split(with_value.then_some(&record.value));
         let ttl_ms = record.ttl.map(|ttl| ttl.as_millis());
-        Self { key, key_base64, value, value_base64, ttl_ms, version: Some(record.version) }
+        let (version, ephemeral) = (Some(record.version), record.ephemeral);
+        Self { key, key_base64, value, value_base64, ttl_ms, version, ephemeral }
     }
 
-    /// As a file holds it. A version means nothing in another cluster.
+    /// As a file holds it. A version or a lease means nothing in another cluster.
     pub fn exported(key: &'a [u8], record: &'a Record) -> Self {
-        Self { version: None, ..Self::shown(Some(key), record, true) }
+        Self { version: None, ephemeral: false, ..Self::shown(Some(key), record, true) }
     }
 }
 

@@ -1,11 +1,11 @@
 //! Runs `ringkeep`. Whatever a test starts ends with it, and no command uses the default endpoint.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -129,8 +129,21 @@ pub struct Running {
 impl Running {
     pub fn start(command: &mut Command) -> Self {
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
-        let (stdout, (sender, lines)) = (child.stdout.take().unwrap(), mpsc::sync_channel(64));
-        let mut printed = BufReader::new(stdout).lines().map_while(Result::ok);
+        let stdout = child.stdout.take().unwrap();
+        Self::reading(child, stdout)
+    }
+
+    /// Its lines are those of standard output and standard error.
+    pub fn merged(command: &mut Command) -> Self {
+        let (reader, writer) = std::io::pipe().unwrap();
+        let child = command.stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        Self::reading(child, reader)
+    }
+
+    pub fn reading(child: Child, output: impl Read + Send + 'static) -> Self {
+        let (sender, lines) = mpsc::sync_channel(64);
+        let mut printed = BufReader::new(output).lines().map_while(Result::ok);
         thread::spawn(move || printed.try_for_each(|line| sender.send(line)));
         Self { child, lines }
     }
@@ -145,9 +158,34 @@ impl Running {
         serde_json::from_str(&self.line()).unwrap()
     }
 
+    /// The remaining lines, once every process that could print one has ended.
+    #[track_caller]
+    pub fn rest(&self) -> Vec<String> {
+        let mut rest = Vec::new();
+        loop {
+            match self.lines.recv_timeout(PATIENCE) {
+                Ok(line) => rest.push(line),
+                Err(RecvTimeoutError::Disconnected) => return rest,
+                Err(RecvTimeoutError::Timeout) => panic!("it still runs, after {rest:?}"),
+            }
+        }
+    }
+
+    pub fn pid(&self) -> u64 {
+        self.child.id().into()
+    }
+
+    pub fn type_in(&mut self, text: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
+    }
+
     /// Returns the exit status.
     pub fn stop(mut self, with: Signal) -> Option<i32> {
-        signal(self.child.id().into(), with);
+        signal(self.pid(), with);
+        self.wait()
+    }
+
+    pub fn wait(&mut self) -> Option<i32> {
         eventually("it has stopped", || self.child.try_wait().unwrap().is_some());
         self.child.wait().unwrap().code()
     }
@@ -218,5 +256,30 @@ impl Cluster {
 
     pub fn run(&self, line: &str) -> Ran {
         self.command(line).run()
+    }
+
+    /// `lock` with `flags`, of a shell script.
+    pub fn lock(&self, flags: &str, script: &str) -> Command {
+        let mut command = self.command(&format!("lock {flags} -- sh -c"));
+        command.arg(script);
+        command
+    }
+
+    /// A `lock` whose command prints its token, and ends when a line is typed in.
+    pub fn contend(&self, flags: &str) -> Running {
+        let script = "echo $RINGKEEP_FENCING_TOKEN; read line";
+        Running::merged(self.lock(flags, script).stdin(Stdio::piped()))
+    }
+
+    /// Waits until the lock is held, and returns the token too.
+    pub fn hold(&self, flags: &str) -> (Running, u64) {
+        let holder = self.contend(flags);
+        let line = holder.line();
+        (holder, line.parse().expect(&line))
+    }
+
+    /// Of a lock that is held.
+    pub fn waiters(&self, name: &str) -> u64 {
+        self.run(&format!("locks list {name} --json")).json(0)["waiter_count"].as_u64().unwrap()
     }
 }

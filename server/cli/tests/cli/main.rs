@@ -4,5 +4,8 @@ mod cluster;
 mod dev;
 mod harness;
 mod keys;
+mod lock;
+mod locks;
 mod transfer;
 mod usage;
+mod watch;

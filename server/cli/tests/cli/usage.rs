@@ -25,6 +25,27 @@ fn wrong_usage_has_status_2_and_a_remedy() {
         ("incr k 9223372036854775808", "9223372036854775807"),
         ("del --prefix", "<KEY>"),
         ("del k --all", "cannot be used with"),
+        ("put k v --fence 7", "NAME=TOKEN"),
+        ("incr k --fence job=", "RINGKEEP_FENCING_TOKEN"),
+        ("del --prefix k --fence job=7", "cannot be used with"),
+        ("ttl k --fence job=7", "for writes"),
+        ("lock job", "<COMMAND>"),
+        ("lock job true", "-- <COMMAND>"),
+        ("lock job --ttl 0s -- true", "100ms to 24h"),
+        ("lock job --ttl 25h -- true", "100ms to 24h"),
+        ("lock job --wait 5 -- true", "a unit"),
+        ("lock job --wait 5s --no-wait -- true", "cannot be used with"),
+        ("lock job --max-hold 0s -- true", "at least 1ms"),
+        ("lock job --semaphore 0 -- true", "from 1 to"),
+        ("lock job --semaphore 2 --shared -- true", "cannot be used with"),
+        ("lock job --permits 2 -- true", "--semaphore"),
+        ("lock job --semaphore 2 --permits 3 -- true", "size of 2"),
+        ("locks break", "<NAME>"),
+        ("locks break job --token 0", "give a token"),
+        ("watch --key", "<PREFIX>"),
+        ("watch k --cursor !", "watch --json"),
+        ("watch k --cursor AAAA --list", "cannot be used with"),
+        ("watch k --limit 0", "--limit"),
         ("serve --listen 127.0.0.1:0", "RINGKEEP_DATA_DIR"),
         ("serve --engine rocks", "fjall or sled"),
         ("serve --memory 256", "with the unit"),
@@ -35,9 +56,10 @@ fn wrong_usage_has_status_2_and_a_remedy() {
     ] {
         let line = format!("--endpoints {nowhere} {line}");
         ringkeep(&line).run().fails(2, says);
-        assert_eq!(ringkeep(&line).arg("--json").run().error(2)["kind"], "usage", "{line}");
+        assert_eq!(ringkeep(&format!("--json {line}")).run().error(2)["kind"], "usage", "{line}");
     }
     ringkeep("del --prefix --endpoints").args([&nowhere, ""]).run().fails(2, "del --all");
+    ringkeep("lock --endpoints").args([&nowhere, "", "--", "true"]).run().fails(2, "lock's name");
     ringkeep("cluster init").arg(&nowhere).run().fails(2, "3 replicas need 3 nodes");
     ringkeep("cluster init").args([&nowhere; 3]).run().fails(2, "listed twice");
 }
@@ -54,12 +76,12 @@ fn help_and_completions_need_no_cluster() {
 #[test]
 fn no_reachable_node_is_a_refusal_that_names_the_endpoints() {
     let nowhere = free_address();
-    for line in
-        ["get k", "put k v", "scan", "export -", "bench", "cluster status", "cluster verify"]
-    {
-        let line = format!("{line} --endpoints {nowhere}");
+    let keys = ["get k", "put k v", "scan", "export -", "bench", "watch k"];
+    let others = ["lock job -- echo ran", "locks", "cluster status", "cluster verify"];
+    for line in keys.into_iter().chain(others) {
+        let line = format!("--endpoints {nowhere} {line}");
         ringkeep(&line).run().fails(3, &nowhere);
-        let error = ringkeep(&line).arg("--json").run().error(3);
+        let error = ringkeep(&format!("--json {line}")).run().error(3);
         assert_eq!((&error["kind"], &error["code"]), (&"refused".into(), &"unavailable".into()));
     }
     ringkeep("cluster init --replicas 1 --timeout 300ms").arg(&nowhere).run().fails(3, &nowhere);

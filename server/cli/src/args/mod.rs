@@ -1,0 +1,122 @@
+//! The command line's grammar and help. Scripts depend on every spelling here.
+
+mod keys;
+mod locks;
+mod nodes;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+
+pub use self::keys::*;
+pub use self::locks::*;
+pub use self::nodes::*;
+use crate::parse::{self, Endpoints};
+
+const AFTER_HELP: &str = "\
+New here? Run `ringkeep dev`, then `ringkeep put greeting hello` in another terminal.
+
+A setting such as --data-dir may also come from RINGKEEP_DATA_DIR, or from data_dir in the
+--config file. A flag beats the environment, which beats the file.
+
+Exit status: 0 done; 1 not found, condition failed or lock not obtained; 2 wrong usage;
+3 anything else.";
+
+/// A sharded, replicated key-value store
+#[derive(Parser)]
+#[command(name = "ringkeep", version, after_help = AFTER_HELP)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Common {
+    /// Nodes to ask; any one member is enough [default: 127.0.0.1:7400]
+    #[arg(long, global = true, value_name = "HOST:PORT,...", value_parser = parse::endpoints)]
+    pub endpoints: Option<Endpoints>,
+    /// The namespace of the keys and locks [default: default]
+    #[arg(long, short, global = true, value_name = "NAME", value_parser = parse::namespace)]
+    pub namespace: Option<String>,
+    /// How long a request may take, with its retries [default: 10s]
+    #[arg(long, global = true, value_name = "DURATION", value_parser = parse::duration)]
+    pub timeout: Option<Duration>,
+    /// Print results, and errors, as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// A TOML file of settings
+    #[arg(long, global = true, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a local cluster until Ctrl-C; it resumes from its directory
+    Dev(Dev),
+    /// Run one node
+    Serve(Serve),
+    /// Form and inspect a cluster
+    #[command(subcommand)]
+    Cluster(Cluster),
+    #[command(flatten)]
+    Key(KeyCommand),
+    /// Print each change of the keys with a prefix, until Ctrl-C
+    Watch(Watch),
+    /// Run a command while holding a lock, as flock(1) does on one machine
+    ///
+    /// COMMAND finds its fencing token in RINGKEEP_FENCING_TOKEN. If the lock is lost, COMMAND
+    /// and the processes that it started are stopped.
+    ///
+    /// Exits with COMMAND's status; with 1 if the lock was not obtained, and 3 if it was lost.
+    Lock(Lock),
+    /// List the locks that are held, or break one
+    Locks {
+        #[command(subcommand)]
+        command: Option<Locks>,
+    },
+    /// A part of `lock`, which starts it
+    #[command(hide = true)]
+    Supervise(Supervise),
+    /// Write the records of a JSON Lines file, after checking all of them
+    Import {
+        /// Lines such as {"key": "k", "value": "v", "ttl_ms": 1000}; - is standard input
+        file: PathBuf,
+    },
+    /// Save a namespace's records as JSON Lines
+    Export {
+        /// Replaced only once the export is complete; - is standard output
+        file: PathBuf,
+        /// Only the keys that start with this
+        #[arg(long, default_value = "", hide_default_value = true)]
+        prefix: OsString,
+        #[command(flatten)]
+        read: Read,
+    },
+    /// Measure puts and gets in a temporary namespace
+    Bench(Bench),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Bench {
+    /// How many calls are in flight at once
+    #[arg(long, value_name = "COUNT", default_value = "256")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=65_536))]
+    pub concurrency: u32,
+    /// How long to put, and then how long to get
+    #[arg(long, default_value = "5s", value_parser = parse::duration)]
+    pub duration: Duration,
+    /// How many distinct keys to use
+    #[arg(long, value_name = "COUNT", default_value = "10000")]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..))]
+    pub keys: u64,
+    /// The size of each value, such as 100 or 4KiB
+    #[arg(long, value_name = "SIZE", default_value = "100", value_parser = parse::value_size)]
+    pub value_size: usize,
+}
