@@ -69,6 +69,10 @@ impl Cluster {
         self.nodes.iter().map(|node| node.address.as_str()).collect()
     }
 
+    pub fn endpoints(&self) -> String {
+        self.addresses().join(",")
+    }
+
     /// A path beside the nodes' directories.
     pub fn scratch(&self, name: &str) -> PathBuf {
         self.root.path().join(name)
@@ -81,7 +85,7 @@ impl Cluster {
     }
 
     pub fn command(&self, args: &[&str]) -> Output {
-        ringkeep(&[args, &["--endpoints", &self.addresses().join(",")]].concat())
+        ringkeep(&[args, &["--endpoints", &self.endpoints()]].concat())
     }
 
     pub fn node_id(&self, node: usize) -> u64 {

@@ -1,5 +1,6 @@
 //! Starts clusters of the real binary on loopback, and does harm to them.
 
+mod background;
 mod cluster;
 mod counters;
 pub mod files;
@@ -12,13 +13,14 @@ mod socket_owner;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub use background::Background;
 pub use cluster::{Cluster, Spec};
 pub use counters::{Counters, Route, Tally};
 pub use ledger::{Ledger, Writers, noise};
 pub use network::{Link, Source};
 pub use node::{Exit, Node};
 
-const BINARY: &str = env!("CARGO_BIN_EXE_ringkeep");
+pub const BINARY: &str = env!("CARGO_BIN_EXE_ringkeep");
 /// How long anything that must happen may take. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
