@@ -1,17 +1,17 @@
-//! A shard's latest changes, for watches. They are numbered from 1, and are part of the replicated
-//! state, so a position means the same on every replica.
+//! A shard's latest changes, for watches. They are numbered from 1 as the log is applied, so a
+//! position means the same on every replica. How many of them a replica still has may differ.
 //!
 //! Changes are packed into chunks, and the oldest chunks are dropped. Where a chunk ends depends
 //! only on the log, never on when a replica saved. A change is stored as its kind (a byte), its
 //! revision (u64), the lengths of its record key and value (u32 each), and those two.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use bytes::{Buf, BufMut, Bytes};
 use ringkeep_proto::v1::ChangeKind;
 
 use crate::layout::{HISTORY, numbered_key, split_numbered};
-use crate::{Fault, Table};
+use crate::{Fault, Purpose, Table};
 
 /// A reader walks a chunk from its start, so chunks are short.
 const MAX_CHUNK_BYTES: usize = 16 << 10;
@@ -40,12 +40,12 @@ pub struct History {
     latest: u64,
     max_bytes: usize,
     /// The chunks that the table holds, the last perhaps unfinished.
-    saved: VecDeque<u64>,
+    saved: BTreeSet<u64>,
     saved_position: u64,
 }
 
 impl History {
-    pub fn open(table: &impl Table) -> Result<Self, Fault> {
+    pub fn open(table: &impl Table, position: u64) -> Result<Self, Fault> {
         let malformed = || Fault::Malformed("the history of changes cannot be decoded");
         let mut history = Self::default();
         for pair in table.range(&[HISTORY], &[HISTORY + 1])? {
@@ -64,25 +64,35 @@ impl History {
                 history.latest = history.latest.checked_add(1).ok_or_else(malformed)?;
             }
             history.open = chunk.to_vec();
-            history.saved.push_back(before);
+            history.saved.insert(before);
         }
-        history.saved_position = history.latest;
-        Ok(history)
+        history.saved_position = position;
+        if history.latest == position { Ok(history) } else { Err(malformed()) }
     }
 
-    pub fn save(&mut self, table: &mut impl Table) {
-        let dropped = self.dropped_position();
-        while let Some(before) = self.saved.pop_front_if(|before| *before < dropped) {
-            table.delete(numbered_key(HISTORY, before, &[]));
-        }
-        if std::mem::replace(&mut self.saved_position, self.latest) == self.latest {
+    /// A checkpoint leaves out a history that is mostly new since the last one. It would soon be
+    /// dropped anyway, and writing it costs a busy shard a tenth of its speed.
+    pub fn save(&mut self, table: &mut impl Table, purpose: Purpose) {
+        if self.latest == 0 {
             return;
         }
-        let from = self.saved.pop_back().unwrap_or(0);
+        let (first, last) = (self.saved.first().copied(), self.saved.last().copied());
+        let fresh = self.closed.iter().rev().take_while(|(before, _)| Some(*before) >= last);
+        let is_busy = fresh.map(|(_, chunk)| chunk.len()).sum::<usize>() > self.max_bytes / 2;
+        let from = match purpose {
+            Purpose::Snapshot => self.dropped_position(),
+            Purpose::Checkpoint if is_busy => self.before_open,
+            Purpose::Checkpoint => self.dropped_position().max(first.unwrap_or(0)),
+        };
+        for before in self.saved.extract_if(..from, |_| true) {
+            table.delete(numbered_key(HISTORY, before, &[]));
+        }
+        let has_grown = std::mem::replace(&mut self.saved_position, self.latest) != self.latest;
         let open = (self.before_open, Bytes::copy_from_slice(&self.open));
         for (before, chunk) in self.closed.iter().chain([&open]).filter(|(b, _)| *b >= from) {
-            table.put(numbered_key(HISTORY, *before, &[]), chunk.clone());
-            self.saved.push_back(*before);
+            if self.saved.insert(*before) || (has_grown && Some(*before) == last) {
+                table.put(numbered_key(HISTORY, *before, &[]), chunk.clone());
+            }
         }
     }
 

@@ -56,6 +56,9 @@ pub struct Summary {
     /// From the latest command that had limits.
     #[prost(uint32, tag = "8")]
     pub history_bytes: u32,
+    /// Of the latest change, as of the last save.
+    #[prost(uint64, tag = "9")]
+    pub position: u64,
 }
 
 /// A prefix delete that is not swept yet. Records under `prefix` older than `revision` are dead.
@@ -158,6 +161,11 @@ impl Record {
         };
         Ok(Self { version, life, value: bytes })
     }
+}
+
+/// Whether replicas at one index must agree on this key. One that restarted may have less history.
+pub fn is_alike_on_replicas(key: &[u8]) -> bool {
+    key.first() != Some(&HISTORY)
 }
 
 pub fn record_key(namespace: &str, key: &[u8]) -> Vec<u8> {

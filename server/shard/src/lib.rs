@@ -38,8 +38,8 @@ use ringkeep_proto::v1::{
 pub use command::{Command, Limits, Write};
 use coordination::Coordination;
 use history::History;
-pub use layout::lock_key;
 use layout::{FORMAT_VERSION, SUMMARY_KEY, Summary};
+pub use layout::{is_alike_on_replicas, lock_key};
 pub use news::{Expiry, News, Timer, TimerId};
 use operations::Step;
 use retry::RetryTable;
@@ -59,6 +59,13 @@ pub struct Shard {
 /// Past this, a command's remaining writes are refused as busy. Setting a TTL rewrites the value,
 /// so a small command could otherwise fill any memory. Changing it changes what a log means.
 const MAX_COMMAND_WRITTEN_BYTES: usize = 16 << 20;
+
+/// Why a shard is saved. Only a snapshot is sure to have all the history that is in memory.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Checkpoint,
+    Snapshot,
+}
 
 /// The answer to a read.
 pub struct Read {
@@ -87,21 +94,23 @@ impl Shard {
     /// Loads the shard that was last [saved](Self::save) to `table`.
     pub fn open(table: &impl Table) -> Result<Self, Fault> {
         let bytes = table.get(SUMMARY_KEY)?.ok_or(Fault::Malformed("a shard has no summary"))?;
+        let summary = Summary::parse(bytes)?;
         Ok(Self {
-            summary: Summary::parse(bytes)?,
             retries: RetryTable::open(table)?,
             coordination: Coordination::open(table)?,
-            history: History::open(table)?,
+            history: History::open(table, summary.position)?,
+            summary,
             written_bytes: 0,
         })
     }
 
     /// Writes what is only in memory, so that `table` holds the whole shard.
-    pub fn save(&mut self, table: &mut impl Table) {
+    pub fn save(&mut self, table: &mut impl Table, purpose: Purpose) {
+        self.summary.position = self.history.latest_position();
         table.put(Bytes::from_static(SUMMARY_KEY), self.summary.encode_to_vec().into());
         self.retries.save(table);
         self.coordination.save(table);
-        self.history.save(table);
+        self.history.save(table, purpose);
     }
 
     /// Applies `command`, and pushes an outcome for each of its writes. After

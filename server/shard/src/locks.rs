@@ -81,6 +81,8 @@ pub struct Locks {
     /// The unbroken claims that were granted from a queue, by lease and the grant's revision.
     grants: BTreeMap<(u64, u64), ClaimId>,
     broken: BTreeSet<ClaimId>,
+    /// The unbroken holders that name an owner, by lock, lease, owner, token and claim.
+    owned: BTreeSet<(u64, u64, Bytes, u64, u64)>,
     charged_bytes: usize,
 }
 
@@ -209,9 +211,9 @@ impl Locks {
     /// The token and weight of the unbroken hold that `claim` would re-enter.
     fn hold_of_owner(&self, lock: &Lock, id: ClaimId, claim: &Claim) -> Option<(u64, u32)> {
         let owner = Some(&claim.terms.owner).filter(|owner| !owner.is_empty())?;
-        let (_, held) = self.holders(lock).find(|(other, held)| {
-            other.0 == id.0 && held.terms.owner == owner && held.broken_at_us.is_none()
-        })?;
+        let first = self.owned.range((lock.number, id.0, owner.clone(), 0, 0)..).next();
+        let own = first.filter(|own| (own.0, own.1, &own.2) == (lock.number, id.0, owner))?;
+        let held = self.claims.get((id.0, own.4))?;
         Some((held.token, held.weight))
     }
 
@@ -289,7 +291,12 @@ impl Locks {
         self.holding.insert((lock.number, claim.token, id));
         if claim.broken_at_us.is_some() {
             self.broken.insert(id);
-        } else if claim.ticket != 0 {
+            return;
+        }
+        if !claim.terms.owner.is_empty() {
+            self.owned.insert((lock.number, id.0, claim.terms.owner.clone(), claim.token, id.1));
+        }
+        if claim.ticket != 0 {
             self.grants.insert((id.0, claim.granted_revision), id);
         }
     }
@@ -304,6 +311,7 @@ impl Locks {
         } else {
             self.holding.remove(&(lock.number, claim.token, id));
             self.broken.remove(&id);
+            self.owned.remove(&(lock.number, id.0, claim.terms.owner.clone(), claim.token, id.1));
             self.grants.remove(&(id.0, claim.granted_revision));
             if !has_token(&self.holding, lock, claim.token) {
                 lock.holders -= 1;

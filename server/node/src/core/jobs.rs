@@ -154,7 +154,11 @@ impl Job {
 fn hash(state: &Sealed) -> Result<u64, Error> {
     let mut digest = DIGEST.digest();
     for pair in state.all() {
-        for part in <[Bytes; 2]>::from(pair?) {
+        let (key, value) = pair?;
+        if !ringkeep_shard::is_alike_on_replicas(&key) {
+            continue;
+        }
+        for part in [key, value] {
             digest.update(&(part.len() as u64).to_le_bytes());
             digest.update(&part);
         }

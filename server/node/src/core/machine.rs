@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome};
-use ringkeep_shard::{Command, Fault, News, Pairs, Shard, Table};
+use ringkeep_shard::{Command, Fault, News, Pairs, Purpose, Shard, Table};
 use ringkeep_storage::{Cache, Generation, Sealed, Store};
 
 use super::env::Caller;
@@ -98,8 +98,8 @@ impl Machine {
         Ok(Box::new(Self { size, shard, applied, store, parked }))
     }
 
-    pub fn seal(&mut self, group: u32) -> Unsaved {
-        self.shard.save(&mut StoreTable { store: &mut self.store, disk: false });
+    pub fn seal(&mut self, group: u32, purpose: Purpose) -> Unsaved {
+        self.shard.save(&mut StoreTable { store: &mut self.store, disk: false }, purpose);
         Unsaved { group, checkpoint: self.applied.clone(), state: self.store.seal() }
     }
 
@@ -134,7 +134,7 @@ impl Machine {
                     self.size = (self.shard.keys(), self.shard.bytes());
                     output.replies.extend(apply.callers.into_iter().zip(apply.outcomes));
                     if apply.command.is_some_and(|command| command.digest) {
-                        output.digest = Some(self.seal(group));
+                        output.digest = Some(self.seal(group, Purpose::Checkpoint));
                     }
                     let news = self.shard.take_news();
                     for read in self.parked.wake(&self.shard, &news).into_iter().rev() {

@@ -8,7 +8,7 @@ use ringkeep_proto::v1::*;
 use super::random::Workload;
 use super::{Replica, seeds};
 use crate::layout::split_record_key;
-use crate::{Command, Limits, Watchers};
+use crate::{Command, Limits, Purpose, Shard, Watchers};
 
 fn read(replica: &Replica, filters: &[Filter], after: u64) -> ReadChangesResponse {
     let request = ReadChangesRequest { filters: filters.to_vec(), after_position: Some(after) };
@@ -93,4 +93,25 @@ fn a_position_just_before_the_oldest_change_resumes_and_an_older_one_does_not() 
         let end = if after < dropped { after } else { latest };
         assert!(positions.eq(after + 1..=end) && response.position == end, "{after}: {response:?}");
     }
+}
+
+#[test]
+fn a_checkpoint_keeps_the_history_unless_the_shard_is_busy() {
+    let (mut workload, mut replica, mut kept) = (Workload::new(2), Replica::default(), [0; 2]);
+    for _ in 0..300 {
+        for _ in 0..if workload.rng.u8(..20) == 0 { 60 } else { 1 } {
+            replica.apply(&workload.command());
+        }
+        let is_snapshot = workload.rng.u8(..10) == 0;
+        let purpose = if is_snapshot { Purpose::Snapshot } else { Purpose::Checkpoint };
+        replica.shard.save(&mut replica.table, purpose);
+        let (shard, table) = (Shard::open(&replica.table).unwrap(), replica.table.clone());
+        let restarted = Replica { shard, table };
+        let from = read(&restarted, &[], 0).dropped_position;
+        let [own, other] = [&replica, &restarted].map(|r| read(r, &everything(), from));
+        assert_eq!((&own.changes, own.position), (&other.changes, other.position));
+        assert!(!is_snapshot || own == other);
+        kept[usize::from(own == other)] += u32::from(!is_snapshot);
+    }
+    assert!(kept.iter().all(|&count| count > 10), "{kept:?}");
 }

@@ -74,7 +74,7 @@ fn stored_bytes_are_stable() {
     let stored = replica.save().iter().map(|(key, value)| format!("{}={}", hex(key), hex(value)));
     let wanted = [
         // The summary, with a tombstone.
-        "00 = 0801 1010 1811 2001 2802 30f807 3a0e 0a04026e006b 1011 1a04026e006b",
+        "00 = 0801 1010 1811 2001 2802 30f807 3a0e 0a04026e006b 1011 1a04026e006b 4802",
         // A client's floor, expiry and two outcomes.
         "01 0000000000000007 = 0802 1063 1a0e 0802 120a 0863 1206 1204 0801 1010 \
          1a0a 0803 1206 0863 1202 4200",
@@ -212,7 +212,7 @@ fn a_damaged_table_gives_faults_and_never_a_panic() {
                 }
                 let expiries = super::end_all(&shard);
                 shard.apply(&mut table, &expiries, &mut Vec::new())?;
-                shard.save(&mut table);
+                shard.save(&mut table, crate::Purpose::Checkpoint);
                 Ok(())
             });
             faults[usize::from(key[0])] += u32::from(used.is_err());

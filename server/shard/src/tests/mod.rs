@@ -18,7 +18,7 @@ use ringkeep_proto::v1::{
 };
 
 use crate::layout::{DEADLINES, LEASE_KEYS, Record, user_key_len};
-use crate::{Command, Expiry, Limits, Shard, Timer, Write};
+use crate::{Command, Expiry, Limits, Purpose, Shard, Timer, Write};
 
 type Map = BTreeMap<Bytes, Bytes>;
 
@@ -55,7 +55,7 @@ impl Replica {
     }
 
     fn save(&mut self) -> &Map {
-        self.shard.save(&mut self.table);
+        self.shard.save(&mut self.table, Purpose::Snapshot);
         &self.table
     }
 

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 
 use ringkeep_proto::v1::{self, Digest, ErrorCode, outcome::Kind};
+use ringkeep_shard::Purpose;
 use ringkeep_storage::Sealed;
 
 use super::Replica;
@@ -206,11 +207,11 @@ impl Replica {
             applier.checkpoint_asked = false;
             if machine.applied.index > self.checkpoint_index {
                 applier.checkpointing = true;
-                env.unsaved.push(machine.seal(self.group));
+                env.unsaved.push(machine.seal(self.group, Purpose::Checkpoint));
             }
         }
         if wants_spool {
-            let unsaved = machine.seal(self.group);
+            let unsaved = machine.seal(self.group, Purpose::Snapshot);
             self.start_spool(unsaved, env);
         }
     }
