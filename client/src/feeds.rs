@@ -19,7 +19,8 @@ const MAX_BUFFERED_BYTES: usize = 256 << 10;
 const CHANGE_OVERHEAD_BYTES: usize = 128;
 /// A shard's polls beyond those that its watches would fill. Further watches wait to share one.
 const MAX_SPARE_POLLS: usize = 16;
-const POLL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than a failover.
+const POLL_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// How often a reader hears of positions that have moved past no change of its own.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
@@ -55,6 +56,7 @@ struct Watch {
     buffer: Batch,
     buffered_bytes: usize,
     resumes: bool,
+    ends_in_outage: bool,
     /// The shards that have yet to give or confirm a first position.
     unstarted: usize,
     timeout: Duration,
@@ -110,6 +112,7 @@ impl Feeds {
             buffer: Batch { changes: Vec::new(), positions },
             buffered_bytes: 0,
             resumes,
+            ends_in_outage: false,
             timeout,
             paused: Vec::new(),
             reader: Some(true),
@@ -125,6 +128,13 @@ impl Feeds {
         if let Some(watch) = self.watches.get_mut(&id) {
             watch.reader = Some(eager);
             self.deliver(now, id);
+        }
+    }
+
+    /// For a node's watch, whose reader may have a better node to turn to.
+    pub fn end_in_outage(&mut self, id: Id) {
+        if let Some(watch) = self.watches.get_mut(&id) {
+            watch.ends_in_outage = true;
         }
     }
 
@@ -148,7 +158,11 @@ impl Feeds {
             let taken = match &result {
                 Ok(response) if starts => watch.start(number, response),
                 Ok(response) => watch.take(number, response),
-                Err::<_, Error>(error) if starts || error.code().is_final() => Err(error.clone()),
+                Err::<_, Error>(error)
+                    if starts || watch.ends_in_outage || error.code().is_final() =>
+                {
+                    Err(error.clone())
+                }
                 Err(_) => Ok(()),
             };
             match taken {

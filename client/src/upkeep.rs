@@ -41,6 +41,7 @@ pub(crate) enum Command {
         eager: bool,
         answer: BatchSender,
     },
+    EndInOutage(Id),
     Unwatch(Id),
 }
 
@@ -85,6 +86,7 @@ impl Upkeep {
                 self.readers.insert(id, answer);
                 self.feeds.read(now, id, eager);
             }
+            Command::EndInOutage(id) => self.feeds.end_in_outage(id),
             Command::Unwatch(id) => {
                 self.readers.remove(&id);
                 self.feeds.close(id);

@@ -70,7 +70,7 @@ impl Operation {
                 lease_ttl(grant.ttl_ms)
             }
             Some(Kind::Claim(claim)) if claim.claim_id == 0 => {
-                Err(Error::invalid("a claim id must not be 0"))
+                Err(Error::invalid("a claim on a lease needs a claim_id other than 0"))
             }
             Some(Kind::Claim(claim)) => claim.terms.iter().try_for_each(terms),
             Some(Kind::ListLocks(list)) => {

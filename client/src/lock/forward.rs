@@ -19,7 +19,8 @@ impl Client {
         &self,
         request: v1::AcquireRequest,
     ) -> Result<AcquireResponse, Error> {
-        let v1::AcquireRequest { namespace, name, lease, wait_ms, terms, label } = request;
+        let v1::AcquireRequest { namespace, name, lease, wait_ms, terms, label, claim_id } =
+            request;
         let (began, terms) = (Instant::now(), terms.unwrap_or_default());
         let shard = self.check_claim(&namespace, &name, &terms)?;
         let (lease_id, own) = match lease {
@@ -39,8 +40,7 @@ impl Client {
                 (granted.lease_id, Some((Duration::from_millis(ttl_ms), granted.valid_ms)))
             }
         };
-        // Small enough for JSON.
-        let claim_id = if own.is_some() { 1 } else { fastrand::u64(1..1 << 53) };
+        let claim_id = if own.is_some() { claim_id.max(1) } else { claim_id };
         let (terms, wait) = (Some(terms), wait_ms > 0);
         let request = v1::ClaimRequest { namespace, name, lease_id, claim_id, terms, wait };
         self.shard_of(&request.clone().into())?;
@@ -56,7 +56,11 @@ impl Client {
                 result = claim.finish(placed, wait) => result,
                 () = answer.closed() => Ok(AcquireResponse::default()),
             };
-            if !result.as_ref().is_ok_and(|response| response.acquired) {
+            if result.as_ref().is_err_and(|error| !error.code().is_final()) {
+                // The shard is out of reach, so its caller would wait long for the cleaning up.
+                drop(answer.send(result));
+                claim.give_up().await;
+            } else if !result.as_ref().is_ok_and(|response| response.acquired) {
                 claim.give_up().await;
                 drop(answer.send(result));
             } else if answer.send(result).is_err() {
@@ -107,11 +111,8 @@ impl Claim {
     async fn await_grant(&self, mut after_revision: u64) -> Result<u64, Error> {
         loop {
             let request = v1::AwaitGrantsRequest { lease_id: self.lease_id, after_revision };
-            let grants = match self.client.call_shard(self.shard, request.into()).await {
-                Ok(v1::AwaitGrantsResponse { grants }) => grants,
-                Err(error) if error.code().is_final() => return Err(error),
-                Err(_) => Vec::new(),
-            };
+            let v1::AwaitGrantsResponse { grants } =
+                self.client.call_shard(self.shard, request.into()).await?;
             if let Some(own) = grants.iter().find(|grant| grant.claim_id == self.claim_id) {
                 return Ok(own.token);
             }

@@ -53,7 +53,7 @@ impl LockGuard {
     }
 
     /// Runs `work` while the lock is held. If it is lost first, `work` is dropped without being
-    /// polled again, and the error is `LockLost`.
+    /// polled again, and the error is `LockLost`. So it is if the lock is lost by the time it ends.
     pub async fn run<F: IntoFuture>(&self, work: F) -> Result<F::Output> {
         let (mut lost, mut work) =
             (std::pin::pin!(self.lost()), std::pin::pin!(work.into_future()));
@@ -61,7 +61,10 @@ impl LockGuard {
             self.is_held();
             match lost.as_mut().poll(context) {
                 Poll::Ready(loss) => Poll::Ready(Err(loss.of_lock())),
-                Poll::Pending => work.as_mut().poll(context).map(Ok),
+                // The work may have blocked, or been paused, for longer than the lock lasted.
+                Poll::Pending => work.as_mut().poll(context).map(|output| {
+                    self.alarm.loss([&self.hold]).map_or(Ok(output), |loss| Err(loss.of_lock()))
+                }),
             }
         })
         .await

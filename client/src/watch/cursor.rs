@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::namespace_or_default;
-use ringkeep_proto::v1::{Error, Filter};
+use ringkeep_proto::v1::{Error, ErrorCode, Filter};
 
 const FORMAT: u8 = 1;
 
@@ -42,7 +42,10 @@ pub(super) fn decode(
         bytes.split_last_chunk().filter(|(b, sum)| crc32fast::hash(b).to_le_bytes() == **sum);
     match whole.and_then(|(body, _)| Cursor::decode(body.strip_prefix(&[FORMAT])?).ok()) {
         None => refuse("is damaged, or is from a newer release"),
-        Some(cursor) if cursor.cluster_id != cluster_id => refuse("is from another cluster"),
+        Some(cursor) if cursor.cluster_id != cluster_id => Err(Error::new(
+            ErrorCode::Resync,
+            "resync: the cursor is from another cluster; list the keys, and watch from there",
+        )),
         Some(cursor)
             if cursor.filter != checksum_of(filter) || cursor.positions.len() != shards =>
         {

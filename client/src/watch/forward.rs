@@ -1,24 +1,29 @@
 //! `Watches.Watch`, which a node serves from a watch of its own.
 
+use std::time::Duration;
+
+use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::v1::{Error, WatchRequest, WatchResponse};
 
 use super::{NewWatch, Watch};
 use crate::Client;
+use crate::upkeep::Command;
 
 /// Well within the 4 MiB that generated clients accept by default. A larger change travels alone.
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
+/// So that a reader can tell a quiet watch from a node that is gone.
+const MAX_SILENCE: Duration = Duration::from_secs(3);
 
 impl Client {
-    /// The responses end only with an error.
+    /// Returns the first responses, and the rest, which end only with an error.
     #[doc(hidden)]
     pub async fn forward_watch(
         &self,
         request: WatchRequest,
-    ) -> Result<BoxStream<'static, Result<WatchResponse, Error>>, Error> {
+    ) -> Result<(Vec<WatchResponse>, BoxStream<'static, Result<WatchResponse, Error>>), Error> {
         let filter = request.filter.ok_or_else(|| {
             Error::invalid("the filter is missing; give a key, or a prefix, which may be empty")
         })?;
@@ -28,6 +33,7 @@ impl Client {
             true => new.list(MAX_REQUEST_BYTES).await?,
             false => (Vec::new(), new.open().await?),
         };
+        self.driver.command(Command::EndInOutage(watch.id));
         let (mut first, mut bytes) = (vec![WatchResponse::default()], 0);
         for change in present {
             bytes += change.encoded_len();
@@ -43,14 +49,14 @@ impl Client {
         let rest = stream::try_unfold(watch, |mut watch| async move {
             Ok(Some((watch.next_response().await?, watch)))
         });
-        Ok(stream::iter(first).map(Ok).chain(rest.into_stream()).boxed())
+        Ok((first, rest.boxed()))
     }
 }
 
 impl Watch {
     async fn next_response(&mut self) -> Result<WatchResponse, Error> {
         if self.unread.is_empty() {
-            self.next_batch(false).await?;
+            tokio::time::timeout(MAX_SILENCE, self.next_batch(false)).await.unwrap_or(Ok(()))?;
         }
         let (mut changes, mut bytes) = (Vec::new(), 0);
         while let Some((_, next)) = self.unread.front()

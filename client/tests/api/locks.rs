@@ -110,6 +110,13 @@ async fn a_holder_that_loses_its_lock_is_stopped_and_fenced_off() -> Result<()> 
     let run = client.lock("b").ttl(Duration::from_secs(4)).run(broken).await;
     assert_eq!(code(run), Some(ErrorCode::LockLost));
 
+    let brief = Duration::from_millis(200);
+    let blocking = |_| async move { std::thread::sleep(2 * brief) };
+    assert_eq!(
+        code(client.lock("d").max_hold(brief).run(blocking).await),
+        Some(ErrorCode::LockLost)
+    );
+
     let guard = client.lock("c").ttl(HOUR).max_hold(Duration::from_millis(10)).await?;
     assert_eq!((guard.lost().await, guard.is_held()), (Loss::HeldTooLong, false));
     assert_eq!(code(guard.release().await), Some(ErrorCode::LockLost));

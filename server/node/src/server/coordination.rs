@@ -3,6 +3,9 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
+use prost::Message;
+use ringkeep_client::DEFAULT_TIMEOUT;
+use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::v1::{leases_server::Leases, locks_server::Locks, watches_server::Watches, *};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::{Request, Response, Status};
@@ -12,14 +15,33 @@ use super::forwarder::{Answer, Forwarder};
 /// Watches and waiting acquires. They last, so they have a budget apart from other calls.
 const MAX_LASTING_CALLS: usize = 16_384;
 
+/// The lists of watches that are being made or sent.
+const MAX_LIST_BYTES: usize = 3 * MAX_REQUEST_BYTES;
+/// One that is being made may hold this much of keys, and as much of changes.
+const LISTING_BYTES: u32 = 2 * MAX_REQUEST_BYTES as u32;
+
 pub struct CoordinationService {
     forwarder: Arc<Forwarder>,
     lasting: Arc<Semaphore>,
+    list_bytes: Arc<Semaphore>,
 }
 
 impl CoordinationService {
     pub fn new(forwarder: Arc<Forwarder>) -> Self {
-        Self { forwarder, lasting: Arc::new(Semaphore::new(MAX_LASTING_CALLS)) }
+        let [lasting, list_bytes] =
+            [MAX_LASTING_CALLS, MAX_LIST_BYTES].map(|size| Arc::new(Semaphore::new(size)));
+        Self { forwarder, lasting, list_bytes }
+    }
+
+    async fn admit_list(&self) -> Result<OwnedSemaphorePermit, Error> {
+        let room = self.list_bytes.clone().acquire_many_owned(LISTING_BYTES);
+        tokio::time::timeout(DEFAULT_TIMEOUT, room).await.ok().and_then(Result::ok).ok_or_else(
+            || {
+                let message =
+                    "the node is busy with other watches' lists; try again, or use another";
+                Error::new(ErrorCode::Busy, message)
+            },
+        )
     }
 
     fn admit_lasting(&self) -> Result<OwnedSemaphorePermit, Error> {
@@ -91,7 +113,18 @@ impl Watches for CoordinationService {
 
     async fn watch(&self, request: Request<WatchRequest>) -> Answer<Self::WatchStream> {
         let (admitted, node) = (self.admit_lasting()?, self.forwarder.node().clone());
-        let responses = self.forwarder.client()?.forward_watch(request.into_inner()).await?;
+        let mut room = match request.get_ref().list_first {
+            true => Some(self.admit_list().await?),
+            false => None,
+        };
+        let (first, rest) = self.forwarder.client()?.forward_watch(request.into_inner()).await?;
+        // Each part of the list keeps its room until it is sent.
+        let charged = first.into_iter().map(|part| {
+            let bytes = part.encoded_len() + part.changes.len() * size_of::<Change>();
+            (part, room.as_mut().and_then(|room| room.split(bytes.min(room.num_permits()))))
+        });
+        let first = futures_util::stream::iter(charged.collect::<Vec<_>>());
+        let responses = first.map(|(part, _room)| Ok(part)).chain(rest);
         let stopped = async move {
             node.stopped().await;
             drop(admitted);

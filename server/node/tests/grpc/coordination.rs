@@ -56,7 +56,9 @@ async fn a_lock_is_held_with_three_calls_through_any_nodes() {
     assert!(second.acquired && second.token > first.token);
     refused(leases.renew(RenewLeaseRequest { lease_id }).await, failed, ErrorCode::LeaseEnded);
 
-    for lease in [None, Some(Lease::TtlMs(0)), Some(Lease::LeaseId(0))] {
+    for lease in
+        [None, Some(Lease::TtlMs(0)), Some(Lease::LeaseId(0)), Some(Lease::LeaseId(lease_id))]
+    {
         let answer = locks(0).acquire(AcquireRequest { lease, ..acquire("gate", 0) }).await;
         refused(answer, Code::InvalidArgument, ErrorCode::InvalidArgument);
     }
@@ -108,4 +110,6 @@ async fn a_watch_lists_and_then_sees_an_ephemeral_key_go_through_another_node() 
         }
     };
     assert_eq!((change.kind(), &change.key[..]), (ChangeKind::Expire, &b"k"[..]));
+    let idle = resumed.message().await.unwrap().unwrap();
+    assert!(idle.changes.is_empty() && !idle.cursor.is_empty());
 }
