@@ -103,7 +103,10 @@ impl RetryTable {
         if id.predecessor != 0 && id.predecessor >= floor && !predecessor_applied {
             return refuse(ErrorCode::OutOfOrder, "the write's predecessor has not been applied");
         }
-        (self.clients.len() + self.outcomes >= limits.retry_entries as usize).then(|| full().into())
+        // A client's outcomes go only when its oldest write has ended, so that one always has room.
+        let is_oldest = id.sequence == floor && self.clients.contains_key(&id.client);
+        let is_full = self.clients.len() + self.outcomes >= limits.retry_entries as usize;
+        (is_full && !is_oldest).then(|| full().into())
     }
 
     /// Refuses a large outcome while others fill the table. The write must then not be committed.
