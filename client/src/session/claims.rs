@@ -67,6 +67,12 @@ impl Session {
         self.run_timers(now);
         if let Some(owner) = owner_of(&wish) {
             let (lease, claims) = self.owners.entry(owner).or_insert((wish.lease, 0));
+            // It would share that lease, and so could lose the lock unawares without having asked.
+            if lease.end_on_disconnect && !wish.lease.end_on_disconnect {
+                let message = "this owner holds or awaits the lock with `end_on_disconnect`, so a \
+                               re-entry would end on disconnect too; set it on both, or on neither";
+                return self.output.events.push((id, Event::Failed(Error::invalid(message))));
+            }
             (wish.lease, *claims) = (*lease, *claims + 1);
         }
         let wait = wish.lock.as_ref().and_then(|lock| lock.wait).filter(|wait| !wait.is_zero());
