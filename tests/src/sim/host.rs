@@ -31,6 +31,8 @@ pub struct Host {
     pub wall_error_us: i64,
     pub paused_until: Duration,
     pub slow_disk_until: Duration,
+    /// Disk calls that start before then end then.
+    pub stalled_disk_until: Duration,
     /// Its disk was damaged or wiped, so it may stop for good.
     pub doomed: bool,
     /// Wiped: it runs under a new id, and is never made a member.
@@ -57,6 +59,7 @@ pub enum Input {
     Visit,
     Peer(PeerBatch),
     Calls(ConnectionId, CallBatch),
+    Closed(ConnectionId),
     Synced(u64),
     Done(Done),
 }
@@ -98,6 +101,7 @@ impl Host {
             wall_error_us: wrong.map_or(0, |(_, error)| error) + rng.i64(-20_000..20_000),
             paused_until: Duration::ZERO,
             slow_disk_until: Duration::ZERO,
+            stalled_disk_until: Duration::ZERO,
             doomed: false,
             stranger: false,
             process: None,
@@ -262,6 +266,9 @@ impl Sim {
     }
 
     fn disk_time(&mut self, index: usize) -> Duration {
+        if self.now < self.hosts[index].stalled_disk_until {
+            return self.hosts[index].stalled_disk_until - self.now;
+        }
         if self.now < self.hosts[index].slow_disk_until {
             return self.between(ms(50), ms(2_000));
         }
@@ -328,6 +335,7 @@ impl Sim {
                 Input::Visit => {}
                 Input::Peer(batch) => core.peer_batch(batch, now),
                 Input::Calls(connection, batch) => core.calls(connection, batch, now),
+                Input::Closed(connection) => core.connection_closed(connection),
                 Input::Synced(frame) => core.log_synced(frame),
                 Input::Done(done) => core.job_done(done, now),
             }

@@ -1,14 +1,14 @@
 //! A whole cluster and its clients in one thread, on a simulated network, disks and clocks.
 //!
 //! The nodes are the shipped [`Core`](ringkeep_node::core::Core) over the shipped log, and the
-//! clients are the shipped router. Only what the server's driver does with sockets and threads is
-//! replaced. Everything is drawn from one seed, so a run replays exactly.
+//! clients are the shipped router, session and feeds. Only what the drivers do with sockets and
+//! threads is replaced. Everything is drawn from one seed, so a run replays exactly.
 //!
-//! [`sweep`] runs random faults under the [`features`]' workloads and invariants. `scenarios`
+//! [`sweep`] runs random faults under the `features`' workloads and invariants. `scenarios`
 //! drives the same [`Sim`] by script.
 
 mod client;
-pub mod features;
+mod features;
 mod host;
 mod nemesis;
 mod network;
@@ -58,6 +58,8 @@ pub struct Sim {
     network: Network,
     ambushes: Ambushes,
     features: Vec<Box<dyn Feature>>,
+    /// The first that a feature has found in what a client saw.
+    violation: Option<Violation>,
     paths: Paths,
     trace: Trace,
 }
@@ -92,6 +94,7 @@ impl Sim {
             hosts,
             clients: Vec::new(),
             ambushes: Ambushes::default(),
+            violation: None,
             paths: Paths::new(),
             trace: Trace::new(traced),
         };
@@ -134,6 +137,7 @@ impl Sim {
                 Event::Client(client, event) => self.client_event(client, event),
                 Event::Fault(event) => self.fault_event(event),
             }
+            self.violation.take().map_or(Ok(()), Err)?;
         }
         self.now = end;
         Ok(())

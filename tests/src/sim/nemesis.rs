@@ -28,7 +28,6 @@ pub enum Fault {
     Partition,
     Weather,
     StepWall,
-    ClientCrash,
     FlipLog,
     FlipEngine,
     RollBackEngine,
@@ -38,7 +37,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 17] = {
+    pub const ALL: [Self; 16] = {
         use Fault::*;
         [
             Crash,
@@ -52,7 +51,6 @@ impl Fault {
             Partition,
             Weather,
             StepWall,
-            ClientCrash,
             FlipLog,
             FlipEngine,
             RollBackEngine,
@@ -62,8 +60,22 @@ impl Fault {
     };
 }
 
+/// These strike on a schedule of their own, so that they coincide with the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClientFault {
+    Crash,
+    Pause,
+    Isolate,
+    Disconnect,
+}
+
+impl ClientFault {
+    pub const ALL: [Self; 4] = [Self::Crash, Self::Pause, Self::Isolate, Self::Disconnect];
+}
+
 pub enum FaultEvent {
     Next,
+    NextAtClient,
     Strike(Fault, usize),
     ClearWeather,
 }
@@ -79,9 +91,12 @@ impl Sim {
     pub(super) fn start_faults(&mut self) {
         self.ambushes.active = true;
         self.after(Duration::ZERO, Event::Fault(FaultEvent::Next));
+        if !self.plan.client_faults.is_empty() {
+            self.after(self.plan.fault_interval, Event::Fault(FaultEvent::NextAtClient));
+        }
     }
 
-    /// Ends every fault, but for lost disks and wrong clocks.
+    /// Ends every fault, but for lost disks and wrong clocks. A client's pause runs out by itself.
     pub(super) fn stop_faults(&mut self) {
         self.headline(|| "the faults stop".into());
         self.ambushes.active = false;
@@ -106,6 +121,11 @@ impl Sim {
             _ if !self.ambushes.active => {}
             FaultEvent::ClearWeather => self.network.weather = Weather::default(),
             FaultEvent::Strike(fault, host) => self.strike(fault, host),
+            FaultEvent::NextAtClient => {
+                self.strike_client();
+                let pause = self.between(Duration::ZERO, 2 * self.plan.fault_interval);
+                self.after(pause, Event::Fault(FaultEvent::NextAtClient));
+            }
             FaultEvent::Next => {
                 let fault = self.plan.faults[self.rng.usize(..self.plan.faults.len())];
                 let shard = self.rng.u32(..self.plan.shards);
@@ -115,6 +135,21 @@ impl Sim {
                 let pause = self.between(Duration::ZERO, 2 * self.plan.fault_interval);
                 self.after(pause, Event::Fault(FaultEvent::Next));
             }
+        }
+    }
+
+    fn strike_client(&mut self) {
+        let fault = self.plan.client_faults[self.rng.usize(..self.plan.client_faults.len())];
+        let client = self.rng.usize(..self.plan.clients);
+        let longest = if self.rng.bool() { ms(500) } else { ms(4_000) };
+        let span = self.between(ms(10), longest);
+        self.headline(|| format!("{fault:?} at client {client} for {span:?}"));
+        self.count("faults");
+        match fault {
+            ClientFault::Crash => self.restart_client(client),
+            ClientFault::Pause => self.clients[client].paused_until = self.now + span,
+            ClientFault::Isolate => self.isolate_client(client, span),
+            ClientFault::Disconnect => self.disconnect_client(client, span / 10),
         }
     }
 
@@ -170,7 +205,6 @@ impl Sim {
                     self.count("wall_clocks_stepped");
                 }
             }
-            Fault::ClientCrash => self.restart_client(host % self.clients.len()),
             Fault::FlipLog | Fault::FlipEngine | Fault::RollBackEngine | Fault::Wipe => {
                 self.damage(fault, host, span)
             }

@@ -61,6 +61,14 @@ impl Sim {
         }
     }
 
+    /// Cuts a client off from every host.
+    pub(super) fn isolate_client(&mut self, client: usize, span: Duration) {
+        for host in 0..self.hosts.len() {
+            self.cut(End::Client(client), End::Host(host), span);
+            self.cut(End::Host(host), End::Client(client), span);
+        }
+    }
+
     /// How long a message takes, or `None` if it is lost.
     pub(super) fn transit(&mut self, from: End, to: End, lane: Lane) -> Option<Duration> {
         let (weather, latency) = (self.network.weather, self.network.latency);

@@ -8,7 +8,7 @@ use ringkeep_node::core::Config;
 use ringkeep_shard::Limits;
 
 use super::ms;
-use super::nemesis::Fault;
+use super::nemesis::{ClientFault, Fault};
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -21,14 +21,19 @@ pub struct Plan {
     pub cache_bytes: u64,
     pub latency: Duration,
     pub sync_time: Duration,
-    /// Drift of up to this, either way, on each node's monotonic clock.
+    /// Drift of up to this, either way, on each node's and client's monotonic clock.
     pub drift_ppm: i64,
     /// The one node whose wall clock may be wrong, and by how much it is at first.
     pub wrong_wall: Option<(usize, i64)>,
     pub keys: usize,
     pub clients: usize,
     pub callers_per_client: usize,
+    /// The most locks and leases that a client wants at once.
+    pub wishes_per_client: usize,
+    pub lease_ttls_ms: [u64; 2],
+    pub watches_per_client: usize,
     pub faults: Vec<Fault>,
+    pub client_faults: Vec<ClientFault>,
     pub fault_interval: Duration,
     pub faulty_time: Duration,
 }
@@ -56,7 +61,11 @@ impl Plan {
             keys: 30,
             clients: 0,
             callers_per_client: 0,
+            wishes_per_client: 0,
+            lease_ttls_ms: [10_000; 2],
+            watches_per_client: 0,
             faults: Vec::new(),
+            client_faults: Vec::new(),
             fault_interval: ms(1_000),
             faulty_time: Duration::ZERO,
         }
@@ -67,6 +76,9 @@ impl Plan {
         let shapes =
             [(1, 1), (2, 1), (3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 5)];
         let (nodes, replication) = pick(rng, &shapes);
+        let wishes_per_client = pick(rng, &[0, 0, 2, 4, 4]);
+        // Two refusals of a claim would fill the small budget, and keep it full.
+        let retry_bytes = if wishes_per_client == 0 { pick(rng, &[300, 1 << 20]) } else { 1 << 20 };
         let config = Config {
             strict_reads: rng.u8(..8) == 0,
             always_lend: rng.u8(..4) == 0,
@@ -78,15 +90,21 @@ impl Plan {
             chunk_bytes: pick(rng, &[100, 1 << 10, 1 << 20]),
             sweep_keys: pick(rng, &[2, 2_048]),
             checkpoint_interval: pick(rng, &[ms(300), ms(10_000)]),
+            history_bytes: pick(rng, &[1 << 10, 4 << 10, 16 << 10]),
             limits: Limits {
                 retry_entries: pick(rng, &[24, 65_536, 65_536]),
-                retry_bytes: pick(rng, &[300, 1 << 20, 1 << 20]),
+                retry_bytes,
                 tombstones: pick(rng, &[1, 64]),
                 eager_delete_keys: pick(rng, &[0, 1, 128]),
+                leases: pick(rng, &[5, 65_536, 65_536]),
+                claim_bytes: pick(rng, &[1_500, 1 << 20, 1 << 20]),
+                lock_waiters: pick(rng, &[2, 10_000, 10_000]),
                 ..Limits::STANDARD
             },
             ..Config::new(0, 0, 0)
         };
+        // Renewals go first, so those of the shortest leases would take all of a tiny log.
+        let shortest_ttl_ms = if config.log_bytes < 1 << 20 { 400 } else { 100 };
         // Leaving faults out at random finds more than always having all (swarm testing).
         let mut faults: Vec<Fault> = Fault::ALL.into_iter().filter(|_| rng.bool()).collect();
         faults.push(pick(rng, &[Fault::Crash, Fault::PowerCut, Fault::Pause]));
@@ -106,7 +124,11 @@ impl Plan {
             keys: pick(rng, &[24, 60]),
             clients: rng.usize(2..=4),
             callers_per_client: rng.usize(2..=4),
+            wishes_per_client,
+            lease_ttls_ms: [pick(rng, &[shortest_ttl_ms, 400, 1_000]), pick(rng, &[1_000, 3_000])],
+            watches_per_client: pick(rng, &[0, 1, 1, 3]),
             faults,
+            client_faults: ClientFault::ALL.into_iter().filter(|_| rng.bool()).collect(),
             fault_interval: pick(rng, &[ms(600), ms(1_500), ms(3_000)]),
             faulty_time: ms(rng.u64(6_000..14_000)),
             ..Self::calm(seed)

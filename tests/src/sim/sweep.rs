@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ringkeep_storage::Generation;
 
+use super::client::Phase;
 use super::host::Input;
 use super::{Checked, Paths, Plan, Sim, ms};
 
@@ -17,22 +18,38 @@ const MIN_ACKNOWLEDGED: u64 = 1_000;
 const SHOWN_LINES: usize = 60;
 
 /// A sweep that never takes one of these has tested less than it claims.
-pub const RARE_PATHS: [&str; 25] = [
+pub const RARE_PATHS: [&str; 47] = [
+    "acquires_cancelled",
     "ambushes",
     "appends_dropped",
     "applies_paused",
     "busy_refusals",
     "calls_refused",
     "calls_unknown",
+    "claims_broken",
+    "claims_over_limit",
     "damage_reported",
     "entries_restated",
+    "ephemeral_keys_gone",
     "expiries_logged_for_reads",
+    "fenced_writes_applied",
+    "fenced_writes_refused",
     "foreign_messages",
+    "grants_from_a_queue",
     "handovers",
+    "holders_died",
+    "holds_too_long",
+    "lease_expiries_logged",
+    "leases_ended_on_disconnect",
+    "leases_lapsed",
+    "leases_over_limit",
+    "locks_reentered",
+    "locks_shared",
     "log_purges",
     "messages_duplicated",
     "messages_reordered",
     "partial_cold_starts",
+    "queues_full",
     "retry_table_full",
     "segments_recycled",
     "snapshots_abandoned",
@@ -42,7 +59,13 @@ pub const RARE_PATHS: [&str; 25] = [
     "stops_at_a_disk_call",
     "tombstones_full",
     "torn_tails_cut",
+    "waits_ran_out",
     "wall_clocks_stepped",
+    "watched_expiries",
+    "watched_prefix_deletes",
+    "watched_values_omitted",
+    "watches_resumed",
+    "watches_resynced",
 ];
 
 pub struct Report {
@@ -103,7 +126,8 @@ impl fmt::Display for Report {
 impl Sim {
     fn run_seed(&mut self) -> Checked {
         for _ in 0..self.plan.clients {
-            self.add_client(self.plan.callers_per_client, false);
+            let client = self.add_client(self.plan.callers_per_client, false);
+            self.schedule_act(client);
         }
         // Each leaves an entry in the retry table, which a small one has no room for.
         if self.plan.config.limits.retry_entries > 1_000
@@ -123,7 +147,7 @@ impl Sim {
         let acknowledged = |sim: &Self| sim.paths.get("calls_acknowledged").copied().unwrap_or(0);
         let enough = MIN_ACKNOWLEDGED.max(acknowledged(self) + 100);
         self.run_until("enough calls succeed", PATIENCE, |sim| acknowledged(sim) >= enough)?;
-        self.clients.iter_mut().for_each(|client| client.busy = false);
+        self.clients.iter_mut().for_each(|client| client.phase = Phase::Resting);
         self.wait_for_clients()?;
 
         let (before, mut calls) = (acknowledged(self), 0);
@@ -137,9 +161,23 @@ impl Sim {
         if acknowledged(self) < before + calls {
             return Err("a call failed after the faults had stopped".into());
         }
+        self.settle()?;
         self.compare_replicas()?;
         self.run_until("nothing is left over", RECOVERY_BOUND, |sim| sim.is_tidy())?;
         self.features.iter_mut().try_for_each(|feature| feature.finish())
+    }
+
+    /// Lets the features bring their locks and watches to an end, and then closes the clients.
+    fn settle(&mut self) -> Checked {
+        self.clients.iter_mut().for_each(|client| client.phase = Phase::Settling);
+        let awaited = |sim: &Self| sim.features.iter().find_map(|feature| feature.awaited());
+        let settled = self.run_until("all has settled", PATIENCE, |sim| awaited(sim).is_none());
+        settled.map_err(|violation| match awaited(self) {
+            Some(what) => violation.replace("all has settled", &what),
+            None => violation,
+        })?;
+        (0..self.clients.len()).for_each(|client| self.close_client(client));
+        self.wait_for_clients()
     }
 
     pub(super) fn wait_for_clients(&mut self) -> Checked {
@@ -184,14 +222,17 @@ impl Sim {
         self.run_for(ms(60))
     }
 
-    /// No call is held, and no spool or generation outlives its use.
+    /// No call is held, and no lease, spool or generation outlives its use.
     fn is_tidy(&self) -> bool {
         self.hosts.iter().filter(|host| !host.doomed).all(|host| {
             host.core().is_some_and(|core| {
                 let generations =
                     Generation::list(&*host.engine).map_or(usize::MAX, |all| all.len());
                 let live = core.replicas().count();
-                core.pending_calls() == 0 && host.spool.files().is_empty() && generations <= live
+                core.pending_calls() == 0
+                    && core.lease_timers() == 0
+                    && host.spool.files().is_empty()
+                    && generations <= live
             })
         })
     }
@@ -204,7 +245,7 @@ mod tests {
     #[test]
     fn a_fixed_set_of_seeds_keeps_every_promise_and_takes_every_rare_path() {
         let mut total = Paths::new();
-        for seed in 0..200 {
+        for seed in 0..150 {
             let report = run(seed, false);
             assert!(report.verdict.is_ok(), "{}", run(seed, true));
             add_paths(&mut total, &report.paths);

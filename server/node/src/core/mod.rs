@@ -299,6 +299,11 @@ impl Core {
         self.env.pending_calls
     }
 
+    /// The leases and broken claims that this node's replicas are timing.
+    pub fn lease_timers(&self) -> usize {
+        self.replicas.values().map(Replica::lease_timers).sum()
+    }
+
     /// How often each notable event has happened since the node started.
     pub fn counters(&self) -> &BTreeMap<&'static str, u64> {
         &self.env.counters

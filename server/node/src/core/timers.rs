@@ -49,6 +49,10 @@ impl Timers {
         }
     }
 
+    pub fn count(&self) -> usize {
+        self.running.len()
+    }
+
     pub fn get(&self, id: TimerId) -> Option<&Timer> {
         self.running.get(&id).map(|(timer, _)| timer)
     }

@@ -4,12 +4,15 @@
 mod bounds;
 mod consensus;
 mod keys;
+pub mod locks;
 mod replicas;
+mod watches;
 
 use fastrand::Rng;
 use ringkeep_node::core::{Core, Effects};
 use ringkeep_proto::v1::Operation;
 
+use super::client::{Command, Scene, Seen};
 use super::{Checked, Plan};
 use crate::history::Event;
 
@@ -25,6 +28,20 @@ pub trait Feature {
     }
 
     fn call_ended(&mut self, _call: Event) {}
+
+    /// What a client's application does next with its locks and watches. Asked every few
+    /// milliseconds, unless the client is paused.
+    fn act(&mut self, _scene: &mut Scene, _commands: &mut Vec<Command>) {}
+
+    /// Sees all that any client does and hears, whoever asked for it.
+    fn observe(&mut self, _scene: &mut Scene, _seen: Seen) -> Checked {
+        Ok(())
+    }
+
+    /// What must still happen before the run may end.
+    fn awaited(&self) -> Option<String> {
+        None
+    }
 
     /// Sees a node after each flush. Checks that cost much can wait for `ticked`.
     fn node_stepped(
@@ -46,6 +63,8 @@ pub trait Feature {
 pub fn all(plan: &Plan, rng: &mut Rng) -> Vec<Box<dyn Feature>> {
     vec![
         Box::new(keys::Keys::new(plan, rng)),
+        Box::new(locks::Locks::new(plan, rng)),
+        Box::new(watches::Watches::new(plan, rng)),
         Box::new(consensus::Consensus::default()),
         Box::new(replicas::Replicas::default()),
         Box::new(bounds::Bounds::new(plan)),

@@ -35,6 +35,10 @@ impl Replica {
         }
     }
 
+    pub fn lease_timers(&self) -> usize {
+        self.timers.count()
+    }
+
     pub(super) fn bind_lease(&mut self, lease_id: u64, connection: ConnectionId) {
         if self.timers.get((lease_id, 0)).is_some_and(|timer| timer.end_on_disconnect)
             && let Some(lead) = &mut self.lead
