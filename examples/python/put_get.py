@@ -6,36 +6,20 @@ Any node takes any call. The search for a follower is only here to show that.
 """
 
 import binascii
-import importlib
 import sys
-import tempfile
-from pathlib import Path
-from types import ModuleType
 
 import grpc
-from grpc_tools import protoc  # type: ignore[import-untyped]
 
-PROTO_DIR = Path(__file__).resolve().parents[2] / "proto"
+from generated import TIMEOUT_S, load
+
 SLOTS = 16_384
-TIMEOUT_S = 15
 KEY = b"greeting"
 VALUE = b"hello from Python"
 
 
-def generate(name: str) -> tuple[ModuleType, ModuleType]:
-    """Returns a .proto file's messages and stubs. An application generates them in its build."""
-    with tempfile.TemporaryDirectory() as out:
-        flags = [f"-I{PROTO_DIR}", f"--python_out={out}", f"--grpc_python_out={out}"]
-        if protoc.main(["protoc", *flags, f"ringkeep/v1/{name}.proto"]) != 0:
-            sys.exit(f"cannot compile {name}.proto in {PROTO_DIR}")
-        sys.path.insert(0, out)
-        module = f"ringkeep.v1.{name}_pb2"
-        return importlib.import_module(module), importlib.import_module(f"{module}_grpc")
-
-
 def find_follower(address: str, key: bytes) -> str:
     """Returns the address of a node that does not lead `key`, which has no {hash tag}."""
-    messages, stubs = generate("cluster")
+    messages, stubs = load("cluster")
     with grpc.insecure_channel(address) as channel:
         request = messages.DescribeRequest()
         cluster = stubs.ClusterStub(channel).Describe(request, timeout=TIMEOUT_S).map
@@ -51,7 +35,7 @@ def find_follower(address: str, key: bytes) -> str:
 
 def main(address: str) -> None:
     follower = find_follower(address, KEY)
-    messages, stubs = generate("kv")
+    messages, stubs = load("kv")
     with grpc.insecure_channel(follower) as channel:
         kv = stubs.KvStub(channel)
         put = kv.Put(messages.PutRequest(key=KEY, value=VALUE), timeout=TIMEOUT_S)

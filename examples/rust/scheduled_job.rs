@@ -42,8 +42,9 @@ async fn keep_schedule(client: &Client, fence: Fence) -> Result<Infallible> {
         let due = UNIX_EPOCH + Duration::from_secs(tick);
         sleep(due.duration_since(SystemTime::now()).unwrap_or_default()).await;
 
-        // The job's effect and the step to the next tick are one write, so a crash cannot part them.
-        client
+        // The job's effect and the step to the next tick are one write: no crash can part them.
+        // It has no guards, so anything but an error means that it was applied.
+        let _ = client
             .txn()
             .fence(&fence)
             .then(Increment::new(RUNS, 1))

@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# What the two `run` scripts share. Sourcing it makes a directory, $dir. At the exit that goes, and
+# so do the script's background jobs.
+
+dir=$(mktemp -d)
+clean_up() {
+    local job
+    # The latest first, so that a cluster outlasts its clients.
+    for job in $(jobs -pr | tac); do
+        kill "$job" 2>/dev/null || true
+        wait "$job" 2>/dev/null || true
+    done
+    rm -rf "$dir"
+}
+trap clean_up EXIT
+
+fail() {
+    echo "$*" >&2
+    exit 1
+}
+
+need() {
+    local tool
+    for tool; do
+        command -v "$tool" >/dev/null || fail "$tool is not on PATH; see examples/README.md"
+    done
+}
+
+# wait_until WHAT COMMAND...
+wait_until() {
+    local what=$1 deadline=$((SECONDS + 120))
+    shift
+    until "$@"; do
+        ((SECONDS < deadline)) || fail "gave up waiting until $what"
+        sleep 0.1
+    done
+}
+
+# expect WHAT WANTED FOUND
+expect() {
+    [[ $3 == "$2" ]] || fail "$1: wanted"$'\n'"$2"$'\n'"but found"$'\n'"$3"
+    echo "ok: $1"
+}
+
+has_ended() {
+    ! kill -0 "$1" 2>/dev/null
+}
+
+# Waits for a background job, and returns its status.
+finish() {
+    wait_until "process $1 ends" has_ended "$1"
+    wait "$1"
+}
