@@ -1,6 +1,5 @@
 //! One shard's page of a prefix scan.
 
-use ringkeep_proto::limits::MAX_PAGE_ITEMS;
 use ringkeep_proto::v1::{Item, ScanShardRequest, ScanShardResponse};
 
 use crate::layout::{Record, prefix_end, record_key};
@@ -8,7 +7,8 @@ use crate::records::View;
 use crate::{Fault, Table};
 
 /// A page ends after this much reading, even if dead keys or omitted values leave it short.
-const MAX_EXAMINED_KEYS: usize = 2 * MAX_PAGE_ITEMS as usize;
+/// The shard's writes wait meanwhile.
+const MAX_SKIPPED_KEYS: usize = 2_000;
 const MAX_EXAMINED_BYTES: usize = 32 << 20;
 
 pub fn page(
@@ -26,7 +26,7 @@ pub fn page(
         let (stored_key, stored) = pair?;
         let key = stored_key.slice(key_offset..);
         if page.items.len() >= request.limit as usize
-            || examined >= MAX_EXAMINED_KEYS
+            || examined - page.items.len() >= MAX_SKIPPED_KEYS
             || examined_bytes >= MAX_EXAMINED_BYTES
         {
             page.next_key = Some(key);

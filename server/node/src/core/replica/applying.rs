@@ -205,7 +205,9 @@ impl Replica {
         }
         if applier.checkpoint_asked && !applier.checkpointing && !scanned {
             applier.checkpoint_asked = false;
-            if machine.applied.index > self.checkpoint_index {
+            // Sealing for a snapshot adds to the layer even if nothing was applied since.
+            let has_changes = self.checkpoint_index > 0 && machine.store.dirty_bytes() > 0;
+            if machine.applied.index > self.checkpoint_index || has_changes {
                 applier.checkpointing = true;
                 env.unsaved.push(machine.seal(self.group, Purpose::Checkpoint));
             }

@@ -137,6 +137,9 @@ impl Replica {
                 .max(MIN_SWEEP_KEYS.min(env.config.sweep_keys));
             let keep_up = std::mem::take(&mut writes.since_sweep).saturating_mul(2);
             writes.sweep_keys = pace.saturating_add(keep_up).min(MAX_SWEEP_KEYS);
+        } else {
+            // With no backlog there is nothing to make up, and a first sweep must not be huge.
+            writes.since_sweep = 0;
         }
     }
 
