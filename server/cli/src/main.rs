@@ -122,8 +122,16 @@ async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
         Command::Bench(args) => bench::run(args, &target, out).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "ringkeep", &mut script);
+            clap_complete::generate(shell, &mut visible_commands(), "ringkeep", &mut script);
             output::print(&script).map(|()| Exit::Done)
         }
     }
+}
+
+/// The grammar without its hidden commands, which completion scripts would offer.
+fn visible_commands() -> clap::Command {
+    let all = Cli::command();
+    let visible = all.get_subcommands().filter(|command| !command.is_hide_set());
+    let top = clap::Command::new("ringkeep").version(env!("CARGO_PKG_VERSION"));
+    top.args(all.get_arguments()).subcommands(visible)
 }

@@ -69,7 +69,9 @@ fn help_and_completions_need_no_cluster() {
     assert!(ringkeep("--help").run().ok().contains("Exit status"));
     assert!(ringkeep("--version").run().ok().contains(env!("CARGO_PKG_VERSION")));
     for shell in ["bash", "zsh", "fish"] {
-        assert!(ringkeep("completions").arg(shell).run().ok().contains("if-absent"));
+        let script = ringkeep("completions").arg(shell).run().ok();
+        assert!(script.contains("if-absent") && script.contains("endpoints"), "{shell}");
+        assert!(!script.contains("supervise"), "{shell}");
     }
 }
 
