@@ -20,14 +20,14 @@ use crate::systems::Contender;
 const TRIAL_HOLD: Duration = Duration::from_millis(20);
 const TRIAL_CALLERS: usize = 16;
 
-pub const SEPARATE_64: Case = Case::new("locks-64", |cluster, options| {
+pub const SEPARATE_64: Case = Case::of_locks("locks-64", |cluster, options| {
     Box::pin(async move {
         let measured = measure(cluster, options, 64, 1).await?;
         Ok(vec![Figure::rate("acquire and release, 64 callers on separate locks", measured)])
     })
 });
 
-pub const HAND_OFFS_16: Case = Case::new("hand-offs-16", |cluster, options| {
+pub const HAND_OFFS_16: Case = Case::of_locks("hand-offs-16", |cluster, options| {
     Box::pin(async move {
         let measured = measure(cluster, options, 1, 16).await?;
         Ok(vec![Figure::rate("hand-offs of one lock, 16 callers", measured)])

@@ -44,7 +44,11 @@ pub struct Case {
 impl Case {
     /// A short case for every system.
     const fn new(name: &'static str, run: Run) -> Self {
-        Self { name, long: false, suits: |_| true, run }
+        Self { name, long: false, suits: |system| !system.is_only_for_locks(), run }
+    }
+
+    const fn of_locks(name: &'static str, run: Run) -> Self {
+        Self { suits: |_| true, ..Self::new(name, run) }
     }
 
     const fn only_ringkeep(self) -> Self {

@@ -22,7 +22,9 @@ pub const ALL: &[&dyn System] = &[
     &ringkeep::Ringkeep { engine: "sled" },
     &etcd::Etcd,
     #[cfg(feature = "zookeeper")]
-    &zookeeper::ZooKeeper,
+    &zookeeper::ZooKeeper { session_per_caller: false },
+    #[cfg(feature = "zookeeper")]
+    &zookeeper::ZooKeeper { session_per_caller: true },
 ];
 
 /// How to run a system with three copies and its default durability.
@@ -33,6 +35,11 @@ pub trait System: Sync {
 
     /// False for a peer.
     fn is_ringkeep(&self) -> bool {
+        false
+    }
+
+    /// True for a second way to take another entry's locks.
+    fn is_only_for_locks(&self) -> bool {
         false
     }
 

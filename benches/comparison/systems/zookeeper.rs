@@ -1,7 +1,8 @@
-//! ZooKeeper, through one session straight to its leader.
+//! ZooKeeper, straight to its leader.
 
 use std::ffi::OsString;
 use std::fmt::Write;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, mem};
@@ -18,8 +19,9 @@ use super::{Contender, Store, System};
 use crate::Options;
 use crate::cluster::Member;
 
-/// The timings of ZooKeeper's sample configuration, and no HTTP port.
-const SETTINGS: &str = "tickTime=2000\ninitLimit=10\nsyncLimit=5\nadmin.enableServer=false\n";
+/// The timings of ZooKeeper's sample configuration, no HTTP port, and no cap on connections.
+const SETTINGS: &str =
+    "tickTime=2000\ninitLimit=10\nsyncLimit=5\nadmin.enableServer=false\nmaxClientCnxns=0\n";
 /// A heap that the load never fills, and no file left behind by `kill -9`.
 const JAVA: &[&str] = &[
     "java",
@@ -35,12 +37,20 @@ const SESSION_TIMEOUT: Duration = Duration::from_secs(40);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 const PERSISTENT: CreateOptions = CreateMode::Persistent.with_acls(Acls::anyone_all());
 
-pub struct ZooKeeper;
+/// Callers that share a session share its batching, but their reads wait for each other's writes.
+/// So locks are measured both ways, and ratios refer to the faster.
+pub struct ZooKeeper {
+    pub session_per_caller: bool,
+}
 
 #[async_trait]
 impl System for ZooKeeper {
     fn name(&self) -> &'static str {
-        "zookeeper"
+        if self.session_per_caller { "zookeeper-sessions" } else { "zookeeper" }
+    }
+
+    fn is_only_for_locks(&self) -> bool {
+        self.session_per_caller
     }
 
     fn can_exceed_memory(&self) -> bool {
@@ -82,8 +92,8 @@ impl System for ZooKeeper {
     async fn connect(&self, members: &[Member]) -> Result<Arc<dyn Store>> {
         for member in members {
             if tokio::time::timeout(STATUS_TIMEOUT, leads(member)).await?? {
-                let connector = Client::connector().with_session_timeout(SESSION_TIMEOUT);
-                return Ok(Arc::new(connector.connect(&member.client_address.to_string()).await?));
+                let (address, per_caller) = (member.client_address, self.session_per_caller);
+                return Ok(Arc::new(Session { client: open(address).await?, address, per_caller }));
             }
         }
         bail!("ZooKeeper has no leader")
@@ -102,13 +112,26 @@ fn path_of(key: &[u8]) -> Result<String> {
     Ok(format!("/{}", str::from_utf8(key)?))
 }
 
+struct Session {
+    client: Client,
+    address: SocketAddr,
+    per_caller: bool,
+}
+
+async fn open(address: SocketAddr) -> Result<Client> {
+    let connector = Client::connector().with_session_timeout(SESSION_TIMEOUT);
+    Ok(connector.connect(&address.to_string()).await?)
+}
+
 #[async_trait]
-impl Store for Client {
+impl Store for Session {
     /// One call if the key exists, as it does in every measurement.
     async fn put(&self, key: Bytes, value: Bytes) -> Result<()> {
         let path = path_of(&key)?;
-        match self.set_data(&path, &value, None).await {
-            Err(Error::NoNode) => Ok(self.create(&path, &value, &PERSISTENT).await.map(drop)?),
+        match self.client.set_data(&path, &value, None).await {
+            Err(Error::NoNode) => {
+                Ok(self.client.create(&path, &value, &PERSISTENT).await.map(drop)?)
+            }
             result => Ok(result.map(drop)?),
         }
     }
@@ -117,7 +140,7 @@ impl Store for Client {
     /// keeps its calls in order, so the read is sent without waiting for the sync.
     async fn get(&self, key: Bytes) -> Result<Option<Bytes>> {
         let path = path_of(&key)?;
-        let (synced, read) = (self.sync(&path), self.get_data(&path));
+        let (synced, read) = (self.client.sync(&path), self.client.get_data(&path));
         synced.await?;
         match read.await {
             Err(Error::NoNode) => Ok(None),
@@ -127,8 +150,9 @@ impl Store for Client {
 
     async fn contender(&self, name: &str) -> Result<Box<dyn Contender>> {
         let dir = path_of(name.as_bytes())?;
-        self.mkdir(&dir, &PERSISTENT).await?;
-        Ok(Box::new(Lock { client: self.clone(), dir }))
+        self.client.mkdir(&dir, &PERSISTENT).await?;
+        let client = if self.per_caller { open(self.address).await? } else { self.client.clone() };
+        Ok(Box::new(Lock { client, dir }))
     }
 }
 
