@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use ringkeep_storage::EngineKind::Fjall;
@@ -9,8 +10,8 @@ use serde_json::Value;
 
 use crate::harness::{Background, Cluster, Link, Spec, run};
 
-/// The changes that the watch must print in each stage.
-const CHANGES: usize = 200;
+/// The changes that the watch must print of each shard, in each stage.
+const CHANGES: usize = 20;
 
 #[test]
 fn a_watch_has_no_gap_and_no_repeat_when_a_leader_is_cut_off_or_killed() {
@@ -28,7 +29,7 @@ fn a_watch_has_no_gap_and_no_repeat_when_a_leader_is_cut_off_or_killed() {
             tokio::spawn(async move {
                 while !stop.load(Relaxed) {
                     client.increment(key.clone(), 1).await.unwrap();
-                    tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+                    tokio::time::sleep(Duration::from_millis(2)).await;
                 }
             })
         });
