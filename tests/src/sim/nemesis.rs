@@ -67,10 +67,13 @@ pub enum ClientFault {
     Pause,
     Isolate,
     Disconnect,
+    /// A pause just as the reply to a renewal is on its way, and no network after it.
+    Ambush,
 }
 
 impl ClientFault {
-    pub const ALL: [Self; 4] = [Self::Crash, Self::Pause, Self::Isolate, Self::Disconnect];
+    pub const ALL: [Self; 5] =
+        [Self::Crash, Self::Pause, Self::Isolate, Self::Disconnect, Self::Ambush];
 }
 
 pub enum FaultEvent {
@@ -85,6 +88,8 @@ pub struct Ambushes {
     pub active: bool,
     /// None strikes before then, so that the cluster gets work done in between.
     rest_until: Duration,
+    /// Whose next renewal is awaited.
+    client: Option<usize>,
 }
 
 impl Sim {
@@ -150,6 +155,18 @@ impl Sim {
             ClientFault::Pause => self.clients[client].paused_until = self.now + span,
             ClientFault::Isolate => self.isolate_client(client, span),
             ClientFault::Disconnect => self.disconnect_client(client, span / 10),
+            ClientFault::Ambush => self.ambushes.client = Some(client),
+        }
+    }
+
+    /// The reply to a renewal has just left for `client`.
+    pub(super) fn ambush_renewal(&mut self, client: usize, valid: Duration) {
+        if self.ambushes.active && self.ambushes.client.take_if(|c| *c == client).is_some() {
+            let pause = self.between(Duration::ZERO, valid);
+            self.headline(|| format!("client {client} pauses for {pause:?}, and is cut off"));
+            self.count("renewals_ambushed");
+            self.clients[client].paused_until = self.now + pause;
+            self.isolate_client(client, pause + valid);
         }
     }
 

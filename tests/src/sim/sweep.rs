@@ -18,7 +18,7 @@ const MIN_ACKNOWLEDGED: u64 = 1_000;
 const SHOWN_LINES: usize = 60;
 
 /// A sweep that never takes one of these has tested less than it claims.
-pub const RARE_PATHS: [&str; 47] = [
+pub const RARE_PATHS: [&str; 48] = [
     "acquires_cancelled",
     "ambushes",
     "appends_dropped",
@@ -50,6 +50,7 @@ pub const RARE_PATHS: [&str; 47] = [
     "messages_reordered",
     "partial_cold_starts",
     "queues_full",
+    "renewals_ambushed",
     "retry_table_full",
     "segments_recycled",
     "snapshots_abandoned",

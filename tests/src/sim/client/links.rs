@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use ringkeep_node::core::{ConnectionId, Lane};
-use ringkeep_proto::v1::{CallBatch, ErrorCode, ReplyBatch};
+use ringkeep_proto::v1::{CallBatch, ErrorCode, ReplyBatch, outcome::Kind};
 
 use super::ClientEvent;
 use crate::sim::host::{Host, HostEvent, Input};
 use crate::sim::network::End;
-use crate::sim::{Event, Sim};
+use crate::sim::{Event, Sim, ms};
 
 impl Sim {
     pub(super) fn send_calls(&mut self, index: usize, batch: CallBatch) {
@@ -54,6 +54,13 @@ impl Sim {
         let Some(delay) = self.transit(End::Host(host), End::Client(index), Lane::Bulk) else {
             return;
         };
+        for reply in &batch.replies {
+            if let Some(Kind::RenewLease(renewed)) =
+                reply.outcome.as_ref().and_then(|o| o.kind.as_ref())
+            {
+                self.ambush_renewal(index, ms(renewed.valid_ms));
+            }
+        }
         let node_id = self.map_node_id(host);
         if let Some(delay) = self.duplicate() {
             self.after(

@@ -69,9 +69,8 @@ impl Holders {
                 self.wishes.insert(*id, wished);
             }
             Seen::Command(Command::Release(id)) => {
-                if self.wishes.remove(id).is_some_and(|wished| wished.grant.is_none()) {
-                    scene.count("acquires_cancelled");
-                }
+                let cancelled = self.wishes.remove(id).filter(|wished| wished.grant.is_none());
+                cancelled.inspect(|_| scene.count("acquires_cancelled"));
             }
             Seen::Exit => {
                 let client = scene.client;
