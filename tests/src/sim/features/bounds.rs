@@ -21,8 +21,9 @@ impl Bounds {
             log_bytes: 4 * config.log_bytes
                 + 6 * (config.purge_bytes + config.segment_bytes as usize)
                 + slack,
-            // One run applies whatever is committed, and a change outweighs its entry.
-            dirty_bytes: config.dirty_bytes + 4 * config.log_bytes + slack,
+            // One run applies whatever is committed, and a change outweighs its entry. A seal
+            // then adds the history.
+            dirty_bytes: config.dirty_bytes + 4 * config.log_bytes + config.history_bytes + slack,
         }
     }
 }
