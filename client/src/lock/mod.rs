@@ -134,6 +134,7 @@ impl Acquire<'_> {
     /// Makes the lock reentrant. If `owner` holds it through this client or a clone, it is granted
     /// again at once, with the same token and TTL, and stays held until every guard is gone.
     /// A read lock cannot be re-entered as a write lock, and a semaphore has no owners.
+    /// If the first hold has `end_on_disconnect`, a re-entry must have it too.
     pub fn owner(mut self, owner: impl IntoBytes) -> Self {
         self.terms.owner = owner.into_bytes();
         let is_empty = self.terms.owner.is_empty();
