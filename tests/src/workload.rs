@@ -107,6 +107,12 @@ impl Workload {
         keys.map(|key| self.get(key)).collect()
     }
 
+    /// A put and a get of one key that is `wanted`, if there is any.
+    pub fn write_and_read(&mut self, wanted: impl Fn(&[u8]) -> bool) -> Option<[Operation; 2]> {
+        let key = (0..self.families).map(|family| key(family, 0)).find(|key| wanted(key))?;
+        Some([self.put(key.clone(), None), self.get(key)])
+    }
+
     fn single(&mut self, family: usize) -> Operation {
         let (namespace, key) = (self.namespace.clone(), self.any_key(family));
         match self.rng.u8(..100) {

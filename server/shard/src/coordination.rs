@@ -16,6 +16,8 @@ const MAX_GRANTS: usize = 1_000;
 const MAX_SHOWN_HOLDERS: usize = 100;
 /// A page of locks ends with the one that takes it past this.
 const MAX_PAGE_BYTES: usize = 256 << 10;
+/// Of a name in an error, which the retry table keeps.
+const MAX_QUOTED_BYTES: usize = 64;
 
 #[derive(Default)]
 pub struct Coordination {
@@ -172,7 +174,7 @@ impl Coordination {
         let message = format!(
             "the lock \"{}\" is not held with token {}, so the write was refused; stop the work \
              that it guarded, and acquire it again",
-            fence.name.escape_ascii(),
+            fence.name[..fence.name.len().min(MAX_QUOTED_BYTES)].escape_ascii(),
             fence.token
         );
         Err(Error::new(ErrorCode::StaleToken, message))

@@ -190,7 +190,7 @@ impl Shard {
                 Step::new(&self.summary, &self.coordination, table, self.summary.time_us);
             let outcome = step.run(operation)?;
             if outcome.error().is_none() {
-                if let Err(busy) = self.retries.check_room(&outcome, limits) {
+                if let Err(busy) = self.retries.check_room(id, &outcome, limits) {
                     return Ok(busy.into());
                 }
                 self.written_bytes += step.written_bytes;

@@ -79,7 +79,7 @@ impl RetryTable {
                 client.floor = id.floor;
                 while let Some(first) = client.applied.first_entry().filter(|e| *e.key() < floor) {
                     self.outcomes -= 1;
-                    self.bytes -= first.remove().outcome.encoded_len();
+                    self.bytes -= charge(&first.remove().outcome);
                 }
                 self.unsaved.insert(id.client);
             }
@@ -103,17 +103,27 @@ impl RetryTable {
         if id.predecessor != 0 && id.predecessor >= floor && !predecessor_applied {
             return refuse(ErrorCode::OutOfOrder, "the write's predecessor has not been applied");
         }
-        // A client's outcomes go only when its oldest write has ended, so that one always has room.
-        let is_oldest = id.sequence == floor && self.clients.contains_key(&id.client);
         let is_full = self.clients.len() + self.outcomes >= limits.retry_entries as usize;
-        (is_full && !is_oldest).then(|| full().into())
+        (is_full && !self.is_oldest(id)).then(|| full().into())
+    }
+
+    /// A client's outcomes go only when its oldest write has ended, so that one needs extra room.
+    fn is_oldest(&self, id: &WriteId) -> bool {
+        self.clients.get(&id.client).is_some_and(|client| client.floor == id.sequence)
     }
 
     /// Refuses a large outcome while others fill the table. The write must then not be committed.
-    pub fn check_room(&self, outcome: &Outcome, limits: &Limits) -> Result<(), Error> {
+    pub fn check_room(
+        &self,
+        id: &WriteId,
+        outcome: &Outcome,
+        limits: &Limits,
+    ) -> Result<(), Error> {
         // Within an entry's even share, the number of entries bounds the bytes.
         let share = (limits.retry_bytes / limits.retry_entries.max(1)).max(SMALL_OUTCOME_BYTES);
-        match self.bytes >= limits.retry_bytes as usize && outcome.encoded_len() > share as usize {
+        let is_full =
+            || self.bytes >= (limits.retry_bytes as usize) << u8::from(self.is_oldest(id));
+        match outcome.encoded_len() > share as usize && is_full() {
             true => Err(full()),
             false => Ok(()),
         }
@@ -123,7 +133,7 @@ impl RetryTable {
     pub fn record(&mut self, id: &WriteId, outcome: Outcome) {
         let expires_at_us = id.expires_at_us;
         self.outcomes += 1;
-        self.bytes += outcome.encoded_len();
+        self.bytes += charge(&outcome);
         self.next_expiry_us = Some(self.next_expiry_us.unwrap_or(u64::MAX).min(expires_at_us));
         self.unsaved.insert(id.client);
         let client = self.clients.entry(id.client).or_default();
@@ -155,10 +165,17 @@ impl RetryTable {
     fn recount(&mut self) {
         let applied = || self.clients.values().flat_map(|client| client.applied.values());
         self.outcomes = applied().count();
-        self.bytes = applied().map(|applied| applied.outcome.encoded_len()).sum();
+        self.bytes = applied().map(|applied| charge(&applied.outcome)).sum();
         let floors = self.clients.values().map(|client| client.expires_at_us);
         self.next_expiry_us = applied().map(|applied| applied.expires_at_us).chain(floors).min();
     }
+}
+
+/// Small outcomes and errors are never refused room, so they must not use up that of the others.
+/// The number of entries bounds them.
+fn charge(outcome: &Outcome) -> usize {
+    let bytes = outcome.encoded_len();
+    if outcome.error().is_none() && bytes > SMALL_OUTCOME_BYTES as usize { bytes } else { 0 }
 }
 
 fn full() -> Error {

@@ -6,6 +6,7 @@ use ringkeep_node::core::Effects;
 use ringkeep_node::wire::Kind;
 use ringkeep_storage::sim::Fault as DiskFault;
 
+use super::client::ClientEvent;
 use super::host::HostEvent;
 use super::network::{End, Weather};
 use super::plan::HOUR_US;
@@ -285,6 +286,26 @@ impl Sim {
         self.restart_after(index, downtime);
     }
 
+    /// A new client writes at the successor, while one that knows no better reads at `old`.
+    fn ambush_handover(&mut self, old: usize, shard: u32) {
+        let mut features = self.features.iter_mut().enumerate();
+        let Some((feature, [write, read])) =
+            features.find_map(|(i, feature)| Some((i, feature.write_and_read(shard)?)))
+        else {
+            return;
+        };
+        self.count("handovers_ambushed");
+        let (writer, reader) = (self.add_client(0, false), self.rng.usize(..self.plan.clients));
+        self.cut(End::Client(writer), End::Host(old), ms(1_000));
+        for (client, operation, longest_ms) in [(writer, write, 20), (reader, read, 400)] {
+            let delay = self.between(ms(0), ms(longest_ms));
+            self.after(
+                delay,
+                Event::Client(client, ClientEvent::AmbushCall { feature, operation }),
+            );
+        }
+    }
+
     pub(super) fn plan_ambush(&mut self, host: usize, effects: &Effects) {
         if !self.ambushes.active
             || self.now < self.ambushes.rest_until
@@ -295,7 +316,9 @@ impl Sim {
         let batches = || effects.messages.values();
         let sends =
             |kind| batches().flat_map(|batch| &batch.raft).any(|m| m.kind() == kind && !m.reject);
-        let fault = if sends(Kind::TimeoutNow) && self.chance(60) {
+        let handover = batches().flat_map(|b| &b.raft).find(|m| m.kind() == Kind::TimeoutNow);
+        let fault = if let Some(handover) = handover.filter(|_| self.chance(60)) {
+            self.ambush_handover(host, handover.group);
             Fault::Isolate
         } else if sends(Kind::VoteResponse) && self.chance(15) {
             Fault::PowerCut

@@ -76,9 +76,6 @@ impl Plan {
         let shapes =
             [(1, 1), (2, 1), (3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 5)];
         let (nodes, replication) = pick(rng, &shapes);
-        let wishes_per_client = pick(rng, &[0, 0, 2, 4, 4]);
-        // Two refusals of a claim would fill the small budget, and keep it full.
-        let retry_bytes = if wishes_per_client == 0 { pick(rng, &[300, 1 << 20]) } else { 1 << 20 };
         let config = Config {
             strict_reads: rng.u8(..8) == 0,
             always_lend: rng.u8(..4) == 0,
@@ -93,7 +90,7 @@ impl Plan {
             history_bytes: pick(rng, &[1 << 10, 4 << 10, 16 << 10]),
             limits: Limits {
                 retry_entries: pick(rng, &[24, 65_536, 65_536]),
-                retry_bytes,
+                retry_bytes: pick(rng, &[300, 1 << 20]),
                 tombstones: pick(rng, &[1, 64]),
                 eager_delete_keys: pick(rng, &[0, 1, 128]),
                 leases: pick(rng, &[5, 65_536, 65_536]),
@@ -103,8 +100,6 @@ impl Plan {
             },
             ..Config::new(0, 0, 0)
         };
-        // Renewals go first, so those of the shortest leases would take all of a tiny log.
-        let shortest_ttl_ms = if config.log_bytes < 1 << 20 { 400 } else { 100 };
         // Leaving faults out at random finds more than always having all (swarm testing).
         let mut faults: Vec<Fault> = Fault::ALL.into_iter().filter(|_| rng.bool()).collect();
         faults.push(pick(rng, &[Fault::Crash, Fault::PowerCut, Fault::Pause]));
@@ -124,8 +119,8 @@ impl Plan {
             keys: pick(rng, &[24, 60]),
             clients: rng.usize(2..=4),
             callers_per_client: rng.usize(2..=4),
-            wishes_per_client,
-            lease_ttls_ms: [pick(rng, &[shortest_ttl_ms, 400, 1_000]), pick(rng, &[1_000, 3_000])],
+            wishes_per_client: pick(rng, &[0, 0, 2, 4, 4]),
+            lease_ttls_ms: [pick(rng, &[100, 400, 1_000]), pick(rng, &[1_000, 3_000])],
             watches_per_client: pick(rng, &[0, 1, 1, 3]),
             faults,
             client_faults: ClientFault::ALL.into_iter().filter(|_| rng.bool()).collect(),

@@ -18,7 +18,7 @@ const MIN_ACKNOWLEDGED: u64 = 1_000;
 const SHOWN_LINES: usize = 60;
 
 /// A sweep that never takes one of these has tested less than it claims.
-pub const RARE_PATHS: [&str; 48] = [
+pub const RARE_PATHS: &[&str] = &[
     "acquires_cancelled",
     "ambushes",
     "appends_dropped",
@@ -37,6 +37,7 @@ pub const RARE_PATHS: [&str; 48] = [
     "foreign_messages",
     "grants_from_a_queue",
     "handovers",
+    "handovers_ambushed",
     "holders_died",
     "holds_too_long",
     "lease_expiries_logged",
@@ -105,7 +106,11 @@ pub fn add_paths(total: &mut Paths, paths: &Paths) {
 }
 
 pub fn missed_paths(total: &Paths) -> Vec<&'static str> {
-    RARE_PATHS.into_iter().filter(|path| total.get(path).is_none_or(|&count| count == 0)).collect()
+    RARE_PATHS
+        .iter()
+        .copied()
+        .filter(|path| total.get(path).is_none_or(|&count| count == 0))
+        .collect()
 }
 
 /// The plan, every fault, the last events, the verdict, and how to see the rest.
@@ -223,7 +228,7 @@ impl Sim {
         self.run_for(ms(60))
     }
 
-    /// No call is held, and no lease, spool or generation outlives its use.
+    /// No call is held, no checkpoint is owed, and no lease, spool or generation outlives its use.
     fn is_tidy(&self) -> bool {
         self.hosts.iter().filter(|host| !host.doomed).all(|host| {
             host.core().is_some_and(|core| {
@@ -232,6 +237,7 @@ impl Sim {
                 let live = core.replicas().count();
                 core.pending_calls() == 0
                     && core.lease_timers() == 0
+                    && core.usage().dirty < self.plan.config.dirty_bytes / 2
                     && host.spool.files().is_empty()
                     && generations <= live
             })

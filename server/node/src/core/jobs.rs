@@ -39,7 +39,7 @@ pub struct Done(pub(super) Finished);
 pub(super) struct Loan {
     pub machine: Box<Machine>,
     pub tasks: VecDeque<Task>,
-    pub may_apply: bool,
+    pub permits: Permits,
     pub output: Output,
 }
 
@@ -106,8 +106,7 @@ impl Job {
     pub fn run(self, storage: &Storage) -> Result<Done, Error> {
         Ok(Done(match self.0 {
             Work::RunMachine { group, mut loan } => {
-                let permits = Permits { disk: true, apply: loan.may_apply };
-                loan.machine.run(group, &mut loan.tasks, permits, &mut loan.output)?;
+                loan.machine.run(group, &mut loan.tasks, &mut loan.permits, &mut loan.output)?;
                 Finished::Replica(group, ForReplica::Machine(loan))
             }
             Work::Checkpoint(all) => {

@@ -61,8 +61,10 @@ pub struct Read {
 #[derive(Clone, Copy)]
 pub struct Permits {
     pub disk: bool,
-    /// Off while the write-behind layer is full.
+    /// Off while the write-behind layer is full. It changes only between entries.
     pub apply: bool,
+    /// The size at which this replica fills that layer.
+    pub dirty_bytes: usize,
 }
 
 #[derive(Default)]
@@ -108,7 +110,7 @@ impl Machine {
         &mut self,
         group: u32,
         tasks: &mut VecDeque<Task>,
-        permits: Permits,
+        permits: &mut Permits,
         output: &mut Output,
     ) -> Result<bool, Error> {
         let mut bytes = 0;
@@ -136,6 +138,7 @@ impl Machine {
                     if apply.command.is_some_and(|command| command.digest) {
                         output.digest = Some(self.seal(group, Purpose::Checkpoint));
                     }
+                    permits.apply = self.store.dirty_bytes() < permits.dirty_bytes;
                     let news = self.shard.take_news();
                     for read in self.parked.wake(&self.shard, &news).into_iter().rev() {
                         tasks.push_front(Task::Read(read));

@@ -57,6 +57,8 @@ enum Caller {
     Script,
     /// One of the client's callers, with a call from this feature.
     Feature(usize),
+    /// An ambush, with a call from this feature.
+    Ambush(usize),
     Application,
     Session(session::Ticket),
     Feeds(feeds::Ticket),
@@ -64,6 +66,7 @@ enum Caller {
 
 pub enum ClientEvent {
     NextCall,
+    AmbushCall { feature: usize, operation: Operation },
     Act,
     Wake(Duration),
     Replies { life: u64, node_id: u64, batch: ReplyBatch },
@@ -172,6 +175,9 @@ impl Sim {
             ClientEvent::NextCall if client.phase == Phase::Working => {
                 return self.next_call(index);
             }
+            ClientEvent::AmbushCall { feature, operation } if client.phase == Phase::Working => {
+                self.route(index, operation, ms(1_000), Caller::Ambush(feature));
+            }
             ClientEvent::Act => return self.act(index),
             ClientEvent::Wake(at) if client.wake_at == Some(at) => client.wake_at = None,
             ClientEvent::Replies { life, node_id, batch } if life == client.life => {
@@ -258,6 +264,7 @@ impl Sim {
         match caller {
             Caller::Script => client.outcomes.push(call.outcome),
             Caller::Application => {}
+            Caller::Ambush(feature) => self.features[feature].call_ended(call),
             Caller::Session(ticket) => client.session.finish(now, ticket, call.outcome),
             Caller::Feeds(ticket) => client.feeds.finish(now, ticket, call.outcome),
             Caller::Feature(feature) => {

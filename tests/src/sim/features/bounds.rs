@@ -7,6 +7,8 @@ use crate::sim::{Checked, Plan};
 
 /// What a group may add past a budget: its last entry or message, and entries that carry no write.
 const GROUP_SLACK_BYTES: usize = 8 << 10;
+/// A seal writes a shard's history as 64 chunks and deletes as many, each with this overhead.
+const HISTORY_SEAL_BYTES: usize = 2 * 64 * 170;
 
 pub struct Bounds {
     log_bytes: usize,
@@ -21,9 +23,10 @@ impl Bounds {
             log_bytes: 4 * config.log_bytes
                 + 6 * (config.purge_bytes + config.segment_bytes as usize)
                 + slack,
-            // One run applies whatever is committed, and a change outweighs its entry. A seal
-            // then adds the history.
-            dirty_bytes: config.dirty_bytes + 4 * config.log_bytes + config.history_bytes + slack,
+            // Shards that run at once may each take what is free. A seal then adds the history.
+            dirty_bytes: plan.shards as usize * (config.dirty_bytes + HISTORY_SEAL_BYTES)
+                + config.history_bytes
+                + slack,
         }
     }
 }

@@ -3,6 +3,7 @@
 
 use fastrand::Rng;
 use ringkeep_node::core::{Core, Effects};
+use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::Operation;
 
 use super::Feature;
@@ -13,13 +14,19 @@ use crate::workload::Workload;
 pub struct Keys {
     workload: Workload,
     history: History,
+    shards: u32,
     has_wrong_wall: bool,
 }
 
 impl Keys {
     pub fn new(plan: &Plan, rng: &mut Rng) -> Self {
         let workload = Workload::new(rng.u64(..), plan.keys, true).with_prefixes();
-        Self { workload, history: History::default(), has_wrong_wall: plan.wrong_wall.is_some() }
+        Self {
+            workload,
+            history: History::default(),
+            shards: plan.shards,
+            has_wrong_wall: plan.wrong_wall.is_some(),
+        }
     }
 }
 
@@ -30,6 +37,10 @@ impl Feature for Keys {
 
     fn final_calls(&self) -> Vec<Operation> {
         self.workload.final_reads()
+    }
+
+    fn write_and_read(&mut self, shard: u32) -> Option<[Operation; 2]> {
+        self.workload.write_and_read(|key| shard_of(key, self.shards) == shard)
     }
 
     fn call_ended(&mut self, call: Event) {

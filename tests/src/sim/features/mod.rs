@@ -27,6 +27,11 @@ pub trait Feature {
         Vec::new()
     }
 
+    /// A write to `shard`, and a read that must see it once it is acknowledged.
+    fn write_and_read(&mut self, _shard: u32) -> Option<[Operation; 2]> {
+        None
+    }
+
     fn call_ended(&mut self, _call: Event) {}
 
     /// What a client's application does next with its locks and watches. Asked every few

@@ -147,26 +147,26 @@ impl Replica {
         let held_up = self.is_held_up_by_scan(env);
         let applier = &mut self.applier;
         let Some(mut machine) = applier.machine.take() else { return Ok(()) };
-        let may_apply = !held_up && env.usage.dirty < env.config.dirty_bytes;
+        let dirty_bytes = env.config.dirty_bytes.saturating_sub(env.usage.dirty - self.usage.dirty);
+        let apply = !held_up && machine.store.dirty_bytes() < dirty_bytes;
+        let mut permits = Permits { disk: false, apply, dirty_bytes };
         let mut output = Output::default();
         let lend = match applier.tasks.front() {
             None => false,
             // Not to be lent again, or the snapshot might never get its turn.
             Some(_) if installing => false,
-            Some(Task::Apply(_)) if !may_apply => {
+            Some(Task::Apply(_)) if !apply => {
                 env.count("applies_paused");
                 false
             }
             Some(_) if env.config.always_lend => true,
-            Some(_) => {
-                let permits = Permits { disk: false, apply: may_apply };
-                machine.run(self.group, &mut applier.tasks, permits, &mut output)?
-            }
+            Some(_) => machine.run(self.group, &mut applier.tasks, &mut permits, &mut output)?,
         };
         applier.seen = Seen::of(&machine);
         if lend {
             let tasks = std::mem::take(&mut applier.tasks);
-            let loan = Loan { machine, tasks, may_apply, output: Output::default() };
+            let permits = Permits { disk: true, ..permits };
+            let loan = Loan { machine, tasks, permits, output: Output::default() };
             env.effects.jobs.push(Job(Work::RunMachine { group: self.group, loan }));
         } else {
             applier.machine = Some(machine);

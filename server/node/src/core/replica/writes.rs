@@ -24,6 +24,8 @@ const MAX_SWEEP_KEYS: u32 = 16_384;
 pub struct Writes {
     queued: VecDeque<Queued>,
     queued_bytes: usize,
+    /// Queued or proposed, and not renewals.
+    ordinary: usize,
     /// Reads that wait for the log to pass their time.
     awaiting_time: Vec<Read>,
     /// Keys for the next entry to sweep.
@@ -49,6 +51,10 @@ struct Proposal {
     reads: Vec<Read>,
 }
 
+fn is_renewal(operation: &Operation) -> bool {
+    matches!(operation.kind, Some(Kind::RenewLease(_)))
+}
+
 impl Writes {
     pub fn await_time(&mut self, read: Read) {
         self.awaiting_time.push(read);
@@ -72,10 +78,18 @@ impl Writes {
     }
 
     fn push(&mut self, caller: Caller, id: WriteId, operation: Operation, bytes: usize) {
+        self.ordinary += usize::from(!is_renewal(&operation));
         let write = Write { id: Some(id), operation: Some(operation) };
         self.queued.push_back(Queued { caller, write, bytes });
         self.queued_bytes += bytes;
         self.since_sweep = self.since_sweep.saturating_add(1);
+    }
+
+    fn take_committed(&mut self, index: u64) -> Option<Proposal> {
+        let proposal = self.proposals.pop_front_if(|proposal| proposal.index == index)?;
+        let operations = proposal.command.writes.iter().flat_map(|write| &write.operation);
+        self.ordinary -= operations.filter(|operation| !is_renewal(operation)).count();
+        Some(proposal)
     }
 }
 
@@ -91,9 +105,15 @@ impl Replica {
         operation.lease_id().inspect(|&lease_id| self.bind_lease(lease_id, caller.connection));
         let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
         // Renewals have room beyond other writes, so that overload costs no one a lock.
-        let is_renewal = matches!(operation.kind, Some(Kind::RenewLease(_)));
+        let is_renewal = is_renewal(&operation);
         let budget = env.config.log_bytes + if is_renewal { env.config.log_bytes / 2 } else { 0 };
-        let own = self.usage.uncommitted + lead.writes.queued_bytes;
+        // They do not starve those either: one other write may always be in flight.
+        let own =
+            match is_renewal || lead.writes.ordinary > 0 || !self.raw.raft.commit_to_current_term()
+            {
+                true => self.usage.uncommitted + lead.writes.queued_bytes,
+                false => 0,
+            };
         // Small writes have room beyond the large ones', or a stream of those would starve them.
         let bytes = operation.encoded_len();
         let share = if bytes <= budget / SMALL_WRITE_DIVISOR { budget / 2 } else { budget / 8 };
@@ -214,9 +234,10 @@ impl Replica {
         let Entry { index, term, data, .. } = entry;
         let mut apply =
             Apply { index, term, data, command: None, callers: Vec::new(), outcomes: Vec::new() };
-        let proposals = self.lead.as_mut().map(|lead| &mut lead.writes.proposals);
         let mut reads = Vec::new();
-        if let Some(proposal) = proposals.and_then(|all| all.pop_front_if(|p| p.index == index)) {
+        if let Some(proposal) =
+            self.lead.as_mut().and_then(|lead| lead.writes.take_committed(index))
+        {
             apply.outcomes.reserve(proposal.callers.len());
             (apply.command, apply.callers, reads) =
                 (Some(proposal.command), proposal.callers, proposal.reads);
