@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
-# What the two `run` scripts share. Sourcing it makes a directory, $dir. At the exit that goes, and
+# What the `run` scripts share. Sourcing it makes a directory, $dir. At the exit that goes, and
 # so do the script's background jobs.
 
+built=$(realpath -m "${CARGO_TARGET_DIR:-$(dirname "${BASH_SOURCE[0]}")/../target}")/debug
+PATH=$built:$built/examples:$PATH
 dir=$(mktemp -d)
 clean_up() {
     local job
@@ -50,4 +52,30 @@ has_ended() {
 finish() {
     wait_until "process $1 ends" has_ended "$1"
     wait "$1"
+}
+
+# Three free ports in a row, below those that the system hands to outgoing connections.
+free_port() {
+    python3 - <<'PYTHON'
+import contextlib, random, socket
+for first in random.sample(range(20_000, 30_000), 100):
+    with contextlib.suppress(OSError):
+        for port in range(first, first + 3):
+            socket.create_server(("127.0.0.1", port)).close()
+        print(first)
+        break
+PYTHON
+}
+
+is_ready() {
+    has_ended "$1" && fail "the cluster did not start"
+    grep -qs '"ready"' "$dir/events"
+}
+
+start_cluster() {
+    local port
+    port=$(free_port)
+    ringkeep dev --json --dir "$dir/cluster" --port "$port" >"$dir/events" &
+    wait_until "the cluster is ready" is_ready $!
+    export RINGKEEP_ENDPOINTS=127.0.0.1:$port,127.0.0.1:$((port + 1)),127.0.0.1:$((port + 2))
 }

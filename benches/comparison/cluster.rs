@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::Options;
-use crate::systems::{Store, System};
+use crate::systems::{CacheAside, Store, System};
 
 const MEMBERS: usize = 3;
 /// Long enough for a slow recovery of the large case.
@@ -93,13 +93,37 @@ impl Cluster {
 
     /// Starts every member on the data that it has.
     pub fn start(&mut self, options: &Options) -> Result<()> {
-        for member in &self.members {
-            let log = File::options().create(true).append(true).open(self.log_of(member))?;
-            let mut command = command(&self.system.arguments(member, &self.members, options)?);
-            let child = command.stdout(log.try_clone()?).stderr(log).spawn();
-            self.processes.push(Process(child.context("cannot run setpriv; install util-linux")?));
-        }
+        self.processes =
+            self.members.iter().map(|member| self.spawn(member, options)).collect::<Result<_>>()?;
         Ok(())
+    }
+
+    fn spawn(&self, member: &Member, options: &Options) -> Result<Process> {
+        let log = File::options().create(true).append(true).open(self.log_of(member))?;
+        let mut command = command(&self.system.arguments(member, &self.members, options)?);
+        let child = command.stdout(log.try_clone()?).stderr(log).spawn();
+        Ok(Process(child.context("cannot run setpriv; install util-linux")?))
+    }
+
+    /// `kill -9` of one member, which starts again after `downtime`.
+    pub async fn crash(
+        &mut self,
+        index: usize,
+        downtime: Duration,
+        options: &Options,
+    ) -> Result<()> {
+        self.processes[index].0.kill()?;
+        sleep(downtime).await;
+        self.processes[index] = self.spawn(&self.members[index], options)?;
+        Ok(())
+    }
+
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.members.iter().map(|member| member.client_address).collect()
+    }
+
+    pub async fn cache(&self) -> Result<Arc<dyn CacheAside>> {
+        self.system.cache(&self.addresses()).await
     }
 
     /// `kill -9` of every member, with no time for one to notice another's end.

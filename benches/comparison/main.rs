@@ -13,6 +13,7 @@ mod report;
 mod systems;
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -35,9 +36,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(bin_name = "benches/compare")]
 pub struct Options {
-    /// The cases to run [default: all but locks-held and large]
+    /// The cases to run; cache stands for all that start so [default: all but those, locks-held and large]
     #[arg(long, value_delimiter = ',',
-          value_parser = PossibleValuesParser::new(cases::ALL.iter().map(|case| case.name)))]
+          value_parser = PossibleValuesParser::new(cases::ALL.iter().map(|case| case.name).chain(["cache"])))]
     cases: Vec<String>,
     /// The systems to measure [default: all]
     #[arg(long, value_delimiter = ',',
@@ -46,7 +47,7 @@ pub struct Options {
     /// How long each measurement lasts
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u64).range(1..=3_600))]
     seconds: u64,
-    /// How often each case but locks-held and large is measured
+    /// How often each of the default cases is measured
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..=1_000))]
     rounds: u64,
     /// How long a system on a JVM is under a case's load before it is measured
@@ -64,6 +65,9 @@ pub struct Options {
     /// The binary to measure, as an absolute path [default: this workspace's release build]
     #[arg(long)]
     ringkeep: Option<PathBuf>,
+    /// Makes this process one of a stampede, at these members of the one system.
+    #[arg(long, hide = true, value_delimiter = ',')]
+    stampede_at: Vec<SocketAddr>,
     /// Passed by `cargo bench`, and not by `cargo test --all-targets`.
     #[arg(long, hide = true)]
     bench: bool,
@@ -84,6 +88,9 @@ async fn main() -> Result<ExitCode> {
     }
     // Cargo does not pass signals on.
     set_parent_process_death_signal(Some(Signal::TERM))?;
+    if !options.stampede_at.is_empty() {
+        return cases::cache::stampede::join(&options).await.map(|()| ExitCode::SUCCESS);
+    }
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
@@ -109,7 +116,11 @@ async fn compare(options: &Options, report: &mut Report) {
         .filter(|system| options.systems.is_empty() || named(&options.systems, system.name()));
     let mut systems: Vec<_> = systems.collect();
     let (long, short): (Vec<_>, Vec<_>) = (cases::ALL.iter())
-        .filter(|case| named(&options.cases, case.name) || (options.cases.is_empty() && !case.long))
+        .filter(|case| {
+            named(&options.cases, case.name)
+                || (named(&options.cases, "cache") && case.name.starts_with("cache-"))
+                || (options.cases.is_empty() && !case.long)
+        })
         .partition(|case| case.long);
 
     let rounds = (0..options.rounds).map(|_| short.clone()).filter(|cases| !cases.is_empty());

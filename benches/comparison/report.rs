@@ -17,6 +17,9 @@ pub enum Unit {
     PercentOfCore,
     Mebibytes,
     Seconds,
+    Count,
+    /// Of which more is better.
+    Percent,
 }
 
 impl Unit {
@@ -27,6 +30,8 @@ impl Unit {
             Self::Ratio => format!("{value:.2}×"),
             Self::PercentOfCore => format!("{value:.2}%"),
             Self::Mebibytes => format!("{value:.0} MiB"),
+            Self::Count => format!("{value:.0}"),
+            Self::Percent => format!("{value:.1}%"),
             Self::Seconds => format!("{value:.2} s"),
         }
     }
@@ -136,7 +141,7 @@ impl Report {
             peers.extend(self.summary(row, system.name())?.map(|summary| (system.name(), summary)));
         }
         let merit = |summary: &Summary| match summary.unit {
-            Unit::PerSecond => summary.median(),
+            Unit::PerSecond | Unit::Percent => summary.median(),
             _ => -summary.median(),
         };
         let best = peers.into_iter().max_by(|(_, a), (_, b)| merit(a).total_cmp(&merit(b)));

@@ -145,6 +145,14 @@ impl Client {
         Ok(self.forward_delete_prefix(request).await?)
     }
 
+    /// A clone for a cache or for sessions, which must not share a namespace with durable keys.
+    pub(crate) fn apart_for(&self, purpose: &str) -> Self {
+        match self.namespace() {
+            own if own == DEFAULT_NAMESPACE || own == purpose => self.with_namespace(purpose),
+            own => self.with_namespace(format!("{own}.{purpose}")),
+        }
+    }
+
     /// The default namespace travels as the empty name, which costs no allocation.
     pub(crate) fn wire_namespace(&self) -> String {
         if &*self.namespace == DEFAULT_NAMESPACE { String::new() } else { self.namespace().into() }

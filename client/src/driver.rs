@@ -31,7 +31,7 @@ const MIN_CALL_COST: usize = MAX_BYTES_IN_FLIGHT / MAX_CALLS_IN_FLIGHT;
 /// Reply batches and other news that wait for the driver.
 const MAX_QUEUED_EVENTS: usize = 8;
 /// Stands in for longer timeouts, which clocks cannot add.
-const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3_600);
+pub(crate) const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3_600);
 
 /// Where an outcome goes.
 pub(crate) enum Recipient {

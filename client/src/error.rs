@@ -36,7 +36,8 @@ pub enum ErrorCode {
     LeaseEnded,
     /// The lock is not held by whoever tried to release it.
     NotHolder,
-    /// The write's fence names a lock that is not held with its token.
+    /// The write's fence names a lock that is not held with its token, or a Bloom filter's build
+    /// has ended.
     StaleToken,
     /// The name is in use as a semaphore of another size, or as a lock.
     SizeMismatch,
@@ -44,12 +45,16 @@ pub enum ErrorCode {
     QueueFull,
     /// The changes that a watch needs are no longer kept.
     Resync,
+    /// The write would take a store namespace past its budget.
+    NamespaceFull,
     /// No node could be reached in time, or the shard has no leader. A later call may succeed.
     Unavailable,
     /// The cluster or this client was overloaded until the deadline. A later call may succeed.
     Busy,
     /// The endpoints are not all in the same cluster, or not in the expected one.
     WrongCluster,
+    /// A cache's loader, or the wait for another's, outlasted the cache's timeout.
+    TimedOut,
     /// The write may or may not have taken effect, or may still.
     OutcomeUnknown,
 }
@@ -127,6 +132,7 @@ impl From<v1::Error> for Error {
             Wire::SizeMismatch => ErrorCode::SizeMismatch,
             Wire::QueueFull => ErrorCode::QueueFull,
             Wire::Resync => ErrorCode::Resync,
+            Wire::NamespaceFull => ErrorCode::NamespaceFull,
             Wire::Busy => ErrorCode::Busy,
             Wire::WrongNode => ErrorCode::WrongCluster,
             Wire::Unavailable | Wire::NotLeader | Wire::StaleWriteId | Wire::OutOfOrder => {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use ringkeep_proto::limits::MAX_FILTERS;
 use ringkeep_proto::v1::{self, Change, Error, ErrorCode, Filter, Outcome};
 
-use crate::session::{Call, Id};
+use crate::session::{Call, Id, RETRY_PAUSE};
 
 /// A watch that holds this much is not polled for. One response from each shard may come on top.
 const MAX_BUFFERED_BYTES: usize = 256 << 10;
@@ -20,8 +20,7 @@ const CHANGE_OVERHEAD_BYTES: usize = 128;
 /// A shard's polls beyond those that its watches would fill. Further watches wait to share one.
 const MAX_SPARE_POLLS: usize = 16;
 /// Longer than a failover.
-const POLL_TIMEOUT: Duration = Duration::from_secs(5);
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
+pub(crate) const POLL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a reader hears of positions that have moved past no change of its own.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -238,7 +237,11 @@ impl Feeds {
             let after_position = Some(all[&watches[0]].position(number));
             shard.polls += 1;
             shard.watches_in_polls += watches.len();
-            call(watches, v1::ReadChangesRequest { filters, after_position }, POLL_TIMEOUT);
+            call(
+                watches,
+                v1::ReadChangesRequest { filters, after_position, for_near_cache: false },
+                POLL_TIMEOUT,
+            );
         }
     }
 }

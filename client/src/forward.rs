@@ -1,11 +1,12 @@
 //! Calls in the contract's own types. The typed API is built on them, and a node forwards its
 //! unary calls through them.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::slot::shards_of_prefix;
-use ringkeep_proto::v1::{self, Error, ErrorCode, Outcome};
+use ringkeep_proto::v1::{self, Error, ErrorCode, Outcome, invalidate_request::Target};
 
 use crate::Client;
 use crate::driver::Handle;
@@ -29,7 +30,8 @@ impl Client {
     }
 
     /// Runs an operation that is known to be valid.
-    pub(crate) async fn call_shard<T: TryFrom<Outcome, Error = Error>>(
+    #[doc(hidden)]
+    pub async fn call_shard<T: TryFrom<Outcome, Error = Error>>(
         &self,
         shard: u32,
         operation: v1::Operation,
@@ -74,13 +76,36 @@ impl Client {
         request: v1::DeletePrefixRequest,
     ) -> Result<(), Error> {
         let shards = shards_of_prefix(&request.prefix, self.driver.shards);
-        let operation = v1::Operation::from(request);
-        operation.validate()?;
+        self.write_to_shards(shards, request.into(), "shards' deletes").await
+    }
+
+    /// Invalidates on every shard that can hold the target. Partly done is `OutcomeUnknown`.
+    #[doc(hidden)]
+    pub async fn forward_invalidate(
+        &self,
+        request: v1::InvalidateRequest,
+    ) -> Result<v1::InvalidateResponse, Error> {
+        let shards = match &request.target {
+            Some(Target::Key(_)) => return self.forward(request.into()).await.try_into(),
+            Some(Target::Prefix(prefix)) => shards_of_prefix(prefix, self.driver.shards),
+            _ => 0..self.driver.shards,
+        };
+        self.write_to_shards(shards, request.into(), "shards' invalidations").await?;
+        Ok(v1::InvalidateResponse {})
+    }
+
+    pub(crate) async fn write_to_shards(
+        &self,
+        shards: Range<u32>,
+        write: v1::Operation,
+        what: &str,
+    ) -> Result<(), Error> {
+        write.validate()?;
         let mut gather = Gather::new(&self.driver, self.deadline(), shards.len());
         for shard in shards {
-            gather.start(operation.clone(), shard, None).await;
+            gather.start(write.clone(), shard, None).await;
         }
-        partly_done(&gather.finish().await, "shards' deletes")
+        partly_done(&gather.finish().await, what)
     }
 
     /// The deadline, on the driver's clock, of a call that starts now.

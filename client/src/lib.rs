@@ -37,7 +37,7 @@
 //! ```
 //!
 //! For coordination, see [`Client::lock`], [`Client::semaphore`], [`Client::election`],
-//! [`Client::lease`] and [`Client::watch_prefix`].
+//! [`Client::lease`] and [`Client::watch_prefix`]. To cache a database, see [`Cache`].
 //!
 //! # Errors
 //!
@@ -64,6 +64,8 @@
 
 #![warn(missing_docs)]
 
+mod bloom;
+pub mod cache;
 mod client;
 mod clock;
 mod connect;
@@ -78,6 +80,7 @@ mod lease;
 mod link;
 mod lock;
 mod many;
+mod namespaces;
 mod operations;
 #[doc(hidden)]
 pub mod router;
@@ -90,10 +93,15 @@ mod txn;
 mod types;
 mod upkeep;
 mod watch;
+#[cfg(feature = "tower-sessions")]
+mod web_sessions;
 
 pub use bytes::Bytes;
+pub use ringkeep_macros::{cached, locked};
 pub use ringkeep_proto::v1::ClusterMap;
 
+pub use bloom::{BloomBuild, BloomFilter, BloomInfo};
+pub use cache::{Cache, LoadError, UpdateError};
 pub use client::{Client, DEFAULT_TIMEOUT};
 #[doc(hidden)]
 pub use clock::monotonic;
@@ -103,6 +111,7 @@ pub use connect::endpoint;
 pub use error::{Error, ErrorCode, Result};
 pub use lease::{Lease, NewLease};
 pub use lock::{Acquire, DEFAULT_LOCK_TTL, Election, Fence, Holder, LockGuard, LockInfo, Observer};
+pub use namespaces::{Namespace, Policy};
 pub use operations::{Delete, Get, Increment, Operation, Put, SetTtl};
 pub use scan::{Items, Scan};
 #[doc(inline)]
@@ -113,3 +122,19 @@ pub use types::{
     SetTtlResult, TxnResult,
 };
 pub use watch::{Change, ChangeKind, NewWatch, Watch};
+#[cfg(feature = "tower-sessions")]
+pub use web_sessions::Sessions;
+
+/// For the attributes, which cannot otherwise name an async block's output.
+#[doc(hidden)]
+pub fn returning<T, F: Future<Output = T>>(future: F) -> F {
+    future
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/caching.md")]
+struct CachingManual;
+
+#[cfg(all(doctest, feature = "tower-sessions"))]
+#[doc = include_str!("../../docs/sessions.md")]
+struct SessionsManual;

@@ -16,7 +16,13 @@ impl ErrorCode {
         matches!(self, InvalidArgument | LimitExceeded | CrossShard | NotAnInteger | Overflow)
             || matches!(
                 self,
-                LeaseEnded | NotHolder | StaleToken | SizeMismatch | QueueFull | Resync
+                LeaseEnded
+                    | NotHolder
+                    | StaleToken
+                    | SizeMismatch
+                    | QueueFull
+                    | Resync
+                    | NamespaceFull
             )
     }
 
@@ -55,7 +61,7 @@ impl From<Error> for Status {
             }
             Overflow | Resync => Code::OutOfRange,
             Unavailable | NotLeader => Code::Unavailable,
-            Busy | QueueFull => Code::ResourceExhausted,
+            Busy | QueueFull | NamespaceFull => Code::ResourceExhausted,
             StaleWriteId | OutOfOrder => Code::Aborted,
             OutcomeUnknown | Unspecified => Code::Unknown,
         };

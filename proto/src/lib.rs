@@ -1,6 +1,7 @@
 //! Ringkeep's gRPC contract, and the rules that clients and nodes must apply alike: which shard a
 //! key is on, what a valid request is, and what each error says about a write.
 
+pub mod bloom;
 mod codec;
 mod error;
 pub mod lease;
@@ -14,7 +15,7 @@ mod validate;
 pub use codec::BoundedCodec;
 pub use error::ERROR_TRAILER;
 pub use map::{HexId, META_GROUP};
-pub use operation::{DEFAULT_NAMESPACE, KeyRef, namespace_or_default};
+pub use operation::{CACHE_NAMESPACE, DEFAULT_NAMESPACE, KeyRef, namespace_or_default};
 
 /// The messages and services of `ringkeep/v1/*.proto`.
 pub mod v1 {

@@ -29,3 +29,12 @@ pub const MAX_LABEL_BYTES: usize = 256;
 pub const MAX_LOCK_VALUE_BYTES: usize = 1 << 10;
 /// Filters in one `ReadChangesRequest`.
 pub const MAX_FILTERS: usize = 256;
+
+/// On one cache entry.
+pub const MAX_TAGS: usize = 16;
+pub const MAX_TAG_BYTES: usize = 255;
+pub const MAX_REPEAT_AFTER_MS: u64 = 24 * 3_600 * 1_000;
+/// In one call.
+pub const MAX_BLOOM_ITEMS: usize = 1_000;
+pub const MAX_BLOOM_BYTES: u64 = 256 << 20;
+pub const BLOOM_ERROR_RATES: std::ops::RangeInclusive<f64> = 1e-9..=0.5;

@@ -5,10 +5,12 @@ use bytes::Bytes;
 use crate::lease;
 use crate::slot::shard_of;
 use crate::v1::{self, Consistency, Error, ErrorCode, Operation, Outcome};
-use crate::v1::{operation::Kind, put_request::Expiry};
+use crate::v1::{invalidate_request::Target, operation::Kind, put_request::Expiry};
 
 /// The namespace that an empty name stands for.
 pub const DEFAULT_NAMESPACE: &str = "default";
+/// The namespace that is a cache from the start.
+pub const CACHE_NAMESPACE: &str = "cache";
 
 pub fn namespace_or_default(name: &str) -> &str {
     if name.is_empty() { DEFAULT_NAMESPACE } else { name }
@@ -27,9 +29,22 @@ impl Operation {
                 Kind::AwaitGrants(_)
                 | Kind::DescribeLock(_)
                 | Kind::ListLocks(_)
-                | Kind::ReadChanges(_),
+                | Kind::ReadChanges(_)
+                | Kind::Lookup(_)
+                | Kind::TestBloom(_)
+                | Kind::ReadUsage(_),
             ) => Some(Consistency::Linearizable),
             _ => None,
+        }
+    }
+
+    /// Whether this write is safe to repeat, and keeps alive or unblocks others. Such a write skips
+    /// the retry table, and has room in the log of its own, so that overload cannot stop it.
+    pub fn is_upkeep(&self) -> bool {
+        match &self.kind {
+            Some(Kind::RenewLease(_) | Kind::Extend(_) | Kind::SetShare(_)) => true,
+            Some(Kind::SetNamespace(set)) => set.version != 0,
+            _ => false,
         }
     }
 
@@ -45,12 +60,28 @@ impl Operation {
         }
     }
 
-    /// The lock that the operation takes, breaks or describes.
-    pub fn lock(&self) -> Option<KeyRef<'_>> {
+    /// The lock, filter or cache key of an operation that cannot be part of a transaction.
+    pub fn subject(&self) -> Option<KeyRef<'_>> {
         match self.kind.as_ref()? {
             Kind::Claim(r) => Some((&r.namespace, &r.name)),
             Kind::BreakLock(r) => Some((&r.namespace, &r.name)),
             Kind::DescribeLock(r) => Some((&r.namespace, &r.name)),
+            Kind::Lookup(r) => Some((&r.namespace, &r.key)),
+            Kind::TakeTicket(r) => Some((&r.namespace, &r.key)),
+            Kind::Fill(r) => Some((&r.namespace, &r.key)),
+            Kind::Extend(r) => Some((&r.namespace, &r.key)),
+            Kind::Hold(r) => Some((&r.namespace, &r.key)),
+            Kind::ReleaseHold(r) => Some((&r.namespace, &r.key)),
+            Kind::Invalidate(v1::InvalidateRequest {
+                namespace,
+                target: Some(Target::Key(key)),
+                ..
+            }) => Some((namespace, key)),
+            Kind::StartBloomBuild(r) => Some((&r.namespace, &r.name)),
+            Kind::AddToBloom(r) => Some((&r.namespace, &r.name)),
+            Kind::FinishBloomBuild(r) => Some((&r.namespace, &r.name)),
+            Kind::TestBloom(r) => Some((&r.namespace, &r.name)),
+            Kind::DeleteBloom(r) => Some((&r.namespace, &r.name)),
             _ => None,
         }
     }
@@ -81,6 +112,12 @@ impl Operation {
 
     /// The one shard that holds all that this operation names, or `None` if it names only prefixes.
     pub fn shard<'a>(&'a self, shards: u32) -> Result<Option<u32>, Error> {
+        if let Some((_, key)) = self.key().or_else(|| self.subject())
+            && self.fence().is_none()
+            && self.lease_id().is_none()
+        {
+            return Ok(Some(shard_of(key, shards)));
+        }
         let (guards, nested): (&[_], [&[_]; 2]) = match &self.kind {
             Some(Kind::Txn(txn)) => (&txn.guards, [&txn.success, &txn.failure]),
             Some(Kind::GrantLease(grant)) => return Ok(Some(shard_of(&grant.key, shards))),
@@ -106,7 +143,7 @@ impl Operation {
         };
         guards.iter().try_for_each(|guard| check(&guard.key))?;
         for operation in all() {
-            operation.key().or(operation.lock()).map_or(Ok(()), |(_, key)| check(key))?;
+            operation.key().or(operation.subject()).map_or(Ok(()), |(_, key)| check(key))?;
             operation.fence().map_or(Ok(()), |fence| check(&fence.name))?;
         }
         let mut shard = first.map(|(shard, _)| shard);
@@ -197,4 +234,19 @@ conversions! {
     DescribeLock: DescribeLockRequest => DescribeLockResponse,
     ListLocks: ListLocksRequest => ListLocksResponse,
     ReadChanges: ReadChangesRequest => ReadChangesResponse,
+    Lookup: LookupRequest => LookupResponse,
+    TakeTicket: TakeTicketRequest => TakeTicketResponse,
+    Fill: FillRequest => FillResponse,
+    Extend: ExtendRequest => ExtendResponse,
+    Hold: HoldRequest => HoldResponse,
+    ReleaseHold: ReleaseHoldRequest => ReleaseHoldResponse,
+    Invalidate: InvalidateRequest => InvalidateResponse,
+    StartBloomBuild: StartBloomBuildRequest => StartBloomBuildResponse,
+    AddToBloom: AddToBloomRequest => AddToBloomResponse,
+    FinishBloomBuild: FinishBloomBuildRequest => FinishBloomBuildResponse,
+    TestBloom: TestBloomRequest => TestBloomResponse,
+    DeleteBloom: DeleteBloomRequest => DeleteBloomResponse,
+    SetNamespace: SetNamespaceRequest => SetNamespaceResponse,
+    ReadUsage: ReadUsageRequest => ReadUsageResponse,
+    SetShare: SetShareRequest => SetShareResponse,
 }

@@ -22,6 +22,7 @@ macro_rules! on_each_engine {
     };
 }
 
+mod cache;
 mod cancellation;
 mod damage;
 mod durability;

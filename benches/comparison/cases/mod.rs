@@ -1,5 +1,6 @@
 //! What is measured. To add a case, write its file and list it in [`ALL`].
 
+pub mod cache;
 mod idle;
 mod large;
 mod locks;
@@ -27,6 +28,12 @@ pub const ALL: &[Case] = &[
     watches::CASE,
     locks_held::CASE,
     large::CASE,
+    cache::STAMPEDE,
+    cache::RACE,
+    cache::ABSENT,
+    cache::HITS,
+    cache::HIT_RATIO,
+    cache::OVERFILL,
 ];
 
 type Run = for<'a> fn(&'a mut Cluster, &'a Options) -> LocalBoxFuture<'a, Result<Vec<Figure>>>;
@@ -44,11 +51,25 @@ pub struct Case {
 impl Case {
     /// A short case for every system.
     const fn new(name: &'static str, run: Run) -> Self {
-        Self { name, long: false, suits: |system| !system.is_only_for_locks(), run }
+        Self {
+            name,
+            long: false,
+            suits: |system| !system.is_only_for_locks() && !system.is_only_for_caching(),
+            run,
+        }
     }
 
     const fn of_locks(name: &'static str, run: Run) -> Self {
-        Self { suits: |_| true, ..Self::new(name, run) }
+        Self { suits: |system| !system.is_only_for_caching(), ..Self::new(name, run) }
+    }
+
+    const fn of_caching(name: &'static str, run: Run) -> Self {
+        Self {
+            name,
+            long: true,
+            suits: |system| system.is_ringkeep() || system.is_only_for_caching(),
+            run,
+        }
     }
 
     const fn only_ringkeep(self) -> Self {

@@ -2,14 +2,17 @@
 
 mod etcd;
 pub mod ringkeep;
+#[cfg(feature = "valkey")]
+mod valkey;
 #[cfg(feature = "zookeeper")]
 mod zookeeper;
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tonic::async_trait;
@@ -21,6 +24,8 @@ pub const ALL: &[&dyn System] = &[
     &ringkeep::Ringkeep { engine: "fjall" },
     &ringkeep::Ringkeep { engine: "sled" },
     &etcd::Etcd,
+    #[cfg(feature = "valkey")]
+    &valkey::Valkey,
     #[cfg(feature = "zookeeper")]
     &zookeeper::ZooKeeper { session_per_caller: false },
     #[cfg(feature = "zookeeper")]
@@ -40,6 +45,11 @@ pub trait System: Sync {
 
     /// True for a second way to take another entry's locks.
     fn is_only_for_locks(&self) -> bool {
+        false
+    }
+
+    /// True for a peer that promises too little to be compared on anything else.
+    fn is_only_for_caching(&self) -> bool {
         false
     }
 
@@ -69,6 +79,42 @@ pub trait System: Sync {
 
     /// One attempt to make a client.
     async fn connect(&self, members: &[Member]) -> Result<Arc<dyn Store>>;
+
+    /// A client of its own, used as a cache before a database.
+    async fn cache(&self, _addresses: &[SocketAddr]) -> Result<Arc<dyn CacheAside>> {
+        bail!("it is not measured as a cache")
+    }
+}
+
+/// Caches rows by its system's standard recipe.
+#[async_trait]
+pub trait CacheAside: Send + Sync {
+    async fn get_or_load(
+        &self,
+        key: Bytes,
+        load: BoxFuture<'_, Option<String>>,
+    ) -> Result<Option<String>>;
+
+    async fn update(&self, key: Bytes, write: BoxFuture<'_, ()>) -> Result<()>;
+
+    /// A plain read and a plain write, where the rows are cached.
+    async fn get(&self, key: Bytes) -> Result<Option<Bytes>>;
+
+    async fn put(&self, key: Bytes, value: Bytes) -> Result<()>;
+
+    /// The same cache with a filter of these keys at 1%, if its recipe has one.
+    async fn guarded(self: Arc<Self>, keys: Vec<Bytes>) -> Result<Arc<dyn CacheAside>>;
+
+    /// The same cache with copies in this process, if its recipe has them.
+    async fn near(&self) -> Result<Option<Arc<dyn CacheAside>>> {
+        Ok(None)
+    }
+
+    /// Empties it, and has it evict past this many bytes, as it counts them.
+    async fn limit(&self, bytes: u64) -> Result<()>;
+
+    /// Its keys, and their bytes as it counts them.
+    async fn usage(&self) -> Result<(u64, u64)>;
 }
 
 /// One client, shared by all callers.

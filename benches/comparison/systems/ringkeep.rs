@@ -1,16 +1,19 @@
 //! Ringkeep on one of its engines, through the Rust client.
 
+use std::convert::Infallible;
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
-use ringkeep_client::Client;
+use futures_util::future::{BoxFuture, FutureExt};
+use ringkeep_client::{Cache, Client, Policy};
+use ringkeep_proto::CACHE_NAMESPACE;
 use tonic::async_trait;
 
-use super::{Contender, Store, System};
+use super::{CacheAside, Contender, Store, System};
 use crate::Options;
 use crate::cluster::{self, Member};
 
@@ -72,6 +75,71 @@ impl System for Ringkeep {
 
     async fn connect(&self, members: &[Member]) -> Result<Arc<dyn Store>> {
         Ok(Arc::new(connect(members).await?))
+    }
+
+    async fn cache(&self, addresses: &[SocketAddr]) -> Result<Arc<dyn CacheAside>> {
+        let builder = Client::builder().timeout(TIMEOUT).namespace(CACHE_NAMESPACE);
+        let client = builder.connect(addresses.iter().map(SocketAddr::to_string)).await?;
+        Ok(Arc::new(Cached { cache: client.cache(), client }))
+    }
+}
+
+/// With the default settings.
+struct Cached {
+    client: Client,
+    cache: Cache,
+}
+
+#[async_trait]
+impl CacheAside for Cached {
+    async fn get_or_load(
+        &self,
+        key: Bytes,
+        load: BoxFuture<'_, Option<String>>,
+    ) -> Result<Option<String>> {
+        Ok(self.cache.get_or_load(key, || load.map(Ok::<_, Infallible>)).await?)
+    }
+
+    async fn update(&self, key: Bytes, write: BoxFuture<'_, ()>) -> Result<()> {
+        Ok(self.cache.update([key], || write.map(Ok::<_, Infallible>)).await?)
+    }
+
+    async fn get(&self, key: Bytes) -> Result<Option<Bytes>> {
+        Ok(self.client.get(key).await?.map(|record| record.value))
+    }
+
+    async fn put(&self, key: Bytes, value: Bytes) -> Result<()> {
+        Ok(self.client.put(key, value).await.map(drop)?)
+    }
+
+    async fn guarded(self: Arc<Self>, keys: Vec<Bytes>) -> Result<Arc<dyn CacheAside>> {
+        let filter = self.client.bloom_filter("rows");
+        let build = filter.rebuild(keys.len() as u64, 0.01).await?;
+        build.add_many(keys).await?;
+        build.finish().await?;
+        Ok(Arc::new(Self {
+            client: self.client.clone(),
+            cache: self.cache.with_bloom_filter(filter),
+        }))
+    }
+
+    async fn near(&self) -> Result<Option<Arc<dyn CacheAside>>> {
+        let cache = Cache::builder(&self.client).near_cache(64 << 20).build().await?;
+        Ok(Some(Arc::new(Self { client: self.client.clone(), cache })))
+    }
+
+    async fn limit(&self, bytes: u64) -> Result<()> {
+        self.cache.invalidate_all().await?;
+        while self.usage().await?.0 > 0 {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        Ok(self.client.set_namespace(CACHE_NAMESPACE, Policy::Cache, Some(bytes)).await?)
+    }
+
+    async fn usage(&self) -> Result<(u64, u64)> {
+        let own =
+            self.client.namespaces().await?.into_iter().find(|found| found.name == CACHE_NAMESPACE);
+        own.map(|own| (own.keys, own.bytes)).context("the namespace is not listed")
     }
 }
 

@@ -8,6 +8,7 @@ use tokio::time::{self, Instant};
 
 use crate::Client;
 use crate::driver::Handle;
+use crate::session::RENEWALS_PER_TTL;
 
 /// How often a release is tried for a caller that has gone.
 const RELEASE_ATTEMPTS: usize = 6;
@@ -122,7 +123,8 @@ impl Claim {
 
     async fn keep_renewing(&self) -> Error {
         let Some((ttl, _)) = self.own else { return std::future::pending().await };
-        let mut turns = time::interval_at(self.began + ttl / 4, ttl / 4);
+        let mut turns =
+            time::interval_at(self.began + ttl / RENEWALS_PER_TTL, ttl / RENEWALS_PER_TTL);
         turns.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
         loop {
             turns.tick().await;

@@ -142,7 +142,12 @@ impl<T> Router<T> {
             !matches!(code, ErrorCode::Busy | ErrorCode::StaleWriteId | ErrorCode::OutOfOrder);
         let redirect = misdirected && call.setbacks <= FREE_REDIRECTS;
         if !redirect {
-            let cap = if code == ErrorCode::Busy { MAX_BUSY_BACKOFF } else { MAX_RETRY_BACKOFF };
+            let hurries = matches!(call.kind, Kind::Write { sequence, .. } if self.shards[call.shard].holds_up_others(sequence));
+            let cap = if code == ErrorCode::Busy && !hurries {
+                MAX_BUSY_BACKOFF
+            } else {
+                MAX_RETRY_BACKOFF
+            };
             call.not_before = now + backoff(&mut self.rng, call.setbacks, cap);
         }
         let (index, shard) = (call.shard, &self.shards[call.shard]);

@@ -88,6 +88,11 @@ impl Shard {
         self.unfinished.first().copied().unwrap_or(self.next_sequence)
     }
 
+    /// Whether the shard keeps the outcomes of later writes only because this one has not ended.
+    pub fn holds_up_others(&self, sequence: u64) -> bool {
+        sequence == self.floor() && self.next_sequence - sequence > self.unfinished.len() as u64
+    }
+
     /// The sequence and slot of the batch's last unfinished write before `sequence`.
     pub fn predecessor(&self, batch: u64, sequence: u64) -> Option<(u64, usize)> {
         let earlier = self.ordered.range((batch, 0)..(batch, sequence)).next_back();

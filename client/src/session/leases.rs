@@ -9,10 +9,10 @@ use bytes::Bytes;
 use ringkeep_proto::v1::{self, Error, ErrorCode};
 
 use super::claims::Release;
-use super::{CALL_TIMEOUT, Id, LeaseKey, Purpose, RETRY_PAUSE, Session, Timer, set_timer};
+use super::{
+    CALL_TIMEOUT, Id, LeaseKey, Purpose, RENEWALS_PER_TTL, RETRY_PAUSE, Session, Timer, set_timer,
+};
 
-/// A lease survives two lost renewals, or an outage of about two thirds of its TTL.
-const RENEWALS_PER_TTL: u32 = 4;
 /// How long the locks' lease is kept once it holds nothing, in case another lock follows.
 const LINGER: Duration = Duration::from_secs(5);
 

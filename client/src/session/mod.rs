@@ -25,9 +25,11 @@ use self::claims::{Claim, Release};
 use self::leases::Lease;
 
 /// For calls that no caller times.
-const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const CALL_TIMEOUT: Duration = crate::DEFAULT_TIMEOUT;
 /// After a call has failed. The router has already retried it for as long as it could.
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
+pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// A lease survives two lost renewals, or an outage of about two thirds of its TTL.
+pub(crate) const RENEWALS_PER_TTL: u32 = 4;
 /// Claims and releases at the router. Others wait here, so that renewals always get through.
 const MAX_WRITES_IN_FLIGHT: usize = 4_096;
 

@@ -97,6 +97,6 @@ fn apply(state: &mut State, change: Change, shards: u32) {
                 !key.starts_with(&change.key) || shard_of(key, shards) != change.shard
             });
         }
-        ChangeKind::Unspecified => {}
+        ChangeKind::Unspecified | ChangeKind::InvalidateTag => {}
     }
 }

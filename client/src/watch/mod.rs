@@ -79,7 +79,7 @@ impl NewWatch<'_> {
     async fn open(self) -> Result<Watch, v1::Error> {
         let Self { client, filter, cursor } = self;
         let filters = vec![filter.clone()];
-        v1::Operation::from(v1::ReadChangesRequest { filters, after_position: None }).validate()?;
+        v1::Operation::from(v1::ReadChangesRequest { filters, ..Default::default() }).validate()?;
         let driver = &client.driver;
         let own = shard_of(&filter.key, driver.shards);
         let shards =
@@ -123,7 +123,7 @@ pub enum ChangeKind {
     Put,
     /// A delete of this key.
     Delete,
-    /// Its TTL or lease ran out.
+    /// Its TTL or lease ran out, it was evicted, or one of its tags was invalidated.
     Expire,
     /// The keys with a prefix are gone from one shard. Each shard tells of its own, so use
     /// [`Change::affects`] to find them.
@@ -236,7 +236,7 @@ impl Watch {
             v1::ChangeKind::Delete => ChangeKind::Delete,
             v1::ChangeKind::Expire => ChangeKind::Expire,
             v1::ChangeKind::DeletePrefix => ChangeKind::DeletePrefix,
-            v1::ChangeKind::Unspecified => return None,
+            v1::ChangeKind::Unspecified | v1::ChangeKind::InvalidateTag => return None,
         };
         let v1::Change { key, value, value_omitted, revision, shard, .. } = change;
         let value = (kind == ChangeKind::Put && !value_omitted).then_some(value);

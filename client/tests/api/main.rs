@@ -1,6 +1,12 @@
 //! Every operation of the public API, against a real cluster.
 
+mod attributes;
+mod cache;
+mod invalidation;
 mod locks;
+mod namespaces;
+#[cfg(feature = "tower-sessions")]
+mod sessions;
 mod watches;
 
 use std::time::Duration;

@@ -109,6 +109,7 @@ impl From<ringkeep_client::Error> for Failure {
             ErrorCode::StaleToken => "stale_token",
             ErrorCode::SizeMismatch => "size_mismatch",
             ErrorCode::QueueFull => "queue_full",
+            ErrorCode::NamespaceFull => "namespace_full",
             ErrorCode::Resync => "resync",
             _ => "other",
         };

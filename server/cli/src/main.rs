@@ -11,6 +11,7 @@ mod failure;
 mod keys;
 mod lock;
 mod locks;
+mod namespaces;
 mod output;
 mod parse;
 mod serve;
@@ -114,6 +115,7 @@ async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
         Command::Watch(args) => watch::run(args, &target, out).await,
         Command::Lock(args) => lock::run(args, &target, out).await,
         Command::Locks { command } => locks::run(command, &target, out).await,
+        Command::Namespace(command) => namespaces::run(command, &target, out).await,
         Command::Supervise(args) => lock::supervisor::run(args, out).await,
         Command::Import { file } => transfer::import::run(&file, &target, out).await,
         Command::Export { file, prefix, read } => {

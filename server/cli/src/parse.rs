@@ -20,6 +20,7 @@ use tracing::level_filters::LevelFilter;
 pub type Parsed<T> = Result<T, String>;
 
 const MAX_MEMORY_BYTES: u64 = 64 << 40;
+const MAX_BUDGET_BYTES: u64 = 1 << 50;
 
 /// One or more addresses.
 #[derive(Clone, Debug, PartialEq)]
@@ -58,6 +59,11 @@ pub fn namespace(text: &str) -> Parsed<String> {
         return Err("give a name; the default namespace is \"default\"".into());
     }
     Ok(text.into())
+}
+
+/// So that an unset shell variable cannot stand for `default`.
+pub fn named_namespace(text: &str) -> Parsed<String> {
+    if text.is_empty() { Err("give the namespace's name".into()) } else { namespace(text) }
 }
 
 pub fn path(text: &str) -> Parsed<PathBuf> {
@@ -137,6 +143,21 @@ pub fn memory(text: &str) -> Parsed<u64> {
         return Err(format!("give from {}MiB to 64TiB, with the unit", MIN_MEMORY_BYTES >> 20));
     }
     Ok(bytes)
+}
+
+/// `None` for no budget.
+#[derive(Clone, Copy)]
+pub struct Budget(pub Option<u64>);
+
+pub fn budget(text: &str) -> Parsed<Budget> {
+    match text {
+        "none" => Ok(Budget(None)),
+        _ => size(text)
+            .ok()
+            .filter(|bytes| (1..=MAX_BUDGET_BYTES).contains(bytes))
+            .map(|bytes| Budget(Some(bytes)))
+            .ok_or_else(|| "give a size from 1B to 1PiB, such as 64MiB, or none".into()),
+    }
 }
 
 pub fn value_size(text: &str) -> Parsed<usize> {

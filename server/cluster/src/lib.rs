@@ -1,6 +1,7 @@
 //! Membership and placement: which nodes hold each shard, and which of them should lead it.
+//! [`Budgets`] divides what namespaces may hold among the shards.
 //!
-//! Everything here is a pure function of its arguments, whatever the order of the members. A
+//! Placement is a pure function of its arguments, whatever the order of the members. A
 //! table keeps these rules, each as far as those above it allow:
 //!
 //! 1. A group's replicas are on distinct nodes.
@@ -11,6 +12,7 @@
 //! 6. As few preferred leaders as possible differ from the previous table.
 
 mod balance;
+mod budget;
 mod error;
 mod plan;
 mod ring;
@@ -19,6 +21,7 @@ mod tests;
 mod validate;
 mod zones;
 
+pub use budget::{Budgets, Round};
 pub use error::Error;
 pub use plan::{bootstrap, replan};
 pub use validate::{

@@ -4,7 +4,7 @@ use bytes::{Buf, Bytes};
 use prost::Message;
 use ringkeep_proto::v1::{Operation, WriteId};
 
-use crate::{Expiry, Fault};
+use crate::{Eviction, Expiry, Fault};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Command {
@@ -29,6 +29,9 @@ pub struct Command {
     /// The shard's number, which goes into lease ids. Set whenever there are writes.
     #[prost(uint32, tag = "7")]
     pub shard: u32,
+    /// After the writes, evict these for as long as their cache is over its share.
+    #[prost(message, repeated, tag = "8")]
+    pub evictions: Vec<Eviction>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -49,7 +52,7 @@ pub struct Limits {
     /// one large previous value does not hold up the others.
     #[prost(uint32, tag = "2")]
     pub retry_bytes: u32,
-    /// Prefix deletes that are still being swept.
+    /// Deletes by prefix or tag that are still being swept.
     #[prost(uint32, tag = "3")]
     pub tombstones: u32,
     /// Keys that a prefix delete removes at once. Only a larger one leaves a tombstone.
@@ -66,6 +69,9 @@ pub struct Limits {
     /// Of one lock.
     #[prost(uint32, tag = "8")]
     pub lock_waiters: u32,
+    /// What all tickets may be charged; and so may all holds and repeats.
+    #[prost(uint32, tag = "9")]
+    pub fill_bytes: u32,
 }
 
 impl Limits {
@@ -78,6 +84,7 @@ impl Limits {
         leases: 65_536,
         claim_bytes: 56 << 20,
         lock_waiters: 10_000,
+        fill_bytes: 16 << 20,
     };
 }
 

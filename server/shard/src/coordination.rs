@@ -7,9 +7,11 @@ use ringkeep_proto::lease;
 use ringkeep_proto::limits::DEFAULT_PAGE_ITEMS;
 use ringkeep_proto::v1::{self, Error, ErrorCode, Outcome, operation::Kind};
 
+use crate::invalidations::Invalidations;
 use crate::layout::{Summary, lock_key};
 use crate::leases::{self, Leases};
 use crate::locks::{Claim, ClaimId, Lock, Locks};
+use crate::tickets::Tickets;
 use crate::{Expiry, Fault, Limits, News, Table, Timer, TimerId};
 
 const MAX_GRANTS: usize = 1_000;
@@ -23,17 +25,27 @@ const MAX_QUOTED_BYTES: usize = 64;
 pub struct Coordination {
     pub leases: Leases,
     locks: Locks,
+    pub tickets: Tickets,
+    pub invalidations: Invalidations,
     pub news: Vec<News>,
 }
 
 impl Coordination {
     pub fn open(table: &impl Table) -> Result<Self, Fault> {
-        Ok(Self { leases: Leases::open(table)?, locks: Locks::open(table)?, news: Vec::new() })
+        Ok(Self {
+            leases: Leases::open(table)?,
+            locks: Locks::open(table)?,
+            tickets: Tickets::open(table)?,
+            invalidations: Invalidations::open(table)?,
+            news: Vec::new(),
+        })
     }
 
     pub fn save(&mut self, table: &mut impl Table) {
         self.leases.save(table);
         self.locks.save(table);
+        self.tickets.save(table);
+        self.invalidations.save(table);
     }
 
     /// `None` if the write is not about leases or locks.

@@ -30,6 +30,13 @@ pub struct Change<'a> {
     pub value: Option<&'a [u8]>,
 }
 
+impl Change<'_> {
+    /// Its key is a prefix.
+    pub fn is_bulk(&self) -> bool {
+        matches!(self.kind, ChangeKind::DeletePrefix | ChangeKind::InvalidateTag)
+    }
+}
+
 #[derive(Default)]
 pub struct History {
     /// Each with the position before its first change.

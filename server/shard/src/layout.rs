@@ -10,14 +10,23 @@
 //! | `5` lease, claim | that claim on a lock, as in `locks.rs` |
 //! | `6` lease, record's key | empty: the index of ephemeral keys |
 //! | `7` position | the changes after that position, as in `history.rs` |
+//! | `8` namespace `0` tag's length, tag, key | empty: the index of tags |
+//! | `9` ticket | that fill ticket, as in `tickets.rs` |
+//! | `10` number | that hold or repeat, as in `invalidations.rs` |
+//! | `11` namespace `0` name | that Bloom filter, as in `bloom.rs` |
+//! | `12` build, page | that page of a filter's bits |
 //!
 //! Numbers in keys are big-endian, so that they sort.
+
+use std::collections::BTreeMap;
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
 use ringkeep_proto::namespace_or_default;
 
 use crate::Fault;
+use crate::namespaces::{Budget, Size};
+use crate::tags::Tags;
 
 pub const FORMAT_VERSION: u32 = 1;
 
@@ -29,12 +38,21 @@ pub const LEASES: u8 = 4;
 pub const CLAIMS: u8 = 5;
 pub const LEASE_KEYS: u8 = 6;
 pub const HISTORY: u8 = 7;
+pub const TAGS: u8 = 8;
+pub const TICKETS: u8 = 9;
+pub const INVALIDATIONS: u8 = 10;
+pub const BLOOMS: u8 = 11;
+pub const BLOOM_PAGES: u8 = 12;
 
 /// A record whose value is plain bytes.
 const KIND_BYTES: u8 = 1;
 /// The same, with a lease in place of the deadline.
 const KIND_EPHEMERAL: u8 = 2;
+/// Filled into a cache. Before its value come a byte for "not found", its stale period (u64), the
+/// length of its tags (u16), and those.
+const KIND_CACHED: u8 = 3;
 const HEADER_BYTES: usize = 17;
+const CACHED_BYTES: usize = 11;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Summary {
@@ -59,9 +77,21 @@ pub struct Summary {
     /// Of the latest change, as of the last save.
     #[prost(uint64, tag = "9")]
     pub position: u64,
+    /// Of the namespaces that have keys.
+    #[prost(btree_map = "string, message", tag = "10")]
+    pub sizes: BTreeMap<String, Size>,
+    /// Of those that were given settings.
+    #[prost(btree_map = "string, message", tag = "11")]
+    pub budgets: BTreeMap<String, Budget>,
+    /// Builds of Bloom filters whose pages await the sweep.
+    #[prost(uint64, repeated, tag = "12")]
+    pub dead_builds: Vec<u64>,
+    /// When an item was last added to any filter, or to none.
+    #[prost(uint64, tag = "13")]
+    pub bloom_added_at_us: u64,
 }
 
-/// A prefix delete that is not swept yet. Records under `prefix` older than `revision` are dead.
+/// A bulk delete that is not swept yet. Records under `prefix` older than `revision` are dead.
 #[derive(Clone, PartialEq, Message)]
 pub struct Tombstone {
     #[prost(bytes = "bytes", tag = "1")]
@@ -71,6 +101,16 @@ pub struct Tombstone {
     /// Where its sweep goes on.
     #[prost(bytes = "bytes", tag = "3")]
     pub next_key: Bytes,
+    /// If not empty, it kills only the records with this tag, and its sweep goes by their index.
+    #[prost(bytes = "bytes", tag = "4")]
+    pub tag: Bytes,
+}
+
+impl Tombstone {
+    /// Whether it kills a record of this age under `key`, if that has the tag.
+    fn reaches(&self, key: &[u8], version: u64) -> bool {
+        version < self.revision && key.starts_with(&self.prefix)
+    }
 }
 
 impl Summary {
@@ -95,7 +135,12 @@ impl Summary {
 
     /// Whether a prefix delete has killed this record.
     pub fn has_deleted(&self, key: &[u8], version: u64) -> bool {
-        self.tombstones.iter().any(|t| version < t.revision && key.starts_with(&t.prefix))
+        self.tombstones.iter().any(|t| t.tag.is_empty() && t.reaches(key, version))
+    }
+
+    /// Whether the invalidation of one of its tags has.
+    pub fn has_invalidated(&self, key: &[u8], version: u64, tags: &Tags) -> bool {
+        self.tombstones.iter().any(|t| t.reaches(key, version) && tags.contains(&t.tag))
     }
 }
 
@@ -105,6 +150,17 @@ pub struct Record {
     pub version: u64,
     pub life: Life,
     pub value: Bytes,
+    pub cached: Option<Cached>,
+}
+
+/// What a fill adds to a record.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cached {
+    /// Only a lookup sees such a record.
+    pub not_found: bool,
+    /// It is stale for this long before its deadline.
+    pub stale_ms: u64,
+    pub tags: Tags,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -133,33 +189,59 @@ impl Life {
 }
 
 impl Record {
+    pub fn is_not_found(&self) -> bool {
+        self.cached.as_ref().is_some_and(|cached| cached.not_found)
+    }
+
     /// Copies the value, so that a stored record never keeps a network buffer alive.
     pub fn to_bytes(&self) -> Bytes {
-        let mut bytes = Vec::with_capacity(HEADER_BYTES + self.value.len());
-        let (kind, life) = match self.life {
-            Life::Endless => (KIND_BYTES, 0),
-            Life::Until { deadline_us } => (KIND_BYTES, deadline_us),
-            Life::Lease(id) => (KIND_EPHEMERAL, id),
+        let extra = self.cached.as_ref().map_or(0, |cached| CACHED_BYTES + cached.tags.0.len());
+        let mut bytes = Vec::with_capacity(HEADER_BYTES + extra + self.value.len());
+        let (kind, life) = match (self.life, &self.cached) {
+            (Life::Lease(id), _) => (KIND_EPHEMERAL, id),
+            (life, None) => (KIND_BYTES, life.deadline_us().unwrap_or(0)),
+            (life, Some(_)) => (KIND_CACHED, life.deadline_us().unwrap_or(0)),
         };
         bytes.put_u8(kind);
         bytes.put_u64_le(self.version);
         bytes.put_u64_le(life);
+        if let (KIND_CACHED, Some(Cached { not_found, stale_ms, tags })) = (kind, &self.cached) {
+            bytes.put_u8((*not_found).into());
+            bytes.put_u64_le(*stale_ms);
+            bytes.put_u16_le(tags.0.len() as u16);
+            bytes.put_slice(&tags.0);
+        }
         bytes.put_slice(&self.value);
         bytes.into()
     }
 
     pub fn parse(mut bytes: Bytes) -> Result<Self, Fault> {
+        let short = || Fault::Malformed("a record has a short header");
         if bytes.len() < HEADER_BYTES {
-            return Err(Fault::Malformed("a record has a short header"));
+            return Err(short());
         }
         let (kind, version) = (bytes.get_u8(), bytes.get_u64_le());
         let life = match (kind, bytes.get_u64_le()) {
-            (KIND_BYTES, 0) => Life::Endless,
-            (KIND_BYTES, deadline_us) => Life::Until { deadline_us },
+            (KIND_BYTES | KIND_CACHED, 0) => Life::Endless,
+            (KIND_BYTES | KIND_CACHED, deadline_us) => Life::Until { deadline_us },
             (KIND_EPHEMERAL, id) => Life::Lease(id),
             _ => return Err(Fault::Malformed("a record is of an unknown kind")),
         };
-        Ok(Self { version, life, value: bytes })
+        let cached = match kind {
+            KIND_CACHED => Some(Cached::take(&mut bytes).ok_or_else(short)?),
+            _ => None,
+        };
+        Ok(Self { version, life, value: bytes, cached })
+    }
+}
+
+impl Cached {
+    fn take(bytes: &mut Bytes) -> Option<Self> {
+        let not_found = bytes.try_get_u8().ok().filter(|&flag| flag <= 1)? == 1;
+        let stale_ms = bytes.try_get_u64_le().ok()?;
+        let length = usize::from(bytes.try_get_u16_le().ok()?);
+        let tags = Tags((length <= bytes.len()).then(|| bytes.split_to(length))?);
+        Some(Self { not_found, stale_ms, tags })
     }
 }
 
@@ -170,6 +252,11 @@ pub fn is_alike_on_replicas(key: &[u8]) -> bool {
 
 pub fn record_key(namespace: &str, key: &[u8]) -> Vec<u8> {
     [&[RECORDS], namespace_or_default(namespace).as_bytes(), &[0], key].concat()
+}
+
+/// The namespace of a record's key, or "" if it has none.
+pub fn namespace_of(record_key: &[u8]) -> &str {
+    split_record_key(record_key).map_or("", |(name, _)| name)
 }
 
 /// The namespace and the user's key.

@@ -7,22 +7,30 @@
 //! A [`Table`] may refuse a read with [`Fault::WouldBlock`]. Every step therefore finishes its
 //! reads before its first write, and can be run again on a thread that may wait for the disk.
 
+mod bloom;
+mod cache;
 mod command;
 mod coordination;
+mod eviction;
 mod history;
+mod invalidations;
 mod layout;
 mod leases;
 mod locks;
+mod namespaces;
 mod news;
 mod operations;
 mod records;
 mod retry;
 mod rows;
 mod scan;
+mod sketch;
 mod sweep;
 mod table;
+mod tags;
 #[cfg(test)]
 mod tests;
+mod tickets;
 mod watch;
 mod watchers;
 
@@ -32,16 +40,17 @@ use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::v1::{
     AwaitGrantsResponse, DeletePrefixResponse, DescribeLockResponse, Error, ErrorCode, Operation,
-    Outcome, operation::Kind,
+    Outcome, WriteId, operation::Kind,
 };
 
 pub use command::{Command, Limits, Write};
 use coordination::Coordination;
+pub use eviction::{Eviction, Evictor};
 use history::History;
 use layout::{FORMAT_VERSION, SUMMARY_KEY, Summary};
-pub use layout::{is_alike_on_replicas, lock_key};
+pub use layout::{is_alike_on_replicas, lock_key, record_key};
 pub use news::{Expiry, News, Timer, TimerId};
-use operations::Step;
+use operations::{Changes, Step};
 use retry::RetryTable;
 pub use table::{Fault, Pairs, Table};
 pub use watchers::Watchers;
@@ -59,6 +68,9 @@ pub struct Shard {
 /// Past this, a command's remaining writes are refused as busy. Setting a TTL rewrites the value,
 /// so a small command could otherwise fill any memory. Changing it changes what a log means.
 const MAX_COMMAND_WRITTEN_BYTES: usize = 16 << 20;
+
+/// The outer error is a replica's own. The inner one is every replica's, and has changed nothing.
+type Written = Result<Result<Outcome, Error>, Fault>;
 
 /// Why a shard is saved. Only a snapshot is sure to have all the history that is in memory.
 #[derive(Clone, Copy)]
@@ -134,7 +146,13 @@ impl Shard {
             outcomes.push(self.write_once(table, write, command.shard, &limits)?);
         }
         self.coordination.expire(&command.expiries, &mut self.summary);
+        if command.sweep_keys > 0 || !command.evictions.is_empty() {
+            table.await_disk()?;
+        }
+        self.evict(table, &command.evictions)?;
         if command.sweep_keys > 0 {
+            self.sweep_fills(table, command.sweep_keys as usize)?;
+            bloom::sweep(&mut self.summary, table)?;
             let Self { summary, coordination, history, .. } = self;
             sweep::run(
                 summary,
@@ -160,12 +178,11 @@ impl Shard {
         else {
             return Err(Fault::Malformed("a logged write lacks its id or operation"));
         };
-        // A renewal is safe to repeat, and a full retry table must not cost a client its locks.
-        if matches!(kind, Kind::RenewLease(_))
-            && id.expires_at_us > self.summary.time_us
-            && let Some(outcome) = self.coordination.write(kind, &mut self.summary, shard, limits)
-        {
-            return Ok(outcome);
+        if operation.is_upkeep() && id.expires_at_us > self.summary.time_us {
+            return match self.coordination.write(kind, &mut self.summary, shard, limits) {
+                Some(outcome) => Ok(outcome),
+                None => Ok(self.write(table, id, operation, limits)?.unwrap_or_else(Into::into)),
+            };
         }
         if let Some(outcome) = self.retries.screen(id, self.summary.time_us, limits) {
             return Ok(outcome);
@@ -178,33 +195,74 @@ impl Shard {
             let message = "the writes before this one rewrote large values; try again";
             return Ok(Error::new(ErrorCode::Busy, message).into());
         }
-        let outcome = if let Kind::DeletePrefix(request) = kind {
-            if let Err(busy) =
-                sweep::delete_prefix(&mut self.summary, &mut self.history, table, request, limits)?
-            {
-                return Ok(busy.into());
-            }
-            DeletePrefixResponse {}.into()
-        } else {
-            let mut step =
-                Step::new(&self.summary, &self.coordination, table, self.summary.time_us);
-            let outcome = step.run(operation)?;
-            if outcome.error().is_none() {
-                if let Err(busy) = self.retries.check_room(id, &outcome, limits) {
-                    return Ok(busy.into());
-                }
-                self.written_bytes += step.written_bytes;
-                step.into_changes().commit(
-                    &mut self.summary,
-                    &mut self.coordination.leases,
-                    &mut self.history,
-                    table,
-                );
-            }
-            outcome
-        };
-        self.retries.record(id, outcome.clone());
+        let outcome = self.write(table, id, operation, limits)?.unwrap_or_else(Into::into);
+        // After a passing refusal, the same write may still succeed.
+        if outcome.error().is_none_or(|error| error.code().is_final()) {
+            self.retries.record(id, outcome.clone());
+        }
         Ok(outcome)
+    }
+
+    fn write(
+        &mut self,
+        table: &mut impl Table,
+        id: &WriteId,
+        operation: &Operation,
+        limits: &Limits,
+    ) -> Written {
+        let (summary, written_bytes) = (&mut self.summary, &mut self.written_bytes);
+        match &operation.kind {
+            Some(Kind::DeletePrefix(request)) => {
+                let prefix = record_key(&request.namespace, &request.prefix).into();
+                let deleted = self.delete_in_bulk(table, prefix, Bytes::new(), limits)?;
+                Ok(deleted.map(|()| DeletePrefixResponse {}.into()))
+            }
+            Some(Kind::TakeTicket(request)) => self.take_ticket(table, request, limits),
+            Some(Kind::Fill(request)) => self.fill(table, id, request),
+            Some(Kind::Extend(request)) => Ok(Ok(self.extend(request).into())),
+            Some(Kind::Hold(request)) => self.hold(table, request, limits),
+            Some(Kind::ReleaseHold(request)) => self.release_hold(table, id, request, limits),
+            Some(Kind::Invalidate(request)) => self.invalidate(table, request, limits),
+            Some(Kind::StartBloomBuild(request)) => bloom::start_build(summary, table, request),
+            Some(Kind::AddToBloom(request)) => bloom::add(summary, table, request, written_bytes),
+            Some(Kind::FinishBloomBuild(request)) => bloom::finish_build(summary, table, request),
+            Some(Kind::DeleteBloom(request)) => bloom::delete(summary, table, request),
+            Some(Kind::SetNamespace(request)) => Ok(namespaces::set(summary, request)),
+            Some(Kind::SetShare(request)) => Ok(Ok(namespaces::set_share(summary, request).into())),
+            _ => {
+                let mut step = self.step(table);
+                let outcome = step.run(operation)?;
+                if outcome.error().is_some() {
+                    return Ok(Ok(outcome));
+                }
+                let changes = step.into_changes();
+                let room = self.retries.check_room(id, &outcome, limits);
+                Ok(room.and_then(|()| self.admit_and_commit(table, id, changes)).map(|()| outcome))
+            }
+        }
+    }
+
+    fn step<'a, T: Table>(&'a self, table: &'a T) -> Step<'a, T> {
+        Step::new(&self.summary, &self.coordination, table, self.summary.time_us)
+    }
+
+    /// Commits, unless a namespace has no room.
+    fn admit_and_commit(
+        &mut self,
+        table: &mut impl Table,
+        id: &WriteId,
+        changes: Changes,
+    ) -> Result<(), Error> {
+        for (name, bytes) in changes.growth() {
+            namespaces::admit(&mut self.summary, name, bytes, id)?;
+        }
+        self.commit(table, changes);
+        Ok(())
+    }
+
+    fn commit(&mut self, table: &mut impl Table, changes: Changes) {
+        self.written_bytes += changes.written_bytes;
+        changes.commit(&mut self.summary, &mut self.coordination, &mut self.history, table);
     }
 
     /// Answers a read as of cluster time `now_us`, or of the log's time if that is later.
@@ -235,6 +293,16 @@ impl Shard {
                 quiet = response.changes.is_empty()
                     && request.after_position.is_some_and(|after| kept.contains(&after));
                 response.into()
+            }
+            Some(Kind::Lookup(request)) => {
+                let key = record_key(&request.namespace, &request.key);
+                let response = self.lookup(&mut step.view, table, &key)?;
+                quiet = response.loading != 0 && response.loading == request.wait_while_loading;
+                response.into()
+            }
+            Some(Kind::TestBloom(request)) => bloom::test(table, request)?.into(),
+            Some(Kind::ReadUsage(request)) => {
+                namespaces::usage(&self.summary, request, now_us).into()
             }
             _ => Error::invalid("the operation is not a read").into(),
         };
@@ -268,11 +336,20 @@ impl Shard {
     /// The cluster time from which a sweep would reclaim something.
     pub fn sweep_due_us(&self) -> Option<u64> {
         let has_ended_lease = self.coordination.leases.next_unswept().is_some();
-        let now = (has_ended_lease || !self.summary.tombstones.is_empty()).then_some(0);
-        [now, self.summary.next_deadline_us, self.retries.next_expiry_us()]
-            .into_iter()
-            .flatten()
-            .min()
+        let Summary { tombstones, dead_builds, .. } = &self.summary;
+        let now =
+            (has_ended_lease || !tombstones.is_empty() || !dead_builds.is_empty()).then_some(0);
+        let Coordination { tickets, invalidations, .. } = &self.coordination;
+        [
+            now,
+            tickets.next_due_us(),
+            invalidations.next_due_us(),
+            self.summary.next_deadline_us,
+            self.retries.next_expiry_us(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// The latest cluster time that the log has carried.

@@ -12,14 +12,12 @@ use prost::Message;
 use ringkeep_proto::v1::{ClaimRequest, ClaimResponse, Error, ErrorCode, Grant, Terms};
 
 use crate::layout::{CLAIMS, Summary, lock_key};
-use crate::rows::Rows;
+use crate::rows::{ROW_OVERHEAD_BYTES, Rows};
 use crate::{Fault, Limits, News, Table};
 
 /// A lease's id, and the number that its client gave the claim.
 pub type ClaimId = (u64, u64);
 
-/// What a claim is charged beyond its name and terms.
-const CLAIM_OVERHEAD_BYTES: usize = 256;
 /// The capacity of a lock that is not a semaphore. A shared holder takes 1.
 const LOCK_CAPACITY: u32 = u32::MAX;
 
@@ -48,7 +46,7 @@ pub struct Claim {
 
 impl Claim {
     fn charge(&self) -> usize {
-        CLAIM_OVERHEAD_BYTES + self.lock_key.len() + self.terms.owner.len() + self.terms.value.len()
+        ROW_OVERHEAD_BYTES + self.lock_key.len() + self.terms.owner.len() + self.terms.value.len()
     }
 
     fn response(&self) -> ClaimResponse {

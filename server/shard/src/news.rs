@@ -28,6 +28,8 @@ pub enum News {
     Lease(u64),
     /// The holders of the lock with this [key](crate::lock_key) have changed.
     Lock(Bytes),
+    /// The ticket of the record with this [key](crate::record_key) has ended.
+    Ticket(Bytes),
 }
 
 /// A timer has run out. A stored format.

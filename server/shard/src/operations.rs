@@ -8,15 +8,16 @@ use prost::Message;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::v1::{
     ChangeKind, Condition, DeleteResponse, Error, ErrorCode, GetResponse, IncrementResponse,
-    Operation, Outcome, PutResponse, SetTtlResponse, TxnRequest, TxnResponse, condition::Test,
-    operation::Kind, put_request::Expiry,
+    NewEntry, Operation, Outcome, PutResponse, SetTtlResponse, TxnRequest, TxnResponse,
+    condition::Test, operation::Kind, put_request::Expiry,
 };
 
 use crate::coordination::Coordination;
 use crate::history::History;
-use crate::layout::{Life, Record, Summary, record_key};
-use crate::leases::{self, Leases};
+use crate::layout::{Cached, Life, Record, Summary, namespace_of, record_key};
+use crate::leases;
 use crate::records::{self, Footprint, View};
+use crate::tags::Tags;
 use crate::{Fault, Table};
 
 /// One operation or transaction. All that it changes gets the same revision.
@@ -25,8 +26,6 @@ pub struct Step<'a, T> {
     coordination: &'a Coordination,
     table: &'a T,
     changes: Changes,
-    /// New values are held until the commit, and setting a TTL rewrites a value of any size.
-    pub written_bytes: usize,
 }
 
 #[derive(Default)]
@@ -34,6 +33,8 @@ pub struct Changes {
     /// Apart from the others, so that an operation on one key builds no tree.
     latest: Option<(Vec<u8>, Change)>,
     earlier: BTreeMap<Vec<u8>, Change>,
+    /// New values are held until the commit, and setting a TTL rewrites a value of any size.
+    pub written_bytes: usize,
 }
 
 struct Change {
@@ -71,6 +72,13 @@ impl Found {
     }
 }
 
+impl Change {
+    fn growth(&self, key: &[u8]) -> i64 {
+        let new = self.new.as_ref().map_or(0, |new| Footprint::of(new).bytes(key));
+        new as i64 - self.stored.as_ref().map_or(0, |old| old.bytes(key)) as i64
+    }
+}
+
 impl Changes {
     fn get(&self, key: &[u8]) -> Option<&Change> {
         match &self.latest {
@@ -86,10 +94,28 @@ impl Changes {
         self.latest = Some((key, change));
     }
 
+    /// By how many bytes each namespace that gets a record would grow.
+    pub fn growth(&self) -> impl Iterator<Item = (&str, i64)> {
+        let mut others: BTreeMap<&str, (i64, bool)> = BTreeMap::new();
+        for (key, change) in &self.earlier {
+            let (bytes, gets_record) = others.entry(namespace_of(key)).or_default();
+            (*bytes, *gets_record) =
+                (*bytes + change.growth(key), *gets_record || change.new.is_some());
+        }
+        let latest = self.latest.as_ref().map(|(key, change)| {
+            let (bytes, gets_record) = others.remove(namespace_of(key)).unwrap_or_default();
+            (namespace_of(key), (bytes + change.growth(key), gets_record || change.new.is_some()))
+        });
+        others
+            .into_iter()
+            .chain(latest)
+            .filter_map(|(name, (bytes, gets))| gets.then_some((name, bytes)))
+    }
+
     pub fn commit(
         self,
         summary: &mut Summary,
-        leases: &mut Leases,
+        coordination: &mut Coordination,
         history: &mut History,
         table: &mut impl Table,
     ) {
@@ -100,17 +126,20 @@ impl Changes {
         for (key, Change { stored, was_alive, new }) in self.earlier.into_iter().chain(self.latest)
         {
             // The sweep will not find it now, and a watch must still hear that it expired.
-            if !was_alive && stored.is_some_and(|old| !summary.has_deleted(&key, old.version)) {
+            if !was_alive
+                && stored.as_ref().is_some_and(|old| !summary.has_deleted(&key, old.version))
+            {
                 history.push(ChangeKind::Expire, revision, &key, &[]);
             }
-            match &new {
+            match new.as_ref().filter(|new| !new.is_not_found()) {
                 Some(new) => history.push(ChangeKind::Put, revision, &key, &new.value),
                 None if was_alive => history.push(ChangeKind::Delete, revision, &key, &[]),
                 None => {}
             }
             if let Some(Record { life: Life::Lease(id), .. }) = new {
-                leases.note_key(id);
+                coordination.leases.note_key(id);
             }
+            coordination.tickets.end(&key, &mut coordination.news);
             records::replace(summary, table, key.into(), stored, new.as_ref());
         }
     }
@@ -128,7 +157,6 @@ impl<'a, T: Table> Step<'a, T> {
             coordination,
             table,
             changes: Changes::default(),
-            written_bytes: 0,
         }
     }
 
@@ -159,7 +187,7 @@ impl<'a, T: Table> Step<'a, T> {
                 };
                 let applied = found.meets(&put.condition);
                 let version = match applied {
-                    true => self.set(found, put.value.clone(), life),
+                    true => self.set(found, put.value.clone(), life, None),
                     false => found.version(),
                 };
                 PutResponse { applied, version, previous }.into()
@@ -169,8 +197,8 @@ impl<'a, T: Table> Step<'a, T> {
                 let previous = self.previous(&found, delete.return_previous);
                 let present = found.live.is_some();
                 let deleted = present && found.meets(&delete.condition);
-                if deleted {
-                    self.change(found, None);
+                if found.meets(&delete.condition) {
+                    self.remove(found);
                 }
                 DeleteResponse { deleted, found: present, previous }.into()
             }
@@ -184,7 +212,8 @@ impl<'a, T: Table> Step<'a, T> {
                     Some(live) => live.life,
                     None => self.life(increment.initial_ttl_ms),
                 };
-                let version = self.set(found, value.to_string().into(), life);
+                let cached = found.live.as_ref().and_then(|live| live.cached.clone());
+                let version = self.set(found, value.to_string().into(), life, cached);
                 IncrementResponse { value, version }.into()
             }
             Some(Kind::SetTtl(request)) => {
@@ -192,7 +221,7 @@ impl<'a, T: Table> Step<'a, T> {
                 let life = self.life(request.ttl_ms);
                 match found.live.clone().filter(|_| found.meets(&request.condition)) {
                     Some(live) => {
-                        let version = self.set(found, live.value, life);
+                        let version = self.set(found, live.value, life, live.cached);
                         SetTtlResponse { applied: true, version }.into()
                     }
                     None => SetTtlResponse { applied: false, version: found.version() }.into(),
@@ -217,7 +246,7 @@ impl<'a, T: Table> Step<'a, T> {
                 return Ok(outcome);
             }
             bytes += outcome.encoded_len();
-            if bytes.max(self.written_bytes) > MAX_REQUEST_BYTES {
+            if bytes.max(self.changes.written_bytes) > MAX_REQUEST_BYTES {
                 let message = "the values that the transaction returns, or those that it \
                                writes, are past the limit of 64 MiB; split it";
                 return Ok(Error::new(ErrorCode::LimitExceeded, message).into());
@@ -230,8 +259,8 @@ impl<'a, T: Table> Step<'a, T> {
     fn find(&mut self, namespace: &str, key: &[u8]) -> Result<Found, Fault> {
         let key = record_key(namespace, key);
         if let Some(change) = self.changes.get(&key) {
-            let Change { stored, was_alive, .. } = *change;
-            return Ok(Found { stored, was_alive, live: change.new.clone(), key });
+            let (stored, live) = (change.stored.clone(), change.new.clone());
+            return Ok(Found { stored, was_alive: change.was_alive, live, key });
         }
         let record = self.table.get(&key)?.map(Record::parse).transpose()?;
         let stored = record.as_ref().map(Footprint::of);
@@ -249,14 +278,41 @@ impl<'a, T: Table> Step<'a, T> {
         })
     }
 
-    fn set(&mut self, found: Found, value: Bytes, life: Life) -> u64 {
+    fn set(&mut self, found: Found, value: Bytes, life: Life, cached: Option<Cached>) -> u64 {
         let version = self.view.summary.next_revision();
-        self.change(found, Some(Record { version, life, value }));
+        self.change(found, Some(Record { version, life, value, cached }));
         version
     }
 
+    /// An absent key may still have a "not found" to clear, or a ticket to void.
+    fn remove(&mut self, found: Found) {
+        if found.live.is_some()
+            || found.stored.as_ref().is_some_and(|stored| stored.not_found)
+            || self.coordination.tickets.of(&found.key).is_some()
+        {
+            self.change(found, None);
+        }
+    }
+
+    /// Stores a cache entry with these tags, or else deletes the key.
+    pub fn replace_entry(
+        &mut self,
+        (namespace, key): (&str, &[u8]),
+        new: Option<(&NewEntry, Tags)>,
+    ) -> Result<(), Fault> {
+        let found = self.find(namespace, key)?;
+        match new {
+            Some((&NewEntry { ref value, not_found, ttl_ms, stale_ms }, tags)) => {
+                let life = self.life(Some(ttl_ms.saturating_add(stale_ms)));
+                self.set(found, value.clone(), life, Some(Cached { not_found, stale_ms, tags }));
+            }
+            None => self.remove(found),
+        }
+        Ok(())
+    }
+
     fn change(&mut self, found: Found, new: Option<Record>) {
-        self.written_bytes += new.as_ref().map_or(0, |new| new.value.len());
+        self.changes.written_bytes += new.as_ref().map_or(0, |new| new.value.len());
         let Found { key, stored, was_alive, .. } = found;
         self.changes.insert(key, Change { stored, was_alive, new });
     }

@@ -4,9 +4,10 @@
 use bytes::Bytes;
 use ringkeep_proto::v1;
 
-use crate::Table;
 use crate::layout::{Life, Record, Summary, user_key_len};
 use crate::leases::Leases;
+use crate::tags::{self, Tags};
+use crate::{Table, namespaces};
 
 /// A shard as seen at one moment.
 pub struct View<'a> {
@@ -23,7 +24,15 @@ impl<'a> View<'a> {
     }
 
     pub fn is_alive(&mut self, key: &[u8], record: &Record) -> bool {
-        if self.summary.has_deleted(key, record.version) {
+        !record.is_not_found() && self.is_cached(key, record)
+    }
+
+    /// Whether it is alive, or is a "not found" that still counts.
+    pub fn is_cached(&mut self, key: &[u8], record: &Record) -> bool {
+        let is_invalidated = |tags| self.summary.has_invalidated(key, record.version, tags);
+        if self.summary.has_deleted(key, record.version)
+            || record.cached.as_ref().is_some_and(|cached| is_invalidated(&cached.tags))
+        {
             return false;
         }
         if let Life::Lease(id) = record.life {
@@ -46,16 +55,31 @@ impl<'a> View<'a> {
 }
 
 /// What replacing a record needs to know of it.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Footprint {
     pub version: u64,
     life: Life,
     value_bytes: usize,
+    tags: Tags,
+    pub not_found: bool,
 }
 
 impl Footprint {
     pub fn of(record: &Record) -> Self {
-        Self { version: record.version, life: record.life, value_bytes: record.value.len() }
+        let Record { version, life, .. } = *record;
+        let tags = record.cached.as_ref().map(|cached| cached.tags.clone()).unwrap_or_default();
+        Self {
+            version,
+            life,
+            value_bytes: record.value.len(),
+            tags,
+            not_found: record.is_not_found(),
+        }
+    }
+
+    /// What it counts for in a budget.
+    pub fn bytes(&self, key: &[u8]) -> u64 {
+        (user_key_len(key) + self.value_bytes) as u64
     }
 }
 
@@ -68,13 +92,13 @@ pub fn replace(
     new: Option<&Record>,
 ) {
     let footprint = new.map(Footprint::of);
-    let size = |record: Footprint| (user_key_len(&key) + record.value_bytes) as u64;
-    // The counts were read from the table, so they may be anything.
-    let recount = |count: u64, added, removed| count.saturating_add(added).saturating_sub(removed);
-    summary.keys = recount(summary.keys, new.is_some().into(), old.is_some().into());
-    summary.bytes = recount(summary.bytes, footprint.map_or(0, size), old.map_or(0, size));
+    let both = [old.as_ref(), footprint.as_ref()];
+    let [removed, added] = both.map(|record| record.map(|record| record.bytes(&key)));
+    namespaces::recount(summary, &key, removed, added);
+    let [old_tags, new_tags] = both.map(|record| record.map(|record| &record.tags));
+    tags::reindex(table, &key, old_tags, new_tags);
 
-    let [old_life, new_life] = [old, footprint].map(|f| f.map_or(Life::Endless, |f| f.life));
+    let [old_life, new_life] = both.map(|f| f.map_or(Life::Endless, |f| f.life));
     if old_life != new_life {
         if let Some(indexed) = old_life.index_key(&key) {
             table.delete(indexed);

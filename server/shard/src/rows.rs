@@ -9,6 +9,9 @@ use prost::Message;
 use crate::layout::{numbered_key, split_numbered};
 use crate::{Fault, Table};
 
+/// What a row is charged beyond its own bytes: its place in the trees that index it.
+pub const ROW_OVERHEAD_BYTES: usize = 256;
+
 pub trait RowId: Copy + Ord {
     fn to_key(self, tag: u8) -> Bytes;
     fn from_key(key: Bytes) -> Result<Self, Fault>;
@@ -52,8 +55,9 @@ impl<const TAG: u8, K: RowId, V: Message + Default> Rows<TAG, K, V> {
         let mut rows = Self::default();
         for pair in table.range(&[TAG], &[TAG + 1])? {
             let (key, bytes) = pair?;
-            let row = V::decode(&bytes[..])
-                .map_err(|_| Fault::Malformed("a lease or a claim cannot be decoded"))?;
+            let row = V::decode(&bytes[..]).map_err(|_| {
+                Fault::Malformed("a lease, a claim, a ticket or a hold cannot be decoded")
+            })?;
             rows.rows.insert(K::from_key(key)?, (row, true));
         }
         Ok(rows)

@@ -4,21 +4,21 @@
 use std::ops::RangeInclusive;
 
 use bytes::Bytes;
-use ringkeep_proto::v1::{ChangeKind, DeletePrefixRequest, Error, ErrorCode};
+use ringkeep_proto::v1::{ChangeKind, Error, ErrorCode};
 
 use crate::history::History;
 use crate::layout::{
-    DEADLINES, LEASE_KEYS, Life, Record, Summary, Tombstone, numbered_key, prefix_end, record_key,
+    DEADLINES, LEASE_KEYS, Life, Record, Summary, Tombstone, numbered_key, prefix_end,
     split_numbered,
 };
 use crate::leases::Leases;
 use crate::records::{self, Footprint};
-use crate::{Fault, Limits, Table};
+use crate::{Fault, Limits, Table, tags};
 
 /// A pass also ends once it has read this many bytes of records.
-const MAX_PASS_BYTES: usize = 32 << 20;
+pub const MAX_PASS_BYTES: usize = 32 << 20;
 
-type Dead = Vec<(Bytes, Footprint)>;
+pub type Dead = Vec<(Bytes, Footprint)>;
 
 pub fn run(
     summary: &mut Summary,
@@ -46,38 +46,61 @@ pub fn run(
     if let Some(tombstone) = summary.tombstones.first() {
         let (dead, rest) = find_deleted(table, tombstone, max_keys)?;
         // To the back of the line, so that a huge delete does not hold up small ones.
-        summary.tombstones.remove(0);
+        let swept = summary.tombstones.remove(0);
         summary.tombstones.extend(rest);
-        remove(summary, table, dead);
+        reclaim(summary, history, table, &swept, dead);
     }
     Ok(())
 }
 
-/// Kills every record under the prefix at once, or says "busy" and changes nothing.
-pub fn delete_prefix(
+/// Kills at once every record under `prefix`, or those with `tag` if that is not empty. Or says
+/// "busy", and changes nothing.
+pub fn delete_in_bulk(
     summary: &mut Summary,
     history: &mut History,
     table: &mut impl Table,
-    request: &DeletePrefixRequest,
+    (prefix, tag): (Bytes, Bytes),
     limits: &Limits,
 ) -> Result<Result<(), Error>, Fault> {
-    let prefix = Bytes::from(record_key(&request.namespace, &request.prefix));
     let revision = summary.next_revision();
-    let tombstone = Tombstone { prefix: prefix.clone(), revision, next_key: prefix.clone() };
+    let next_key = if tag.is_empty() { prefix.clone() } else { tags::index_key(&prefix, &tag) };
+    let tombstone = Tombstone { prefix, revision, next_key, tag };
     let (dead, rest) = find_deleted(table, &tombstone, limits.eager_delete_keys as usize)?;
 
-    let survives = |older: &Tombstone| !older.prefix.starts_with(&prefix);
+    let Tombstone { prefix, tag, .. } = &tombstone;
+    let survives = |older: &Tombstone| {
+        !older.prefix.starts_with(prefix) || !(tag.is_empty() || older.tag == tag)
+    };
     let others = summary.tombstones.iter().filter(|older| survives(older)).count();
     if rest.is_some() && others >= limits.tombstones as usize {
-        let message = "the shard is still sweeping earlier prefix deletes; try again shortly";
+        let message =
+            "the shard is still sweeping earlier deletes by prefix or tag; try again shortly";
         return Ok(Err(Error::new(ErrorCode::Busy, message)));
     }
     summary.revision = revision;
-    history.push(ChangeKind::DeletePrefix, revision, &prefix, &[]);
+    if tag.is_empty() {
+        history.push(ChangeKind::DeletePrefix, revision, prefix, &[]);
+    } else if rest.is_some() {
+        history.push(ChangeKind::InvalidateTag, revision, prefix, &[]);
+    }
     summary.tombstones.retain(survives);
     summary.tombstones.extend(rest);
-    remove(summary, table, dead);
+    reclaim(summary, history, table, &tombstone, dead);
     Ok(Ok(()))
+}
+
+/// A watch knows which keys a prefix covers, but must be told which had a tag.
+fn reclaim(
+    summary: &mut Summary,
+    history: &mut History,
+    table: &mut impl Table,
+    tombstone: &Tombstone,
+    dead: Dead,
+) {
+    match tombstone.tag.is_empty() {
+        true => remove(summary, table, dead),
+        false => expire(summary, history, table, dead),
+    }
 }
 
 /// Returns the records whose deadline or lease is in `dying`, and the index's next number.
@@ -115,12 +138,18 @@ fn find_deleted(
     max_keys: usize,
 ) -> Result<(Dead, Option<Tombstone>), Fault> {
     let (mut dead, mut bytes) = (Dead::new(), 0);
-    let pairs = table.range(&tombstone.next_key, &prefix_end(&tombstone.prefix))?;
-    for (examined, pair) in pairs.enumerate() {
-        let (key, stored) = pair?;
+    let Tombstone { prefix, tag, .. } = tombstone;
+    let start = if tag.is_empty() { prefix.clone() } else { tags::index_key(prefix, tag) };
+    for (examined, pair) in table.range(&tombstone.next_key, &prefix_end(&start))?.enumerate() {
+        let (mut key, mut stored) = pair?;
         if examined >= max_keys || bytes >= MAX_PASS_BYTES {
             let next_key = Bytes::copy_from_slice(&key);
             return Ok((dead, Some(Tombstone { next_key, ..tombstone.clone() })));
+        }
+        if !tag.is_empty() {
+            key = [prefix, key.get(start.len()..).unwrap_or_default()].concat().into();
+            stored =
+                table.get(&key)?.ok_or(Fault::Malformed("an index disagrees with a record"))?;
         }
         let record = Record::parse(stored)?;
         bytes += record.value.len();
@@ -131,7 +160,7 @@ fn find_deleted(
     Ok((dead, None))
 }
 
-fn expire(summary: &mut Summary, history: &mut History, table: &mut impl Table, dead: Dead) {
+pub fn expire(summary: &mut Summary, history: &mut History, table: &mut impl Table, dead: Dead) {
     let revision = summary.revision.max(summary.time_us);
     for (key, _) in dead.iter().filter(|(key, old)| !summary.has_deleted(key, old.version)) {
         history.push(ChangeKind::Expire, revision, key, &[]);

@@ -29,6 +29,11 @@ pub trait Table {
     /// may give [`Fault::WouldBlock`].
     fn range(&self, from: &[u8], to: &[u8]) -> Result<Pairs<'_>, Fault>;
 
+    /// For a step that reads between its writes: once this succeeds, none of them would block.
+    fn await_disk(&self) -> Result<(), Fault> {
+        self.range(&[], &[]).map(drop)
+    }
+
     fn put(&mut self, key: Bytes, value: Bytes);
 
     /// Puts a key that is known to be absent, so that deleting it soon need not reach the disk.

@@ -32,7 +32,7 @@ impl Matcher {
         let (before, after) =
             self.filters.split_at(self.filters.partition_point(|(key, _)| &key[..] <= change.key));
         before.last().is_some_and(|filter| is_within(change.key, filter))
-            || (change.kind == ChangeKind::DeletePrefix
+            || (change.is_bulk()
                 && after.first().is_some_and(|(key, _)| key.starts_with(change.key)))
     }
 }
@@ -58,8 +58,13 @@ pub fn read(
         return Ok(response);
     }
     let (matcher, mut bytes) = (Matcher::new(&request.filters), 0);
-    for (position, change) in history.after(after).filter(|(_, change)| matcher.matches(change)) {
+    let is_wanted = |change: &Change| {
+        (request.for_near_cache || change.kind != ChangeKind::InvalidateTag)
+            && matcher.matches(change)
+    };
+    for (position, change) in history.after(after).filter(|(_, change)| is_wanted(change)) {
         let value = match change.value {
+            _ if request.for_near_cache => None,
             Some(value) => Some(Bytes::copy_from_slice(value)),
             None => (table.get(change.key)?.map(Record::parse).transpose()?)
                 .filter(|record| record.version == change.revision)

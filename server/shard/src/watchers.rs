@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
-use ringkeep_proto::v1::{ChangeKind, Filter};
+use ringkeep_proto::v1::Filter;
 
 use crate::history::Change;
 use crate::layout::record_key;
@@ -51,7 +51,7 @@ impl Watchers {
         for (&length, index) in self.prefixes.range(..=key.len()) {
             found.extend(index.get(&key[..length]).into_iter().flatten());
         }
-        if change.kind == ChangeKind::DeletePrefix {
+        if change.is_bulk() {
             for index in self.prefixes.values().chain([&self.keys]) {
                 let later = index.range::<[u8], _>((Bound::Included(key), Bound::Unbounded));
                 found

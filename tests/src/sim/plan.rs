@@ -32,6 +32,8 @@ pub struct Plan {
     pub wishes_per_client: usize,
     pub lease_ttls_ms: [u64; 2],
     pub watches_per_client: usize,
+    pub cache_tasks_per_client: usize,
+    pub has_budgets: bool,
     pub faults: Vec<Fault>,
     pub client_faults: Vec<ClientFault>,
     pub fault_interval: Duration,
@@ -64,6 +66,8 @@ impl Plan {
             wishes_per_client: 0,
             lease_ttls_ms: [10_000; 2],
             watches_per_client: 0,
+            cache_tasks_per_client: 0,
+            has_budgets: false,
             faults: Vec::new(),
             client_faults: Vec::new(),
             fault_interval: ms(1_000),
@@ -76,6 +80,9 @@ impl Plan {
         let shapes =
             [(1, 1), (2, 1), (3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 5)];
         let (nodes, replication) = pick(rng, &shapes);
+        let (cache_tasks_per_client, has_budgets) = (pick(rng, &[0, 0, 3]), rng.u8(..4) == 0);
+        // Each workload brings its own writes in flight, which all need a place.
+        let workloads = 1 + u32::from(cache_tasks_per_client > 0) + u32::from(has_budgets);
         let config = Config {
             strict_reads: rng.u8(..8) == 0,
             always_lend: rng.u8(..4) == 0,
@@ -89,13 +96,14 @@ impl Plan {
             checkpoint_interval: pick(rng, &[ms(300), ms(10_000)]),
             history_bytes: pick(rng, &[1 << 10, 4 << 10, 16 << 10]),
             limits: Limits {
-                retry_entries: pick(rng, &[24, 65_536, 65_536]),
+                retry_entries: pick(rng, &[24 * workloads, 65_536, 65_536]),
                 retry_bytes: pick(rng, &[300, 1 << 20]),
                 tombstones: pick(rng, &[1, 64]),
                 eager_delete_keys: pick(rng, &[0, 1, 128]),
                 leases: pick(rng, &[5, 65_536, 65_536]),
                 claim_bytes: pick(rng, &[1_500, 1 << 20, 1 << 20]),
                 lock_waiters: pick(rng, &[2, 10_000, 10_000]),
+                fill_bytes: pick(rng, &[1_000, 1 << 20, 1 << 20]),
                 ..Limits::STANDARD
             },
             ..Config::new(0, 0, 0)
@@ -122,6 +130,8 @@ impl Plan {
             wishes_per_client: pick(rng, &[0, 0, 2, 4, 4]),
             lease_ttls_ms: [pick(rng, &[100, 400, 1_000]), pick(rng, &[1_000, 3_000])],
             watches_per_client: pick(rng, &[0, 1, 1, 3]),
+            cache_tasks_per_client,
+            has_budgets,
             faults,
             client_faults: ClientFault::ALL.into_iter().filter(|_| rng.bool()).collect(),
             fault_interval: pick(rng, &[ms(600), ms(1_500), ms(3_000)]),

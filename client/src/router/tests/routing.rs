@@ -92,6 +92,16 @@ fn a_busy_node_is_asked_seldom() {
 }
 
 #[test]
+fn a_busy_write_that_holds_later_outcomes_on_the_shard_is_repeated_soon() {
+    let mut b = Bench::new();
+    let _ = (b.submit(put(1)), b.submit(put(1)));
+    let answer = |sent: &Sent| {
+        Some(if sent.write_id().sequence == 1 { error(ErrorCode::Busy) } else { ok() })
+    };
+    assert!(b.run(ms(3_000), answer).len() > 50);
+}
+
+#[test]
 fn a_frozen_leader_is_left_after_a_second_for_all_shards() {
     let mut b = Bench::new();
     let call = b.submit(put(1));
@@ -122,7 +132,7 @@ fn a_large_value_on_a_slow_link_is_sent_once() {
     let call = b.submit(put(8 << 20));
     let upload = b.take_one();
     assert_eq!(real(b.run(ms(40_000), led_without(1, 1))).len(), 0);
-    assert_eq!(b.dropped, []);
+    assert_eq!(b.dropped, [0u64; 0]);
     b.reply(&upload, ok());
     assert!(b.succeeded(call));
 }

@@ -2,6 +2,7 @@
 
 mod keys;
 mod locks;
+mod namespaces;
 mod nodes;
 
 use std::ffi::OsString;
@@ -12,6 +13,7 @@ use clap::{Args, Parser, Subcommand};
 
 pub use self::keys::*;
 pub use self::locks::*;
+pub use self::namespaces::*;
 pub use self::nodes::*;
 use crate::parse::{self, Endpoints};
 
@@ -79,6 +81,9 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<Locks>,
     },
+    /// List namespaces, give one a budget, or empty it
+    #[command(subcommand)]
+    Namespace(Namespaces),
     /// A part of `lock`, which starts it
     #[command(hide = true)]
     Supervise(Supervise),

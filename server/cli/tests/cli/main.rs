@@ -6,6 +6,7 @@ mod harness;
 mod keys;
 mod lock;
 mod locks;
+mod namespaces;
 mod transfer;
 mod usage;
 mod watch;

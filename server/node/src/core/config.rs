@@ -81,6 +81,12 @@ impl Config {
         }
     }
 
+    /// Past this, only what callers wait for is applied: followers lag, and sweeps crawl. An engine
+    /// that is compacting can hold a checkpoint up for seconds.
+    pub fn background_dirty_bytes(&self) -> usize {
+        self.dirty_bytes * 3 / 4
+    }
+
     pub fn limits_for(&self, shards: u32) -> Limits {
         let history_bytes = (self.history_bytes / shards as usize).min(MAX_HISTORY_BYTES) as u32;
         Limits { history_bytes, ..self.limits }

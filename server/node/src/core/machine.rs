@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome};
-use ringkeep_shard::{Command, Fault, News, Pairs, Purpose, Shard, Table};
+use ringkeep_shard::{Command, Eviction, Evictor, Fault, News, Pairs, Purpose, Shard, Table};
 use ringkeep_storage::{Cache, Generation, Sealed, Store};
 
 use super::env::Caller;
@@ -30,11 +30,13 @@ pub struct Machine {
     pub size: (u64, u64),
     pub store: Store,
     pub parked: Parked,
+    evictor: Evictor,
 }
 
 pub enum Task {
     Apply(Apply),
     Read(Read),
+    ChooseEvictions,
 }
 
 pub struct Apply {
@@ -73,6 +75,7 @@ pub struct Output {
     /// Reads that found a key expired by the clock, but not yet by the log.
     pub ahead_of_log: Vec<Read>,
     pub news: Vec<News>,
+    pub evictions: Option<Vec<Eviction>>,
     /// The state at an entry that asked for a digest.
     pub digest: Option<Unsaved>,
 }
@@ -97,7 +100,7 @@ impl Machine {
             _ => Shard::open(&StoreTable { store: &mut store, disk: true })?,
         };
         let (size, parked) = ((shard.keys(), shard.bytes()), Parked::default());
-        Ok(Box::new(Self { size, shard, applied, store, parked }))
+        Ok(Box::new(Self { size, shard, applied, store, parked, evictor: Evictor::default() }))
     }
 
     pub fn seal(&mut self, group: u32, purpose: Purpose) -> Unsaved {
@@ -119,6 +122,8 @@ impl Machine {
                 Task::Apply(_) if !permits.apply => return Ok(false),
                 Task::Apply(apply) => apply.data.len(),
                 Task::Read(_) => 0,
+                Task::ChooseEvictions if !permits.disk => return Ok(true),
+                Task::ChooseEvictions => 0,
             };
             if bytes >= MAX_RUN_BYTES || (!permits.disk && bytes + next_bytes > MAX_INLINE_BYTES) {
                 return Ok(true);
@@ -147,7 +152,7 @@ impl Machine {
                 }
                 (Task::Read(read), Some(found)) if found.quiet && read.may_park => {
                     if self.parked.is_full() {
-                        let message = "too many watches wait on the shard; watch fewer prefixes";
+                        let message = "too many watches and lookups wait on the shard; send fewer";
                         let busy = v1::Error::new(ErrorCode::Busy, message);
                         output.replies.push((read.caller, busy.into()));
                     } else {
@@ -156,9 +161,14 @@ impl Machine {
                 }
                 (Task::Read(read), Some(found)) => {
                     bytes += found.outcome.encoded_len();
+                    self.evictor.note(&self.shard, &read.operation);
                     output.replies.push((read.caller, found.outcome));
                 }
                 (Task::Read(read), None) => output.ahead_of_log.push(read),
+                (Task::ChooseEvictions, _) => {
+                    let table = StoreTable { store: &mut self.store, disk: true };
+                    output.evictions = Some(self.evictor.choose(&self.shard, &table)?);
+                }
             }
         }
         Ok(false)
@@ -187,6 +197,7 @@ impl Task {
                 let trusts_clock = read.is_local() && read.time_us.is_some();
                 Ok((trusts_clock || !found.ahead_of_log).then_some(found))
             }
+            Self::ChooseEvictions => Ok(None),
         }
     }
 }
@@ -219,6 +230,10 @@ impl Table for StoreTable<'_> {
             true => Ok(Box::new(self.store.range(from, to).map(|pair| pair.map_err(fault)))),
             false => Err(Fault::WouldBlock),
         }
+    }
+
+    fn await_disk(&self) -> Result<(), Fault> {
+        if self.disk { Ok(()) } else { Err(Fault::WouldBlock) }
     }
 
     fn put(&mut self, key: Bytes, value: Bytes) {

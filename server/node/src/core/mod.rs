@@ -290,6 +290,11 @@ impl Core {
         self.replicas.values().map(Replica::status)
     }
 
+    /// Whether this node leads shard 0, and some namespace has settings.
+    pub fn divides_budgets(&self) -> bool {
+        self.replicas.get(&0).is_some_and(Replica::leads_with_budgets)
+    }
+
     pub fn usage(&self) -> Usage {
         self.env.usage
     }

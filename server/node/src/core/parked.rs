@@ -1,4 +1,4 @@
-//! Reads that have nothing to tell yet: for a grant, another holder, or a change.
+//! Reads that have nothing to tell yet: for a grant, another holder, a fill, or a change.
 //!
 //! They live with the machine, which wakes them right after the entry that concerns them. So a
 //! watch on a quiet key keeps up with the history however fast other keys change.
@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::v1::operation::Kind;
-use ringkeep_shard::{News, Shard, Watchers, lock_key};
+use ringkeep_shard::{News, Shard, Watchers, lock_key, record_key};
 
 use super::machine::Read;
 
@@ -22,6 +22,7 @@ pub struct Parked {
     bytes: usize,
     by_lease: BTreeMap<u64, Vec<u64>>,
     by_lock: BTreeMap<Bytes, Vec<u64>>,
+    by_ticket: BTreeMap<Bytes, Vec<u64>>,
     watchers: Watchers,
     /// No change up to here concerns a parked watch.
     position: u64,
@@ -49,6 +50,10 @@ impl Parked {
                 let key = lock_key(&request.namespace, &request.name);
                 self.by_lock.entry(key).or_default().push(number);
             }
+            Some(Kind::Lookup(request)) => {
+                let key = record_key(&request.namespace, &request.key).into();
+                self.by_ticket.entry(key).or_default().push(number);
+            }
             Some(Kind::ReadChanges(request)) => self.watchers.insert(number, &request.filters),
             _ => {}
         }
@@ -66,6 +71,7 @@ impl Parked {
             let numbers = match news {
                 News::Lease(id) => self.by_lease.remove(id),
                 News::Lock(key) => self.by_lock.remove(key),
+                News::Ticket(key) => self.by_ticket.remove(key),
                 News::Started(..) | News::Stopped(_) => None,
             };
             woken.extend(numbers.into_iter().flatten());

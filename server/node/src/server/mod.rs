@@ -1,6 +1,8 @@
 //! Runs the core on real sockets, disks and clocks.
 
 mod admin;
+mod budgets;
+mod cache;
 mod connection;
 mod coordination;
 mod disk;
@@ -16,8 +18,9 @@ use std::sync::Arc;
 use ringkeep_proto::HexId;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
 use ringkeep_proto::v1::{
-    Member, admin_server::AdminServer, cluster_server::ClusterServer, kv_server::KvServer,
-    leases_server::LeasesServer, locks_server::LocksServer, watches_server::WatchesServer,
+    Member, admin_server::AdminServer, blooms_server::BloomsServer, cache_server::CacheServer,
+    cluster_server::ClusterServer, kv_server::KvServer, leases_server::LeasesServer,
+    locks_server::LocksServer, namespaces_server::NamespacesServer, watches_server::WatchesServer,
 };
 use ringkeep_storage::{Cache, DataDir};
 use tokio::net::TcpListener;
@@ -26,6 +29,7 @@ use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 
 use self::admin::AdminService;
+use self::cache::CacheService;
 use self::coordination::CoordinationService;
 use self::driver::{Handle, now};
 use self::forwarder::Forwarder;
@@ -125,10 +129,9 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
 async fn serve(listener: TcpListener, node: Handle, admin: AdminService) -> Result<(), Error> {
     let (reporter, health) = tonic_health::server::health_reporter();
     let report = async move |status| {
-        for service in
-            ["", "ringkeep.v1.Kv", "ringkeep.v1.Locks", "ringkeep.v1.Leases", "ringkeep.v1.Watches"]
-        {
-            reporter.set_service_status(service, status).await;
+        reporter.set_service_status("", status).await;
+        for service in ["Kv", "Locks", "Leases", "Watches", "Cache", "Blooms", "Namespaces"] {
+            reporter.set_service_status(format!("ringkeep.v1.{service}"), status).await;
         }
     };
     report(if node.map().is_some() { ServingStatus::Serving } else { ServingStatus::NotServing })
@@ -148,6 +151,8 @@ async fn serve(listener: TcpListener, node: Handle, admin: AdminService) -> Resu
     let broken = |error: tonic_reflection::server::Error| Error::Internal(error.to_string());
     let (admin, forwarder) = (Arc::new(admin), Arc::new(Forwarder::new(node.clone())));
     let coordination = Arc::new(CoordinationService::new(forwarder.clone()));
+    let cache = Arc::new(CacheService(forwarder.clone()));
+    tokio::spawn(budgets::divide(forwarder.clone()));
     let router = tonic::transport::Server::builder()
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .add_service(
@@ -160,6 +165,13 @@ async fn serve(listener: TcpListener, node: Handle, admin: AdminService) -> Resu
         .add_service(LocksServer::from_arc(coordination.clone()))
         .add_service(LeasesServer::from_arc(coordination.clone()))
         .add_service(WatchesServer::from_arc(coordination))
+        .add_service(
+            CacheServer::from_arc(cache.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(
+            BloomsServer::from_arc(cache.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(NamespacesServer::from_arc(cache))
         .add_service(ClusterServer::from_arc(admin.clone()))
         .add_service(AdminServer::from_arc(admin))
         .add_service(health)

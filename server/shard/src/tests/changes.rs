@@ -11,7 +11,11 @@ use crate::layout::split_record_key;
 use crate::{Command, Limits, Purpose, Shard, Watchers};
 
 fn read(replica: &Replica, filters: &[Filter], after: u64) -> ReadChangesResponse {
-    let request = ReadChangesRequest { filters: filters.to_vec(), after_position: Some(after) };
+    let request = ReadChangesRequest {
+        for_near_cache: false,
+        filters: filters.to_vec(),
+        after_position: Some(after),
+    };
     replica.shard.read(&replica.table, &request.into(), 0).unwrap().outcome.try_into().unwrap()
 }
 

@@ -7,7 +7,8 @@ use ringkeep_proto::v1::{put_request::Expiry, *};
 
 use super::random::Workload;
 use super::{Replica, seeds};
-use crate::layout::{FORMAT_VERSION, Life, Record, SUMMARY_KEY, Summary};
+use crate::layout::{Cached, FORMAT_VERSION, Life, Record, SUMMARY_KEY, Summary};
+use crate::tags::Tags;
 use crate::{Command, Fault, Limits, Shard, Write};
 
 fn hex(bytes: &[u8]) -> String {
@@ -74,7 +75,8 @@ fn stored_bytes_are_stable() {
     let stored = replica.save().iter().map(|(key, value)| format!("{}={}", hex(key), hex(value)));
     let wanted = [
         // The summary, with a tombstone.
-        "00 = 0801 1010 1811 2001 2802 30f807 3a0e 0a04026e006b 1011 1a04026e006b 4802",
+        "00 = 0801 1010 1811 2001 2802 30f807 3a0e 0a04026e006b 1011 1a04026e006b 4802 \
+         5209 0a016e 1204 0801 1002",
         // A client's floor, expiry and two outcomes.
         "01 0000000000000007 = 0802 1063 1a0e 0802 120a 0863 1206 1204 0801 1010 \
          1a0a 0803 1206 0863 1202 4200",
@@ -111,12 +113,8 @@ fn stored_leases_and_claims_are_stable() {
         PutRequest { namespace, key: "k".into(), value: "v".into(), expiry, ..Default::default() }
             .into(),
     ];
-    let writes = (1..).zip(operations).map(|(sequence, operation)| {
-        let id = WriteId { client: 7, sequence, expires_at_us: 99, ..Default::default() };
-        Write { id: Some(id), operation: Some(operation) }
-    });
     let (writes, limits, mut replica) =
-        (writes.collect(), Some(Limits::STANDARD), Replica::default());
+        (writes(operations), Some(Limits::STANDARD), Replica::default());
     replica.apply(&Command { time_us: 16, writes, limits, shard: 3, ..Default::default() });
     let stored = replica.save().iter().filter(|(key, _)| key[0] > 1);
     let wanted = [
@@ -132,6 +130,85 @@ fn stored_leases_and_claims_are_stable() {
     ];
     let stored = stored.map(|(key, value)| format!("{}={}", hex(key), hex(value)));
     assert_eq!(Vec::from_iter(stored), wanted.map(|pair| pair.replace(' ', "")));
+}
+
+#[test]
+fn stored_entries_tickets_holds_filters_and_budgets_are_stable() {
+    let (namespace, tags) = (|| String::from("n"), vec![Bytes::from("t")]);
+    let take = |key: &'static str| TakeTicketRequest {
+        namespace: namespace(),
+        key: key.into(),
+        ttl_ms: 1,
+        tags: tags.clone(),
+        replace_version: 0,
+    };
+    let entry = Some(NewEntry { value: "v".into(), not_found: false, ttl_ms: 1, stale_ms: 2 });
+    let settings = Some(NamespaceSettings { policy: Policy::Cache.into(), max_bytes: 9 });
+    let operations: [Operation; _] = [
+        take("k").into(),
+        FillRequest { namespace: namespace(), key: "k".into(), ticket: 16, entry }.into(),
+        HoldRequest {
+            namespace: namespace(),
+            key: "h".into(),
+            ttl_ms: 1,
+            tags: tags.clone(),
+            repeat_after_ms: 3,
+        }
+        .into(),
+        StartBloomBuildRequest {
+            namespace: namespace(),
+            name: "f".into(),
+            capacity: 1,
+            error_rate: 0.25,
+        }
+        .into(),
+        AddToBloomRequest {
+            namespace: namespace(),
+            name: "f".into(),
+            items: vec!["item".into()],
+            build: 0,
+        }
+        .into(),
+        SetNamespaceRequest { namespace: namespace(), settings, version: 0 }.into(),
+    ];
+    let mut replica = Replica::default();
+    replica.apply(&Command {
+        time_us: 16,
+        writes: writes(operations),
+        limits: Some(Limits::STANDARD),
+        ..Default::default()
+    });
+    let mut stored = replica.save().clone();
+    stored.retain(|key, _| ![1, 7].contains(&key[0]));
+    let (page_key, page) = stored.pop_last().unwrap();
+    let bits: Vec<_> = page.iter().enumerate().filter(|(_, byte)| **byte != 0).collect();
+    assert_eq!(
+        (hex(&page_key), page.len(), bits),
+        ("0c00000000000000130000000000000000".into(), 4_096, vec![(1_611, &64), (3_673, &16)])
+    );
+    let wanted = [
+        // The summary, with the namespace's size and budget, and the time of the last add.
+        "00 = 0801 1010 1814 2001 2802 30c817 4080 8040 4801 5209 0a016e 1204 0801 1002 \
+         5a0f 0a016e 120a 0a04 0801 1009 1014 1809 6810",
+        // A cache entry has a flag, its stale period and its tags before its value.
+        "02 6e 00 6b = 03 1100000000000000 c80b000000000000 00 0200000000000000 0200 0174 76",
+        "03 0000000000000bc8 026e006b =",
+        "08 6e 00 0174 6b =",
+        // The hold's ticket, and the hold.
+        "09 0000000000000012 = 0a04026e0068 10f807 1a020174",
+        "0a 0000000000000012 = 0a04026e0068 20f807 2801 3003",
+        "0b 6e 00 66 = 1213 0813 1001 1802 2001 29000000000000d03f 3001",
+    ];
+    let stored = stored.iter().map(|(key, value)| format!("{}={}", hex(key), hex(value)));
+    assert_eq!(Vec::from_iter(stored), wanted.map(|pair| pair.replace(' ', "")));
+}
+
+fn writes(operations: impl IntoIterator<Item = Operation>) -> Vec<Write> {
+    let write = |(sequence, operation)| {
+        let id = WriteId { client: 7, sequence, expires_at_us: 99, ..Default::default() };
+        Write { id: Some(id), operation: Some(operation) }
+    };
+    (1..).zip(operations).map(write).collect()
 }
 
 #[test]
@@ -153,7 +230,7 @@ fn a_damaged_entry_is_refused_and_a_resealed_one_never_panics() {
         println!("seed {seed}");
         let (mut workload, mut replica) = (Workload::new(seed), Replica::default());
         for _ in 0..50 {
-            let command = workload.with_locks().command();
+            let command = workload.with_locks().with_caches().command();
             let entry = command.to_entry();
             for _ in 0..5 {
                 let damaged = mutate(&mut workload.rng, &entry);
@@ -178,16 +255,35 @@ fn a_damaged_entry_is_refused_and_a_resealed_one_never_panics() {
 #[test]
 fn a_damaged_table_gives_faults_and_never_a_panic() {
     // How often each kind of key was damaged so that it showed.
-    let mut faults = [0; 8];
+    let mut faults = [0; 13];
     for seed in seeds(100) {
         println!("seed {seed}");
         let (mut workload, mut replica) = (Workload::new(seed), Replica::default());
         for _ in 0..80 {
-            let outcomes = replica.apply(&workload.with_locks().command());
+            let outcomes = replica.apply(&workload.with_locks().with_caches().command());
             outcomes.iter().for_each(|outcome| workload.observe(outcome));
         }
+        let mut commands: Vec<_> = (0..10).map(|_| workload.command()).collect();
+        // Only an invalidation reads the index of tags, and few random entries live to be in it.
+        let time_us = commands[0].time_us;
+        let command = |sequence, operation| {
+            let id =
+                WriteId { client: 9, sequence, expires_at_us: time_us + 999, ..Default::default() };
+            let writes = vec![Write { id: Some(id), operation: Some(operation) }];
+            Command { time_us, writes, limits: Some(Limits::STANDARD), ..Default::default() }
+        };
+        let (key, tag) = (Bytes::from("a tagged key"), Bytes::from("tag"));
+        let hold = HoldRequest { key: key.clone(), tags: vec![tag.clone()], ..Default::default() };
+        let HoldResponse { hold } =
+            replica.apply(&command(1, hold.into())).remove(0).try_into().unwrap();
+        let entry = Some(NewEntry { ttl_ms: 999, ..Default::default() });
+        replica.apply(&command(
+            2,
+            ReleaseHoldRequest { key, hold, entry, ..Default::default() }.into(),
+        ));
+        let target = Some(invalidate_request::Target::Tag(tag));
+        commands.insert(0, command(3, InvalidateRequest { target, ..Default::default() }.into()));
         let intact = replica.save();
-        let commands: Vec<_> = (0..10).map(|_| workload.command()).collect();
         for (key, value) in intact.iter().cycle().take(200) {
             let (mut table, rng) = (intact.clone(), &mut workload.rng);
             if rng.u8(..4) == 0 {
@@ -204,9 +300,16 @@ fn a_damaged_table_gives_faults_and_never_a_panic() {
                     let after_position = Some(shard.latest_position().saturating_sub(5));
                     shard.read(
                         &table,
-                        &ReadChangesRequest { filters, after_position }.into(),
+                        &ReadChangesRequest { filters, after_position, for_near_cache: false }
+                            .into(),
                         0,
                     )?;
+                    shard.read(
+                        &table,
+                        &TestBloomRequest { items: vec!["a".into()], ..Default::default() }.into(),
+                        0,
+                    )?;
+                    shard.read(&table, &ReadUsageRequest::default().into(), 0)?;
                     shard.read(&table, &ListLocksRequest::default().into(), command.time_us)?;
                     shard.apply(&mut table, command, &mut Vec::new())?;
                 }
@@ -223,10 +326,13 @@ fn a_damaged_table_gives_faults_and_never_a_panic() {
 
 #[test]
 fn a_record_that_parses_is_written_back_the_same() {
-    let stored = Record { version: 9, life: Life::Until { deadline_us: 1 }, value: "value".into() }
-        .to_bytes();
+    let cached = Some(Cached { not_found: false, stale_ms: 2, tags: Tags::pack(&["t".into()]) });
+    let stored = [None, cached].map(|cached| {
+        Record { version: 9, life: Life::Until { deadline_us: 1 }, value: "value".into(), cached }
+            .to_bytes()
+    });
     for seed in seeds(20_000) {
-        let bytes = mutate(&mut Rng::with_seed(seed), &stored);
+        let bytes = mutate(&mut Rng::with_seed(seed), &stored[seed as usize % 2]);
         match Record::parse(bytes.clone()) {
             Ok(record) => assert_eq!(record.to_bytes(), bytes),
             Err(_) => assert!(bytes.len() < 17 || ![1, 2].contains(&bytes[0])),

@@ -50,6 +50,7 @@ impl Args<'_> {
             }
             "grants" => AwaitGrantsRequest { lease_id: self.lease()?, after_revision: 0 }.into(),
             "changes" => ReadChangesRequest {
+                for_near_cache: false,
                 filters: vec![Filter { namespace, key: self.bytes()?, prefix: true }],
                 after_position: Some(self.or_default("after")?),
             }

@@ -1,5 +1,7 @@
 //! Tests of the state machine. `FUZZ_SCALE=100` runs the seeded ones a hundred times as long.
 
+mod cache_commands;
+mod caches;
 mod changes;
 mod formats;
 mod lock_commands;
@@ -17,8 +19,9 @@ use ringkeep_proto::v1::{
     Error, ErrorCode, Operation, Outcome, PutRequest, SetTtlRequest, WriteId,
 };
 
-use crate::layout::{DEADLINES, LEASE_KEYS, Record, user_key_len};
-use crate::{Command, Expiry, Limits, Purpose, Shard, Timer, Write};
+use crate::layout::{DEADLINES, LEASE_KEYS, Record, TAGS, namespace_of, user_key_len};
+use crate::namespaces::Size;
+use crate::{Command, Expiry, Limits, Purpose, Shard, Timer, Write, tags};
 
 type Map = BTreeMap<Bytes, Bytes>;
 
@@ -79,6 +82,16 @@ impl Replica {
         assert_eq!(self.shard.bytes(), bytes.sum::<usize>() as u64);
         assert_eq!(self.shard.keys(), self.records().count() as u64);
         assert!(self.records().all(|(_, record)| record.version <= summary.revision));
+        let (mut sizes, mut tagged) = (BTreeMap::<String, Size>::new(), BTreeSet::new());
+        for (key, record) in self.records() {
+            let size = sizes.entry(namespace_of(key).into()).or_default();
+            (size.keys, size.bytes) =
+                (size.keys + 1, size.bytes + (user_key_len(key) + record.value.len()) as u64);
+            let own = record.cached.iter().flat_map(|cached| cached.tags.iter());
+            tagged.extend(own.map(|tag| tags::index_key(key, tag)));
+        }
+        assert_eq!(summary.sizes, sizes);
+        assert!(self.tagged(TAGS).map(|(key, _)| key).eq(&tagged));
 
         let mut deadlines: Vec<_> = self
             .records()

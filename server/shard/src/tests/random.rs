@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use fastrand::Rng;
-use ringkeep_proto::v1::{condition::Test, put_request::Expiry, *};
+use ringkeep_proto::v1::{condition::Test, invalidate_request::Target, put_request::Expiry, *};
 
 use crate::{Command, Limits, Write};
 
@@ -26,6 +26,9 @@ pub struct Workload {
     /// Versions that were handed out, for conditions to name.
     pub versions: Vec<u64>,
     has_locks: bool,
+    has_caches: bool,
+    /// Tickets, holds and builds.
+    grants: Vec<u64>,
     lease_ids: Vec<u64>,
     tokens: Vec<u64>,
 }
@@ -44,6 +47,8 @@ impl Workload {
             sent: vec![],
             versions: vec![0],
             has_locks: false,
+            has_caches: false,
+            grants: vec![1],
             lease_ids: vec![1],
             tokens: vec![1],
         }
@@ -55,8 +60,52 @@ impl Workload {
         self
     }
 
+    /// Mixes [`Self::caching`] into the commands.
+    pub fn with_caches(&mut self) -> &mut Self {
+        self.has_caches = true;
+        self
+    }
+
+    /// A write about cache entries, filters or budgets.
+    fn caching(&mut self) -> Operation {
+        let (namespace, key, id) =
+            (String::new(), self.key(1..2), recent(&mut self.rng, &self.grants));
+        let tags: Vec<Bytes> =
+            (0..self.rng.u8(..3)).map(|_| self.pick(&["t", "u"]).into()).collect();
+        let (ttl_ms, repeat_after_ms, name) = (100, self.pick(&[0, 0, 3]), Bytes::new());
+        let entry = Some(match self.rng.u8(..4) {
+            0 => NewEntry { not_found: true, ttl_ms, ..Default::default() },
+            _ => NewEntry { value: self.value(), not_found: false, ttl_ms, stale_ms: 1 },
+        });
+        let settings =
+            Some(NamespaceSettings { policy: self.rng.i32(0..2), max_bytes: self.pick(&[0, 9]) });
+        let target = Some(self.pick(&[Target::Tag as fn(_) -> _, Target::Prefix, Target::Key])(
+            Bytes::from("t"),
+        ));
+        match self.rng.u8(..32) {
+            0..8 => TakeTicketRequest { namespace, key, ttl_ms, tags, replace_version: 0 }.into(),
+            8..18 => FillRequest { namespace, key, ticket: id, entry }.into(),
+            18 => ExtendRequest { namespace, key, id, ttl_ms }.into(),
+            19..21 => HoldRequest { namespace, key, ttl_ms, tags, repeat_after_ms }.into(),
+            21..24 => {
+                ReleaseHoldRequest { namespace, key, hold: id, entry, repeat_after_ms }.into()
+            }
+            24..26 => InvalidateRequest { namespace, target, repeat_after_ms }.into(),
+            26 => StartBloomBuildRequest { namespace, name, capacity: 9, error_rate: 0.1 }.into(),
+            27..29 => AddToBloomRequest { namespace, name, items: vec![key], build: 0 }.into(),
+            29 => FinishBloomBuildRequest { namespace, name, build: id }.into(),
+            30 => SetNamespaceRequest { namespace, settings, version: 0 }.into(),
+            _ => DeleteBloomRequest { namespace, name }.into(),
+        }
+    }
+
     pub fn observe(&mut self, outcome: &Outcome) {
         match &outcome.kind {
+            Some(outcome::Kind::TakeTicket(taken)) if taken.ticket != 0 => {
+                self.grants.push(taken.ticket)
+            }
+            Some(outcome::Kind::Hold(held)) => self.grants.push(held.hold),
+            Some(outcome::Kind::StartBloomBuild(started)) => self.grants.push(started.build),
             Some(outcome::Kind::GrantLease(granted)) => self.lease_ids.push(granted.lease_id),
             Some(outcome::Kind::Claim(claim)) if claim.token != 0 => self.tokens.push(claim.token),
             _ => {}
@@ -100,6 +149,9 @@ impl Workload {
 
     pub fn command(&mut self) -> Command {
         self.clock_us += self.pick(&[0, 1, 500, 1_000]);
+        if self.has_caches && self.rng.u8(..20) == 0 {
+            self.clock_us += 60_000;
+        }
         let writes = (0..self.rng.usize(..5)).map(|_| self.write()).collect();
         Command {
             // A new leader's clock may be behind.
@@ -124,7 +176,9 @@ impl Workload {
         id.floor = id.floor.max(id.sequence.saturating_sub(self.rng.u64(..12)));
         id.expires_at_us = self.clock_us + life_us;
         let id = Some(*id);
+        let is_caching = self.has_caches && self.rng.bool();
         let operation: Operation = match self.rng.u8(..16) {
+            _ if is_caching => self.caching(),
             0 => {
                 let (namespace, prefix) = (self.namespace(), self.key(0..2));
                 DeletePrefixRequest { namespace, prefix, whole_namespace: true }.into()

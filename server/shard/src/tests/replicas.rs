@@ -13,7 +13,7 @@ use super::model::Model;
 use super::random::{LIMITS, Workload};
 use super::{Map, Replica, seeds};
 use crate::layout::CLIENTS;
-use crate::{Command, Fault, Limits, Pairs, Table, Write};
+use crate::{Command, Evictor, Fault, Limits, Pairs, Table, Write};
 
 /// Refuses reads at random, as far as [`Table`] allows.
 struct SlowTable<'a> {
@@ -76,6 +76,11 @@ impl Run {
         }
         assert!(self.plain.shard.summary.tombstones.len() <= LIMITS.tombstones as usize);
 
+        self.apply_interrupted(command, &outcomes, rng);
+        outcomes
+    }
+
+    fn apply_interrupted(&mut self, command: &Command, outcomes: &[Outcome], rng: &mut Rng) {
         let (Replica { shard, table }, mut resumed) = (&mut self.interrupted, Vec::new());
         loop {
             let (rng, has_scanned) = (rng.fork().into(), false.into());
@@ -89,7 +94,6 @@ impl Run {
             };
         }
         assert_eq!(resumed, outcomes);
-        outcomes
     }
 
     /// Returns the path that the write took.
@@ -217,4 +221,32 @@ fn a_transaction_may_not_return_or_rewrite_more_than_a_request_holds() {
     assert_eq!(run(vec![GetRequest::default().into(); 7]), (None, 1));
     assert_eq!(run(vec![GetRequest::default().into(); 8]), (Some(ErrorCode::LimitExceeded), 1));
     assert_eq!(run(vec![SetTtlRequest::default().into(); 9]), (Some(ErrorCode::LimitExceeded), 1));
+}
+
+#[test]
+fn caches_come_out_the_same_however_a_replica_is_interrupted() {
+    let (mut stored, mut evicted) = (0, 0);
+    for seed in seeds(100) {
+        println!("seed {seed}");
+        let (mut workload, mut run, mut evictor) =
+            (Workload::new(seed), Run::default(), Evictor::default());
+        for _ in 0..300 {
+            let evictions = evictor.choose(&run.plain.shard, &run.plain.table).unwrap();
+            evicted += evictions.len();
+            let command = Command { evictions, ..workload.with_caches().command() };
+            let outcomes = run.plain.apply(&command);
+            run.apply_interrupted(&command, &outcomes, &mut workload.rng);
+            outcomes.iter().for_each(|outcome| workload.observe(outcome));
+            stored += outcomes
+                .into_iter()
+                .flat_map(FillResponse::try_from)
+                .filter(|fill| fill.stored)
+                .count();
+            if workload.rng.u8(..10) == 0 {
+                run.interrupted.restart();
+            }
+        }
+        assert_eq!(run.interrupted.save(), run.plain.save());
+    }
+    assert!(stored > 100 && evicted > 100, "{stored} fills, {evicted} evictions");
 }

@@ -9,7 +9,8 @@
 //! | `sweep KEYS` | Logs an entry without writes |
 //! | `limits`, `restart`, `dump` | Sets the limits; saves and reopens; shows what is stored |
 //!
-//! `lock_commands.rs` has the rest. Times are in milliseconds, and versions in microseconds.
+//! `lock_commands.rs` and `cache_commands.rs` have the rest.
+//! Times are in milliseconds, and versions in microseconds.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -35,7 +36,7 @@ macro_rules! scripts {
 }
 
 scripts!(conditions, ttl, increments, transactions, scans, prefix_delete, expiry, retries);
-scripts!(locks, fences, leases);
+scripts!(locks, fences, leases, tickets, holds, tags, blooms, budgets);
 
 struct Runner {
     replica: Replica,
@@ -83,7 +84,7 @@ impl<'a> Args<'a> {
     }
 
     fn operation(&mut self, name: &str) -> Result<Operation> {
-        if let Some(operation) = self.coordination(name)? {
+        if let Some(operation) = self.coordination(name)?.or(self.caching(name)?) {
             return Ok(operation);
         }
         let (namespace, key) = (self.or_default("ns")?, self.bytes()?);
@@ -215,6 +216,12 @@ impl goldenscript::Runner for Runner {
                     crate::Expiry { lease_id, claim_id, renewals: args.or_default("renewals")? };
                 self.replica.apply(&Command { expiries: vec![expiry], ..Default::default() });
             }
+            "evict" => {
+                let record_key = crate::record_key("", &args.bytes()?).into();
+                let evictions =
+                    vec![crate::Eviction { record_key, version: args.next()?.parse()? }];
+                self.replica.apply(&Command { evictions, ..Default::default() });
+            }
             "limits" => {
                 for (name, limit) in [
                     ("retry_entries", &mut self.limits.retry_entries),
@@ -224,6 +231,7 @@ impl goldenscript::Runner for Runner {
                     ("history_bytes", &mut self.limits.history_bytes),
                     ("leases", &mut self.limits.leases),
                     ("claim_bytes", &mut self.limits.claim_bytes),
+                    ("fill_bytes", &mut self.limits.fill_bytes),
                     ("lock_waiters", &mut self.limits.lock_waiters),
                 ] {
                     *limit = args.named(name)?.unwrap_or(*limit);
@@ -282,6 +290,8 @@ fn show(outcome: &Outcome) -> String {
         }
         Kind::DeletePrefix(_) => "done".into(),
         Kind::Error(error) => format!("{:?}: {error}", error.code()),
-        other => super::lock_commands::show(other),
+        other => {
+            super::cache_commands::show(other).unwrap_or_else(|| super::lock_commands::show(other))
+        }
     }
 }

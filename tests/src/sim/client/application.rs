@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use ringkeep_client::feeds::Batch;
-use ringkeep_client::session::{self, Id, Wish};
+use ringkeep_client::session::{self, Call, Id, Wish};
 use ringkeep_proto::v1::{Error, Filter, Operation};
 
 use super::{Caller, ClientEvent, DEFAULT_TIMEOUT};
@@ -35,6 +35,7 @@ pub enum Command {
     Read { id: Id, eager: bool },
     Unwatch(Id),
     Call(Operation),
+    CallShard(u32, Operation),
 }
 
 #[derive(Clone, Copy)]
@@ -110,7 +111,7 @@ impl Sim {
         commands: impl IntoIterator<Item = Command>,
     ) {
         for command in commands {
-            if !matches!(command, Command::Call(_)) {
+            if !matches!(command, Command::Call(_) | Command::CallShard(..)) {
                 self.note(|| format!("client {index} asks {command:?}"));
             }
             self.show(index, Seen::Command(&command));
@@ -124,6 +125,10 @@ impl Sim {
                 }
                 Command::Read { id, eager } => client.feeds.read(now, id, eager),
                 Command::Unwatch(id) => client.feeds.close(id),
+                Command::CallShard(shard, operation) => {
+                    let call = Call { ticket: (), operation, shard, timeout: DEFAULT_TIMEOUT };
+                    self.start_call(index, call, |()| Caller::Application);
+                }
                 Command::Call(call) => {
                     self.route(index, call, DEFAULT_TIMEOUT, Caller::Application)
                 }

@@ -9,6 +9,8 @@ use crate::sim::{Checked, Plan};
 const GROUP_SLACK_BYTES: usize = 8 << 10;
 /// A seal writes a shard's history as 64 chunks and deletes as many, each with this overhead.
 const HISTORY_SEAL_BYTES: usize = 2 * 64 * 170;
+/// The pages that one entry may write: of the filter, and of two builds.
+const BLOOM_BYTES: usize = 3 * ringkeep_proto::bloom::PAGE_BYTES;
 
 pub struct Bounds {
     log_bytes: usize,
@@ -26,6 +28,7 @@ impl Bounds {
             // Shards that run at once may each take what is free. A seal then adds the history.
             dirty_bytes: plan.shards as usize * (config.dirty_bytes + HISTORY_SEAL_BYTES)
                 + config.history_bytes
+                + BLOOM_BYTES
                 + slack,
         }
     }

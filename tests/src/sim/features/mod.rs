@@ -1,11 +1,15 @@
 //! Workloads and invariants, a file each. A replicated feature joins the simulator by adding one
 //! to [`all`].
 
+mod blooms;
 mod bounds;
+mod budgets;
+mod cache;
 mod consensus;
 mod keys;
 pub mod locks;
 mod replicas;
+mod tasks;
 mod watches;
 
 use fastrand::Rng;
@@ -70,6 +74,9 @@ pub fn all(plan: &Plan, rng: &mut Rng) -> Vec<Box<dyn Feature>> {
         Box::new(keys::Keys::new(plan, rng)),
         Box::new(locks::Locks::new(plan, rng)),
         Box::new(watches::Watches::new(plan, rng)),
+        Box::new(cache::Cache::new(plan, rng)),
+        Box::new(blooms::Blooms::new(plan, rng)),
+        Box::new(budgets::Budgets::new(plan, rng)),
         Box::new(consensus::Consensus::default()),
         Box::new(replicas::Replicas::default()),
         Box::new(bounds::Bounds::new(plan)),

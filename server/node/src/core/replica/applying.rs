@@ -25,6 +25,7 @@ pub struct Applier {
     pub seen: Seen,
     pub digest: Option<Digest>,
     digesting: bool,
+    choosing_evictions: bool,
     checkpoint_asked: bool,
     checkpointing: bool,
     /// A checkpoint whose layers the store still holds.
@@ -39,6 +40,8 @@ pub struct Seen {
     pub bytes: u64,
     pub dirty_bytes: usize,
     pub sweep_due_us: Option<u64>,
+    pub has_budgets: bool,
+    must_evict: bool,
 }
 
 impl Seen {
@@ -50,6 +53,8 @@ impl Seen {
             bytes: machine.size.1,
             dirty_bytes: machine.store.dirty_bytes(),
             sweep_due_us: machine.shard.sweep_due_us(),
+            has_budgets: machine.shard.has_budgets(),
+            must_evict: machine.shard.must_evict(),
         }
     }
 }
@@ -64,6 +69,7 @@ impl Applier {
             deferred: VecDeque::new(),
             digest: None,
             digesting: false,
+            choosing_evictions: false,
             checkpoint_asked: false,
             checkpointing: false,
             written: None,
@@ -91,6 +97,12 @@ impl Applier {
         }
     }
 
+    pub fn choose_evictions(&mut self) {
+        if self.seen.must_evict && !std::mem::replace(&mut self.choosing_evictions, true) {
+            self.tasks.push_back(Task::ChooseEvictions);
+        }
+    }
+
     pub fn digest_done(&mut self, digest: Digest) {
         (self.digest, self.digesting) = (Some(digest), false);
     }
@@ -110,7 +122,8 @@ impl Applier {
                 Task::Apply(apply) => {
                     apply.callers.into_iter().for_each(|caller| env.reply(caller, unknown.clone()));
                 }
-                read => self.tasks.push_back(read),
+                read @ Task::Read(_) => self.tasks.push_back(read),
+                Task::ChooseEvictions => {}
             }
         }
         let parked = old.machine.into_iter().flat_map(|mut machine| machine.parked.take_all());
@@ -125,6 +138,10 @@ impl Applier {
 }
 
 impl Replica {
+    pub fn leads_with_budgets(&self) -> bool {
+        self.is_caught_up_leader() && self.applier.seen.has_budgets
+    }
+
     pub fn ask_checkpoint(&mut self) {
         self.applier.checkpoint_asked = true;
     }
@@ -147,7 +164,12 @@ impl Replica {
         let held_up = self.is_held_up_by_scan(env);
         let applier = &mut self.applier;
         let Some(mut machine) = applier.machine.take() else { return Ok(()) };
-        let dirty_bytes = env.config.dirty_bytes.saturating_sub(env.usage.dirty - self.usage.dirty);
+        let budget = if self.lead.is_some() {
+            env.config.dirty_bytes
+        } else {
+            env.config.background_dirty_bytes()
+        };
+        let dirty_bytes = budget.saturating_sub(env.usage.dirty - self.usage.dirty);
         let apply = !held_up && machine.store.dirty_bytes() < dirty_bytes;
         let mut permits = Permits { disk: false, apply, dirty_bytes };
         let mut output = Output::default();
@@ -233,6 +255,12 @@ impl Replica {
                     env.count("expiries_logged_for_reads");
                 }
                 None => env.reply(read.caller, self.not_leader()),
+            }
+        }
+        if let Some(evictions) = output.evictions {
+            self.applier.choosing_evictions = false;
+            if let Some(lead) = &mut self.lead {
+                lead.writes.evictions = evictions;
             }
         }
         if let Some(unsaved) = output.digest.filter(|_| !self.applier.digesting) {

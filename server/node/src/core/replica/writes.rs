@@ -1,12 +1,13 @@
-//! A leader's proposals: clients' writes, and the time, expiries, sweeps and digests that it adds.
+//! A leader's proposals: clients' writes, and the time, expiries, sweeps, evictions and digests that
+//! it adds.
 
 use std::collections::VecDeque;
 
 use prost::Message;
 use raft::eraftpb::Entry;
 use ringkeep_proto::META_GROUP;
-use ringkeep_proto::v1::{Error, ErrorCode, Operation, PutRequest, WriteId, operation::Kind};
-use ringkeep_shard::{Command, Expiry, Write};
+use ringkeep_proto::v1::{Error, ErrorCode, Operation, PutRequest, WriteId};
+use ringkeep_shard::{Command, Eviction, Expiry, Write};
 
 use super::Replica;
 use crate::core::env::{Caller, Env};
@@ -17,6 +18,8 @@ const MAP_KEY: &[u8] = b"map";
 const OWN_WRITE_LIFE_US: u64 = 10_000_000;
 /// A write is small if this many fit in the log's memory.
 const SMALL_WRITE_DIVISOR: usize = 4_096;
+/// The most that a write adds to the log beyond its operation, with an entry to itself.
+const WRITE_OVERHEAD_BYTES: usize = 192;
 const MIN_SWEEP_KEYS: u32 = 16;
 const MAX_SWEEP_KEYS: u32 = 16_384;
 
@@ -24,14 +27,15 @@ const MAX_SWEEP_KEYS: u32 = 16_384;
 pub struct Writes {
     queued: VecDeque<Queued>,
     queued_bytes: usize,
-    /// Queued or proposed, and not renewals.
-    ordinary: usize,
+    /// Of the writes that are queued or proposed, and are not upkeep.
+    ordinary_bytes: usize,
     /// Reads that wait for the log to pass their time.
     awaiting_time: Vec<Read>,
     /// Keys for the next entry to sweep.
     sweep_keys: u32,
     since_sweep: u32,
     expiries: Vec<Expiry>,
+    pub evictions: Vec<Eviction>,
     /// The last entry that this leader proposed for a chore of its own. One runs at a time.
     chore_index: u64,
     /// Proposed and not yet committed, by index.
@@ -42,6 +46,7 @@ struct Queued {
     caller: Caller,
     write: Write,
     bytes: usize,
+    ordinary_bytes: usize,
 }
 
 struct Proposal {
@@ -49,10 +54,7 @@ struct Proposal {
     command: Command,
     callers: Vec<Caller>,
     reads: Vec<Read>,
-}
-
-fn is_renewal(operation: &Operation) -> bool {
-    matches!(operation.kind, Some(Kind::RenewLease(_)))
+    ordinary_bytes: usize,
 }
 
 impl Writes {
@@ -78,17 +80,17 @@ impl Writes {
     }
 
     fn push(&mut self, caller: Caller, id: WriteId, operation: Operation, bytes: usize) {
-        self.ordinary += usize::from(!is_renewal(&operation));
+        let ordinary_bytes = if operation.is_upkeep() { 0 } else { bytes + WRITE_OVERHEAD_BYTES };
+        self.ordinary_bytes += ordinary_bytes;
         let write = Write { id: Some(id), operation: Some(operation) };
-        self.queued.push_back(Queued { caller, write, bytes });
+        self.queued.push_back(Queued { caller, write, bytes, ordinary_bytes });
         self.queued_bytes += bytes;
         self.since_sweep = self.since_sweep.saturating_add(1);
     }
 
     fn take_committed(&mut self, index: u64) -> Option<Proposal> {
         let proposal = self.proposals.pop_front_if(|proposal| proposal.index == index)?;
-        let operations = proposal.command.writes.iter().flat_map(|write| &write.operation);
-        self.ordinary -= operations.filter(|operation| !is_renewal(operation)).count();
+        self.ordinary_bytes -= proposal.ordinary_bytes;
         Some(proposal)
     }
 }
@@ -104,16 +106,14 @@ impl Replica {
         let held_up = self.is_held_up_by_scan(env);
         operation.lease_id().inspect(|&lease_id| self.bind_lease(lease_id, caller.connection));
         let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
-        // Renewals have room beyond other writes, so that overload costs no one a lock.
-        let is_renewal = is_renewal(&operation);
-        let budget = env.config.log_bytes + if is_renewal { env.config.log_bytes / 2 } else { 0 };
-        // They do not starve those either: one other write may always be in flight.
-        let own =
-            match is_renewal || lead.writes.ordinary > 0 || !self.raw.raft.commit_to_current_term()
-            {
-                true => self.usage.uncommitted + lead.writes.queued_bytes,
-                false => 0,
-            };
+        // Renewals and other upkeep have room beyond other writes, so that overload costs no one a lock.
+        let is_upkeep = operation.is_upkeep();
+        let budget = env.config.log_bytes + if is_upkeep { env.config.log_bytes / 2 } else { 0 };
+        let mut own = self.usage.uncommitted + lead.writes.queued_bytes;
+        // Nor do they use up the others' room. What an earlier leader left could be of either kind.
+        if !is_upkeep && self.raw.raft.commit_to_current_term() {
+            own = own.min(lead.writes.ordinary_bytes);
+        }
         // Small writes have room beyond the large ones', or a stream of those would starve them.
         let bytes = operation.encoded_len();
         let share = if bytes <= budget / SMALL_WRITE_DIVISOR { budget / 2 } else { budget / 8 };
@@ -122,7 +122,7 @@ impl Replica {
             "writes arrive faster than the replicas take them"
         } else if env.journal.unsynced_bytes() >= budget / 2 {
             "writes arrive faster than the log syncs"
-        } else if (held_up && !is_renewal) || env.usage.unsaved >= budget {
+        } else if (held_up && !is_upkeep) || env.usage.unsaved >= budget {
             "writes arrive faster than the engine stores them"
         } else {
             lead.writes.push(caller, id, operation, bytes);
@@ -133,14 +133,16 @@ impl Replica {
     }
 
     pub(super) fn tick_writes(&mut self, env: &mut Env) {
-        let caught_up = self.is_caught_up_leader();
-        let Some(time_us) = env.cluster_time_us() else { return };
+        let applied = self.applier.seen.index;
+        let is_free = self.lead.as_ref().is_some_and(|lead| applied >= lead.writes.chore_index);
+        let Some(time_us) = env.cluster_time_us().filter(|_| is_free && self.is_caught_up_leader())
+        else {
+            return;
+        };
         let expiries = self.due_expiries(time_us, env);
+        self.applier.choose_evictions();
         let Some(lead) = &mut self.lead else { return };
         let (writes, seen) = (&mut lead.writes, &self.applier.seen);
-        if !caught_up || seen.index < writes.chore_index {
-            return;
-        }
         writes.expiries = expiries;
         if self.group == META_GROUP && seen.keys == 0 && writes.queued.is_empty() {
             let sequence = self.raw.raft.raft_log.last_index() + 1;
@@ -152,11 +154,15 @@ impl Replica {
             writes.push(Caller::NOBODY, id, put.into(), bytes);
             writes.chore_index = sequence;
         } else if seen.sweep_due_us.is_some_and(|due| due <= time_us) {
-            // Faster than writes can add dead keys, so a backlog always shrinks.
-            let pace = (env.config.sweep_keys / env.map.shard_count())
-                .max(MIN_SWEEP_KEYS.min(env.config.sweep_keys));
-            let keep_up = std::mem::take(&mut writes.since_sweep).saturating_mul(2);
-            writes.sweep_keys = pace.saturating_add(keep_up).min(MAX_SWEEP_KEYS);
+            let least = MIN_SWEEP_KEYS.min(env.config.sweep_keys);
+            writes.sweep_keys = if env.usage.dirty >= env.config.background_dirty_bytes() {
+                least
+            } else {
+                // Faster than writes can add dead keys, so a backlog always shrinks.
+                let pace = (env.config.sweep_keys / env.map.shard_count()).max(least);
+                let keep_up = std::mem::take(&mut writes.since_sweep).saturating_mul(2);
+                pace.saturating_add(keep_up).min(MAX_SWEEP_KEYS)
+            };
         } else {
             // With no backlog there is nothing to make up, and a first sweep must not be huge.
             writes.since_sweep = 0;
@@ -172,6 +178,7 @@ impl Replica {
                     || !writes.awaiting_time.is_empty()
                     || writes.sweep_keys > 0
                     || !writes.expiries.is_empty()
+                    || !writes.evictions.is_empty()
             })
     }
 
@@ -193,12 +200,13 @@ impl Replica {
     /// Adds an entry's worth of what is queued to `command`, and proposes it.
     fn propose(&mut self, mut command: Command, env: &mut Env) -> Option<u64> {
         let writes = &mut self.lead.as_mut()?.writes;
-        let (mut callers, mut bytes) = (Vec::new(), 0);
+        let (mut callers, mut bytes, mut ordinary_bytes) = (Vec::new(), 0, 0);
         let fits = |bytes: usize, next: &Queued| {
             bytes == 0 || bytes + next.bytes <= env.config.entry_bytes
         };
         while let Some(queued) = writes.queued.pop_front_if(|next| fits(bytes, next)) {
             bytes += queued.bytes;
+            ordinary_bytes += queued.ordinary_bytes;
             callers.push(queued.caller);
             command.writes.push(queued.write);
         }
@@ -211,21 +219,23 @@ impl Replica {
             command.shard = self.group;
         }
         command.expiries = std::mem::take(&mut writes.expiries);
+        command.evictions = std::mem::take(&mut writes.evictions);
         command.sweep_keys = std::mem::take(&mut writes.sweep_keys);
 
         self.raw
             .propose(Vec::new(), command.to_entry())
             .expect("a leader that is not handing over");
         let index = self.raw.raft.raft_log.last_index();
-        if command.sweep_keys > 0 {
+        let chores = [
+            (command.sweep_keys > 0, "sweeps"),
+            (!command.expiries.is_empty(), "lease_expiries_logged"),
+            (!command.evictions.is_empty(), "evictions_logged"),
+        ];
+        for (_, chore) in chores.into_iter().filter(|&(is_done, _)| is_done) {
             writes.chore_index = index;
-            env.count("sweeps");
+            env.count(chore);
         }
-        if !command.expiries.is_empty() {
-            writes.chore_index = index;
-            env.count("lease_expiries_logged");
-        }
-        writes.proposals.push_back(Proposal { index, command, callers, reads });
+        writes.proposals.push_back(Proposal { index, command, callers, reads, ordinary_bytes });
         Some(index)
     }
 

@@ -76,7 +76,7 @@ impl Writes {
             ChangeKind::Delete => before != Some(None),
             ChangeKind::Expire => before != Some(None) && !was_deleted,
             ChangeKind::DeletePrefix => true,
-            ChangeKind::Put | ChangeKind::Unspecified => false,
+            ChangeKind::Put | ChangeKind::InvalidateTag | ChangeKind::Unspecified => false,
         }
     }
 }

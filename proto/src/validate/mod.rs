@@ -1,6 +1,8 @@
 //! Checks that need no state. Clients run them to refuse early; nodes run them before anything
 //! reaches the log.
 
+mod cache;
+
 use prost::Message;
 
 use crate::limits::*;
@@ -14,7 +16,7 @@ type Checked = Result<(), Error>;
 impl Operation {
     /// Refuses an operation that is malformed or past a limit.
     pub fn validate(&self) -> Checked {
-        if let Some((name, bytes)) = self.key().or(self.lock()) {
+        if let Some((name, bytes)) = self.key().or(self.subject()) {
             namespace(name)?;
             key(bytes)?;
         }
@@ -87,8 +89,35 @@ impl Operation {
                     key(&filter.key)
                 })
             }
+            Some(Kind::TakeTicket(take)) => cache::claim_on_key(take.ttl_ms, &take.tags, 0),
+            Some(Kind::Hold(hold)) => {
+                cache::claim_on_key(hold.ttl_ms, &hold.tags, hold.repeat_after_ms)
+            }
+            Some(Kind::Extend(extend)) => {
+                cache::id("id", extend.id)?;
+                cache::claim_on_key(extend.ttl_ms, &[], 0)
+            }
+            Some(Kind::Fill(fill)) => {
+                cache::id("ticket", fill.ticket)?;
+                fill.entry.iter().try_for_each(cache::entry)
+            }
+            Some(Kind::ReleaseHold(release)) => {
+                cache::id("hold", release.hold)?;
+                cache::repeat(release.repeat_after_ms)?;
+                release.entry.iter().try_for_each(cache::entry)
+            }
+            Some(Kind::Invalidate(request)) => cache::invalidation(request),
+            Some(Kind::StartBloomBuild(start)) => cache::bloom_shape(start),
+            Some(Kind::AddToBloom(add)) => cache::bloom_items(&add.items),
+            Some(Kind::TestBloom(test)) => cache::bloom_items(&test.items),
+            Some(Kind::FinishBloomBuild(finish)) => cache::id("build", finish.build),
+            Some(Kind::SetNamespace(set)) => cache::settings(set),
+            Some(Kind::SetShare(set)) => namespace(&set.namespace),
             Some(
-                Kind::RenewLease(_)
+                Kind::Lookup(_)
+                | Kind::DeleteBloom(_)
+                | Kind::ReadUsage(_)
+                | Kind::RenewLease(_)
                 | Kind::RevokeLease(_)
                 | Kind::Release(_)
                 | Kind::BreakLock(_)

@@ -1,0 +1,128 @@
+//! Reading many keys through the cache, with one call of the loader.
+//!
+//! A caller never waits for others' loads while it has tickets, so two cannot wait for each other.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+
+use futures_util::future::join_all;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::timeout_at;
+
+use super::claim::Ticket;
+use super::pursuit::{Pursuit, Turn};
+use super::seek::Step;
+use super::{Cache, LoadError};
+use crate::{ErrorCode, IntoBytes};
+
+/// The ids that are this caller's to load.
+struct Misses<I> {
+    ids: Vec<(I, Pursuit, Option<Ticket>)>,
+    is_outage: bool,
+}
+
+impl Cache {
+    /// As [`get_or_load`](Self::get_or_load) for each id, whose key is `key_of` it. The loader gets
+    /// all the ids that are missing, and returns the rows that it finds. So does this.
+    ///
+    /// The loader is called again only for ids that another caller was loading, and failed to store.
+    /// Keys that are held or unreachable are loaded by each caller for itself.
+    pub async fn get_or_load_many<I, K, T, E, F, R>(
+        &self,
+        ids: impl IntoIterator<Item = I>,
+        key_of: impl Fn(&I) -> K,
+        mut loader: impl FnMut(Vec<I>) -> F,
+    ) -> Result<HashMap<I, T>, LoadError<E>>
+    where
+        I: Clone + Eq + Hash,
+        K: IntoBytes,
+        T: Serialize + DeserializeOwned,
+        F: IntoFuture<Output = Result<R, E>>,
+        R: IntoIterator<Item = (I, T)>,
+    {
+        let mut seen = HashSet::new();
+        let distinct = ids.into_iter().filter(|id| seen.insert(id.clone()));
+        let mut open: Vec<_> =
+            distinct.map(|id| (self.pursuit(key_of(&id).into_bytes(), true), id)).collect();
+        let (mut found, mut is_waiting) = (HashMap::new(), false);
+        let mut misses = Misses { ids: Vec::new(), is_outage: false };
+        while !open.is_empty() {
+            let pauses: fn(Step) -> bool = match is_waiting {
+                true => |step| matches!(step, Step::Take { .. }),
+                false => |step| matches!(step, Step::Wait { .. }),
+            };
+            let turns =
+                join_all(open.iter_mut().map(|(pursuit, _)| self.pursue(pursuit, pauses))).await;
+            let mut due = Vec::new();
+            for ((pursuit, id), turn) in std::mem::take(&mut open).into_iter().zip(turns) {
+                match turn {
+                    Ok(None) => open.push((pursuit, id)),
+                    Ok(Some(Turn::Found(value))) => {
+                        found.extend(value.map(|value| (id.clone(), value)));
+                        due.extend(pursuit.refresh_version.map(|version| (id, pursuit, version)));
+                    }
+                    Ok(Some(Turn::Load(ticket))) => misses.ids.push((id, pursuit, Some(ticket))),
+                    Ok(Some(Turn::LoadUnstored { is_outage })) => {
+                        misses.is_outage |= is_outage;
+                        misses.ids.push((id, pursuit, None));
+                    }
+                    Err(error) if error.code() != ErrorCode::TimedOut => return Err(error.into()),
+                    Err(error) => drop(found.insert(id, self.stale_value(&pursuit).ok_or(error)?)),
+                }
+            }
+            let takes = due
+                .iter()
+                .map(|(_, pursuit, version)| self.take_to_refresh(&pursuit.key, *version));
+            for (ticket, (id, pursuit, _)) in join_all(takes).await.into_iter().zip(due) {
+                misses.ids.extend(ticket.ok().flatten().map(|ticket| (id, pursuit, Some(ticket))));
+            }
+            if !is_waiting || open.is_empty() {
+                self.load_misses(&mut misses, &mut loader, &mut found).await?;
+            }
+            is_waiting = !is_waiting;
+        }
+        Ok(found)
+    }
+
+    async fn load_misses<I, T, E, F, R>(
+        &self,
+        misses: &mut Misses<I>,
+        loader: impl FnOnce(Vec<I>) -> F,
+        found: &mut HashMap<I, T>,
+    ) -> Result<(), LoadError<E>>
+    where
+        I: Clone + Eq + Hash,
+        T: Serialize + DeserializeOwned,
+        F: IntoFuture<Output = Result<R, E>>,
+        R: IntoIterator<Item = (I, T)>,
+    {
+        let (is_outage, misses) =
+            (std::mem::take(&mut misses.is_outage), std::mem::take(&mut misses.ids));
+        let Some(deadline) = misses.first().map(|(_, pursuit, _)| pursuit.deadline) else {
+            return Ok(());
+        };
+        let ids = misses.iter().map(|(id, ..)| id.clone()).collect();
+        let load = self.shared.fallback.capped(is_outage, self.load(|| loader(ids)));
+        let mut rows = match self.by_deadline(deadline, load).await {
+            Ok(rows) => HashMap::<I, T>::from_iter(rows),
+            Err(error) => {
+                // A refresh that fails leaves its old value.
+                let missing = misses.into_iter().filter(|(id, ..)| !found.contains_key(id));
+                let stale = missing.map(|(id, pursuit, _)| Some((id, self.stale_value(&pursuit)?)));
+                let stale = stale.collect::<Option<Vec<_>>>().ok_or(error)?;
+                found.extend(stale);
+                return Ok(());
+            }
+        };
+        let mut fills = Vec::new();
+        for (id, _, ticket) in misses {
+            let row = rows.remove(&id);
+            found.remove(&id);
+            fills.extend(ticket.map(|ticket| ticket.fill(self, row.as_ref())));
+            found.extend(row.map(|row| (id, row)));
+        }
+        let _ = timeout_at(deadline, join_all(fills)).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,168 @@
+//! Cache-aside that neither stampedes nor goes stale. `docs/caching.md` is its manual.
+
+mod builder;
+mod claim;
+mod error;
+mod fallback;
+mod load;
+mod many;
+mod near;
+mod options;
+mod pursuit;
+mod schedule;
+#[doc(hidden)]
+pub mod seek;
+mod stats;
+mod update;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use self::builder::CacheBuilder;
+pub use self::error::{LoadError, UpdateError};
+use self::fallback::Fallback;
+use self::near::NearCache;
+use self::options::Options;
+use self::stats::Counters;
+pub use self::stats::Stats;
+use crate::{BloomFilter, Client, IntoBytes};
+
+/// Typed values in front of a database, shared by every process that uses the cluster. Values are
+/// stored as JSON. It is cheap to clone.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> anyhow::Result<()> {
+/// # let cluster = ringkeep_node::LocalCluster::start(1).await?;
+/// # let client = ringkeep_client::Client::connect(cluster.endpoints()).await?;
+/// # async fn select_price(_: u64) -> anyhow::Result<Option<u32>> { Ok(Some(250)) }
+/// # async fn update_price(_: u64, _: u32) -> anyhow::Result<()> { Ok(()) }
+/// let cache = client.cache();
+/// let price = cache.get_or_load("price:7", || select_price(7)).await?;
+/// assert_eq!(price, Some(250));
+///
+/// cache.update(["price:7"], || update_price(7, 300)).await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Cache {
+    shared: Arc<Shared>,
+    options: Arc<Options>,
+}
+
+struct Shared {
+    /// In the cache's namespace.
+    client: Client,
+    cluster_timeout: Duration,
+    ticket_ttl: Duration,
+    hold_ttl: Duration,
+    fallback: Fallback,
+    near: Option<NearCache>,
+    counters: Counters,
+}
+
+impl Client {
+    /// A cache with the default settings, in the namespace `cache`; or in `NAME.cache`, if this
+    /// client's is NAME. Keep it and clone it: each new one has its own counts and its own limit on
+    /// loads in an outage.
+    pub fn cache(&self) -> Cache {
+        Cache::builder(self).assemble()
+    }
+}
+
+/// Each `with_` method returns a clone that differs in one setting.
+impl Cache {
+    /// How long loaded values stay fresh, before jitter; 5 minutes unless set.
+    #[must_use]
+    pub fn with_ttl(&self, ttl: Duration) -> Self {
+        self.with(|options| options.ttl = ttl)
+    }
+
+    /// How long "not found" is cached; 10 s unless set, and never longer than values. With 0, it is not.
+    #[must_use]
+    pub fn with_not_found_ttl(&self, ttl: Duration) -> Self {
+        self.with(|options| options.not_found_ttl = ttl)
+    }
+
+    /// Cuts each TTL short by a random part of up to this share, so that keys which were filled
+    /// together do not expire together: from 0 to 1, and 0.1 unless set.
+    #[must_use]
+    pub fn with_jitter(&self, share: f64) -> Self {
+        self.with(|options| options.jitter = share)
+    }
+
+    /// Adds tags to what it stores, for [`invalidate_tag`](Self::invalidate_tag): up to 16, of up
+    /// to 255 bytes each. Every caller that loads a key must give it the same tags.
+    #[must_use]
+    pub fn with_tags(&self, tags: impl IntoIterator<Item = impl IntoBytes>) -> Self {
+        self.with(|options| options.tags.extend(tags.into_iter().map(IntoBytes::into_bytes)))
+    }
+
+    /// Has one caller load a value again once it has only this long left, or half its TTL.
+    #[must_use]
+    pub fn with_refresh_ahead(&self, span: Duration) -> Self {
+        self.with(|options| options.refresh_ahead = span)
+    }
+
+    /// Serves a value for this long past its TTL, while one caller loads it again. A value that was
+    /// invalidated is never served.
+    #[must_use]
+    pub fn with_stale_while_revalidate(&self, span: Duration) -> Self {
+        self.with(|options| options.stale_while_revalidate = span)
+    }
+
+    /// Serves a value for this long past its TTL if its loader fails or times out. If the cluster is
+    /// unreachable too, the near cache's copy is served, which may have missed an invalidation.
+    #[must_use]
+    pub fn with_stale_if_error(&self, span: Duration) -> Self {
+        self.with(|options| options.stale_if_error = span)
+    }
+
+    /// How long a read may take, with its wait and its load; 30 s unless set.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        self.with(|options| options.timeout = timeout)
+    }
+
+    /// Has the cluster repeat each update's or invalidation's delete after `delay`. Use it if
+    /// loaders read from a replica of the database that may lag by that much.
+    #[must_use]
+    pub fn with_repeat_after(&self, delay: Duration) -> Self {
+        self.with(|options| options.repeat_after = delay)
+    }
+
+    /// Answers "not found", without the loader, for keys that `filter` does not have. Updates and
+    /// invalidations by key add their keys to it. It must have every key that this cache can find.
+    #[must_use]
+    pub fn with_bloom_filter(&self, filter: BloomFilter) -> Self {
+        self.with(|options| options.filter = Some(filter))
+    }
+
+    fn with(&self, change: impl FnOnce(&mut Options)) -> Self {
+        let mut options = Options::clone(&self.options);
+        change(&mut options);
+        Self { shared: self.shared.clone(), options: Arc::new(options) }
+    }
+
+    /// The namespace of its keys.
+    pub fn namespace(&self) -> &str {
+        self.shared.client.namespace()
+    }
+
+    /// What this cache and its clones have done so far.
+    pub fn stats(&self) -> Stats {
+        self.shared.counters.read()
+    }
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut debug = f.debug_struct("Cache");
+        debug
+            .field("namespace", &self.namespace())
+            .field("options", &self.options)
+            .finish_non_exhaustive()
+    }
+}

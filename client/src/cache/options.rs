@@ -1,0 +1,102 @@
+//! The settings in which clones of a cache may differ, and what they make of an entry.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use ringkeep_proto::limits::{MAX_TTL_MS, MAX_VALUE_BYTES};
+use ringkeep_proto::v1::{CacheEntry, Error, NewEntry};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::BloomFilter;
+use crate::clock::millis;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub ttl: Duration,
+    pub not_found_ttl: Duration,
+    pub jitter: f64,
+    pub tags: Vec<Bytes>,
+    pub refresh_ahead: Duration,
+    pub stale_while_revalidate: Duration,
+    pub stale_if_error: Duration,
+    pub timeout: Duration,
+    pub repeat_after: Duration,
+    pub filter: Option<BloomFilter>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            ttl: Duration::from_secs(300),
+            not_found_ttl: Duration::from_secs(10),
+            jitter: 0.1,
+            tags: Vec::new(),
+            refresh_ahead: Duration::ZERO,
+            stale_while_revalidate: Duration::ZERO,
+            stale_if_error: Duration::ZERO,
+            timeout: Duration::from_secs(30),
+            repeat_after: Duration::ZERO,
+            filter: None,
+        }
+    }
+}
+
+/// Whether an entry is fresh, or has been stale for less than `grace`.
+pub fn is_within(entry: &CacheEntry, grace: Duration) -> bool {
+    entry.fresh_ms.is_none_or(|fresh_ms| fresh_ms.saturating_add_unsigned(millis(grace)) > 0)
+}
+
+impl Options {
+    /// Refuses, before a loader runs, the settings under which nothing could be stored.
+    pub fn validate(&self) -> Result<(), Error> {
+        if self.ttl.is_zero() || millis(self.ttl).saturating_add(self.stale_ms()) > MAX_TTL_MS {
+            return Err(Error::invalid(
+                "a cache's TTL must be from 1 ms to 100 years, with its stale period",
+            ));
+        }
+        if !(0.0..=1.0).contains(&self.jitter) {
+            return Err(Error::invalid("a cache's jitter is a share from 0 to 1, such as 0.1"));
+        }
+        Ok(())
+    }
+
+    fn stale_ms(&self) -> u64 {
+        millis(self.stale_while_revalidate.max(self.stale_if_error))
+    }
+
+    pub fn wants_refresh(&self, entry: &CacheEntry) -> bool {
+        let ahead_ms = millis(self.refresh_ahead.min(self.ttl / 2));
+        !entry.not_found
+            && entry
+                .fresh_ms
+                .is_some_and(|fresh_ms| fresh_ms.saturating_sub_unsigned(ahead_ms) <= 0)
+    }
+
+    /// `None` for what is not to be stored.
+    pub fn new_entry<T: Serialize>(&self, key: &[u8], loaded: Option<&T>) -> Option<NewEntry> {
+        let (value, ttl, stale_ms) = match loaded {
+            Some(value) => (encode(key, value)?, self.ttl, self.stale_ms()),
+            None if self.not_found_ttl.is_zero() => return None,
+            None => (Bytes::new(), self.not_found_ttl.min(self.ttl), 0),
+        };
+        if value.len() > MAX_VALUE_BYTES {
+            tracing::warn!(key = %key.escape_ascii(), bytes = value.len(), "a value is past the limit of 8 MiB, so it is not cached");
+            return None;
+        }
+        let ttl_ms = millis(ttl.mul_f64(1.0 - self.jitter * fastrand::f64())).clamp(1, millis(ttl));
+        Some(NewEntry { value, not_found: loaded.is_none(), ttl_ms, stale_ms })
+    }
+}
+
+pub fn encode<T: Serialize>(key: &[u8], value: &T) -> Option<Bytes> {
+    let warn = |error: &serde_json::Error| {
+        tracing::warn!(key = %key.escape_ascii(), error = ?error.to_string(), "a value cannot be written as JSON, so it is not cached");
+    };
+    serde_json::to_vec(value).inspect_err(warn).ok().map(Bytes::from)
+}
+
+/// `Ok(None)` for "not found".
+pub fn decode<T: DeserializeOwned>(entry: &CacheEntry) -> serde_json::Result<Option<T>> {
+    (!entry.not_found).then(|| serde_json::from_slice(&entry.value)).transpose()
+}

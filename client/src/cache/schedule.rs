@@ -1,0 +1,105 @@
+//! Filling a key on a schedule, from one instance at a time.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ringkeep_proto::v1;
+use serde::Serialize;
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use super::{Cache, LoadError};
+use crate::driver::{Handle, MAX_TIMEOUT};
+use crate::session::RETRY_PAUSE;
+use crate::{Error, ErrorCode, IntoBytes};
+
+/// A value outlives this many periods, so that one slow or failed load causes no miss.
+const PERIODS_PER_TTL: u32 = 3;
+
+impl Cache {
+    /// Loads the key now, and again every `period`, for as long as this future runs. Of all the
+    /// instances that run it, one is elected to load, by the lock `fill:KEY`. If that one dies,
+    /// another takes over within about 10 s. A loader's error is logged.
+    ///
+    /// It goes on through outages, and ends only if its arguments are not valid.
+    pub async fn keep_filled<T, E, F>(
+        &self,
+        key: impl IntoBytes,
+        period: Duration,
+        mut loader: impl FnMut() -> F,
+    ) -> Error
+    where
+        T: Serialize,
+        E: Display,
+        F: IntoFuture<Output = Result<Option<T>, E>>,
+    {
+        let (key, client) = (key.into_bytes(), &self.shared.client);
+        if period.is_zero() || period > MAX_TIMEOUT {
+            return v1::Error::invalid(
+                "a schedule's period must be more than 0, and at most a year",
+            )
+            .into();
+        }
+        let cache = self.with_ttl(self.options.ttl.max(period * PERIODS_PER_TTL));
+        let lock = [b"fill:", &key[..]].concat();
+        while client.driver.is_running() {
+            match client.lock(&lock).run(|_| cache.fill_every(&key, period, &mut loader)).await {
+                Ok(Err(error)) => return error,
+                Err(error) if is_lasting(&error) => return error,
+                Err(_) => sleep(RETRY_PAUSE).await,
+            }
+        }
+        Handle::stopped(true).into()
+    }
+
+    async fn fill_every<T: Serialize, E: Display, F>(
+        &self,
+        key: &Bytes,
+        period: Duration,
+        loader: &mut impl FnMut() -> F,
+    ) -> Result<Infallible, Error>
+    where
+        F: IntoFuture<Output = Result<Option<T>, E>>,
+    {
+        let mut ticks = interval(period);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            match self.refresh(key, &mut *loader).await {
+                Ok(_) => {}
+                Err(LoadError::Cache(error)) if is_lasting(&error) => return Err(error),
+                Err(error) => {
+                    tracing::warn!(key = %key.escape_ascii(), error = ?error.to_string(), "a scheduled fill failed")
+                }
+            }
+        }
+    }
+
+    /// Loads the key again now, while readers go on getting the old value. Returns false, without
+    /// loading, if another caller is loading it or changing its row.
+    pub async fn refresh<T: Serialize, E, F>(
+        &self,
+        key: impl IntoBytes,
+        loader: impl FnOnce() -> F,
+    ) -> Result<bool, LoadError<E>>
+    where
+        F: IntoFuture<Output = Result<Option<T>, E>>,
+    {
+        let pursuit = self.pursuit(key.into_bytes(), true);
+        let version = self.entry(pursuit.key.clone()).await?.map_or(0, |entry| entry.version);
+        match self.take_to_refresh(&pursuit.key, version).await.map_err(Error::from)? {
+            Some(ticket) => {
+                self.load_and_fill(ticket, pursuit.deadline, loader).await.map(|_| true)
+            }
+            None => Ok(false),
+        }
+    }
+}
+
+fn is_lasting(error: &Error) -> bool {
+    matches!(
+        error.code(),
+        ErrorCode::InvalidArgument | ErrorCode::LimitExceeded | ErrorCode::SizeMismatch
+    )
+}

@@ -1,0 +1,218 @@
+//! Bloom filters. A filter is one *build* that answers tests, and perhaps another that will replace
+//! it. Every add goes to both, so a rebuild misses nothing that comes after its start.
+//!
+//! A build's bits are in pages, of which only those with a bit set are stored. Where an item's bits
+//! lie is a stored format.
+
+use std::collections::{BTreeMap, btree_map::Entry};
+use std::hash::Hasher;
+
+use bytes::Bytes;
+use prost::Message;
+use ringkeep_proto::bloom::{PAGE_BYTES, Shape};
+use ringkeep_proto::v1::{self, Error, ErrorCode};
+use siphasher::sip128::{Hasher128, SipHasher13};
+
+use crate::layout::{BLOOM_PAGES, BLOOMS, Summary, lock_key, numbered_key, prefix_end};
+use crate::{Fault, Table, Written};
+
+// Changing one of these changes what a log means.
+const MAX_DEAD_BUILDS: usize = 1_024;
+const SWEPT_PAGES: usize = 512;
+
+/// A stored format.
+#[derive(Clone, PartialEq, Message)]
+struct Filter {
+    #[prost(message, optional, tag = "1")]
+    live: Option<Build>,
+    #[prost(message, optional, tag = "2")]
+    next: Option<Build>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+struct Build {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    pages: u64,
+    #[prost(uint32, tag = "3")]
+    hashes: u32,
+    #[prost(uint64, tag = "4")]
+    capacity: u64,
+    #[prost(double, tag = "5")]
+    error_rate: f64,
+    #[prost(uint64, tag = "6")]
+    items: u64,
+}
+
+impl Build {
+    /// The key of an item's page, and each of its bits there as a byte's index and a mask.
+    fn locate(&self, item: &[u8]) -> (Bytes, impl Iterator<Item = (usize, u8)> + use<>) {
+        let mut hasher = SipHasher13::new();
+        hasher.write(item);
+        let hash = hasher.finish128();
+        let (page, mut state) = (hash.h1 % self.pages.max(1), hash.h2);
+        let bits = (0..self.hashes.min(32)).map(move |_| {
+            // Knuth's MMIX generator, whose high bits are the good ones.
+            state = state
+                .wrapping_mul(6_364_136_223_846_793_005)
+                .wrapping_add(1_442_695_040_888_963_407);
+            let bit = (state >> (64 - (8 * PAGE_BYTES).ilog2())) as usize;
+            (bit / 8, 1 << (bit % 8))
+        });
+        (numbered_key(BLOOM_PAGES, self.id, &page.to_be_bytes()), bits)
+    }
+}
+
+fn read(table: &impl Table, namespace: &str, name: &[u8]) -> Result<(Bytes, Filter), Fault> {
+    let key = Bytes::from([&[BLOOMS], &lock_key(namespace, name)[..]].concat());
+    let filter = Filter::decode(table.get(&key)?.unwrap_or_default());
+    Ok((key, filter.map_err(|_| Fault::Malformed("a Bloom filter cannot be decoded"))?))
+}
+
+fn read_page(table: &impl Table, key: &[u8]) -> Result<Option<Bytes>, Fault> {
+    match table.get(key)? {
+        Some(page) if page.len() != PAGE_BYTES => {
+            Err(Fault::Malformed("a Bloom filter has a page of another size"))
+        }
+        page => Ok(page),
+    }
+}
+
+fn build_ended() -> Error {
+    let message = "the filter's build has ended: it was finished, deleted, or overtaken by a later one; start another";
+    Error::new(ErrorCode::StaleToken, message)
+}
+
+fn discard(summary: &mut Summary, builds: &[Option<Build>]) -> Result<(), Error> {
+    if summary.dead_builds.len() >= MAX_DEAD_BUILDS {
+        let message = "the shard is still sweeping earlier filters; try again shortly";
+        return Err(Error::new(ErrorCode::Busy, message));
+    }
+    summary.dead_builds.extend(builds.iter().flatten().map(|build| build.id));
+    Ok(())
+}
+
+pub fn start_build(
+    summary: &mut Summary,
+    table: &mut impl Table,
+    request: &v1::StartBloomBuildRequest,
+) -> Written {
+    let (key, mut filter) = read(table, &request.namespace, &request.name)?;
+    Ok(discard(summary, &[filter.next]).map(|()| {
+        let v1::StartBloomBuildRequest { capacity, error_rate, .. } = *request;
+        let (id, Shape { pages, hashes }) =
+            (summary.take_revision(), Shape::of(capacity, error_rate));
+        filter.next = Some(Build { id, pages, hashes, capacity, error_rate, items: 0 });
+        table.put(key, filter.encode_to_vec().into());
+        let quiet_ms = summary.time_us.saturating_sub(summary.bloom_added_at_us) / 1_000;
+        v1::StartBloomBuildResponse { build: id, quiet_ms }.into()
+    }))
+}
+
+pub fn add(
+    summary: &mut Summary,
+    table: &mut impl Table,
+    request: &v1::AddToBloomRequest,
+    written_bytes: &mut usize,
+) -> Written {
+    let (key, mut filter) = read(table, &request.namespace, &request.name)?;
+    if request.build != 0 && filter.next.is_none_or(|next| next.id != request.build) {
+        return Ok(Err(build_ended()));
+    }
+    let mut pages: BTreeMap<Bytes, (Vec<u8>, bool)> = BTreeMap::new();
+    let live = filter.live.as_mut().filter(|_| request.build == 0);
+    for build in live.into_iter().chain(&mut filter.next) {
+        for item in &request.items {
+            let (page_key, bits) = build.locate(item);
+            let (page, has_changed) = match pages.entry(page_key) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(place) => {
+                    let stored = read_page(table, place.key())?;
+                    place.insert((stored.map_or_else(|| vec![0; PAGE_BYTES], Vec::from), false))
+                }
+            };
+            let mut is_new = false;
+            for (index, mask) in bits {
+                is_new |= page[index] & mask == 0;
+                page[index] |= mask;
+            }
+            build.items = build.items.saturating_add(is_new.into());
+            *has_changed |= is_new;
+        }
+    }
+    pages.retain(|_, (_, has_changed)| *has_changed);
+    if !pages.is_empty() {
+        table.put(key, filter.encode_to_vec().into());
+    }
+    *written_bytes += pages.len() * PAGE_BYTES;
+    pages.into_iter().for_each(|(key, (page, _))| table.put(key, page.into()));
+    if request.build == 0 {
+        summary.bloom_added_at_us = summary.time_us;
+    }
+    Ok(Ok(v1::AddToBloomResponse {}.into()))
+}
+
+pub fn finish_build(
+    summary: &mut Summary,
+    table: &mut impl Table,
+    request: &v1::FinishBloomBuildRequest,
+) -> Written {
+    let (key, Filter { live, next }) = read(table, &request.namespace, &request.name)?;
+    if next.is_none_or(|next| next.id != request.build) {
+        return Ok(Err(build_ended()));
+    }
+    Ok(discard(summary, &[live]).map(|()| {
+        table.put(key, Filter { live: next, next: None }.encode_to_vec().into());
+        v1::FinishBloomBuildResponse {}.into()
+    }))
+}
+
+pub fn delete(
+    summary: &mut Summary,
+    table: &mut impl Table,
+    request: &v1::DeleteBloomRequest,
+) -> Written {
+    let (key, Filter { live, next }) = read(table, &request.namespace, &request.name)?;
+    Ok(discard(summary, &[live, next]).map(|()| {
+        table.delete(key);
+        v1::DeleteBloomResponse { deleted: live.or(next).is_some() }.into()
+    }))
+}
+
+pub fn test(
+    table: &impl Table,
+    request: &v1::TestBloomRequest,
+) -> Result<v1::TestBloomResponse, Fault> {
+    let Some(build) = read(table, &request.namespace, &request.name)?.1.live else {
+        return Ok(v1::TestBloomResponse { absent: vec![false; request.items.len()], info: None });
+    };
+    let is_absent = |item: &Bytes| {
+        let (key, mut bits) = build.locate(item);
+        Ok(read_page(table, &key)?
+            .is_none_or(|page| bits.any(|(index, mask)| page[index] & mask == 0)))
+    };
+    let Build { capacity, error_rate, items, .. } = build;
+    let bytes = build.pages.saturating_mul(PAGE_BYTES as u64);
+    Ok(v1::TestBloomResponse {
+        absent: request.items.iter().map(is_absent).collect::<Result<_, Fault>>()?,
+        info: Some(v1::BloomInfo { capacity, error_rate, items, bytes }),
+    })
+}
+
+pub fn sweep(summary: &mut Summary, table: &mut impl Table) -> Result<(), Fault> {
+    let mut pages_left = SWEPT_PAGES;
+    while let Some(&id) = summary.dead_builds.last().filter(|_| pages_left > 0) {
+        let prefix = numbered_key(BLOOM_PAGES, id, &[]);
+        let pages = table.range(&prefix, &prefix_end(&prefix))?.take(pages_left);
+        let keys = pages
+            .map(|pair| Ok(Bytes::copy_from_slice(&pair?.0)))
+            .collect::<Result<Vec<_>, Fault>>()?;
+        if keys.len() < pages_left {
+            summary.dead_builds.pop();
+        }
+        pages_left -= keys.len().max(1);
+        keys.into_iter().for_each(|key| table.delete(key));
+    }
+    Ok(())
+}

@@ -1,0 +1,196 @@
+//! Which keys a cache gives up. The leader chooses them from reads that only it has seen, and logs
+//! its choice, so hits write nothing and every replica evicts alike.
+//!
+//! A hand goes round a namespace's records, and takes those that rank in the lowest quarter of its
+//! last round: by how often they were read, and then by age. A scan's keys are read once, so they
+//! displace only each other. Memory does not grow with the cache beyond the sketch's bound.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use prost::Message;
+use ringkeep_proto::namespace_or_default;
+use ringkeep_proto::v1::{Operation, operation::Kind};
+
+use crate::layout::{Life, Record, namespace_of, prefix_end, record_key};
+use crate::records::Footprint;
+use crate::sketch::Sketch;
+use crate::sweep::{self, MAX_PASS_BYTES};
+use crate::{Fault, Shard, Table};
+
+const LOWEST_PART: f64 = 0.25;
+const MAX_SAMPLES: usize = 512;
+/// Bounds on one pass over one namespace, during which the shard's other work waits.
+const MAX_EXAMINED_KEYS: usize = 8_192;
+const MAX_CHOSEN_BYTES: usize = 256 << 10;
+const MAX_ROUNDS: usize = 3;
+
+/// Does nothing if the record has changed since it was chosen. A stored format.
+#[derive(Clone, PartialEq, Message)]
+pub struct Eviction {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub(crate) record_key: Bytes,
+    #[prost(uint64, tag = "2")]
+    pub(crate) version: u64,
+}
+
+/// Reads, and then the version.
+type Rank = (u8, u64);
+
+/// Not part of the replicated state.
+#[derive(Default)]
+pub struct Evictor {
+    sketch: Sketch,
+    hands: BTreeMap<String, Hand>,
+    turn: usize,
+}
+
+#[derive(Default)]
+struct Hand {
+    next_key: Bytes,
+    /// Evenly spaced ranks of this round: one in every 2 to the power of `sparseness`.
+    samples: Vec<Rank>,
+    sparseness: u32,
+    examined: u64,
+    /// Those of the last round, sorted.
+    ranks: Vec<Rank>,
+    /// The namespace's size when a whole round found only ephemeral keys.
+    stuck_at_bytes: Option<u64>,
+}
+
+impl Shard {
+    /// Whether any namespace was given settings.
+    pub fn has_budgets(&self) -> bool {
+        !self.summary.budgets.is_empty()
+    }
+
+    /// Whether a cache is over its share of its budget.
+    pub fn must_evict(&self) -> bool {
+        self.summary.budgets.keys().any(|name| self.summary.excess_bytes(name) > 0)
+    }
+
+    pub(crate) fn evict(
+        &mut self,
+        table: &mut impl Table,
+        evictions: &[Eviction],
+    ) -> Result<(), Fault> {
+        for Eviction { record_key, version } in evictions {
+            // The namespace may have become a store since the choice was made.
+            if self.summary.excess_bytes(namespace_of(record_key)) > 0
+                && let Some(record) = table.get(record_key)?.map(Record::parse).transpose()?
+                && record.version == *version
+                && !matches!(record.life, Life::Lease(_))
+            {
+                let dead = vec![(record_key.clone(), Footprint::of(&record))];
+                sweep::expire(&mut self.summary, &mut self.history, table, dead);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Evictor {
+    /// Notes a read that has been answered.
+    pub fn note(&mut self, shard: &Shard, read: &Operation) {
+        let (name, key) = match &read.kind {
+            _ if shard.summary.budgets.is_empty() => return,
+            Some(Kind::Get(get)) => (namespace_or_default(&get.namespace), &get.key),
+            Some(Kind::Lookup(lookup)) => (namespace_or_default(&lookup.namespace), &lookup.key),
+            _ => return,
+        };
+        if shard.summary.budgets.get(name).is_some_and(|budget| budget.evicts())
+            && self.sketch.add((name, key), shard.summary.size_of(name).keys)
+        {
+            for hand in self.hands.values_mut() {
+                hand.samples.iter_mut().chain(&mut hand.ranks).for_each(|(reads, _)| *reads /= 2);
+                hand.ranks.sort_unstable();
+            }
+        }
+    }
+
+    /// Chooses for one of the caches that are over their shares. It may take several calls to
+    /// choose any.
+    pub fn choose(&mut self, shard: &Shard, table: &impl Table) -> Result<Vec<Eviction>, Fault> {
+        table.await_disk()?;
+        let summary = &shard.summary;
+        let over: Vec<_> =
+            summary.budgets.keys().filter(|name| summary.excess_bytes(name) > 0).collect();
+        self.turn = self.turn.wrapping_add(1);
+        let Some(&name) = over.get(self.turn % over.len().max(1)) else { return Ok(Vec::new()) };
+        let (excess, used) = (summary.excess_bytes(name), summary.size_of(name).bytes);
+        let hand = self.hands.entry(name.clone()).or_default();
+        let (start, part) = (record_key(name, &[]), LOWEST_PART.max(excess as f64 / used as f64));
+        let mut chosen = BTreeMap::new();
+        let (mut freed, mut examined, mut read_bytes, mut chosen_bytes) = (0, 0, 0, 0);
+
+        for _ in 0..MAX_ROUNDS {
+            if hand.stuck_at_bytes == Some(used) {
+                break;
+            }
+            let highest = hand.rank_at(part);
+            let from = std::mem::take(&mut hand.next_key).max(start.clone().into());
+            for pair in table.range(&from, &prefix_end(&start))? {
+                let (key, stored) = pair?;
+                let is_spent = examined >= MAX_EXAMINED_KEYS
+                    || read_bytes >= MAX_PASS_BYTES
+                    || chosen_bytes >= MAX_CHOSEN_BYTES;
+                if freed >= excess || is_spent {
+                    hand.pause_at(&key);
+                    return Ok(into_evictions(chosen));
+                }
+                (examined, read_bytes) = (examined + 1, read_bytes + stored.len());
+                let record = Record::parse(stored)?;
+                if matches!(record.life, Life::Lease(_)) || chosen.contains_key(&key) {
+                    continue;
+                }
+                let rank = (self.sketch.count((name, &key[start.len()..])), record.version);
+                hand.sample(rank);
+                if Some(rank) <= highest {
+                    freed += Footprint::of(&record).bytes(&key);
+                    chosen_bytes += key.len();
+                    chosen.insert(Bytes::copy_from_slice(&key), record.version);
+                }
+            }
+            hand.end_round((hand.ranks.is_empty() && chosen.is_empty()).then_some(used));
+        }
+        Ok(into_evictions(chosen))
+    }
+}
+
+fn into_evictions(chosen: BTreeMap<Bytes, u64>) -> Vec<Eviction> {
+    chosen.into_iter().map(|(record_key, version)| Eviction { record_key, version }).collect()
+}
+
+impl Hand {
+    /// `None` until it has seen some records.
+    fn rank_at(&self, part: f64) -> Option<Rank> {
+        self.ranks.get((self.ranks.len() as f64 * part) as usize).or(self.ranks.last()).copied()
+    }
+
+    fn sample(&mut self, rank: Rank) {
+        if self.examined.trailing_zeros() >= self.sparseness {
+            self.samples.push(rank);
+        }
+        self.examined += 1;
+        if self.samples.len() == MAX_SAMPLES {
+            self.samples = self.samples.iter().step_by(2).copied().collect();
+            self.sparseness += 1;
+        }
+    }
+
+    fn pause_at(&mut self, key: &[u8]) {
+        self.next_key = Bytes::copy_from_slice(key);
+        // A large cache cannot wait for a whole first round.
+        if self.ranks.is_empty() {
+            self.ranks.clone_from(&self.samples);
+            self.ranks.sort_unstable();
+        }
+    }
+
+    fn end_round(&mut self, fruitless_at_bytes: Option<u64>) {
+        let mut ranks = std::mem::take(&mut self.samples);
+        ranks.sort_unstable();
+        let stuck_at_bytes = fruitless_at_bytes.filter(|_| ranks.is_empty());
+        *self = Self { ranks, stuck_at_bytes, ..Self::default() };
+    }
+}
