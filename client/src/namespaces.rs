@@ -108,10 +108,8 @@ impl Client {
         let reports: Vec<v1::ReadUsageResponse> =
             try_join_all((0..self.driver.shards).map(read)).await?;
         let mut all = BTreeMap::new();
-        for (name, policy) in
-            [(DEFAULT_NAMESPACE, v1::Policy::Store), (CACHE_NAMESPACE, v1::Policy::Cache)]
-        {
-            let settings = Some(NamespaceSettings { policy: policy.into(), max_bytes: 0 });
+        for name in [DEFAULT_NAMESPACE, CACHE_NAMESPACE] {
+            let settings = Some(NamespaceSettings::initial(name));
             all.insert(
                 name.to_owned(),
                 (0, v1::Namespace { name: name.into(), settings, keys: 0, bytes: 0 }),

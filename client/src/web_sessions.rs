@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `session:{ID}` | [`Stored`], as JSON |
 //! | `ended:{ID}` | for a while after a delete: [`ENDED_ONCE`], [`ENDED_TWICE`], or the id that replaced it |
-//! | `logouts:USER` | how often the user has logged out everywhere |
+//! | `user:USER` | nothing; the user's logins last while it keeps its version |
 //!
 //! `tower-sessions` deletes a session both to log out and to rotate its id, and tells the store
 //! neither which, nor what the new session replaces. So a loaded record carries its [`Origin`], and
@@ -53,8 +53,8 @@ struct Stored {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Login {
     user: String,
-    /// The version of the user's count. The session ends when that differs.
-    logouts: u64,
+    /// Of the user's key. Losing that key can only end sessions, and deleting it needs no room.
+    version: u64,
 }
 
 /// What a request saw when it loaded or created its session.
@@ -74,8 +74,8 @@ fn ended_key(id: impl Display) -> String {
     format!("ended:{{{id}}}")
 }
 
-fn logouts_key(user: impl Display) -> String {
-    format!("logouts:{user}")
+fn user_key(user: impl Display) -> String {
+    format!("user:{user}")
 }
 
 fn backend(error: crate::Error) -> Error {
@@ -108,7 +108,7 @@ fn split(record: &Record) -> (BTreeMap<String, Value>, Option<Origin>) {
 
 impl Sessions {
     /// A store in the namespace `sessions`; or in `NAME.sessions`, if the client's is NAME. That must
-    /// not be made a cache, which could evict the record of a logout.
+    /// not be made a cache, which would evict sessions.
     pub fn new(client: &Client) -> Self {
         Self {
             client: client.apart_for(NAMESPACE),
@@ -125,12 +125,23 @@ impl Sessions {
 
     /// Ends every session of `user`, on all devices. The user can log in again at once.
     pub async fn log_out_everywhere(&self, user: impl Display) -> crate::Result<()> {
-        self.client.increment(logouts_key(user), 1).await.map(drop)
+        self.client.delete(user_key(user)).await.map(drop)
     }
 
-    async fn logouts(&self, user: &str) -> session_store::Result<u64> {
-        let record = self.client.get(logouts_key(user)).omit_value().await.map_err(backend)?;
-        Ok(record.map_or(0, |record| record.version))
+    async fn log_in(&self, user: String) -> session_store::Result<Login> {
+        let version = match self.client.put(user_key(&user), "").if_absent().return_previous().await
+        {
+            Ok(made) => made.version,
+            Err(error) => {
+                error.current().map(|known| known.version).ok_or_else(|| backend(error))?
+            }
+        };
+        Ok(Login { user, version })
+    }
+
+    async fn has_ended(&self, login: &Login) -> session_store::Result<bool> {
+        let record = self.client.get(user_key(&login.user)).await.map_err(backend)?;
+        Ok(record.is_none_or(|record| record.version != login.version))
     }
 
     fn user_of(&self, data: &BTreeMap<String, Value>) -> Option<String> {
@@ -150,7 +161,7 @@ impl Sessions {
         let Some(user) = self.user_of(data) else { return Ok(None) };
         Ok(Some(match known.filter(|known| known.user == user) {
             Some(known) => known,
-            None => Login { logouts: self.logouts(&user).await?, user },
+            None => self.log_in(user).await?,
         }))
     }
 
@@ -230,7 +241,7 @@ impl SessionStore for Sessions {
     async fn load(&self, id: &Id) -> session_store::Result<Option<Record>> {
         let Some((stored, record)) = self.read(id).await? else { return Ok(None) };
         if let Some(login) = &stored.login
-            && self.logouts(&login.user).await? != login.logouts
+            && self.has_ended(login).await?
         {
             return Ok(None);
         }

@@ -42,6 +42,10 @@ impl IntoResponse for Failure {
     }
 }
 
+fn no_such_product() -> Failure {
+    Failure(StatusCode::NOT_FOUND, "There is no such product.".into())
+}
+
 fn button(action: &str, label: &str) -> String {
     format!("<form method=post action={action}><button>{label}</button></form>")
 }
@@ -72,8 +76,7 @@ async fn product(
     Path(id): Path<u32>,
     session: Session,
 ) -> Result<Html<String>, Failure> {
-    let missing = Failure(StatusCode::NOT_FOUND, "There is no such product.".into());
-    let Product { name, stock, .. } = catalog.product(id).await?.ok_or(missing)?;
+    let Product { name, stock, .. } = catalog.product(id).await?.ok_or_else(no_such_product)?;
     let buy = button(&format!("/products/{id}/buy"), "Buy");
     page(&session, format!("<h2>{}</h2><p>{stock} left</p>{buy}", encode_text(&name))).await
 }
@@ -86,6 +89,7 @@ async fn buy(
     if session.get_value(USER).await?.is_none() {
         return Err(Failure(StatusCode::FORBIDDEN, "Log in first.".into()));
     }
+    catalog.product(id).await?.ok_or_else(no_such_product)?;
     match catalog.sell(id).await? {
         true => Ok(Redirect::to(&format!("/products/{id}"))),
         false => Err(Failure(StatusCode::CONFLICT, "There is none left.".into())),
@@ -99,6 +103,9 @@ struct Login {
 
 /// A real shop would check a password first.
 async fn log_in(session: Session, Form(login): Form<Login>) -> Result<Redirect, Failure> {
+    if !(1..=100).contains(&login.name.chars().count()) {
+        return Err(Failure(StatusCode::BAD_REQUEST, "A name has 1 to 100 characters.".into()));
+    }
     session.cycle_id().await?;
     session.insert(USER, login.name).await?;
     Ok(Redirect::to("/"))

@@ -38,3 +38,4 @@ pub const MAX_REPEAT_AFTER_MS: u64 = 24 * 3_600 * 1_000;
 pub const MAX_BLOOM_ITEMS: usize = 1_000;
 pub const MAX_BLOOM_BYTES: u64 = 256 << 20;
 pub const BLOOM_ERROR_RATES: std::ops::RangeInclusive<f64> = 1e-9..=0.5;
+pub const MAX_BUDGET_BYTES: u64 = 1 << 50;

@@ -9,11 +9,22 @@ use crate::v1::{invalidate_request::Target, operation::Kind, put_request::Expiry
 
 /// The namespace that an empty name stands for.
 pub const DEFAULT_NAMESPACE: &str = "default";
-/// The namespace that is a cache from the start.
+/// It is a cache from the start, and so is any whose name ends in a dot and this.
 pub const CACHE_NAMESPACE: &str = "cache";
 
 pub fn namespace_or_default(name: &str) -> &str {
     if name.is_empty() { DEFAULT_NAMESPACE } else { name }
+}
+
+impl v1::NamespaceSettings {
+    /// Those of a namespace that was never given any.
+    pub fn initial(name: &str) -> Self {
+        let is_cache = name.rsplit('.').next() == Some(CACHE_NAMESPACE);
+        Self {
+            policy: if is_cache { v1::Policy::Cache } else { v1::Policy::Store }.into(),
+            max_bytes: 0,
+        }
+    }
 }
 
 /// A namespace and a key in it.

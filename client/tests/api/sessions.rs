@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use ringkeep_client::Sessions;
+use ringkeep_client::{Policy, Sessions};
 use tower_sessions::cookie::time::Duration;
 use tower_sessions::session::Id;
 use tower_sessions::{Expiry, Session};
@@ -98,7 +98,9 @@ async fn a_session_slides_expires_and_ends_only_with_its_own_user() -> Result<()
     let store = Sessions::new(&client);
     let [phone, laptop, neighbour] =
         [log_in(&store, 1).await?, log_in(&store, 1).await?, log_in(&store, 2).await?];
+    client.set_namespace("sessions", Policy::Store, Some(1)).await?;
     store.log_out_everywhere(1).await?;
+    client.set_namespace("sessions", Policy::Store, None).await?;
     let again = log_in(&store, 1).await?;
     let mut users = Vec::new();
     for id in [phone, laptop, neighbour, again] {

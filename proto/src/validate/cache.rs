@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Checked, key, namespace, ttl, value, within};
+use super::{Checked, key, namespace, value, within};
 use crate::bloom::{PAGE_BYTES, Shape};
 use crate::limits::*;
 use crate::v1::invalidate_request::Target;
@@ -53,8 +53,12 @@ pub fn entry(entry: &NewEntry) -> Checked {
     if entry.ttl_ms == 0 {
         return Err(Error::invalid("a cache entry needs a TTL of at least 1 ms"));
     }
-    value(&entry.value)?;
-    ttl(entry.ttl_ms.saturating_add(entry.stale_ms))
+    if entry.ttl_ms.saturating_add(entry.stale_ms) > MAX_TTL_MS {
+        let message =
+            "a cache entry's TTL and stale period are past the limit of 100 years; shorten them";
+        return Err(Error::new(ErrorCode::LimitExceeded, message));
+    }
+    value(&entry.value)
 }
 
 pub fn invalidation(request: &InvalidateRequest) -> Checked {
@@ -81,7 +85,7 @@ pub fn bloom_shape(request: &StartBloomBuildRequest) -> Checked {
     }
     if !BLOOM_ERROR_RATES.contains(&error_rate) {
         return Err(Error::invalid(format!(
-            "a filter's error rate must be from 1e-9 to 0.5, and this is {error_rate}; \
+            "a filter's error rate must be from 1e-9 to 0.5, and this is {error_rate:?}; \
              0.01 stands for 1%"
         )));
     }
@@ -98,6 +102,13 @@ pub fn bloom_items(items: &[Bytes]) -> Checked {
 pub fn settings(request: &SetNamespaceRequest) -> Checked {
     namespace(&request.namespace)?;
     let settings = request.settings.ok_or_else(|| Error::invalid("the settings are missing"))?;
+    within(
+        "budget",
+        settings.max_bytes as usize,
+        MAX_BUDGET_BYTES as usize,
+        "bytes",
+        "give 0 for none",
+    )?;
     Policy::try_from(settings.policy).map(drop).map_err(|_| {
         Error::invalid(format!("{} is not a policy; use store or cache", settings.policy))
     })

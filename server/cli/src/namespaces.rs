@@ -2,6 +2,7 @@
 
 use bytesize::ByteSize;
 use ringkeep_client::{Client, Namespace, Policy};
+use ringkeep_proto::v1;
 use serde_json::{Value, json};
 
 use crate::args::{self, NamespaceSettings, Namespaces};
@@ -15,6 +16,13 @@ pub async fn run(command: Namespaces, target: &Target, out: Output) -> Result<Ex
         Namespaces::List => list(&client.namespaces().await?, out)?,
         Namespaces::Set { name, settings } => set(&client, &name, settings, out).await?,
         Namespaces::Flush { name } => {
+            // It is flushed all the same, which voids the loads in progress.
+            if client.namespaces().await.is_ok_and(|all| all.iter().all(|known| known.name != name))
+            {
+                out.note(format_args!(
+                    "namespace {name} had no keys; see `ringkeep namespace list`"
+                ));
+            }
             client.with_namespace(&name).clear_namespace().await?;
             out.result(
                 &json!({ "name": name, "flushed": true }),
@@ -67,7 +75,9 @@ async fn set(client: &Client, name: &str, settings: NamespaceSettings, out: Outp
     let policy = match settings.policy {
         Some(args::Policy::Store) => Policy::Store,
         Some(args::Policy::Cache) => Policy::Cache,
-        None => old.as_ref().map_or(Policy::Store, |old| old.policy),
+        None if let Some(old) = &old => old.policy,
+        None if v1::NamespaceSettings::initial(name).policy() == v1::Policy::Cache => Policy::Cache,
+        None => Policy::Store,
     };
     let max_bytes =
         settings.max_bytes.map_or(old.as_ref().and_then(|old| old.max_bytes), |budget| budget.0);

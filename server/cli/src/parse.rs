@@ -12,7 +12,8 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use ringkeep_node::{EngineKind, MIN_MEMORY_BYTES};
 use ringkeep_proto::limits::{
-    MAX_LEASE_TTL_MS, MAX_SHARDS, MAX_TTL_MS, MAX_VALUE_BYTES, MAX_WEIGHT, MIN_LEASE_TTL_MS,
+    MAX_BUDGET_BYTES, MAX_LEASE_TTL_MS, MAX_SHARDS, MAX_TTL_MS, MAX_VALUE_BYTES, MAX_WEIGHT,
+    MIN_LEASE_TTL_MS,
 };
 use ringkeep_proto::v1::{GetRequest, Operation};
 use tracing::level_filters::LevelFilter;
@@ -20,7 +21,6 @@ use tracing::level_filters::LevelFilter;
 pub type Parsed<T> = Result<T, String>;
 
 const MAX_MEMORY_BYTES: u64 = 64 << 40;
-const MAX_BUDGET_BYTES: u64 = 1 << 50;
 
 /// One or more addresses.
 #[derive(Clone, Debug, PartialEq)]

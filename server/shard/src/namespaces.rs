@@ -5,8 +5,8 @@
 //! final, so room that any shard had freed before the write was sent is always found.
 
 use prost::Message;
+use ringkeep_proto::namespace_or_default;
 use ringkeep_proto::v1::{self, Error, ErrorCode, NamespaceSettings, Outcome, Policy, WriteId};
-use ringkeep_proto::{CACHE_NAMESPACE, namespace_or_default};
 
 use crate::layout::{Summary, namespace_of};
 
@@ -193,9 +193,7 @@ pub fn usage(
     let unset =
         |name: &&String| !request.only_with_settings && !summary.budgets.contains_key(*name);
     let describe = |name: &String| {
-        let policy = if name == CACHE_NAMESPACE { Policy::Cache } else { Policy::Store };
-        let settings = NamespaceSettings { policy: policy.into(), max_bytes: 0 };
-        let unset = Budget { settings, ..Default::default() };
+        let unset = Budget { settings: NamespaceSettings::initial(name), ..Default::default() };
         let (budget, Size { keys, bytes }) =
             (summary.budgets.get(name).unwrap_or(&unset), summary.size_of(name));
         let waiting = budget

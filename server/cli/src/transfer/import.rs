@@ -41,8 +41,8 @@ pub async fn run(path: &Path, target: &Target, out: Output) -> Result<Exit> {
     outcome.map_err(|failure| {
         // Batches were in flight, so even after a refusal some of their records may be written.
         Failure { kind: Kind::OutcomeUnknown, ..failure }.and(format_args!(
-            "The first {written} of {total} records were written, and later ones may have been. \
-             It is safe to import the file again."
+            "The first {written} of {total} records are known to be written, and any of the rest \
+             may be. It is safe to import the file again."
         ))
     })?;
     let text =

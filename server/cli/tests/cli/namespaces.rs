@@ -40,6 +40,7 @@ fn a_namespace_is_set_filled_listed_and_flushed() {
         (&json!("cache"), &Value::Null)
     );
 
+    assert!(run("namespace set shop.cache --max-bytes 1MiB").ok().contains("is a cache"));
     for (line, cause) in [
         ("set x", "--policy"),
         ("set x --max-bytes 0", "none"),

@@ -265,7 +265,7 @@ fn a_damaged_table_gives_faults_and_never_a_panic() {
         }
         let mut commands: Vec<_> = (0..10).map(|_| workload.command()).collect();
         // Only an invalidation reads the index of tags, and few random entries live to be in it.
-        let time_us = commands[0].time_us;
+        let time_us = replica.shard.time_us();
         let command = |sequence, operation| {
             let id =
                 WriteId { client: 9, sequence, expires_at_us: time_us + 999, ..Default::default() };
