@@ -69,7 +69,9 @@ def main(events: Path, shops: list[str]) -> None:
 
     expect("both show the stock", [20] * 4, stocks())
     # A machine that stalls for seconds sends a read past the cache, and that is counted.
-    expect("each page was loaded once for both", True, counted("loads") <= 2 + counted("fallbacks") * 2)
+    expect(
+        "each page was loaded once for both", True, counted("loads") <= 2 + counted("fallbacks") * 2
+    )
     laptop, phone = Browser(), Browser()
     expect("an unknown product", 404, laptop.visit(f"{shops[0]}/products/99")[0])
     expect("a stranger cannot buy", 403, laptop.visit(f"{shops[0]}/products/1/buy", {})[0])

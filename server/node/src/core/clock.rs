@@ -7,7 +7,8 @@
 //! guess can thus only make keys live longer.
 //!
 //! A node steps its own time only when it is past [`MAX_SKEW_US`] from the median, and could not
-//! lead anyway.
+//! lead anyway; or when it is well behind a time that a shard has committed, where the shard would
+//! refuse every write as expired. Peers that started cold apart can lead it there.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -43,6 +44,8 @@ pub struct Logged {
 pub struct Clock {
     run_id: u64,
     logged: Logged,
+    /// The latest time that this node's replicas have applied.
+    committed_us: u64,
     /// The other members, by node id.
     peers: BTreeMap<u64, Peer>,
     running: Option<Running>,
@@ -97,6 +100,7 @@ impl Clock {
         Self {
             run_id,
             logged,
+            committed_us: 0,
             peers: BTreeMap::new(),
             running: None,
             majority_since_us: None,
@@ -134,7 +138,7 @@ impl Clock {
             running: time_us.is_some(),
             time_us: time_us.unwrap_or_else(|| self.guess_us(now) as u64),
             wall_us: now.wall_us.min(MAX_TIME_US),
-            logged_us: self.logged.time_us,
+            logged_us: if time_us.is_some() { self.committed_us } else { self.logged.time_us },
         }
     }
 
@@ -168,6 +172,10 @@ impl Clock {
         peer.sample = Some(sample);
     }
 
+    pub fn note_committed(&mut self, time_us: u64) {
+        self.committed_us = self.committed_us.max(time_us.min(MAX_TIME_US));
+    }
+
     /// Steers by the latest samples, and returns the pings that are due.
     pub fn tick(&mut self, now: Now) -> Vec<(u64, Ping)> {
         let mono_us = micros(now.mono);
@@ -179,6 +187,17 @@ impl Clock {
                 self.start(&fresh, now).map(|time_us| Running { mono_us, time_us, slew_ppm: 0 })
             }
         };
+        let committed = fresh.iter().filter(|s| s.running).map(|s| s.logged_us);
+        let floor_us = committed.fold(self.committed_us as i64, i64::max);
+        if let Some(running) =
+            self.running.as_mut().filter(|r| r.time_us < floor_us - 2 * MAX_SKEW_US)
+        {
+            tracing::warn!(
+                by_ms = (floor_us - running.time_us) / 1_000,
+                "cluster time here was behind a shard's log; catching up"
+            );
+            running.time_us = floor_us;
+        }
 
         let ping = Ping { run_id: self.run_id, sent_at_us: mono_us as u64 };
         let mut due = Vec::new();

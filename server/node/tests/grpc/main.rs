@@ -174,7 +174,18 @@ async fn health_and_reflection_answer() {
     let own = list.service.iter().filter_map(|service| service.name.strip_prefix("ringkeep."));
     assert_eq!(
         std::collections::BTreeSet::from_iter(own),
-        ["v1.Admin", "v1.Cluster", "v1.Kv", "v1.Leases", "v1.Locks", "v1.Watches"].into()
+        [
+            "v1.Admin",
+            "v1.Blooms",
+            "v1.Cache",
+            "v1.Namespaces",
+            "v1.Cluster",
+            "v1.Kv",
+            "v1.Leases",
+            "v1.Locks",
+            "v1.Watches"
+        ]
+        .into()
     );
 }
 

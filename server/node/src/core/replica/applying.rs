@@ -40,6 +40,7 @@ pub struct Seen {
     pub bytes: u64,
     pub dirty_bytes: usize,
     pub sweep_due_us: Option<u64>,
+    pub time_us: u64,
     pub has_budgets: bool,
     must_evict: bool,
 }
@@ -53,6 +54,7 @@ impl Seen {
             bytes: machine.size.1,
             dirty_bytes: machine.store.dirty_bytes(),
             sweep_due_us: machine.shard.sweep_due_us(),
+            time_us: machine.shard.time_us(),
             has_budgets: machine.shard.has_budgets(),
             must_evict: machine.shard.must_evict(),
         }

@@ -20,6 +20,7 @@ struct Host {
 struct World {
     hosts: Vec<Host>,
     elapsed_us: i64,
+    may_step: bool,
 }
 
 impl World {
@@ -27,7 +28,8 @@ impl World {
     fn new(wall_errors_us: [i64; 3], up: usize) -> Self {
         let host =
             |wall_error_us| Host { clock: None, wall_error_us, drift_ppm: 0, last_time_us: None };
-        let mut world = Self { hosts: wall_errors_us.map(host).into(), elapsed_us: 0 };
+        let mut world =
+            Self { hosts: wall_errors_us.map(host).into(), elapsed_us: 0, may_step: false };
         (0..up).for_each(|i| world.boot(i, Logged::default()));
         world
     }
@@ -58,7 +60,8 @@ impl World {
                 let (pings, time_us) = (clock.tick(now), clock.time_us(now.mono));
                 if let Some(last_us) = std::mem::replace(last_time_us, time_us) {
                     let step_us = time_us.unwrap() as i64 - last_us as i64;
-                    assert!((step_us - tick_us).abs() < tick_us / 100, "a step of {step_us} µs");
+                    let is_smooth = (step_us - tick_us).abs() < tick_us / 100;
+                    assert!(is_smooth || self.may_step, "a step of {step_us} µs");
                 }
                 for (peer, ping) in pings {
                     let Some(clock) = &self.hosts[peer as usize].clock else { continue };
@@ -147,4 +150,18 @@ fn drifting_hosts_agree_until_they_stop_hearing_each_other() {
     world.hosts[2].clock = None;
     world.run(60);
     assert!(!agrees(&world));
+}
+
+#[test]
+fn all_catch_up_with_a_time_that_one_has_applied_and_then_run_smoothly() {
+    let mut world = World::new([-HOUR_US; 3], 3);
+    world.run(3);
+    world.assert_ahead_of_real_time(-HOUR_US, MAX_SKEW_US);
+    let committed_us = START_US.saturating_add_signed(world.elapsed_us);
+    world.hosts[0].clock.as_mut().unwrap().note_committed(committed_us);
+    world.may_step = true;
+    world.run(3);
+    world.may_step = false;
+    world.run(10);
+    world.assert_ahead_of_real_time(0, 4 * MAX_SKEW_US);
 }
