@@ -208,6 +208,30 @@ fn a_key_seen_expired_stays_so_when_time_comes_back_earlier() {
 }
 
 #[test]
+fn an_idle_leader_whose_snapshot_filled_the_write_behind_layer_goes_on_applying() {
+    stage(
+        |plan| (plan.config.dirty_bytes, plan.config.log_bytes) = (200, 2_000),
+        |sim| {
+            let [leader, behind, _] = sim.roles();
+            sim.kill(behind);
+            sim.run_for(ms(4_000))?;
+            (0..30).try_for_each(|_| sim.write(put("old", None)).map(drop))?;
+            // Until the last sweep of the retry table is in a checkpoint too.
+            sim.run_for(2 * LONG)?;
+            sim.restart_after(behind, ms(0));
+            sim.run_until("a snapshot is installed", LONG, |sim| {
+                sim.hosts[behind]
+                    .core()
+                    .is_some_and(|core| core.counters().contains_key("snapshots_installed"))
+            })?;
+            assert_eq!(sim.shard_leader(), leader);
+            assert!(sim.write(put("new", None))?);
+            Ok(())
+        },
+    );
+}
+
+#[test]
 fn a_wiped_node_helps_no_stale_replica_to_lead() {
     stage(
         |_| (),
