@@ -4,13 +4,18 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=ringkeep");
-    let files = protox::compile(["ringkeep/v1/kv.proto", "ringkeep/v1/cluster.proto"], ["."])?;
+    let files = protox::compile(
+        ["kv", "cluster", "users"].map(|f| format!("ringkeep/v1/{f}.proto")),
+        ["."],
+    )?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), files.encode_to_vec())?;
     tonic_prost_build::configure()
         .bytes(".")
         .btree_map(".")
         // Few writes have a fence, and every operation would be the larger for it.
         .boxed("fence")
+        // It holds a password.
+        .skip_debug([".ringkeep.v1.PutUserRequest"])
         .codec_path("crate::BoundedCodec")
         .compile_fds(files)?;
     Ok(())

@@ -39,7 +39,10 @@ pub fn bench(criterion: &mut Criterion) {
 fn map() -> ClusterMap {
     let placement = |shard| {
         let nodes = (0..NODES).map(|n| (u64::from(shard) + n) % NODES + 1);
-        Placement { replicas: nodes.map(|id| Replica { replica_id: id, node_id: id }).collect() }
+        Placement {
+            replicas: nodes.map(|id| Replica { replica_id: id, node_id: id }).collect(),
+            ..Default::default()
+        }
     };
     ClusterMap {
         cluster_id: 1,

@@ -24,6 +24,8 @@ pub struct Client {
     pub(crate) driver: Arc<Handle>,
     namespace: Arc<str>,
     pub(crate) timeout: Duration,
+    /// Only in a node, which forwards for its users.
+    pub(crate) user_id: u64,
 }
 
 impl Client {
@@ -40,7 +42,7 @@ impl Client {
 
     pub(crate) fn new(driver: Handle) -> Self {
         let namespace = DEFAULT_NAMESPACE.into();
-        Self { driver: Arc::new(driver), namespace, timeout: DEFAULT_TIMEOUT }
+        Self { driver: Arc::new(driver), namespace, timeout: DEFAULT_TIMEOUT, user_id: 0 }
     }
 
     /// Drops this clone, and returns once the others and all guards, leases and watches are gone

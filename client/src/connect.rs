@@ -4,19 +4,18 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use ringkeep_proto::HexId;
-use ringkeep_proto::limits::{MAX_LEASE_TTL_MS, MAX_MESSAGE_BYTES, MAX_SHARDS};
-use ringkeep_proto::v1::{self, ClusterMap, cluster_client::ClusterClient};
+use ringkeep_proto::limits::MAX_LEASE_TTL_MS;
+use ringkeep_proto::v1::{self, ClusterMap};
 use tokio::time::{self, Instant};
-use tonic::transport::Endpoint;
 
+use crate::dial::Dialer;
 use crate::driver::Handle;
-use crate::error::{root_cause, status_cause};
-use crate::{Client, DEFAULT_TIMEOUT, Error, ErrorCode, Result};
+use crate::maps::{Sources, map_of};
+use crate::{Balance, Client, DEFAULT_TIMEOUT, Error, ErrorCode, Result, Tls};
 
 pub(crate) const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long the other endpoints get to contradict the first that serves.
 const SECOND_OPINION_WAIT: Duration = Duration::from_millis(250);
-const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// Settings for a new [`Client`].
 #[derive(Clone, Debug)]
@@ -27,6 +26,9 @@ pub struct ClientBuilder {
     connect_timeout: Duration,
     cluster_id: Option<u64>,
     label: Option<String>,
+    dialer: Dialer,
+    via_proxy: bool,
+    balance: Balance,
 }
 
 impl Default for ClientBuilder {
@@ -37,6 +39,9 @@ impl Default for ClientBuilder {
             connect_timeout: DEFAULT_CONNECT_TIMEOUT,
             cluster_id: None,
             label: None,
+            dialer: Dialer::default(),
+            via_proxy: false,
+            balance: Balance::Random,
         }
     }
 }
@@ -68,14 +73,42 @@ impl ClientBuilder {
         Self { label: Some(label.into()), ..self }
     }
 
+    /// Connects with TLS, which a cluster that checks its users needs.
+    pub fn tls(self, tls: Tls) -> Self {
+        Self { dialer: self.dialer.with_tls(Some(tls)), ..self }
+    }
+
+    /// Acts as this user. It needs [`tls`](Self::tls).
+    pub fn user(self, name: impl AsRef<str>, password: impl AsRef<str>) -> Self {
+        Self { dialer: self.dialer.with_user(name.as_ref(), password.as_ref()), ..self }
+    }
+
+    /// Connects only to the endpoints, for a network on which the nodes' own addresses cannot be
+    /// reached. Whichever node a proxy picks passes the calls on.
+    pub fn via_proxy(self) -> Self {
+        Self { via_proxy: true, ..self }
+    }
+
+    /// How a replica is chosen for a [`local`](crate::Get::local) read; at random unless set.
+    /// The weights are the nodes', and the source is this client.
+    pub fn balance(self, balance: Balance) -> Self {
+        Self { balance, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn dialer(self, dialer: Dialer) -> Self {
+        Self { dialer, ..self }
+    }
+
     /// Asks all `endpoints` (each `HOST:PORT`) at once for the cluster's map. One member is enough:
-    /// endpoints that are dead, frozen or not yet members are skipped. From then on the client
-    /// talks to all members, and only ever to this cluster.
+    /// endpoints that are dead, frozen or not yet members are skipped, and a name stands for
+    /// all its addresses. From then on the client follows the members, of this cluster only.
     ///
-    /// Fails with `Unavailable` if no endpoint serves, and with `WrongCluster` if those that answer
-    /// are in different clusters. The client runs on the Tokio runtime that calls this.
+    /// Fails with `Unavailable` if no endpoint serves, with `Unauthenticated` if the nodes refuse
+    /// the credentials, and with `WrongCluster` if those that answer are in different clusters.
+    /// The client runs on the Tokio runtime that calls this.
     pub async fn connect(
-        self,
+        mut self,
         endpoints: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Client> {
         let seeds: Vec<_> = endpoints.into_iter().map(|e| e.as_ref().trim().to_owned()).collect();
@@ -83,7 +116,11 @@ impl ClientBuilder {
             let message = "no endpoints were given; name at least one node as HOST:PORT";
             return Err(Error::new(ErrorCode::InvalidArgument, message));
         }
-        seeds.iter().try_for_each(|address| endpoint(address).map(drop))?;
+        seeds.iter().try_for_each(|address| self.dialer.endpoint(address).map(drop))?;
+        self.dialer.check()?;
+        if self.via_proxy {
+            self.dialer = self.dialer.through(&seeds);
+        }
         let namespace = self.namespace.clone();
         v1::Operation::from(v1::GetRequest { namespace, ..Default::default() }).validate()?;
         let label = self.label.clone().unwrap_or_else(|| {
@@ -96,22 +133,34 @@ impl ClientBuilder {
         };
         v1::Operation::from(grant).validate()?;
 
-        let (map, cluster_time_us) = self.discover(&seeds).await?;
-        let client = Client::new(Handle::spawn(map, cluster_time_us, seeds, label));
+        let addresses = self.dialer.expand(&seeds, self.connect_timeout).await;
+        let (map, cluster_time_us) = self.discover(&addresses).await?;
+        let sources = Sources { dialer: self.dialer, seeds };
+        let client = Client::new(Handle::spawn(map, cluster_time_us, sources, label, self.balance));
         Ok(client.with_namespace(&self.namespace).with_timeout(self.timeout))
     }
 
     async fn discover(&self, seeds: &[String]) -> Result<(ClusterMap, u64)> {
         let mut answers = FuturesUnordered::new();
         for address in seeds {
-            answers.push(async move { (address, describe(address, self.connect_timeout).await) });
+            answers.push(async move {
+                (
+                    address,
+                    self.dialer
+                        .describe((address, None), self.connect_timeout)
+                        .await
+                        .and_then(map_of),
+                )
+            });
         }
-        let mut failures = Vec::new();
+        let (mut failures, mut denial) = (Vec::new(), None);
         let (first, mut best) = loop {
             match answers.next().await {
                 Some((address, Ok(answer))) => break (address, answer),
+                Some((_, Err(error))) if error.code().is_denial() => denial = Some(error),
                 Some((address, Err(reason))) => failures.push(format!("{address} ({reason})")),
                 None => {
+                    denial.map_or(Ok(()), Err)?;
                     failures.sort();
                     let message = format!(
                         "no reachable node serves a cluster; tried {}; check the endpoints, or \
@@ -145,67 +194,5 @@ impl ClientBuilder {
             }
         }
         Ok(best)
-    }
-}
-
-/// A member's map and cluster time, or why the node gave none.
-pub(crate) async fn describe(
-    address: &str,
-    timeout: Duration,
-) -> Result<(ClusterMap, u64), String> {
-    let ask = async {
-        let endpoint = endpoint(address).map_err(|error| error.to_string())?;
-        let channel = endpoint.connect_timeout(timeout).connect().await;
-        let mut cluster = ClusterClient::new(channel.map_err(|error| root_cause(&error))?)
-            .max_decoding_message_size(MAX_MESSAGE_BYTES);
-        cluster
-            .describe(v1::DescribeRequest {})
-            .await
-            .map_err(|status| format!("{}; is this a node's gRPC port?", status_cause(&status)))
-    };
-    let answer = time::timeout(timeout, ask).await;
-    let answer = answer.map_err(|_| format!("no answer within {timeout:?}"))??.into_inner();
-    let map = answer.map.ok_or("not a member of a cluster yet; see `ringkeep cluster init`")?;
-    if map.cluster_id == 0 || !(1..=MAX_SHARDS).contains(&map.shard_count()) {
-        return Err("its cluster map is not valid".to_owned());
-    }
-    Ok((map, answer.cluster_time_us))
-}
-
-/// Turns `HOST:PORT` into an endpoint with the settings that all Ringkeep connections use.
-#[doc(hidden)]
-pub fn endpoint(address: &str) -> Result<Endpoint, Error> {
-    let invalid = || {
-        let message =
-            format!("{address:?} is not an address; write HOST:PORT, as in 127.0.0.1:7400");
-        Error::new(ErrorCode::InvalidArgument, message)
-    };
-    let endpoint = Endpoint::from_shared(format!("http://{address}")).map_err(|_| invalid())?;
-    let (Some(host), Some(port)) = (endpoint.uri().host(), endpoint.uri().port()) else {
-        return Err(invalid());
-    };
-    // The comparison rules out what else a URI may hold, such as a user or a path.
-    if host.is_empty() || port.as_u16() == 0 || address != format!("{host}:{}", port.as_str()) {
-        return Err(invalid());
-    }
-    Ok(endpoint
-        .tcp_nodelay(true)
-        .tcp_keepalive(Some(TCP_KEEPALIVE))
-        .connect_timeout(DEFAULT_CONNECT_TIMEOUT))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_address_is_a_host_and_a_port_and_nothing_else() {
-        for good in ["127.0.0.1:7400", "[::1]:1", "node-1.example:65535"] {
-            assert!(endpoint(good).is_ok(), "{good}");
-        }
-        let bad = ["", "a", ":1", "a:", "a:0", "a:65536", "http://a:1", "a:1/", "u@a:1", "a:1,b:2"];
-        for bad in bad.into_iter().chain(["::1:7400", "a\n:1"]) {
-            assert_eq!(endpoint(bad).unwrap_err().code(), ErrorCode::InvalidArgument, "{bad}");
-        }
     }
 }

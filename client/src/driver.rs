@@ -17,9 +17,10 @@ use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{self, Instant};
 
-use crate::connect;
+use crate::Balance;
 use crate::gather::Place;
 use crate::link::Link;
+use crate::maps::Sources;
 use crate::router::{Output, Router, Submission};
 use crate::upkeep::{Command, Ticket, Upkeep};
 
@@ -74,37 +75,60 @@ pub(crate) struct Handle {
     calls: mpsc::UnboundedSender<(Submission, Token)>,
     /// At most two for each acquire or watch that a caller has.
     commands: mpsc::UnboundedSender<Command>,
+    pub events: mpsc::Sender<Event>,
     budget: Arc<Semaphore>,
     epoch: Instant,
     numbers: AtomicU64,
 }
 
 impl Handle {
-    /// `seeds` are addresses to ask for the map besides the members'.
-    pub fn spawn(map: ClusterMap, cluster_time_us: u64, seeds: Vec<String>, label: String) -> Self {
+    /// A client without seeds is a node's own, which gives it each new map.
+    pub fn spawn(
+        map: ClusterMap,
+        cluster_time_us: u64,
+        sources: Sources,
+        label: String,
+        balance: Balance,
+    ) -> Self {
         let (cluster_id, shards, epoch) = (map.cluster_id, map.shard_count(), Instant::now());
         // `RandomState` is keyed from the operating system's randomness.
-        let mut router = Router::new(map.clone(), RandomState::new().hash_one(cluster_id));
+        let mut router =
+            Router::new(map.clone(), RandomState::new().hash_one(cluster_id)).balanced(balance);
         router.set_map(Duration::ZERO, map.clone(), cluster_time_us);
         let (published_map, map) = watch::channel(map);
         let (calls, call_queue) = mpsc::unbounded_channel();
         let (commands, command_queue) = mpsc::unbounded_channel();
         let (events, event_queue) = mpsc::channel(MAX_QUEUED_EVENTS);
         let budget = Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT));
+        let mut follower = JoinSet::new();
+        if !sources.seeds.is_empty() {
+            follower.spawn(sources.clone().follow(map.clone(), events.clone()));
+        }
         let driver = Driver {
             router,
             upkeep: Upkeep::new(label),
             epoch,
             budget: budget.clone(),
             published_map,
-            seeds,
-            events,
+            sources,
+            events: events.clone(),
             links: BTreeMap::new(),
             links_opened: 0,
             refreshes: JoinSet::new(),
+            _follower: follower,
         };
         tokio::spawn(driver.run(call_queue, command_queue, event_queue));
-        Self { cluster_id, shards, map, calls, commands, budget, epoch, numbers: AtomicU64::new(1) }
+        Self {
+            cluster_id,
+            shards,
+            map,
+            calls,
+            commands,
+            events,
+            budget,
+            epoch,
+            numbers: AtomicU64::new(1),
+        }
     }
 
     pub fn deadline(&self, timeout: Duration) -> Duration {
@@ -180,11 +204,12 @@ struct Driver {
     epoch: Instant,
     budget: Arc<Semaphore>,
     published_map: watch::Sender<ClusterMap>,
-    seeds: Vec<String>,
+    sources: Sources,
     events: mpsc::Sender<Event>,
     links: BTreeMap<u64, Link>,
     links_opened: u64,
     refreshes: JoinSet<()>,
+    _follower: JoinSet<()>,
 }
 
 impl Driver {
@@ -310,7 +335,12 @@ impl Driver {
             Entry::Vacant(place) => {
                 let Some(member) = self.router.map().member(node) else { return };
                 self.links_opened += 1;
-                place.insert(Link::open(member, self.links_opened, self.events.clone()))
+                place.insert(Link::open(
+                    &self.sources.dialer,
+                    member,
+                    self.links_opened,
+                    self.events.clone(),
+                ))
             }
         };
         link.send(batch);
@@ -325,22 +355,9 @@ impl Driver {
     /// Asks every known address for its map, unless the last round is still running.
     fn refresh(&mut self) {
         while self.refreshes.try_join_next().is_some() {}
-        if !self.refreshes.is_empty() {
-            return;
-        }
-        let members = self.router.map().members.iter().map(|member| &member.address);
-        let mut addresses: Vec<_> = members.chain(&self.seeds).cloned().collect();
-        addresses.sort();
-        addresses.dedup();
-        for address in addresses {
-            let events = self.events.clone();
-            self.refreshes.spawn(async move {
-                // A node that is down has no map to give; calls report it when it matters.
-                let answer = connect::describe(&address, connect::DEFAULT_CONNECT_TIMEOUT).await;
-                if let Ok((map, cluster_time_us)) = answer {
-                    let _ = events.send(Event::Map { map, cluster_time_us }).await;
-                }
-            });
+        if self.refreshes.is_empty() {
+            let map = self.router.map().clone();
+            self.refreshes.spawn(self.sources.clone().refresh(map, self.events.clone()));
         }
     }
 }

@@ -47,6 +47,10 @@ pub enum ErrorCode {
     Resync,
     /// The write would take a store namespace past its budget.
     NamespaceFull,
+    /// The nodes need credentials, and got none or wrong ones.
+    Unauthenticated,
+    /// The user lacks the right.
+    PermissionDenied,
     /// No node could be reached in time, or the shard has no leader. A later call may succeed.
     Unavailable,
     /// The cluster or this client was overloaded until the deadline. A later call may succeed.
@@ -121,7 +125,7 @@ impl From<v1::Error> for Error {
     fn from(error: v1::Error) -> Self {
         use v1::ErrorCode as Wire;
         let code = match error.code() {
-            Wire::InvalidArgument => ErrorCode::InvalidArgument,
+            Wire::InvalidArgument | Wire::UnsafeChange => ErrorCode::InvalidArgument,
             Wire::LimitExceeded => ErrorCode::LimitExceeded,
             Wire::CrossShard => ErrorCode::CrossShard,
             Wire::NotAnInteger => ErrorCode::NotAnInteger,
@@ -133,6 +137,8 @@ impl From<v1::Error> for Error {
             Wire::QueueFull => ErrorCode::QueueFull,
             Wire::Resync => ErrorCode::Resync,
             Wire::NamespaceFull => ErrorCode::NamespaceFull,
+            Wire::Unauthenticated => ErrorCode::Unauthenticated,
+            Wire::PermissionDenied => ErrorCode::PermissionDenied,
             Wire::Busy => ErrorCode::Busy,
             Wire::WrongNode => ErrorCode::WrongCluster,
             Wire::Unavailable | Wire::NotLeader | Wire::StaleWriteId | Wire::OutOfOrder => {
@@ -145,7 +151,7 @@ impl From<v1::Error> for Error {
 }
 
 /// The innermost cause of a transport error, which is the one that says something.
-pub(crate) fn root_cause(mut error: &dyn std::error::Error) -> String {
+pub fn root_cause(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }

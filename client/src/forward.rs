@@ -8,23 +8,47 @@ use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::slot::shards_of_prefix;
 use ringkeep_proto::v1::{self, Error, ErrorCode, Outcome, invalidate_request::Target};
 
-use crate::Client;
-use crate::driver::Handle;
+use crate::dial::Dialer;
+use crate::driver::{Event, Handle};
 use crate::gather::Gather;
+use crate::maps::Sources;
 use crate::router::Submission;
+use crate::{Balance, Client};
 
 impl Client {
     /// A client of `map`'s cluster that connects when first used. Needs a Tokio runtime.
     #[doc(hidden)]
-    pub fn from_map(map: v1::ClusterMap) -> Self {
-        Self::new(Handle::spawn(map, 0, Vec::new(), String::new()))
+    pub fn from_map(map: v1::ClusterMap, dialer: Dialer) -> Self {
+        let sources = Sources { dialer, seeds: Vec::new() };
+        Self::new(Handle::spawn(map, 0, sources, String::new(), Balance::Random))
+    }
+
+    #[doc(hidden)]
+    pub async fn offer_map(&self, map: v1::ClusterMap) {
+        let _ = self.driver.events.send(Event::Map { map, cluster_time_us: 0 }).await;
+    }
+
+    /// A clone whose forwarded calls are those of this user. Only a node is believed.
+    #[doc(hidden)]
+    pub fn on_behalf_of(&self, user_id: u64) -> Self {
+        let mut client = self.clone();
+        client.user_id = user_id;
+        client
+    }
+
+    fn submission(&self, operation: v1::Operation, shard: u32) -> Submission {
+        Submission::new(
+            v1::Operation { user_id: self.user_id, ..operation },
+            shard,
+            self.deadline(),
+        )
     }
 
     /// Validates and runs a single-key operation or a transaction.
     #[doc(hidden)]
     pub async fn forward(&self, operation: v1::Operation) -> Outcome {
         match self.shard_of(&operation) {
-            Ok(shard) => self.driver.call(Submission::new(operation, shard, self.deadline())).await,
+            Ok(shard) => self.driver.call(self.submission(operation, shard)).await,
             Err(error) => error.into(),
         }
     }
@@ -36,7 +60,7 @@ impl Client {
         shard: u32,
         operation: v1::Operation,
     ) -> Result<T, Error> {
-        self.driver.call(Submission::new(operation, shard, self.deadline())).await.try_into()
+        self.driver.call(self.submission(operation, shard)).await.try_into()
     }
 
     /// Runs a batch, and keeps its response within the limit. A read that does not fit gets
@@ -50,7 +74,8 @@ impl Client {
         let mut gather = Gather::new(&self.driver, self.deadline(), request.calls.len())
             .within_bytes(MAX_REQUEST_BYTES);
         for call in request.calls {
-            let operation = call.operation.unwrap_or_default();
+            let operation =
+                v1::Operation { user_id: self.user_id, ..call.operation.unwrap_or_default() };
             let write_id = call.write_id.filter(|_| operation.read_consistency().is_none());
             let checked = write_id.iter().try_for_each(v1::WriteId::validate);
             let checked = checked.and_then(|()| match &operation.kind {

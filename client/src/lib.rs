@@ -37,7 +37,8 @@
 //! ```
 //!
 //! For coordination, see [`Client::lock`], [`Client::semaphore`], [`Client::election`],
-//! [`Client::lease`] and [`Client::watch_prefix`]. To cache a database, see [`Cache`].
+//! [`Client::lease`] and [`Client::watch_prefix`]. To cache a database, see [`Cache`]. To
+//! spread requests over an application's own instances, see [`Client::instances`].
 //!
 //! # Errors
 //!
@@ -64,11 +65,14 @@
 
 #![warn(missing_docs)]
 
+mod balance;
 mod bloom;
 pub mod cache;
 mod client;
 mod clock;
 mod connect;
+#[doc(hidden)]
+pub mod dial;
 mod driver;
 mod error;
 #[doc(hidden)]
@@ -76,10 +80,12 @@ pub mod feeds;
 mod forward;
 mod gather;
 mod hold;
+mod instances;
 mod lease;
 mod link;
 mod lock;
 mod many;
+mod maps;
 mod namespaces;
 mod operations;
 #[doc(hidden)]
@@ -89,6 +95,7 @@ mod scan;
 pub mod session;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod txn;
 mod types;
 mod upkeep;
@@ -100,15 +107,15 @@ pub use bytes::Bytes;
 pub use ringkeep_macros::{cached, locked};
 pub use ringkeep_proto::v1::ClusterMap;
 
+pub use balance::Balance;
 pub use bloom::{BloomBuild, BloomFilter, BloomInfo};
 pub use cache::{Cache, LoadError, UpdateError};
 pub use client::{Client, DEFAULT_TIMEOUT};
 #[doc(hidden)]
 pub use clock::monotonic;
 pub use connect::ClientBuilder;
-#[doc(hidden)]
-pub use connect::endpoint;
 pub use error::{Error, ErrorCode, Result};
+pub use instances::{Instances, Pick, Register, Registration};
 pub use lease::{Lease, NewLease};
 pub use lock::{Acquire, DEFAULT_LOCK_TTL, Election, Fence, Holder, LockGuard, LockInfo, Observer};
 pub use namespaces::{Namespace, Policy};
@@ -116,6 +123,9 @@ pub use operations::{Delete, Get, Increment, Operation, Put, SetTtl};
 pub use scan::{Items, Scan};
 #[doc(inline)]
 pub use session::Loss;
+#[doc(hidden)]
+pub use tls::NODE_NAME;
+pub use tls::Tls;
 pub use txn::Txn;
 pub use types::{
     Condition, DeleteResult, IncrementResult, IntoBytes, Item, Outcome, Page, PutResult, Record,
@@ -134,6 +144,10 @@ pub fn returning<T, F: Future<Output = T>>(future: F) -> F {
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/caching.md")]
 struct CachingManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/balancing.md")]
+struct BalancingManual;
 
 #[cfg(all(doctest, feature = "tower-sessions"))]
 #[doc = include_str!("../../docs/sessions.md")]

@@ -16,8 +16,9 @@ use tokio::task::JoinHandle;
 use tonic::{body::Body, codegen::http};
 use tower::ServiceExt;
 
+use crate::dial::Dialer;
 use crate::driver::{Event, MAX_BYTES_IN_FLIGHT};
-use crate::error::{root_cause, status_cause};
+use crate::error::status_cause;
 
 /// What may wait for the transport. Only calls that have timed out can push a link past it.
 const MAX_QUEUED_BYTES: usize = 2 * MAX_BYTES_IN_FLIGHT;
@@ -46,11 +47,17 @@ struct Outbox {
 }
 
 impl Link {
-    pub fn open(member: &Member, number: u64, events: mpsc::Sender<Event>) -> Self {
+    pub fn open(
+        dialer: &Dialer,
+        member: &Member,
+        number: u64,
+        events: mpsc::Sender<Event>,
+    ) -> Self {
         let shared = Arc::new(Shared::default());
         let (node, address, for_task) = (member.node_id, member.address.clone(), shared.clone());
+        let dialer = dialer.clone();
         let task = tokio::spawn(async move {
-            let ended = run(node, &address, for_task, &events).await;
+            let ended = run(&dialer, node, &address, for_task, &events).await;
             let reason = ended.err().unwrap_or_else(|| "it closed the connection".to_owned());
             let _ = events.send(Event::Closed { node, link: number, reason }).await;
         });
@@ -115,13 +122,13 @@ impl Shared {
 }
 
 async fn run(
+    dialer: &Dialer,
     node: u64,
     address: &str,
     shared: Arc<Shared>,
     events: &mpsc::Sender<Event>,
 ) -> Result<(), String> {
-    let endpoint = crate::endpoint(address).map_err(|error| error.to_string())?;
-    let channel = endpoint.connect().await.map_err(|error| root_cause(&error))?;
+    let channel = dialer.connect(address, Some(node)).await.map_err(|error| error.message)?;
     // Watches frames rather than messages, since one large reply can take many seconds.
     let watched = shared.clone();
     let channel = channel.map_response(move |response: http::Response<Body>| {

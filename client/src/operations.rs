@@ -38,7 +38,7 @@ impl Operation {
             use v1::condition::Test;
             !matches!(condition.test, Some(Test::Present(false) | Test::Version(0)))
         });
-        (v1::Operation { kind: Some(self.kind) }, Expected { needs_key })
+        (v1::Operation { kind: Some(self.kind), user_id: 0 }, Expected { needs_key })
     }
 }
 

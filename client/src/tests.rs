@@ -39,7 +39,13 @@ impl Node {
             cluster_id,
             version: 1,
             members: vec![Member { node_id: 1, address: address.clone(), ..Default::default() }],
-            shards: vec![Placement { replicas: vec![Replica { replica_id: 1, node_id: 1 }] }; 2],
+            shards: vec![
+                Placement {
+                    replicas: vec![Replica { replica_id: 1, node_id: 1 }],
+                    ..Default::default()
+                };
+                2
+            ],
             ..Default::default()
         };
         let large = vec![0; MAX_VALUE_BYTES].into();
@@ -79,7 +85,12 @@ type Answer<T> = Result<Response<T>, Status>;
 impl Cluster for Node {
     async fn describe(&self, _: Request<DescribeRequest>) -> Answer<DescribeResponse> {
         let map = Some(self.map.clone()).filter(|map| map.cluster_id != 0);
-        Ok(Response::new(DescribeResponse { node: None, map, cluster_time_us: 1 }))
+        Ok(Response::new(DescribeResponse {
+            node: None,
+            map,
+            cluster_time_us: 1,
+            feature_level: 1,
+        }))
     }
 }
 
@@ -199,7 +210,13 @@ async fn a_write_that_never_left_is_refused_and_an_unanswered_one_is_unknown() {
 
     let ((_socket, dead), mut map) = (dead_port(), node.map);
     map.members[0].address = dead.clone();
-    let client = Client::new(crate::driver::Handle::spawn(map, 1, Vec::new(), String::new()));
+    let client = Client::new(crate::driver::Handle::spawn(
+        map,
+        1,
+        Default::default(),
+        String::new(),
+        crate::Balance::Random,
+    ));
     let error = client.with_timeout(Duration::from_secs(2)).put("key", "").await.unwrap_err();
     assert!(error.is_refused() && error.to_string().contains(&dead), "{error}");
 }
@@ -233,7 +250,8 @@ async fn the_stream_ends_with_the_last_clone() {
 
 #[tokio::test]
 async fn a_forwarded_batch_stays_within_the_response_limit() {
-    let client = Client::from_map(Node::start(1).await.0.map).with_timeout(PATIENT);
+    let client =
+        Client::from_map(Node::start(1).await.0.map, Default::default()).with_timeout(PATIENT);
     let get = v1::Operation::from(GetRequest { key: "large".into(), ..Default::default() });
     let put = |key: &'static str| PutRequest { key: key.into(), ..Default::default() }.into();
     // Learns the cluster time, so that the writes below do not wait for a probe.

@@ -23,7 +23,14 @@ impl ErrorCode {
                     | QueueFull
                     | Resync
                     | NamespaceFull
+                    | UnsafeChange
             )
+            || self.is_denial()
+    }
+
+    /// The node refused the caller, so the shard never saw this attempt.
+    pub fn is_denial(self) -> bool {
+        matches!(self, Self::Unauthenticated | Self::PermissionDenied)
     }
 
     /// This attempt may have taken effect.
@@ -39,6 +46,12 @@ impl Error {
 
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorCode::InvalidArgument, message)
+    }
+
+    /// The error that a node sent, or `None` if the call failed on the way.
+    pub fn from_status(status: &Status) -> Option<Self> {
+        let name = status.metadata().get(ERROR_TRAILER)?.to_str().ok()?;
+        Some(Self::new(ErrorCode::from_str_name(name)?, status.message()))
     }
 }
 
@@ -56,9 +69,10 @@ impl From<Error> for Status {
         let code = error.code();
         let grpc = match code {
             InvalidArgument | LimitExceeded | CrossShard => Code::InvalidArgument,
-            NotAnInteger | WrongNode | LeaseEnded | NotHolder | StaleToken | SizeMismatch => {
-                Code::FailedPrecondition
-            }
+            NotAnInteger | WrongNode | LeaseEnded | NotHolder | StaleToken | SizeMismatch
+            | UnsafeChange => Code::FailedPrecondition,
+            Unauthenticated => Code::Unauthenticated,
+            PermissionDenied => Code::PermissionDenied,
             Overflow | Resync => Code::OutOfRange,
             Unavailable | NotLeader => Code::Unavailable,
             Busy | QueueFull | NamespaceFull => Code::ResourceExhausted,

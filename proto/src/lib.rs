@@ -8,14 +8,17 @@ pub mod lease;
 pub mod limits;
 mod map;
 mod operation;
+pub mod rights;
 pub mod slot;
 mod validate;
 
 #[doc(hidden)]
 pub use codec::BoundedCodec;
 pub use error::ERROR_TRAILER;
-pub use map::{HexId, META_GROUP};
-pub use operation::{CACHE_NAMESPACE, DEFAULT_NAMESPACE, KeyRef, namespace_or_default};
+pub use map::{FEATURE_LEVEL, HexId, META_GROUP};
+pub use operation::{
+    CACHE_NAMESPACE, DEFAULT_NAMESPACE, KeyRef, PROBE_NAMESPACE, namespace_or_default,
+};
 
 /// The messages and services of `ringkeep/v1/*.proto`.
 pub mod v1 {

@@ -39,3 +39,14 @@ pub const MAX_BLOOM_ITEMS: usize = 1_000;
 pub const MAX_BLOOM_BYTES: u64 = 256 << 20;
 pub const BLOOM_ERROR_RATES: std::ops::RangeInclusive<f64> = 1e-9..=0.5;
 pub const MAX_BUDGET_BYTES: u64 = 1 << 50;
+
+/// In one `LoadBloomRequest`.
+pub const MAX_BLOOM_PAGES: usize = 256;
+/// Leaves revisions room to rise below 2^53.
+pub const MAX_RAISED_REVISION: u64 = 1 << 52;
+
+pub const MAX_USERS: usize = 1_024;
+/// Of one user.
+pub const MAX_RIGHTS: usize = 64;
+pub const MAX_USER_NAME_BYTES: usize = 64;
+pub const PASSWORD_BYTES: std::ops::RangeInclusive<usize> = 8..=1_024;

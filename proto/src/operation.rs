@@ -12,6 +12,9 @@ pub const DEFAULT_NAMESPACE: &str = "default";
 /// It is a cache from the start, and so is any whose name ends in a dot and this.
 pub const CACHE_NAMESPACE: &str = "cache";
 
+/// Routers read a key here to find a shard's leader. Nothing is ever written.
+pub const PROBE_NAMESPACE: &str = "_probe";
+
 pub fn namespace_or_default(name: &str) -> &str {
     if name.is_empty() { DEFAULT_NAMESPACE } else { name }
 }
@@ -93,6 +96,7 @@ impl Operation {
             Kind::FinishBloomBuild(r) => Some((&r.namespace, &r.name)),
             Kind::TestBloom(r) => Some((&r.namespace, &r.name)),
             Kind::DeleteBloom(r) => Some((&r.namespace, &r.name)),
+            Kind::LoadBloom(r) => Some((&r.namespace, &r.name)),
             _ => None,
         }
     }
@@ -196,10 +200,19 @@ impl From<v1::outcome::Kind> for Outcome {
 }
 
 macro_rules! conversions {
-    ($($variant:ident: $request:ident => $response:ident,)*) => {$(
+    ($($variant:ident: $request:ident => $response:ident,)*) => {
+        impl Kind {
+            /// As the variant is spelled, for metrics and logs.
+            pub fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$variant(_) => stringify!($variant),)*
+                }
+            }
+        }
+    $(
         impl From<v1::$request> for Operation {
             fn from(request: v1::$request) -> Self {
-                Self { kind: Some(Kind::$variant(request)) }
+                Self { kind: Some(Kind::$variant(request)), user_id: 0 }
             }
         }
 
@@ -260,4 +273,6 @@ conversions! {
     SetNamespace: SetNamespaceRequest => SetNamespaceResponse,
     ReadUsage: ReadUsageRequest => ReadUsageResponse,
     SetShare: SetShareRequest => SetShareResponse,
+    RaiseRevision: RaiseRevisionRequest => RaiseRevisionResponse,
+    LoadBloom: LoadBloomRequest => LoadBloomResponse,
 }

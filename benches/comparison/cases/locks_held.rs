@@ -61,7 +61,7 @@ async fn committed_entries(cluster: &Cluster) -> Result<u64> {
     let mut highest = BTreeMap::new();
     for member in cluster.members() {
         let mut admin = AdminClient::connect(format!("http://{}", member.client_address)).await?;
-        for replica in admin.status(StatusRequest {}).await?.into_inner().replicas {
+        for replica in admin.status(StatusRequest::default()).await?.into_inner().replicas {
             let index = highest.entry(replica.group).or_default();
             *index = replica.commit_index.max(*index);
         }

@@ -6,9 +6,10 @@ use std::time::Duration;
 use ringkeep_proto::v1::{self, CallBatch, ErrorCode, WriteId};
 
 use super::call::{Attempt, Kind};
-use super::shard::Queue;
+use super::shard::{Queue, Shard};
 use super::timers::{SWEEP_INTERVAL, backoff};
 use super::{MAX_BYTES_PER_BATCH, MAX_CALLS_PER_BATCH, MAX_SEQUENCE_SPAN, Owner, Router};
+use crate::balance::Balancer;
 
 /// How long a write id outlives its call's deadline, for error in our idea of cluster time.
 const WRITE_ID_SLACK: Duration = Duration::from_secs(5);
@@ -104,23 +105,39 @@ impl<T> Router<T> {
             return Step::Sent;
         }
         let (shard, refuser) = (call.shard, call.last_setback.as_ref().map(|last| last.node));
-        let replicas = &self.shards[shard].replicas;
-        let count = replicas.len();
-        let first = match replicas.iter().position(|&node| Some(node) == refuser) {
-            Some(position) => position + 1,
-            None => self.rng.u32(..count.max(1) as u32) as usize,
-        };
-        for position in first..first + count {
-            let node = self.shards[shard].replicas[position % count];
-            if self.is_usable(node) {
-                self.attempt(now, slot, node, None);
-                return Step::Sent;
-            }
-            if now >= self.nodes[&node].probed_at + RECHECK_INTERVAL {
+        for position in 0..self.shards[shard].replicas.len() {
+            let node = self.shards[shard].replicas[position];
+            if !self.is_usable(node) && now >= self.nodes[&node].probed_at + RECHECK_INTERVAL {
                 self.probe(now, shard, node);
             }
         }
-        Step::Stuck
+        // A refused read goes round the replicas, since a policy might choose the refuser again.
+        let replicas = &self.shards[shard].replicas;
+        let chosen = match replicas.iter().position(|&node| Some(node) == refuser) {
+            Some(at) => {
+                replicas[at + 1..].iter().chain(replicas).copied().find(|&n| self.is_usable(n))
+            }
+            None => self.choose_replica(shard),
+        };
+        let Some(node) = chosen else { return Step::Stuck };
+        self.attempt(now, slot, node, None);
+        Step::Sent
+    }
+
+    fn choose_replica(&mut self, shard: usize) -> Option<u64> {
+        let Shard { balancer, replicas, .. } = &mut self.shards[shard];
+        let target =
+            |&node: &u64| (node.to_le_bytes(), self.map.member(node).map_or(1, |m| m.weight));
+        let balancer = balancer
+            .get_or_insert_with(|| Balancer::new(self.balance, replicas.iter().map(target)));
+        let load = |id: &[u8; 8]| {
+            let node = self.nodes.get(&u64::from_le_bytes(*id))?;
+            node.fault.is_none().then_some(node.open_attempts)
+        };
+        balancer
+            .pick(&self.client_id.to_le_bytes(), &mut self.rng, load)
+            .copied()
+            .map(u64::from_le_bytes)
     }
 
     fn try_leader(&mut self, now: Duration, slot: usize, leader: u64) -> Step {

@@ -31,7 +31,7 @@ impl<T> Router<T> {
         let cause = if faults.len() == shard.replicas.len() {
             format!(
                 "no reachable node holds shard {number}; tried {}; check that the nodes are \
-                 running and can be reached from here",
+                 running and can be reached from here, or else go through a proxy",
                 faults.join(", ")
             )
         } else if let Some(last) = last.filter(|_| last_code == Some(ErrorCode::Busy)) {

@@ -36,6 +36,8 @@ use call::{Call, Kind};
 use node::{ClusterClock, Node};
 use shard::Shard;
 
+use crate::Balance;
+
 /// Unfinished calls. One more is refused as busy.
 pub const MAX_PENDING_CALLS: usize = 1 << 16;
 /// How far a write's sequence may run ahead of the floor, which bounds the outcomes that a shard
@@ -139,6 +141,7 @@ impl Ids {
 pub struct Router<T> {
     map: ClusterMap,
     client_id: u64,
+    balance: Balance,
     rng: fastrand::Rng,
     ids: Ids,
     /// The cluster time that any node told last.
@@ -160,6 +163,7 @@ impl<T> Router<T> {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut router = Self {
             client_id: rng.u64(1..),
+            balance: Balance::Random,
             rng,
             ids: Ids::default(),
             clock: None,
@@ -174,6 +178,11 @@ impl<T> Router<T> {
         };
         router.install(Duration::ZERO, map);
         router
+    }
+
+    /// Sets how local reads choose their replica.
+    pub fn balanced(self, balance: Balance) -> Self {
+        Self { balance, ..self }
     }
 
     pub fn map(&self) -> &ClusterMap {
@@ -207,7 +216,8 @@ impl<T> Router<T> {
             self.nodes.entry(member.node_id).or_default();
         }
         for (shard, placement) in self.shards.iter_mut().zip(&map.shards) {
-            let nodes = placement.replicas.iter().map(|replica| replica.node_id);
+            let nodes = placement.all().map(|replica| replica.node_id);
+            shard.balancer = None;
             shard.replicas = nodes.filter(|node| self.nodes.contains_key(node)).collect();
             if shard.leader.is_none_or(|leader| !shard.replicas.contains(&leader)) {
                 shard.set_leader(shard.replicas.first().copied(), &mut self.ids);

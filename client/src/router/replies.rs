@@ -111,6 +111,16 @@ impl<T> Router<T> {
     fn call_answered(&mut self, now: Duration, from: u64, id: u64, slot: usize, result: Settled) {
         let Some(call) = self.calls.get_mut(slot).filter(|call| id > call.serial) else { return };
         let error = match result {
+            Ok(outcome) if outcome.error().is_some_and(|error| error.code().is_denial()) => {
+                // An earlier attempt may have been made while the user still had the right.
+                let is_alone =
+                    call.ambiguous_attempts == 0 && call.attempts.iter().all(|a| a.id == id);
+                let unknown = outcome.error().filter(|_| call.may_have_applied() && !is_alone);
+                return self.finish(
+                    slot,
+                    unknown.map(explain::unknown).map_or(outcome.clone(), Into::into),
+                );
+            }
             // Any attempt's result will do, even one given up for lost.
             Ok(outcome) => return self.finish(slot, outcome),
             Err(error) => error,

@@ -5,14 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
+use ringkeep_proto::PROBE_NAMESPACE;
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{GetRequest, Operation};
 
 use super::Ids;
 use super::call::Kind;
-
-/// Probes read a key here. Nothing is ever written.
-const PROBE_NAMESPACE: &str = "_probe";
+use crate::balance::Balancer;
 
 /// Calls as `(serial, slot)`. An entry outlives its call, so check the serial.
 pub(super) type Queue = Vec<(u64, usize)>;
@@ -21,6 +20,8 @@ pub(super) type Queue = Vec<(u64, usize)>;
 pub(super) struct Shard {
     /// Node ids, the preferred leader first.
     pub replicas: Vec<u64>,
+    /// Over `replicas`, from the first local read on.
+    pub balancer: Option<Balancer<[u8; 8]>>,
     pub leader: Option<u64>,
     /// Replies to ids below this are older than the guess, and do not change it.
     pub leader_since: u64,

@@ -2,6 +2,7 @@
 //! reaches the log.
 
 mod cache;
+mod users;
 
 use prost::Message;
 
@@ -113,8 +114,20 @@ impl Operation {
             Some(Kind::FinishBloomBuild(finish)) => cache::id("build", finish.build),
             Some(Kind::SetNamespace(set)) => cache::settings(set),
             Some(Kind::SetShare(set)) => namespace(&set.namespace),
+            Some(Kind::RaiseRevision(raise)) if raise.revision >= MAX_RAISED_REVISION => {
+                Err(Error::invalid("a revision can be raised only to below 2^52"))
+            }
+            Some(Kind::LoadBloom(load)) => {
+                cache::id("build", load.build)?;
+                within("request", load.pages.len(), MAX_BLOOM_PAGES, "pages", "split it")?;
+                match load.pages.iter().all(|page| page.bits.len() == crate::bloom::PAGE_BYTES) {
+                    true => Ok(()),
+                    false => Err(Error::invalid("a page of a filter has 4,096 bytes")),
+                }
+            }
             Some(
                 Kind::Lookup(_)
+                | Kind::RaiseRevision(_)
                 | Kind::DeleteBloom(_)
                 | Kind::ReadUsage(_)
                 | Kind::RenewLease(_)

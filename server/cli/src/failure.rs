@@ -110,6 +110,8 @@ impl From<ringkeep_client::Error> for Failure {
             ErrorCode::SizeMismatch => "size_mismatch",
             ErrorCode::QueueFull => "queue_full",
             ErrorCode::NamespaceFull => "namespace_full",
+            ErrorCode::Unauthenticated => "unauthenticated",
+            ErrorCode::PermissionDenied => "permission_denied",
             ErrorCode::Resync => "resync",
             _ => "other",
         };
@@ -119,6 +121,11 @@ impl From<ringkeep_client::Error> for Failure {
 
 impl From<ringkeep_proto::v1::Error> for Failure {
     fn from(error: ringkeep_proto::v1::Error) -> Self {
-        ringkeep_client::Error::from(error).into()
+        match error.code() {
+            ringkeep_proto::v1::ErrorCode::UnsafeChange => {
+                Self::refused("unsafe_change", error.message)
+            }
+            _ => ringkeep_client::Error::from(error).into(),
+        }
     }
 }

@@ -3,8 +3,11 @@
 //! `docs/cli.md` is its reference.
 
 mod args;
+mod backup;
 mod bench;
+mod certs;
 mod cluster;
+mod confirm;
 mod dev;
 mod draft;
 mod failure;
@@ -19,6 +22,7 @@ mod settings;
 mod signal;
 mod target;
 mod transfer;
+mod users;
 mod watch;
 
 use std::process::ExitCode;
@@ -27,8 +31,8 @@ use std::thread;
 use clap::{CommandFactory, Parser};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::args::{Cli, Cluster, Command};
-use crate::cluster::{init, status, verify};
+use crate::args::{Cli, Command};
+use crate::cluster::init;
 use crate::failure::{Exit, Failure, Result};
 use crate::output::Output;
 use crate::settings::Settings;
@@ -100,17 +104,15 @@ async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
         Command::Dev(args) => {
             dev::run(args, &settings, target.timeout_or(init::DEFAULT_TIMEOUT), out).await
         }
-        Command::Serve(args) => serve::run(args, &settings, out).await,
-        Command::Cluster(Cluster::Init { addresses, shape }) => {
-            init::run(&addresses, shape, target.timeout_or(init::DEFAULT_TIMEOUT), out).await
+        Command::Serve(args) => serve::run(args, target.tls_dir, &settings, out).await,
+        Command::Cluster(command) => cluster::run(command, &target, out).await,
+        Command::Backup { file, check: true } => backup::restore::check(&file, out),
+        Command::Backup { file, .. } => backup::save::run(&file, &target.admin()?, out).await,
+        Command::Restore { file, caution } => {
+            backup::restore::run(&file, caution, &target, out).await
         }
-        Command::Cluster(Cluster::Status { check }) => {
-            let timeout = target.timeout_or(cluster::admin::CALL_TIMEOUT);
-            status::run(&target.endpoints, check, timeout, out).await
-        }
-        Command::Cluster(Cluster::Verify) => {
-            verify::run(&target.endpoints, target.timeout_or(verify::DEFAULT_TIMEOUT), out).await
-        }
+        Command::Certs(args) => certs::run(args, out),
+        Command::User(command) => users::run(command, &target, out).await,
         Command::Key(command) => keys::run(command, &target, out).await,
         Command::Watch(args) => watch::run(args, &target, out).await,
         Command::Lock(args) => lock::run(args, &target, out).await,

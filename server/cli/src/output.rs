@@ -137,6 +137,13 @@ pub fn counted(count: impl Display, noun: &str) -> String {
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
+/// Unix microseconds as UTC, to the second.
+pub fn timestamp(unix_us: u64) -> String {
+    // The formatter fails past the year 9999.
+    let time = std::time::UNIX_EPOCH + Duration::from_micros(unix_us.min(1 << 57));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
 /// Columns without rules, so that `awk` and `grep` can read them too.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = comfy_table::Table::new();

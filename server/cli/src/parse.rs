@@ -15,7 +15,7 @@ use ringkeep_proto::limits::{
     MAX_BUDGET_BYTES, MAX_LEASE_TTL_MS, MAX_SHARDS, MAX_TTL_MS, MAX_VALUE_BYTES, MAX_WEIGHT,
     MIN_LEASE_TTL_MS,
 };
-use ringkeep_proto::v1::{GetRequest, Operation};
+use ringkeep_proto::v1::{GetRequest, Level, Operation, Right};
 use tracing::level_filters::LevelFilter;
 
 pub type Parsed<T> = Result<T, String>;
@@ -48,6 +48,74 @@ pub fn listen(text: &str) -> Parsed<String> {
             Ok(text.into())
         }
         _ => address(text),
+    }
+}
+
+/// A member's address or id.
+pub fn node(text: &str) -> Parsed<String> {
+    cluster_id(text).map(|_| text.to_ascii_lowercase()).or_else(|_| address(text))
+}
+
+pub fn node_weight(text: &str) -> Parsed<(String, u32)> {
+    let (name, number) =
+        text.rsplit_once('=').ok_or("give ADDR=WEIGHT, such as 10.0.0.1:7400=2")?;
+    Ok((node(name)?, weight(number)?))
+}
+
+/// A DNS name or an IP address.
+pub fn host(text: &str) -> Parsed<String> {
+    let is_name =
+        !text.starts_with('[') && ringkeep_cluster::validate_address(&format!("{text}:1")).is_ok();
+    match is_name || text.parse::<std::net::IpAddr>().is_ok() {
+        true => Ok(text.into()),
+        false => Err("give a name or an IP address, without a port".into()),
+    }
+}
+
+pub fn right(text: &str) -> Parsed<Right> {
+    let levels = [Level::None, Level::Read, Level::Write, Level::Admin];
+    let parts = text.split_once(':').and_then(|(word, namespaces)| {
+        Some((levels.into_iter().find(|level| level.word() == word)?, namespaces))
+    });
+    let (level, namespaces) =
+        parts.ok_or("give read, write, admin or none, and the namespaces, as in write:shop")?;
+    let right = Right { namespaces: namespaces.into(), level: level.into() };
+    right.validate().map(|()| right).map_err(|error| error.message)
+}
+
+/// It never fails, so a secret is never quoted in an error.
+pub fn text(text: &str) -> Parsed<String> {
+    Ok(text.into())
+}
+
+/// Zero for never.
+pub fn rebuild_after(text: &str) -> Parsed<Duration> {
+    match text {
+        "never" => Ok(Duration::ZERO),
+        _ => duration(text).map_err(|remedy| format!("{remedy}; or never")),
+    }
+}
+
+pub fn move_rate(text: &str) -> Parsed<u64> {
+    let rate = size(text).ok().filter(|&bytes| bytes >= 1 << 20);
+    rate.ok_or_else(|| "give 1MiB or more, with the unit".into())
+}
+
+pub fn connections(text: &str) -> Parsed<u32> {
+    count(text, 1 << 20)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+pub fn log_format(text: &str) -> Parsed<LogFormat> {
+    match text {
+        "text" => Ok(LogFormat::Text),
+        "json" => Ok(LogFormat::Json),
+        _ => Err("give text or json".into()),
     }
 }
 

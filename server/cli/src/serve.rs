@@ -1,11 +1,13 @@
 //! `serve`: one node, in a process that stops on a signal and never outlives a panic.
 
 use std::io::{self, IsTerminal};
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{panic, process, thread};
 
-use ringkeep_node::{EngineKind, Options, Server};
+use ringkeep_node::{DEFAULT_MEMORY_BYTES, EngineKind, Options, Server};
 use ringkeep_proto::HexId;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::sync::oneshot;
 use tracing::level_filters::LevelFilter;
@@ -15,11 +17,10 @@ use tracing_subscriber::prelude::*;
 use crate::args::{Serve, Tuning};
 use crate::failure::{Exit, Failure, Result};
 use crate::output::Output;
-use crate::parse;
+use crate::parse::{self, LogFormat};
 use crate::settings::Settings;
 use crate::signal::stop_requested;
 
-const DEFAULT_MEMORY_BYTES: u64 = 256 << 20;
 /// How long a node whose parent has gone may take to stop cleanly.
 pub const ORPHAN_GRACE: Duration = Duration::from_secs(5);
 
@@ -47,11 +48,28 @@ impl Tuning {
     }
 }
 
-pub async fn run(args: Serve, settings: &Settings, out: Output) -> Result<Exit> {
+pub async fn run(
+    args: Serve,
+    tls_dir: Option<PathBuf>,
+    settings: &Settings,
+    out: Output,
+) -> Result<Exit> {
     let tuned = args.tuning.resolve(settings)?;
+    let defaults = Options::new(
+        settings.require("data_dir", args.data_dir, parse::path)?,
+        settings.require("listen", args.listen, parse::listen)?,
+    );
+    let max_connections =
+        settings.get("max_connections", args.max_connections, parse::connections)?;
+    let move_rate = settings.get("move_rate", args.move_rate, parse::move_rate)?;
+    let slow_after = settings.get("slow_after", args.slow_after, parse::duration)?;
     let options = Options {
-        data_dir: settings.require("data_dir", args.data_dir, parse::path)?,
-        listen: settings.require("listen", args.listen, parse::listen)?,
+        http_listen: settings.get("http_listen", args.http_listen, parse::listen)?,
+        tls_dir,
+        insecure: settings.get("insecure", args.insecure, parse::boolean)?.unwrap_or(false),
+        max_connections: max_connections.map_or(defaults.max_connections, |most| most as usize),
+        move_bytes_per_second: move_rate.unwrap_or(defaults.move_bytes_per_second),
+        slow_after: slow_after.unwrap_or(defaults.slow_after),
         advertise: settings.get("advertise", args.advertise, parse::address)?,
         engine: tuned.engine.unwrap_or_default(),
         memory_bytes: tuned.memory_bytes,
@@ -59,8 +77,12 @@ pub async fn run(args: Serve, settings: &Settings, out: Output) -> Result<Exit> 
         weight: settings.get("weight", args.weight, parse::weight)?.unwrap_or(1),
         strict_reads: tuned.strict_reads,
         cluster_id: settings.get("cluster_id", args.cluster_id, parse::cluster_id)?,
+        ..defaults
     };
-    log_to_stderr(tuned.log_level);
+    let log_format = settings.get("log_format", args.log_format, parse::log_format)?;
+    log_to_stderr(tuned.log_level, log_format.unwrap_or(LogFormat::Text));
+    allow_open_files(options.max_connections);
+    let scheme = if options.tls_dir.is_some() { "https" } else { "http" };
     exit_on_panic();
     let (signal, orphaned) = (stop_requested()?, args.exit_with_stdin.then(watch_stdin));
     let stop = async {
@@ -75,17 +97,37 @@ pub async fn run(args: Serve, settings: &Settings, out: Output) -> Result<Exit> 
     let (member, cluster_id) = (server.member(), server.cluster_id());
     let (node_id, address) = (HexId(member.node_id).to_string(), member.address);
     let cluster = cluster_id.map(|id| HexId(id).to_string());
-    let json = json!({ "node_id": node_id, "address": address, "cluster_id": cluster });
+    let dashboard = server.http_address().map(|http| format!("{scheme}://{http}/"));
+    let json = json!({ "node_id": node_id, "address": address, "cluster_id": cluster, "dashboard": dashboard });
+    dashboard.inspect(|url| tracing::info!(url, "serving the dashboard and metrics"));
     // A node does not stop serving for want of a place to say so.
     let _ = out.result(&json, format_args!("Node {node_id} is listening at {address}"));
     if cluster_id.is_none() {
-        tracing::info!("this node is in no cluster yet; run `ringkeep cluster init ADDR...`");
+        tracing::info!(
+            "this node is in no cluster yet; run `ringkeep cluster init` or `cluster add`"
+        );
     }
     server.run(stop).await.map_err(fatal)?;
     Ok(Exit::Done)
 }
 
-fn log_to_stderr(level: LevelFilter) {
+/// The usual soft limit is 1,024, and connections past it would starve the engine of files.
+fn allow_open_files(connections: usize) {
+    const OWN_FILES: usize = 2_048;
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    if let Some(limit) =
+        getrlimit(Resource::Nofile).current.filter(|&n| n < (connections + OWN_FILES) as u64)
+    {
+        tracing::warn!(
+            limit,
+            connections,
+            "too few open files are allowed; raise the limit, or lower --max-connections"
+        );
+    }
+}
+
+fn log_to_stderr(level: LevelFilter, format: LogFormat) {
     let libraries = level.min(LevelFilter::WARN);
     let layer = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
@@ -93,6 +135,10 @@ fn log_to_stderr(level: LevelFilter) {
         .with_target(false)
         // It would report a closed standard error there, with `eprintln!`, which panics.
         .log_internal_errors(false);
+    let layer = match format {
+        LogFormat::Text => layer.boxed(),
+        LogFormat::Json => layer.with_ansi(false).json().flatten_event(true).boxed(),
+    };
     let filter = Targets::new().with_target("ringkeep", level).with_default(libraries);
     tracing_subscriber::registry().with(filter).with(layer).init();
 }

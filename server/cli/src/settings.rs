@@ -16,7 +16,7 @@ use crate::parse::{self, Parsed};
 pub const VARIABLE_PREFIX: &str = "RINGKEEP_";
 
 /// As a file spells them.
-const NAMES: [&str; 13] = [
+const NAMES: [&str; 24] = [
     "endpoints",
     "namespace",
     "timeout",
@@ -30,6 +30,17 @@ const NAMES: [&str; 13] = [
     "strict_reads",
     "cluster_id",
     "log_level",
+    "log_format",
+    "http_listen",
+    "insecure",
+    "max_connections",
+    "move_rate",
+    "slow_after",
+    "tls_dir",
+    "user",
+    "password",
+    "password_file",
+    "via_proxy",
 ];
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -154,6 +165,16 @@ pub fn read_text(path: &Path) -> io::Result<String> {
         return Err(io::Error::other("it is larger than 1 MiB"));
     }
     Ok(text)
+}
+
+/// One line, without the mark and the line's end that an editor may add.
+pub fn read_password(from: impl Read) -> io::Result<String> {
+    let text = io::read_to_string(from.take(MAX_FILE_BYTES))?;
+    let password = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+    if password.is_empty() || password.contains(char::is_control) {
+        return Err(io::Error::other("it must be one line of UTF-8 text"));
+    }
+    Ok(password.into())
 }
 
 pub fn parse_toml<T: serde::de::DeserializeOwned>(path: &str, text: &str) -> Parsed<T> {

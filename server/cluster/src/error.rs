@@ -3,7 +3,7 @@
 use ringkeep_proto::HexId;
 use ringkeep_proto::limits::{MAX_SHARDS, MAX_WEIGHT};
 
-use crate::{MAX_MEMBERS, MAX_ZONE_BYTES};
+use crate::{MAX_MEMBERS, MAX_ZONE_BYTES, name_groups};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -33,6 +33,25 @@ pub enum Error {
     Zone,
     #[error("a node cannot have weight {0}; choose from 1 to {MAX_WEIGHT}")]
     Weight(u32),
+    #[error("node {} is not a member; see `ringkeep cluster status`", HexId(*.0))]
+    NotAMember(u64),
+    #[error(
+        "that node is the member at {0}; start it at that address, or remove that member first"
+    )]
+    KnownElsewhere(String),
+    #[error(
+        "{} would have no running majority; start the nodes that are down, or replace them first",
+        name_groups(.0)
+    )]
+    WouldLoseQuorum(Vec<u32>),
+    #[error(
+        "{} cannot move without a running majority; start the nodes that are down or, if they are \
+         lost for good, see `ringkeep cluster recover --help`",
+        name_groups(.0)
+    )]
+    NoQuorum(Vec<u32>),
+    #[error("replicas would move to {0}, which is down; start it, or remove or replace it first")]
+    DestinationDown(String),
     #[error("the cluster map is malformed: {0}")]
     Malformed(&'static str),
     #[error("the cluster map is malformed: group {group} {problem}")]

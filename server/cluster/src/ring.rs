@@ -65,3 +65,9 @@ impl Ring {
         after.iter().chain(before).copied()
     }
 }
+
+/// The ring for showing: each virtual node's member as an index, and where each shard's walk begins.
+pub fn ring_order(members: &[Member], shards: u32) -> (Vec<usize>, Vec<usize>) {
+    let Ring { nodes, starts } = Ring::new(members, 0..shards);
+    (nodes, starts.into_values().collect())
+}

@@ -3,12 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use ringkeep_proto::v1::{ClusterMap, Member, Placement};
+use ringkeep_proto::v1::{ClusterMap, Member, MemberState::Leaving, Placement};
 
 use crate::*;
 
 fn member(node_id: u64, zone: u64, weight: u32) -> Member {
-    Member { node_id, address: format!("n{node_id}:7400"), zone: format!("z{zone}"), weight }
+    Member {
+        node_id,
+        address: format!("n{node_id}:7400"),
+        zone: format!("z{zone}"),
+        weight,
+        state: 0,
+    }
 }
 
 fn random_members(rng: &mut Rng, count: usize, zones: u64, max_weight: u32) -> Vec<Member> {
@@ -61,9 +67,12 @@ fn change(rng: &mut Rng, map: &ClusterMap) -> Vec<Member> {
     let mut members = map.members.clone();
     let at = rng.usize(..members.len());
     match rng.u8(..4) {
-        0 if members.len() > map.replication as usize => drop(members.remove(at)),
+        0 if members.len() > map.replication as usize => members[at].set_state(Leaving),
         1 => members[at] = member(members[at].node_id, rng.u64(..3), rng.u32(1..4)),
-        2 => members[at] = member(rng.u64(1..), rng.u64(..3), 1),
+        2 => {
+            members[at].set_state(Leaving);
+            members.push(member(rng.u64(1..), rng.u64(..3), 1));
+        }
         _ => members.extend(random_members(rng, 1, 3, 3)),
     }
     members
@@ -127,7 +136,8 @@ fn no_table_is_better_balanced_or_as_balanced_with_fewer_moves() {
         let count = rng.usize(3..=5);
         let replication = if seed % 4 == 0 { 1 } else { 3 };
         let old = bootstrap(7, random_members(rng, count, 3, 3), 4, replication).unwrap();
-        let members = change(rng, &old);
+        let all = change(rng, &old);
+        let members: Vec<_> = all.iter().filter(|m| m.state() != Leaving).cloned().collect();
         let score = |table: &[Vec<u64>]| {
             let load = |m: &Member| table.iter().filter(|set| set.contains(&m.node_id)).count();
             let strain = members.iter().map(|m| load(m).pow(2) * 6 / m.weight as usize);
@@ -141,7 +151,7 @@ fn no_table_is_better_balanced_or_as_balanced_with_fewer_moves() {
         let sets: Vec<_> = sets.map(subset).filter(|set| is_spread(&members, set)).collect();
         let nth = |n: usize| [0, 1, 2, 3].map(|i| sets[n / sets.len().pow(i) % sets.len()].clone());
         let best = (0..sets.len().pow(4)).map(|n| score(&nth(n))).min().unwrap();
-        assert_eq!(score(&table(&replan(&old, members.clone()).unwrap())), best, "seed {seed}");
+        assert_eq!(score(&table(&replan(&old, all).unwrap())), best, "seed {seed}");
     });
 }
 
@@ -167,6 +177,8 @@ fn changes_keep_the_rules_settle_at_once_and_never_reuse_an_id() {
             let same = ClusterMap { version: map.version + 1, ..map.clone() };
             assert_eq!(replan(&map, map.members.clone()), Ok(same), "seed {seed}");
             map = replan(&map, change(rng, &map)).unwrap();
+            let finished = map.groups().map(|(group, at)| (group, at.move_version)).collect();
+            map = settle(&map, &finished).unwrap_or(map);
         }
     });
 }
@@ -177,6 +189,19 @@ fn a_large_cluster_is_balanced() {
     let map = bootstrap(7, members(100), 1024, 3).unwrap();
     assert!(gap(&loads(&map, 3)) <= 1 && gap(&loads(&map, 1)) <= 1);
     assert_eq!(moves(&map, &table(&replan(&map, members(101)).unwrap())), 1024 * 3 / 101);
+}
+
+#[test]
+fn in_three_zones_every_node_is_within_one_replica_of_its_zones_mean() {
+    let members = |count| (1..=count).map(|id| member(id, id % 3, 1)).collect();
+    let first = bootstrap(7, members(100), 1024, 3).unwrap();
+    let joined = replan(&first, members(101)).unwrap();
+    for (map, zone) in [&first, &joined].into_iter().flat_map(|m| [(m, "z0"), (m, "z1"), (m, "z2")])
+    {
+        let in_zone = map.members.iter().zip(loads(map, 3)).filter(|(m, _)| m.zone == zone);
+        assert!(gap(&in_zone.map(|(_, load)| load).collect::<Vec<_>>()) <= 1);
+    }
+    assert_eq!(moves(&first, &table(&joined)), 1024 / 34);
 }
 
 #[test]
@@ -227,6 +252,7 @@ fn every_flaw_in_a_map_is_refused() {
         |map| map.shards[1].replicas[0].replica_id = 2,
         |map| map.shards[1].replicas[0].node_id = 9,
         |map| map.shards[1].replicas[0].node_id = map.shards[1].replicas[2].node_id,
+        |map| map.shards[1].leaving = vec![map.shards[0].replicas[0]],
         |map| map.meta = None,
         |map| map.meta.as_mut().unwrap().replicas.truncate(2),
         |map| map.meta.as_mut().unwrap().replicas[0].node_id = 9,

@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 
 use ringkeep_proto::META_GROUP;
 use ringkeep_proto::limits::{MAX_SHARDS, MAX_WEIGHT};
-use ringkeep_proto::v1::{ClusterMap, Member, Placement};
+use ringkeep_proto::v1::{ClusterMap, Member, MemberState, Placement};
 
 use crate::Error;
 
@@ -19,7 +19,7 @@ pub const MAX_ZONE_BYTES: usize = 128;
 /// Refuses a map that is not safe to use.
 ///
 /// In one that passes, every size is bounded and no id is 0. Members have distinct ids and
-/// distinct, well-formed addresses. Each shard has `replication` replicas and the meta group has
+/// well-formed addresses, which only a leaving one may share. Each shard has `replication` replicas and the meta group has
 /// 1, 3 or 5, with distinct ids, on distinct members. Balance and zones are not checked.
 pub fn validate(map: &ClusterMap) -> Result<(), Error> {
     if map.cluster_id == 0 {
@@ -46,15 +46,18 @@ pub fn validate(map: &ClusterMap) -> Result<(), Error> {
 }
 
 fn flaw(placement: &Placement, nodes: &BTreeSet<u64>) -> Option<&'static str> {
-    placement.replicas.iter().enumerate().find_map(|(i, replica)| {
-        let earlier = &placement.replicas[..i];
+    if placement.move_version == 0 && !placement.leaving.is_empty() {
+        return Some("has leaving replicas, and does not move");
+    }
+    placement.all().enumerate().find_map(|(i, replica)| {
+        let earlier = || placement.all().take(i);
         if replica.replica_id == 0 {
             Some("has a replica with id 0")
         } else if !nodes.contains(&replica.node_id) {
             Some("has a replica on a node that is not a member")
-        } else if earlier.iter().any(|other| other.replica_id == replica.replica_id) {
+        } else if earlier().any(|other| other.replica_id == replica.replica_id) {
             Some("has two replicas with one id")
-        } else if earlier.iter().any(|other| other.node_id == replica.node_id) {
+        } else if earlier().any(|other| other.node_id == replica.node_id) {
             Some("has two replicas on one node")
         } else {
             None
@@ -85,7 +88,9 @@ pub(crate) fn validate_members(members: &[Member]) -> Result<BTreeSet<u64>, Erro
         if !nodes.insert(member.node_id) {
             return Err(Error::DuplicateNode(member.node_id));
         }
-        if !addresses.insert(member.address.to_ascii_lowercase()) {
+        if member.state() != MemberState::Leaving
+            && !addresses.insert(member.address.to_ascii_lowercase())
+        {
             return Err(Error::DuplicateAddress(member.address.clone()));
         }
     }

@@ -9,7 +9,9 @@ mod server;
 
 pub use error::Error;
 pub use ringkeep_storage::{EngineKind, panic_is_caught};
-pub use server::{LocalCluster, MIN_MEMORY_BYTES, Options, Server};
+#[doc(hidden)]
+pub use server::{ADMINISTRATOR_NAME, http_paths, survey};
+pub use server::{DEFAULT_MEMORY_BYTES, LocalCluster, MIN_MEMORY_BYTES, Options, Server};
 
 /// The messages between nodes, and the node's stored formats.
 pub mod wire {

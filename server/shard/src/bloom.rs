@@ -7,13 +7,15 @@
 use std::collections::{BTreeMap, btree_map::Entry};
 use std::hash::Hasher;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use prost::Message;
 use ringkeep_proto::bloom::{PAGE_BYTES, Shape};
-use ringkeep_proto::v1::{self, Error, ErrorCode};
+use ringkeep_proto::v1::{self, Error, ErrorCode, backup_entry::Kind};
 use siphasher::sip128::{Hasher128, SipHasher13};
 
-use crate::layout::{BLOOM_PAGES, BLOOMS, Summary, lock_key, numbered_key, prefix_end};
+use crate::layout::{
+    BLOOM_PAGES, BLOOMS, Summary, lock_key, numbered_key, prefix_end, split_numbered,
+};
 use crate::{Fault, Table, Written};
 
 // Changing one of these changes what a log means.
@@ -151,6 +153,58 @@ pub fn add(
         summary.bloom_added_at_us = summary.time_us;
     }
     Ok(Ok(v1::AddToBloomResponse {}.into()))
+}
+
+/// Bits are only ever set, so what was added since the build started stays.
+pub fn load(
+    table: &mut impl Table,
+    request: &v1::LoadBloomRequest,
+    written_bytes: &mut usize,
+) -> Written {
+    let (key, mut filter) = read(table, &request.namespace, &request.name)?;
+    let Some(build) = filter.next.as_mut().filter(|next| next.id == request.build) else {
+        return Ok(Err(build_ended()));
+    };
+    if request.pages.iter().any(|page| page.number >= build.pages) {
+        return Ok(Err(Error::invalid("a page is past the end of the filter")));
+    }
+    let mut pages = Vec::new();
+    for page in &request.pages {
+        let key = numbered_key(BLOOM_PAGES, build.id, &page.number.to_be_bytes());
+        let mut bits = page.bits.to_vec();
+        let stored = read_page(table, &key)?.unwrap_or_default();
+        bits.iter_mut().zip(stored).for_each(|(bits, stored)| *bits |= stored);
+        pages.push((key, bits));
+    }
+    build.items = build.items.max(request.items);
+    *written_bytes += pages.len() * PAGE_BYTES;
+    table.put(key, filter.encode_to_vec().into());
+    pages.into_iter().for_each(|(key, bits)| table.put(key, bits.into()));
+    Ok(Ok(v1::LoadBloomResponse {}.into()))
+}
+
+/// Each filter's live build, and then its pages.
+pub fn export(table: &impl Table, mut take: impl FnMut(Kind) -> bool) -> Result<(), Fault> {
+    let malformed = || Fault::Malformed("a Bloom filter cannot be decoded");
+    for pair in table.range(&[BLOOMS], &[BLOOMS + 1])? {
+        let (key, stored) = pair?;
+        let Some(build) = Filter::decode(stored).map_err(|_| malformed())?.live else { continue };
+        let end = key.iter().position(|&byte| byte == 0).ok_or_else(malformed)?;
+        let namespace = str::from_utf8(&key[1..end]).map_err(|_| malformed())?.into();
+        let (Build { capacity, error_rate, items, .. }, name) = (build, key.slice(end + 1..));
+        if !take(Kind::Bloom(v1::BackupBloom { namespace, name, capacity, error_rate, items })) {
+            return Ok(());
+        }
+        let prefix = numbered_key(BLOOM_PAGES, build.id, &[]);
+        for pair in table.range(&prefix, &prefix_end(&prefix))? {
+            let (key, bits) = pair?;
+            let number = split_numbered(key)?.1.try_get_u64().map_err(|_| malformed())?;
+            if !take(Kind::Page(v1::BloomPage { number, bits })) {
+                return Ok(());
+            }
+        }
+    }
+    Ok(())
 }
 
 pub fn finish_build(

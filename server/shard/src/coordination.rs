@@ -51,13 +51,18 @@ impl Coordination {
     /// `None` if the write is not about leases or locks.
     pub fn write(
         &mut self,
-        kind: &Kind,
+        operation: &v1::Operation,
         summary: &mut Summary,
         shard: u32,
         limits: &Limits,
     ) -> Option<Outcome> {
-        let result = match kind {
-            Kind::GrantLease(request) => self.grant(request, summary, shard, limits),
+        if let Err(denied) = self.check_user(operation) {
+            return Some(denied.into());
+        }
+        let result = match operation.kind.as_ref()? {
+            Kind::GrantLease(request) => {
+                self.grant(request, operation.user_id, summary, shard, limits)
+            }
             Kind::RenewLease(request) => self.renew(request.lease_id, summary.time_us),
             Kind::RevokeLease(request) => self.live(request.lease_id).map(|()| {
                 self.end(&[request.lease_id], Vec::new(), summary);
@@ -73,6 +78,17 @@ impl Coordination {
         Some(result.unwrap_or_else(Into::into))
     }
 
+    /// Lease ids can be guessed, so a user may name only the leases that it took.
+    pub fn check_user(&self, operation: &v1::Operation) -> Result<(), Error> {
+        let named = operation.lease_id().filter(|_| operation.user_id != 0);
+        match named.and_then(|lease_id| self.leases.live(lease_id)) {
+            Some(lease) if lease.user_id != operation.user_id => {
+                Err(Error::new(ErrorCode::PermissionDenied, "the lease is another user's"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn live(&self, lease_id: u64) -> Result<(), Error> {
         self.leases.live(lease_id).map(drop).ok_or_else(leases::ended)
     }
@@ -80,6 +96,7 @@ impl Coordination {
     fn grant(
         &mut self,
         request: &v1::GrantLeaseRequest,
+        user_id: u64,
         summary: &mut Summary,
         shard: u32,
         limits: &Limits,
@@ -92,7 +109,7 @@ impl Coordination {
             return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
         let lease_id = lease::id(summary.take_revision(), shard);
-        let timer = self.leases.grant(lease_id, request, summary.time_us);
+        let timer = self.leases.grant(lease_id, request, user_id, summary.time_us);
         self.news.push(News::Started((lease_id, 0), timer));
         Ok(v1::GrantLeaseResponse { lease_id, valid_ms: lease::valid_ms(timer.ttl_ms) }.into())
     }
@@ -219,6 +236,16 @@ impl Coordination {
             page.locks.push(shown);
         }
         page
+    }
+
+    /// The namespaces in which a lock is held, in order.
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        let first_from = |from: Bytes| {
+            let (key, _) = self.locks.locks_from(from).next()?;
+            str::from_utf8(key.split(|&byte| byte == 0).next()?).ok()
+        };
+        let after = move |name: &&str| first_from([name.as_bytes(), &[1]].concat().into());
+        std::iter::successors(first_from(Bytes::new()), after)
     }
 
     fn show(&self, name: Bytes, lock: &Lock, now_us: u64) -> v1::Lock {

@@ -32,7 +32,7 @@ pub const FORMAT_VERSION: u32 = 1;
 
 pub const SUMMARY_KEY: &[u8] = &[0];
 pub const CLIENTS: u8 = 1;
-const RECORDS: u8 = 2;
+pub const RECORDS: u8 = 2;
 pub const DEADLINES: u8 = 3;
 pub const LEASES: u8 = 4;
 pub const CLAIMS: u8 = 5;

@@ -29,6 +29,9 @@ pub struct Lease {
     has_keys: bool,
     #[prost(bool, tag = "8")]
     ended: bool,
+    /// 0 unless a user took it.
+    #[prost(fixed64, tag = "9")]
+    pub user_id: u64,
 }
 
 impl Lease {
@@ -73,7 +76,13 @@ impl Leases {
         self.rows.range(..).filter(|(_, lease)| !lease.ended)
     }
 
-    pub fn grant(&mut self, id: u64, request: &GrantLeaseRequest, now_us: u64) -> Timer {
+    pub fn grant(
+        &mut self,
+        id: u64,
+        request: &GrantLeaseRequest,
+        user_id: u64,
+        now_us: u64,
+    ) -> Timer {
         let GrantLeaseRequest { ttl_ms, end_on_disconnect, for_one_claim, .. } = *request;
         let lease = Lease {
             ttl_ms,
@@ -81,6 +90,7 @@ impl Leases {
             label: request.label.clone(),
             end_on_disconnect,
             for_one_claim,
+            user_id,
             ..Default::default()
         };
         let timer = lease.timer();

@@ -12,6 +12,7 @@ mod cache;
 mod command;
 mod coordination;
 mod eviction;
+mod export;
 mod history;
 mod invalidations;
 mod layout;
@@ -167,7 +168,11 @@ impl Shard {
         let outcome = match &read.kind {
             Some(Kind::Get(_)) => step.run(read)?,
             Some(Kind::ScanShard(request)) => scan::page(&mut step.view, table, request)?.into(),
-            Some(Kind::AwaitGrants(request)) => match self.coordination.await_grants(request) {
+            Some(Kind::AwaitGrants(request)) => match self
+                .coordination
+                .check_user(read)
+                .and_then(|()| self.coordination.await_grants(request))
+            {
                 Ok(grants) => {
                     quiet = grants.is_empty();
                     AwaitGrantsResponse { grants }.into()
@@ -197,7 +202,8 @@ impl Shard {
             }
             Some(Kind::TestBloom(request)) => bloom::test(table, request)?.into(),
             Some(Kind::ReadUsage(request)) => {
-                namespaces::usage(&self.summary, request, now_us).into()
+                namespaces::usage(&self.summary, self.coordination.namespaces(), request, now_us)
+                    .into()
             }
             _ => Error::invalid("the operation is not a read").into(),
         };
@@ -250,6 +256,11 @@ impl Shard {
     /// The latest cluster time that the log has carried.
     pub fn time_us(&self) -> u64 {
         self.summary.time_us
+    }
+
+    /// The highest revision so far.
+    pub fn revision(&self) -> u64 {
+        self.summary.revision
     }
 
     /// The value bytes that the latest command wrote, which its size does not tell.

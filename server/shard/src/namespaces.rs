@@ -185,14 +185,22 @@ pub fn set_share(summary: &mut Summary, request: &v1::SetShareRequest) -> v1::Se
     v1::SetShareResponse {}
 }
 
-pub fn usage(
-    summary: &Summary,
+pub fn settings(summary: &Summary) -> impl Iterator<Item = v1::SetNamespaceRequest> {
+    summary.budgets.iter().map(|(name, &Budget { settings, version, .. })| {
+        v1::SetNamespaceRequest { namespace: name.clone(), settings: Some(settings), version }
+    })
+}
+
+pub fn usage<'a>(
+    summary: &'a Summary,
+    with_locks: impl Iterator<Item = &'a str>,
     request: &v1::ReadUsageRequest,
     now_us: u64,
 ) -> v1::ReadUsageResponse {
-    let unset =
-        |name: &&String| !request.only_with_settings && !summary.budgets.contains_key(*name);
-    let describe = |name: &String| {
+    let unset = |name: &&str| !request.only_with_settings && !summary.budgets.contains_key(*name);
+    let with_locks = with_locks.take(if request.only_with_settings { 0 } else { MAX_NAMESPACES });
+    let keyless = with_locks.filter(|name| !summary.sizes.contains_key(*name));
+    let describe = |name: &str| {
         let unset = Budget { settings: NamespaceSettings::initial(name), ..Default::default() };
         let (budget, Size { keys, bytes }) =
             (summary.budgets.get(name).unwrap_or(&unset), summary.size_of(name));
@@ -202,7 +210,7 @@ pub fn usage(
             .filter(|ask| ask.number > budget.denied_asks && ask.id.expires_at_us > now_us);
         v1::Usage {
             namespace: Some(v1::Namespace {
-                name: name.clone(),
+                name: name.into(),
                 settings: Some(budget.settings),
                 keys,
                 bytes,
@@ -218,7 +226,8 @@ pub fn usage(
         namespaces: summary
             .budgets
             .keys()
-            .chain(summary.sizes.keys().filter(unset))
+            .map(String::as_str)
+            .chain(summary.sizes.keys().map(String::as_str).chain(keyless).filter(unset))
             .map(describe)
             .collect(),
     }

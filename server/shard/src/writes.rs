@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 use ringkeep_proto::v1::{
-    DeletePrefixResponse, Error, ErrorCode, Operation, Outcome, WriteId, operation::Kind,
+    DeletePrefixResponse, Error, ErrorCode, Operation, Outcome, RaiseRevisionResponse, WriteId,
+    operation::Kind,
 };
 
 use crate::operations::{Changes, Step};
@@ -23,13 +24,13 @@ impl Shard {
         shard: u32,
         limits: &Limits,
     ) -> Result<Outcome, Fault> {
-        let (Some(id), Some(operation @ Operation { kind: Some(kind) })) =
+        let (Some(id), Some(operation @ Operation { kind: Some(_), .. })) =
             (&write.id, &write.operation)
         else {
             return Err(Fault::Malformed("a logged write lacks its id or operation"));
         };
         if operation.is_upkeep() && id.expires_at_us > self.summary.time_us {
-            return match self.coordination.write(kind, &mut self.summary, shard, limits) {
+            return match self.coordination.write(operation, &mut self.summary, shard, limits) {
                 Some(outcome) => Ok(outcome),
                 None => Ok(self.write(table, id, operation, limits)?.unwrap_or_else(Into::into)),
             };
@@ -37,7 +38,8 @@ impl Shard {
         if let Some(outcome) = self.retries.screen(id, self.summary.time_us, limits) {
             return Ok(outcome);
         }
-        if let Some(outcome) = self.coordination.write(kind, &mut self.summary, shard, limits) {
+        if let Some(outcome) = self.coordination.write(operation, &mut self.summary, shard, limits)
+        {
             self.retries.record(id, outcome.clone());
             return Ok(outcome);
         }
@@ -77,6 +79,11 @@ impl Shard {
             Some(Kind::AddToBloom(request)) => bloom::add(summary, table, request, written_bytes),
             Some(Kind::FinishBloomBuild(request)) => bloom::finish_build(summary, table, request),
             Some(Kind::DeleteBloom(request)) => bloom::delete(summary, table, request),
+            Some(Kind::LoadBloom(request)) => bloom::load(table, request, written_bytes),
+            Some(Kind::RaiseRevision(request)) => {
+                summary.revision = summary.revision.max(request.revision);
+                Ok(Ok(RaiseRevisionResponse {}.into()))
+            }
             Some(Kind::SetNamespace(request)) => Ok(namespaces::set(summary, request)),
             Some(Kind::SetShare(request)) => Ok(Ok(namespaces::set_share(summary, request).into())),
             _ => {

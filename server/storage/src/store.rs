@@ -107,6 +107,10 @@ impl Store {
         self.layers().map(|layer| layer.bytes).sum()
     }
 
+    pub fn generation(&self) -> u64 {
+        self.sealed.generation()
+    }
+
     /// Newest first.
     fn layers(&self) -> impl Iterator<Item = &Layer> {
         std::iter::once(&self.open).chain(self.sealed.newest_first())
@@ -117,6 +121,16 @@ impl Sealed {
     /// Every key and value.
     pub fn all(&self) -> Merged<'_> {
         Merged::new(self.newest_first(), &self.generation, &[], Generation::END_KEY)
+    }
+
+    /// A store for reading on from here, whose own changes go nowhere. It has its own `cache`,
+    /// since the shared one follows the engine.
+    pub fn fork(&self, cache: Arc<Cache>) -> Store {
+        Store { open: Layer::default(), sealed: Self { cache, ..self.clone() } }
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.generation.number()
     }
 
     /// Writes each changed key's latest value and `header` in one atomic batch. Does not sync.

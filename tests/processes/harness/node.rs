@@ -225,7 +225,8 @@ impl Node {
 
     pub async fn try_status(&self) -> Option<StatusResponse> {
         let mut admin = AdminClient::new(self.channel());
-        let status = tokio::time::timeout(STATUS_TIMEOUT, admin.status(StatusRequest {})).await;
+        let status =
+            tokio::time::timeout(STATUS_TIMEOUT, admin.status(StatusRequest::default())).await;
         Some(status.ok()?.ok()?.into_inner())
     }
 

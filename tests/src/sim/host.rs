@@ -9,7 +9,7 @@ use ringkeep_node::core::{
     Config, ConnectionId, Core, Done, Effects, Job, LogWrite, Now, Storage, TICK, write_log,
 };
 use ringkeep_node::wire::PeerBatch;
-use ringkeep_proto::v1::{CallBatch, ReplyBatch};
+use ringkeep_proto::v1::{CallBatch, Member, ReplyBatch};
 use ringkeep_storage::sim::{MemoryEngine, Power, SimDisk};
 use ringkeep_storage::{Cache, Disk, Engine, Wal};
 
@@ -33,10 +33,8 @@ pub struct Host {
     pub slow_disk_until: Duration,
     /// Disk calls that start before then end then.
     pub stalled_disk_until: Duration,
-    /// Its disk was damaged or wiped, so it may stop for good.
-    pub doomed: bool,
-    /// Wiped: it runs under a new id, and is never made a member.
-    pub stranger: bool,
+    /// Of the release that it starts next.
+    pub feature_level: u32,
     pub process: Option<Process>,
     /// Counts starts, so that what a dead process had begun is ignored.
     run: u64,
@@ -84,7 +82,8 @@ pub enum Thread {
 }
 
 impl Host {
-    pub const FIRST_NODE_ID: u64 = 0x100;
+    /// A node's id is its host's index, and this for each node that the host has had.
+    pub const IDS_PER_LIFE: u64 = 0x100;
 
     pub fn new(index: usize, plan: &Plan, rng: &mut Rng) -> Self {
         let power = Power::new(rng.u64(..));
@@ -92,7 +91,7 @@ impl Host {
         Wal::create(log.clone(), plan.config.segment_bytes).expect("no fault is armed yet");
         let wrong = plan.wrong_wall.filter(|&(host, _)| host == index);
         Self {
-            node_id: Self::FIRST_NODE_ID + index as u64,
+            node_id: Self::IDS_PER_LIFE + index as u64,
             spool: SimDisk::new(&power),
             engine: MemoryEngine::new(&power),
             power,
@@ -102,8 +101,7 @@ impl Host {
             paused_until: Duration::ZERO,
             slow_disk_until: Duration::ZERO,
             stalled_disk_until: Duration::ZERO,
-            doomed: false,
-            stranger: false,
+            feature_level: plan.config.feature_level,
             process: None,
             run: 0,
         }
@@ -112,8 +110,12 @@ impl Host {
     /// A new machine in the old one's place.
     pub fn wipe(&mut self, plan: &Plan, rng: &mut Rng) {
         let fresh = Self::new(usize::MAX / 2, plan, rng);
-        *self =
-            Self { node_id: !self.node_id, doomed: true, stranger: true, run: self.run, ..fresh };
+        *self = Self { node_id: self.node_id + Self::IDS_PER_LIFE, run: self.run, ..fresh };
+    }
+
+    pub fn member(&self) -> Member {
+        let address = format!("node{}:7400", self.node_id % Self::IDS_PER_LIFE);
+        Member { node_id: self.node_id, address, weight: 1, ..Default::default() }
     }
 
     pub fn core(&self) -> Option<&Core> {
@@ -134,16 +136,18 @@ impl Host {
     pub fn describe(&self) -> String {
         let Some(core) = self.core() else { return format!("node {:x} is down", self.node_id) };
         let replicas = core.replicas().map(|r| {
-            let (commit, applied) = (r.commit_index, r.applied_index);
+            let (commit, applied, role) =
+                (r.commit_index, r.applied_index, if r.voter { "of" } else { "beside" });
             format!(
-                " [g{} t{} led by {:x} c{commit} a{applied}]",
-                r.group, r.term, r.leader_node_id
+                " [g{} r{} {role} {} t{} led by {:x} c{commit} a{applied}]",
+                r.group, r.replica_id, r.voters, r.term, r.leader_node_id
             )
         });
         let (time, usage) = (core.cluster_time_us(), core.usage());
         format!(
-            "node {:x}: time {time:?}, {usage:?},{}",
+            "node {:x}: map {:?}, time {time:?}, {usage:?},{}",
             self.node_id,
+            core.map().map(|map| map.version),
             replicas.collect::<String>()
         )
     }
@@ -154,7 +158,8 @@ impl Host {
         self.engine.sync()?;
         let cache = Cache::new(plan.cache_bytes, seed);
         let storage = Storage { engine: self.engine.clone(), cache, spool: self.spool.clone() };
-        let config = Config { node_id: self.node_id, seed, ..plan.config.clone() };
+        let Self { node_id, feature_level, .. } = *self;
+        let config = Config { node_id, seed, feature_level, ..plan.config.clone() };
         let (core, wal) = Core::open(config, storage.clone(), self.log.clone(), now)?;
         Ok(Process {
             core,
@@ -201,8 +206,8 @@ impl Sim {
         let mut process = host.open(&self.plan, seed, now).inspect_err(|_| {
             *self.paths.entry("starts_that_failed").or_default() += 1;
         })?;
-        if !host.stranger {
-            process.core.bootstrap(self.map.clone(), now)?;
+        if self.first_map.member(host.node_id).is_some() {
+            process.core.bootstrap(self.first_map.clone(), now)?;
         }
         host.process = Some(process);
         self.spawn(index, Duration::ZERO, Thread::Timer);
@@ -219,7 +224,7 @@ impl Sim {
             self.hosts[index].power.restore();
             let downtime = self.between(ms(10), ms(1_500));
             self.restart_after(index, downtime);
-        } else if host.doomed && error.to_string().contains("damaged") {
+        } else if self.doomed.contains(&host.node_id) && error.to_string().contains("damaged") {
             self.count("damage_reported");
             self.kill(index);
         } else {
@@ -355,6 +360,10 @@ impl Sim {
                 &effects,
                 ticked,
             )?;
+        }
+        if let Some(map) = host.core().and_then(Core::map).filter(|m| m.version > self.map.version)
+        {
+            self.map = map.clone();
         }
         self.plan_ambush(index, &effects);
         self.carry_out(index, effects);

@@ -12,17 +12,19 @@ mod features;
 mod host;
 mod nemesis;
 mod network;
+mod operator;
 mod plan;
 #[cfg(test)]
 mod scenarios;
 pub mod sweep;
 mod trace;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use ringkeep_proto::v1::{ClusterMap, Member};
+use ringkeep_proto::v1::ClusterMap;
 
 use self::client::{Client, ClientEvent};
 use self::features::Feature;
@@ -42,6 +44,7 @@ enum Event {
     Host(usize, HostEvent),
     Client(usize, ClientEvent),
     Fault(FaultEvent),
+    Operator,
 }
 
 pub struct Sim {
@@ -52,7 +55,12 @@ pub struct Sim {
     /// By time, and then in the order scheduled.
     events: BTreeMap<(Duration, u64), Box<Event>>,
     scheduled: u64,
-    map: ClusterMap,
+    /// What the first nodes are bootstrapped with, and all that a new client knows.
+    first_map: ClusterMap,
+    /// The latest that any node has.
+    map: Arc<ClusterMap>,
+    /// The nodes whose disks were damaged or wiped, so that they may stop for good.
+    doomed: BTreeSet<u64>,
     hosts: Vec<Host>,
     clients: Vec<Client>,
     network: Network,
@@ -72,16 +80,12 @@ impl Sim {
     /// A cluster whose nodes are about to start, with no clients and no faults.
     fn new(plan: Plan, traced: bool) -> Self {
         let mut rng = Rng::with_seed(plan.seed).fork();
-        let hosts: Vec<Host> = (0..plan.nodes).map(|i| Host::new(i, &plan, &mut rng)).collect();
-        let member = |(i, host): (usize, &Host)| Member {
-            node_id: host.node_id,
-            address: format!("node{i}:7400"),
-            zone: String::new(),
-            weight: 1,
-        };
-        let members = hosts.iter().enumerate().map(member).collect();
+        let count = plan.nodes + plan.spare_nodes;
+        let hosts: Vec<Host> = (0..count).map(|i| Host::new(i, &plan, &mut rng)).collect();
+        let members = hosts[..plan.nodes].iter().map(Host::member).collect();
         let map = ringkeep_cluster::bootstrap(rng.u64(1..), members, plan.shards, plan.replication)
             .expect("a plan has enough nodes for its replicas");
+        let map = ClusterMap { rebuild_after_ms: plan.rebuild_after_ms, ..map };
         let mut sim = Self {
             features: features::all(&plan, &mut rng),
             network: Network::new(plan.latency),
@@ -90,7 +94,9 @@ impl Sim {
             now: Duration::ZERO,
             events: BTreeMap::new(),
             scheduled: 0,
-            map,
+            first_map: map.clone(),
+            map: map.into(),
+            doomed: BTreeSet::new(),
             hosts,
             clients: Vec::new(),
             ambushes: Ambushes::default(),
@@ -123,7 +129,7 @@ impl Sim {
     }
 
     fn host_of(&self, node_id: u64) -> usize {
-        (node_id - Host::FIRST_NODE_ID) as usize
+        (node_id % Host::IDS_PER_LIFE) as usize
     }
 
     fn run_for(&mut self, span: Duration) -> Checked {
@@ -136,6 +142,7 @@ impl Sim {
                 Event::Host(host, event) => self.host_event(host, event)?,
                 Event::Client(client, event) => self.client_event(client, event),
                 Event::Fault(event) => self.fault_event(event),
+                Event::Operator => self.operate(),
             }
             self.violation.take().map_or(Ok(()), Err)?;
         }

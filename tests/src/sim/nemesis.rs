@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use ringkeep_node::core::Effects;
+use ringkeep_node::core::{Core, Effects};
 use ringkeep_node::wire::Kind;
 use ringkeep_storage::sim::Fault as DiskFault;
 
 use super::client::ClientEvent;
-use super::host::HostEvent;
+use super::host::{HostEvent, Input};
 use super::network::{End, Weather};
 use super::plan::HOUR_US;
 use super::{Event, Sim, ms};
@@ -15,6 +15,8 @@ use super::{Event, Sim, ms};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     Crash,
+    /// SIGTERM, which the node may or may not have the time to finish with.
+    Stop,
     PowerCut,
     /// Every node loses power at once.
     Blackout,
@@ -38,10 +40,11 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 16] = {
+    pub const ALL: [Self; 17] = {
         use Fault::*;
         [
             Crash,
+            Stop,
             PowerCut,
             Blackout,
             DiskCall,
@@ -81,6 +84,8 @@ pub enum FaultEvent {
     Next,
     NextAtClient,
     Strike(Fault, usize),
+    /// A stopping node's process ends, even after the faults have.
+    Exit(usize),
     ClearWeather,
 }
 
@@ -97,6 +102,9 @@ impl Sim {
     pub(super) fn start_faults(&mut self) {
         self.ambushes.active = true;
         self.after(Duration::ZERO, Event::Fault(FaultEvent::Next));
+        if self.plan.has_operator {
+            self.after(self.plan.fault_interval, Event::Operator);
+        }
         if !self.plan.client_faults.is_empty() {
             self.after(self.plan.fault_interval, Event::Fault(FaultEvent::NextAtClient));
         }
@@ -124,6 +132,12 @@ impl Sim {
 
     pub(super) fn fault_event(&mut self, event: FaultEvent) {
         match event {
+            FaultEvent::Exit(host) if self.hosts[host].core().is_some_and(Core::is_stopping) => {
+                self.kill(host);
+                let downtime = self.between(ms(10), ms(1_000));
+                self.restart_after(host, downtime);
+            }
+            FaultEvent::Exit(_) => {}
             _ if !self.ambushes.active => {}
             FaultEvent::ClearWeather => self.network.weather = Weather::default(),
             FaultEvent::Strike(fault, host) => self.strike(fault, host),
@@ -189,6 +203,7 @@ impl Sim {
                 }
                 self.restart_after(host, span);
             }
+            Fault::Stop => self.stop(host, span / 8),
             Fault::Blackout => {
                 (0..self.hosts.len()).for_each(|host| self.strike(Fault::PowerCut, host))
             }
@@ -230,6 +245,14 @@ impl Sim {
         }
     }
 
+    pub(super) fn stop(&mut self, host: usize, exit_after: Duration) {
+        if let Some(process) = &mut self.hosts[host].process {
+            process.core.begin_stop();
+            self.receive(host, Input::Visit);
+            self.after(exit_after, Event::Fault(FaultEvent::Exit(host)));
+        }
+    }
+
     fn partition(&mut self, span: Duration) {
         let hosts = (0..self.hosts.len()).map(End::Host);
         let ends: Vec<(End, bool)> = hosts
@@ -251,14 +274,23 @@ impl Sim {
         }
     }
 
-    /// Spares a majority of each group, and of the members, whom a cold start needs.
-    fn damage(&mut self, fault: Fault, index: usize, downtime: Duration) {
-        let lost =
-            |node_id| self.host_of(node_id) == index || self.hosts[self.host_of(node_id)].doomed;
+    /// Whether a majority of each group would be left, and of the members, whom a cold start needs.
+    fn can_lose(&self, node_id: u64) -> bool {
+        let lost = |id: u64| id == node_id || self.doomed.contains(&id);
+        let members = self.map.members.iter().map(|member| member.node_id);
+        if self.plan.has_operator {
+            // Any three may come to be a group, so one is lost at a time, in mid-move or not.
+            let is_only = members.clone().all(|id| id == node_id || !lost(id));
+            return self.plan.replication >= 3 && is_only && self.map.member(node_id).is_some();
+        }
         let survives = |ids: Vec<u64>| 2 * ids.iter().filter(|&&id| lost(id)).count() < ids.len();
         let groups = self.map.groups().map(|(_, p)| p.replicas.iter().map(|r| r.node_id).collect());
-        let members = self.map.members.iter().map(|member| member.node_id).collect();
-        if !groups.chain([members]).all(survives) {
+        groups.chain([members.collect()]).all(survives)
+    }
+
+    fn damage(&mut self, fault: Fault, index: usize, downtime: Duration) {
+        let node_id = self.hosts[index].node_id;
+        if !self.can_lose(node_id) {
             return;
         }
         // Damage to frames that are not sealed yet cannot be told from a torn tail.
@@ -267,7 +299,10 @@ impl Sim {
         if !sealed {
             return;
         }
-        self.hosts[index].doomed = true;
+        self.doomed.insert(node_id);
+        if self.map.moving_groups().next().is_some() {
+            self.count("disks_lost_in_a_move");
+        }
         if fault == Fault::FlipEngine {
             self.hosts[index].engine.flip_byte();
             return;

@@ -14,6 +14,11 @@ use super::nemesis::{ClientFault, Fault};
 pub struct Plan {
     pub seed: u64,
     pub nodes: usize,
+    /// Further hosts, which start in no cluster.
+    pub spare_nodes: usize,
+    /// An operator changes the members, weights and replicas while the faults go on.
+    pub has_operator: bool,
+    pub rebuild_after_ms: u64,
     pub replication: u32,
     pub shards: u32,
     /// Each node's, but for its id and seed.
@@ -52,6 +57,9 @@ impl Plan {
         Self {
             seed,
             nodes: 3,
+            spare_nodes: 0,
+            has_operator: false,
+            rebuild_after_ms: 0,
             replication: 3,
             shards: 1,
             config: Config { segment_bytes: 64 << 10, ..Config::new(0, 0, 256 << 20) },
@@ -95,6 +103,7 @@ impl Plan {
             sweep_keys: pick(rng, &[2, 2_048]),
             checkpoint_interval: pick(rng, &[ms(300), ms(10_000)]),
             history_bytes: pick(rng, &[1 << 10, 4 << 10, 16 << 10]),
+            move_bytes_per_second: pick(rng, &[20 << 10, 64 << 20]),
             limits: Limits {
                 retry_entries: pick(rng, &[24 * workloads, 65_536, 65_536]),
                 retry_bytes: pick(rng, &[300, 1 << 20]),
@@ -114,8 +123,12 @@ impl Plan {
         // A median needs two right clocks to outvote a wrong one.
         let wrong_wall = (nodes >= 3 && rng.bool())
             .then(|| (rng.usize(..nodes), pick(rng, &[-HOUR_US, 0, HOUR_US])));
+        let has_operator = rng.bool();
         Self {
             nodes,
+            spare_nodes: if has_operator { rng.usize(1..=3) } else { 0 },
+            has_operator,
+            rebuild_after_ms: if has_operator { pick(rng, &[0, 2_000]) } else { 0 },
             replication,
             shards: pick(rng, &[1, 1, 2, 3, 5]),
             config,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ringkeep_storage::Generation;
 
 use super::client::Phase;
-use super::host::Input;
+use super::host::{Host, Input};
 use super::{Checked, Paths, Plan, Sim, ms};
 
 /// Once the faults stop, every shard has a serving leader within this.
@@ -27,9 +27,13 @@ pub const RARE_PATHS: &[&str] = &[
     "cache_hits",
     "calls_refused",
     "calls_unknown",
+    "changes_in_a_move",
+    "changes_proposed",
+    "changes_refused",
     "claims_broken",
     "claims_over_limit",
     "damage_reported",
+    "disks_lost_in_a_move",
     "entries_restated",
     "ephemeral_keys_gone",
     "evictions_logged",
@@ -53,10 +57,13 @@ pub const RARE_PATHS: &[&str] = &[
     "log_purges",
     "messages_duplicated",
     "messages_reordered",
+    "moves_settled",
     "namespaces_full",
     "partial_cold_starts",
     "queues_full",
+    "rebuilds_planned",
     "renewals_ambushed",
+    "replicas_removed",
     "retry_table_full",
     "segments_recycled",
     "snapshots_abandoned",
@@ -157,6 +164,7 @@ impl Sim {
 
         self.stop_faults();
         self.run_until("every shard serves", RECOVERY_BOUND, |sim| sim.all_groups_serve())?;
+        self.mend()?;
         let acknowledged = |sim: &Self| sim.paths.get("calls_acknowledged").copied().unwrap_or(0);
         let enough = MIN_ACKNOWLEDGED.max(acknowledged(self) + 100);
         self.run_until("enough calls succeed", PATIENCE, |sim| acknowledged(sim) >= enough)?;
@@ -175,6 +183,7 @@ impl Sim {
             return Err("a call failed after the faults had stopped".into());
         }
         self.settle()?;
+        self.mend()?;
         self.compare_replicas()?;
         self.run_until("nothing is left over", RECOVERY_BOUND, |sim| sim.is_tidy())?;
         self.features.iter_mut().try_for_each(|feature| feature.finish())
@@ -217,6 +226,7 @@ impl Sim {
                 let replicas = sim
                     .hosts
                     .iter()
+                    .filter(|host| sim.map.member(host.node_id).is_some())
                     .filter_map(|host| host.core())
                     .flat_map(|core| core.replicas());
                 index.is_none()
@@ -235,17 +245,27 @@ impl Sim {
         self.run_for(ms(60))
     }
 
-    /// No call is held, no checkpoint is owed, and no lease, spool or generation outlives its use.
+    /// No call is held, no checkpoint is owed, and no lease, spool, replica or generation outlives
+    /// its use.
     fn is_tidy(&self) -> bool {
-        self.hosts.iter().filter(|host| !host.doomed).all(|host| {
+        // A node learns of its removal only from a node that it knows.
+        let is_in_touch = |host: &&Host| {
+            let mut known =
+                host.core().and_then(|core| core.map()).into_iter().flat_map(|map| &map.members);
+            known.any(|member| self.map.member(member.node_id).is_some())
+        };
+        let hosts = self.hosts.iter().filter(|host| !self.doomed.contains(&host.node_id));
+        hosts.filter(|host| host.core().is_none() || is_in_touch(host)).all(|host| {
             host.core().is_some_and(|core| {
                 let generations =
                     Generation::list(&*host.engine).map_or(usize::MAX, |all| all.len());
-                let live = core.replicas().count();
+                let live =
+                    self.map.groups().filter(|(_, at)| at.on(host.node_id).is_some()).count();
                 core.pending_calls() == 0
                     && core.lease_timers() == 0
                     && core.usage().dirty < self.plan.config.dirty_bytes / 2
                     && host.spool.files().is_empty()
+                    && core.replicas().count() == live
                     && generations <= live
             })
         })

@@ -28,8 +28,8 @@ fn map() -> ClusterMap {
         version: 1,
         members: (1..=3).map(member).collect(),
         replication: 3,
-        shards: vec![Placement { replicas }; 2],
-        meta: None,
+        shards: vec![Placement { replicas, ..Default::default() }; 2],
+        ..Default::default()
     }
 }
 

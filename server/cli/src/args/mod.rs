@@ -4,6 +4,7 @@ mod keys;
 mod locks;
 mod namespaces;
 mod nodes;
+mod security;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ pub use self::keys::*;
 pub use self::locks::*;
 pub use self::namespaces::*;
 pub use self::nodes::*;
+pub use self::security::*;
 use crate::parse::{self, Endpoints};
 
 const AFTER_HELP: &str = "\
@@ -48,6 +50,19 @@ pub struct Common {
     /// How long a request may take, with its retries [default: 10s]
     #[arg(long, global = true, value_name = "DURATION", value_parser = parse::duration)]
     pub timeout: Option<Duration>,
+    /// Use TLS, with this directory from `ringkeep certs`; a node then also checks its callers
+    #[arg(long, global = true, value_name = "DIR")]
+    pub tls_dir: Option<PathBuf>,
+    /// Act as this user, with the password in --password-file or RINGKEEP_PASSWORD
+    #[arg(long, global = true, value_name = "NAME")]
+    pub user: Option<String>,
+    /// A file that holds the user's password
+    #[arg(long, global = true, value_name = "FILE")]
+    pub password_file: Option<PathBuf>,
+    /// Connect only to the endpoints, when the nodes' own addresses cannot be reached
+    #[arg(long, global = true, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = parse::boolean)]
+    pub via_proxy: Option<bool>,
     /// Print results, and errors, as JSON
     #[arg(long, global = true)]
     pub json: bool,
@@ -62,7 +77,7 @@ pub enum Command {
     Dev(Dev),
     /// Run one node
     Serve(Serve),
-    /// Form and inspect a cluster
+    /// Form, inspect, change and mend a cluster
     #[command(subcommand)]
     Cluster(Cluster),
     #[command(flatten)]
@@ -102,6 +117,29 @@ pub enum Command {
         #[command(flatten)]
         read: Read,
     },
+    /// Save the whole cluster to one file, while it serves
+    ///
+    /// It keeps keys with their deadlines, Bloom filters, namespace settings and users. It leaves
+    /// out locks, ephemeral keys and what caches have loaded.
+    Backup {
+        /// Replaced only once the backup is complete
+        file: PathBuf,
+        /// Only check that FILE is an intact backup; needs no cluster
+        #[arg(long)]
+        check: bool,
+    },
+    /// Load a backup into an empty cluster of any shape; safe to repeat if interrupted
+    Restore {
+        /// It is checked in full before anything is written
+        file: PathBuf,
+        #[command(flatten)]
+        caution: Caution,
+    },
+    /// Make the certificates for TLS, or renew them
+    Certs(Certs),
+    /// List users, give them rights, or delete one
+    #[command(subcommand)]
+    User(Users),
     /// Measure puts and gets in a temporary namespace
     Bench(Bench),
     /// Print a shell's completion script

@@ -1,6 +1,7 @@
 //! The commands that run nodes and clusters.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use ringkeep_node::EngineKind;
@@ -27,11 +28,91 @@ pub enum Cluster {
         #[arg(long)]
         check: bool,
     },
+    /// Show the hot keys and the latest slow operations
+    Top,
+    #[command(flatten)]
+    Change(Change),
+    /// Wait until the cluster is healthy and no replica is moving
+    ///
+    /// It waits without end, unless --timeout is given.
+    Wait,
+    /// When a majority is lost for good: save what survives, to restore into a new cluster
+    ///
+    /// Start every node that still has its data first. It takes each shard from the replica whose
+    /// log goes furthest, says what may be lost, and changes nothing on the nodes.
+    Recover {
+        /// The backup to write
+        file: PathBuf,
+        #[command(flatten)]
+        caution: Caution,
+    },
     /// Compare every shard's replicas by hash, while the cluster serves
     ///
     /// Exits with status 1 if replicas differ, and 3 if some could not be compared. --timeout
     /// is how long one shard may take, and defaults to 5m.
     Verify,
+}
+
+#[derive(Subcommand)]
+pub enum Change {
+    /// Add running nodes, and return once their share of the data has moved; safe to repeat
+    ///
+    /// A node at the address of a dead member replaces that member.
+    Add {
+        /// Nodes that were started with empty data directories
+        #[arg(required = true, value_name = "ADDR", value_delimiter = ',', value_parser = parse::address)]
+        addresses: Vec<String>,
+        #[command(flatten)]
+        options: ChangeOptions,
+    },
+    /// Remove nodes, running or dead, and return once their data has moved; safe to repeat
+    Remove {
+        /// Each one's address or id
+        #[arg(required = true, value_name = "ADDR", value_delimiter = ',', value_parser = parse::node)]
+        nodes: Vec<String>,
+        #[command(flatten)]
+        options: ChangeOptions,
+    },
+    /// Change weights, the number of replicas, or when a dead node is rebuilt
+    Set {
+        #[command(flatten)]
+        settings: ClusterSettings,
+        #[command(flatten)]
+        options: ChangeOptions,
+    },
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = true)]
+pub struct ClusterSettings {
+    /// A node's share of the replicas, from 1 to 1000
+    #[arg(long, value_name = "ADDR=WEIGHT", value_delimiter = ',', value_parser = parse::node_weight)]
+    pub weight: Vec<(String, u32)>,
+    /// Copies of each shard: 1, 3 or 5
+    #[arg(long, value_name = "COUNT", value_parser = parse::replicas)]
+    pub replicas: Option<u32>,
+    /// How long a node may be down before its replicas are rebuilt elsewhere, or never; 10m at first
+    #[arg(long, value_name = "DURATION", value_parser = parse::rebuild_after)]
+    pub rebuild_after: Option<Duration>,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct ChangeOptions {
+    #[command(flatten)]
+    pub caution: Caution,
+    /// Return once the change is committed; otherwise it waits, for --timeout if that is given
+    #[arg(long)]
+    pub no_wait: bool,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Caution {
+    /// Show the plan, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not ask for confirmation, which is asked for only on a terminal
+    #[arg(long, short)]
+    pub yes: bool,
 }
 
 #[derive(Args, Clone, Copy, Default)]
@@ -70,7 +151,7 @@ pub struct Dev {
     /// Where the data and the logs go
     #[arg(long, default_value = "ringkeep-dev")]
     pub dir: PathBuf,
-    /// Node i listens on 127.0.0.1 at this port plus i [default: 7400]
+    /// Node i listens on 127.0.0.1 at this port plus i, and for HTTP at 200 more [default: 7400]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     pub port: Option<u16>,
     #[command(flatten)]
@@ -90,6 +171,25 @@ pub struct Serve {
     /// Where others reach this node [default: the --listen address]
     #[arg(long, value_name = "HOST:PORT", value_parser = parse::address)]
     pub advertise: Option<String>,
+    /// Where to serve the dashboard, metrics and health checks
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse::listen)]
+    pub http_listen: Option<String>,
+    /// Listen beyond loopback without --tls-dir, open to anyone who can reach the node
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = parse::boolean)]
+    pub insecure: Option<bool>,
+    /// The most connections from clients, on all ports together [default: 10000]
+    #[arg(long, value_name = "COUNT", value_parser = parse::connections)]
+    pub max_connections: Option<u32>,
+    /// The most to take in each second of replicas that move here [default: 64MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse::move_rate)]
+    pub move_rate: Option<u64>,
+    /// A call that takes this long is logged, and shown by `cluster top` [default: 250ms]
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    pub slow_after: Option<Duration>,
+    /// text, or json for one object a line [default: text]
+    #[arg(long, value_name = "FORMAT", value_parser = parse::log_format)]
+    pub log_format: Option<parse::LogFormat>,
     /// This node's failure domain; a shard's replicas go to different zones
     #[arg(long, value_parser = parse::zone)]
     pub zone: Option<String>,

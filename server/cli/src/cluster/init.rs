@@ -7,13 +7,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use ringkeep_cluster::name_groups;
 use ringkeep_proto::HexId;
 use ringkeep_proto::v1::ClusterMap;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::admin::{self, CALL_TIMEOUT, Description, POLL_INTERVAL, Survey};
-use super::name_groups;
+use super::admin::{Admin, CALL_TIMEOUT, Description, POLL_INTERVAL};
 use crate::args::Shape;
 use crate::failure::{Exit, Failure, Result};
 use crate::output::{Output, counted};
@@ -28,12 +28,13 @@ const QUIET_WAIT: Duration = Duration::from_secs(2);
 type Found<'a> = BTreeMap<&'a str, Description>;
 
 pub async fn run(
+    admin: &Admin,
     addresses: &[String],
     shape: Shape,
     timeout: Duration,
     out: Output,
 ) -> Result<Exit> {
-    let (map, created) = form(addresses, shape, timeout, out).await?;
+    let (map, created) = form(admin, addresses, shape, timeout, out).await?;
     let cluster = HexId(map.cluster_id);
     let json = json!({
         "cluster_id": cluster.to_string(),
@@ -55,6 +56,7 @@ pub fn summary(map: &ClusterMap) -> String {
 
 /// Returns the map once every group serves, and whether this call made it.
 pub async fn form(
+    admin: &Admin,
     addresses: &[String],
     shape: Shape,
     timeout: Duration,
@@ -64,7 +66,7 @@ pub async fn form(
         return Err(Failure::usage(format!("{} is listed twice; list it once", addresses[i])));
     }
     let mut wait = Wait { started: Instant::now(), timeout, noted: String::new(), out };
-    let (found, existing) = find_nodes(addresses, shape, &mut wait).await?;
+    let (found, existing) = find_nodes(admin, addresses, shape, &mut wait).await?;
     let is_new = existing.is_none();
     let mut map = existing.map_or_else(|| plan(&found, shape), Ok)?;
     let offered_id = map.cluster_id;
@@ -72,8 +74,9 @@ pub async fn form(
     let by_id: BTreeMap<_, _> = found.iter().map(|(&at, found)| (found.node.node_id, at)).collect();
     for (nth, &address) in by_id.values().enumerate() {
         let kept = loop {
-            match admin::bootstrap(address, &map).await {
+            match admin.bootstrap(address, &map).await {
                 Ok(kept) => break kept,
+                Err(error) if error.code().is_final() => return Err(error.into()),
                 Err(why) => wait.more(format!("{address} to join ({why})"), "see its log").await?,
             }
         };
@@ -86,9 +89,10 @@ pub async fn form(
     }
 
     let bar = out.progress("Electing leaders", Some(map.groups().count() as u64));
+    let mut as_given = map.clone();
+    as_given.members.iter_mut().for_each(|member| member.address = by_id[&member.node_id].into());
     loop {
-        let given = map.members.iter().map(|member| by_id[&member.node_id]);
-        let survey = Survey::take_at(&map, given, CALL_TIMEOUT).await;
+        let survey = admin.survey(&as_given, CALL_TIMEOUT).await?;
         let groups = map.groups().map(|(group, _)| group);
         let (led, unled): (Vec<_>, Vec<_>) = groups.partition(|&g| survey.leader(g).is_some());
         if unled.is_empty() {
@@ -105,6 +109,7 @@ pub async fn form(
 }
 
 async fn find_nodes<'a>(
+    admin: &Admin,
     addresses: &'a [String],
     shape: Shape,
     wait: &mut Wait,
@@ -112,11 +117,12 @@ async fn find_nodes<'a>(
     let bar = wait.out.progress("Finding nodes", Some(addresses.len() as u64));
     loop {
         let timeout = CALL_TIMEOUT.min(wait.timeout);
-        let answers = join_all(addresses.iter().map(|at| admin::describe(at, timeout))).await;
+        let answers = join_all(addresses.iter().map(|at| admin.describe(at, timeout))).await;
         let (mut found, mut missing) = (Found::new(), Vec::new());
         for (address, answer) in addresses.iter().zip(answers) {
             match answer {
                 Ok(description) => drop(found.insert(address, description)),
+                Err(error) if error.code().is_denial() => return Err(error.into()),
                 Err(reason) => missing.push(format!("{address} ({reason})")),
             }
         }
@@ -170,10 +176,10 @@ fn check_existing(map: &ClusterMap, found: &Found, listed: usize, shape: Shape) 
         let remedy = match map.members.iter().find(|member| member.address == node.address) {
             Some(member) => format!(
                 "a wiped node is a new node, so start it with the data directory of node {}, or \
-                 run the cluster without it",
+                 let it replace that one with `ringkeep cluster add {address}`",
                 HexId(member.node_id)
             ),
-            None => "`cluster init` adds no nodes, so leave it out".into(),
+            None => "`cluster init` adds no nodes, so use `ringkeep cluster add`".into(),
         };
         return Err(Failure::other(format!(
             "{address} is a new node, not a member of the existing cluster {cluster}; {remedy}"
@@ -189,8 +195,8 @@ fn check_existing(map: &ClusterMap, found: &Found, listed: usize, shape: Shape) 
     let differs = |asked: Option<u32>, actual| asked.is_some_and(|asked| asked != actual);
     if differs(shape.shards, map.shard_count()) || differs(shape.replicas, map.replication) {
         return Err(Failure::other(format!(
-            "cluster {cluster} already exists with --shards {} --replicas {}, which cannot \
-             change; leave those flags out, or start from new data directories",
+            "cluster {cluster} already exists with --shards {} --replicas {}; leave those \
+             flags out (`ringkeep cluster set` changes the replicas, and the shards are fixed)",
             map.shard_count(),
             map.replication
         )));
@@ -251,11 +257,15 @@ impl Wait {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::fixtures::{map, member};
+    use ringkeep_cluster::fixtures::{map, member};
 
     fn found(nodes: &[(u64, Option<ClusterMap>)]) -> Found<'static> {
-        let described =
-            nodes.iter().cloned().map(|(id, map)| Description { node: member(id), map });
+        let described = nodes.iter().cloned().map(|(id, map)| Description {
+            node: member(id),
+            map,
+            feature_level: 1,
+            cluster_time_us: 0,
+        });
         ["a:1", "b:1", "c:1"].into_iter().zip(described).collect()
     }
 

@@ -2,22 +2,18 @@
 
 use std::time::Duration;
 
+use ringkeep_cluster::health::{Health, Node, Report, assess};
+use ringkeep_cluster::{NodeState, name_groups};
 use ringkeep_proto::v1::ClusterMap;
 
-use super::admin::{self, NodeState, Survey};
-use super::health::{Health, Node, Report, assess};
+use super::admin::Admin;
 use super::init::summary;
 use crate::failure::{Exit, Result};
-use crate::output::{Output, counted, table};
+use crate::output::{Output, counted, printable, table};
 
-pub async fn run(
-    endpoints: &[String],
-    check: bool,
-    timeout: Duration,
-    out: Output,
-) -> Result<Exit> {
-    let map = admin::find_map(endpoints, timeout).await?;
-    let report = assess(&map, &Survey::take(&map, timeout).await);
+pub async fn run(admin: &Admin, check: bool, timeout: Duration, out: Output) -> Result<Exit> {
+    let map = admin.find(timeout).await?.map;
+    let report = assess(&map, &admin.survey(&map, timeout).await?);
     out.result(&report, render(&map, &report))?;
     Ok(Exit::done_if(report.healthy || !check))
 }
@@ -31,18 +27,33 @@ fn render(map: &ClusterMap, report: &Report) -> String {
             format!("UNAVAILABLE for {unled} of {}", counted(report.shards.len(), "shard"))
         }
     };
-    let header =
-        ["ADDRESS", "NODE", "STATE", "ZONE", "ENGINE", "REPLICAS", "LEADERS", "KEYS", "CLOCK"];
+    let header = [
+        "ADDRESS", "NODE", "STATE", "ZONE", "WEIGHT", "RELEASE", "ENGINE", "REPLICAS", "LEADERS",
+        "KEYS", "CLOCK",
+    ];
+    let margin = match report.health {
+        Health::Unavailable => String::new(),
+        _ => format!(" {}", report.tolerates.sentence()),
+    };
     let mut text = format!(
-        "Cluster {} is {verdict}.\n{}; {}.\n\n{}",
+        "Cluster {} is {verdict}.{margin}\n{}; {}.\n\n{}",
         report.cluster_id,
         summary(map),
         counted(report.keys, "key"),
         table(&header, report.nodes.iter().map(row))
     );
-    for (title, lines) in [("Problems", &report.problems), ("Warnings", &report.warnings)] {
+    let moving = Vec::from_iter((!report.moving.is_empty()).then(|| name_groups(&report.moving)));
+    for (title, lines) in [
+        ("Moving", &moving),
+        ("Problems", &report.problems),
+        ("Warnings", &report.warnings),
+        ("Next", &report.next_steps),
+    ] {
         if !lines.is_empty() {
-            text += &format!("\n\n{title}:\n  {}", lines.join("\n  "));
+            text += &format!(
+                "\n\n{title}:\n  {}",
+                Vec::from_iter(lines.iter().map(printable)).join("\n  ")
+            );
         }
     }
     text
@@ -60,8 +71,14 @@ fn row(node: &Node) -> Vec<String> {
     let cells = [
         Some(node.address.clone()),
         Some(node.node_id.clone()),
-        Some(state.into()),
+        Some(if node.membership == "active" {
+            state.into()
+        } else {
+            format!("{state},{}", node.membership)
+        }),
         Some(node.zone.clone()).filter(|zone| !zone.is_empty()),
+        Some(node.weight.to_string()),
+        live.map(|live| live.version.clone()),
         live.map(|live| live.engine.clone()),
         Some(node.replicas.to_string()),
         live.map(|live| live.leaders.to_string()),

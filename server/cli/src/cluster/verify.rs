@@ -6,15 +6,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::try_join_all;
+use ringkeep_cluster::{Survey, address_of, name_groups};
 use ringkeep_proto::HexId;
 use ringkeep_proto::v1::{ClusterMap, Placement};
 use serde::Serialize;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::admin::{self, CALL_TIMEOUT, POLL_INTERVAL, Survey, address_of};
-use super::name_groups;
+use super::admin::{Admin, CALL_TIMEOUT, POLL_INTERVAL};
 use crate::failure::{Exit, Result};
 use crate::output::{Output, counted};
 
@@ -167,9 +167,9 @@ impl<'a> Check<'a> {
     }
 }
 
-pub async fn run(endpoints: &[String], timeout: Duration, out: Output) -> Result<Exit> {
-    let map = admin::find_map(endpoints, CALL_TIMEOUT).await?;
-    let groups = compare_all(&map, timeout, out).await;
+pub async fn run(admin: &Admin, timeout: Duration, out: Output) -> Result<Exit> {
+    let map = admin.find(CALL_TIMEOUT).await?.map;
+    let groups = compare_all(admin, &map, timeout, out).await?;
     let verdict = groups.iter().map(|group| group.verdict).fold(Verdict::Identical, Verdict::max);
     let cluster_id = HexId(map.cluster_id).to_string();
     let json = json!({ "cluster_id": cluster_id, "verdict": verdict, "groups": groups });
@@ -181,7 +181,12 @@ pub async fn run(endpoints: &[String], timeout: Duration, out: Output) -> Result
     })
 }
 
-async fn compare_all(map: &ClusterMap, timeout: Duration, out: Output) -> Vec<Comparison> {
+async fn compare_all(
+    admin: &Admin,
+    map: &ClusterMap,
+    timeout: Duration,
+    out: Output,
+) -> Result<Vec<Comparison>> {
     let bar = out.progress("Comparing shards", Some(map.groups().count() as u64));
     let (began, mut waiting) = (Instant::now(), map.groups());
     let (mut active, mut compared) = (Vec::new(), Vec::new());
@@ -190,26 +195,26 @@ async fn compare_all(map: &ClusterMap, timeout: Duration, out: Output) -> Vec<Co
         active.extend(next.map(|(group, placement)| Check::new(group, placement, Instant::now())));
         if active.is_empty() {
             compared.sort_by_key(|comparison: &Comparison| comparison.group);
-            return compared;
+            return Ok(compared);
         }
         let now = Instant::now();
-        let survey = Survey::take(map, CALL_TIMEOUT).await;
+        let survey = admin.survey(map, CALL_TIMEOUT).await?;
         let advance = async |check: &mut Check<'_>| {
             match check.step(&survey, now, now - began, timeout) {
-                Step::Finish => return Some(check.compare(map, &survey)),
+                Step::Finish => return Ok(Some(check.compare(map, &survey))),
                 Step::Wait => {}
-                // A refusal means that the leader has changed, which the next survey shows.
                 Step::StartOn(leader) => {
-                    if let Ok(index) =
-                        admin::start_digest(address_of(map, leader), check.group).await
-                    {
-                        check.start(index, Instant::now());
+                    match admin.start_digest((address_of(map, leader), leader), check.group).await {
+                        Ok(index) => check.start(index, Instant::now()),
+                        Err(error) if error.code().is_denial() => return Err(error),
+                        // The leader has changed, which the next survey shows.
+                        Err(_) => {}
                     }
                 }
             }
-            None
+            Ok(None)
         };
-        for finished in join_all(active.iter_mut().map(advance)).await.into_iter().flatten() {
+        for finished in try_join_all(active.iter_mut().map(advance)).await?.into_iter().flatten() {
             active.retain(|check| check.group != finished.group);
             compared.push(finished);
             bar.inc(1);
@@ -250,7 +255,7 @@ mod tests {
     use ringkeep_proto::v1::Digest;
 
     use super::*;
-    use crate::cluster::fixtures::{map, survey};
+    use ringkeep_cluster::fixtures::{map, survey};
 
     /// Shard 0's (index, hash) on nodes 1 to 3. `None` is a node that is down.
     fn digests(digests: [Option<(u64, u64)>; 3]) -> Survey {

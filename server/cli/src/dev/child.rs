@@ -20,6 +20,7 @@ const MAX_LOG_TAIL_BYTES: u64 = 16 << 10;
 pub struct Child {
     pub number: usize,
     pub address: String,
+    pub http_address: String,
     pub pid: u32,
     pub log: PathBuf,
     /// The program and its arguments, as someone would run it by hand.
@@ -39,7 +40,7 @@ impl Child {
     pub fn spawn(
         dir: &Path,
         number: usize,
-        address: String,
+        (address, http_address): (String, String),
         log: File,
         engine: &str,
         tuned: Tuned,
@@ -47,8 +48,8 @@ impl Child {
         let data_dir = dir.join(format!("node-{number}"));
         let Tuned { memory_bytes, strict_reads, log_level, .. } = tuned;
         let flags = format!(
-            "--listen {address} --engine {engine} --memory {}KiB --strict-reads={strict_reads} \
-             --log-level {log_level}",
+            "--listen {address} --http-listen {http_address} --engine {engine} --memory {}KiB \
+             --strict-reads={strict_reads} --log-level {log_level}",
             memory_bytes >> 10
         );
         let program = std::env::current_exe()?;
@@ -71,7 +72,7 @@ impl Child {
             .spawn()?;
         let (pid, lifeline) = (process.id().unwrap_or_default(), process.stdin.take());
         let log = log_path(dir, number);
-        Ok(Self { number, address, pid, log, command, log_start, process, lifeline })
+        Ok(Self { number, address, http_address, pid, log, command, log_start, process, lifeline })
     }
 
     /// Waits for the line that the node prints once it listens.

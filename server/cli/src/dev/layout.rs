@@ -15,6 +15,7 @@ const FILE: &str = "dev.toml";
 const FORMAT: u32 = 1;
 const DEFAULT_NODES: u16 = 3;
 const DEFAULT_PORT: u16 = 7400;
+const HTTP_PORT_OFFSET: u16 = 200;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
@@ -55,10 +56,10 @@ impl Layout {
     fn validate(&self) -> std::result::Result<(), String> {
         ringkeep_cluster::validate_shape(self.nodes.into(), self.shards as usize, self.replicas)
             .map_err(|error| error.to_string())?;
-        if self.port == 0 || self.port.checked_add(self.nodes - 1).is_none() {
+        if self.port == 0 || self.port.checked_add(HTTP_PORT_OFFSET + self.nodes - 1).is_none() {
             let Self { nodes, port, .. } = self;
             return Err(format!(
-                "there are not {nodes} ports from {port} on; choose another --port"
+                "there are not {nodes} ports from {port} on, and from 200 above it; choose another --port"
             ));
         }
         Ok(())
@@ -66,6 +67,10 @@ impl Layout {
 
     pub fn addresses(&self) -> Vec<String> {
         (0..self.nodes).map(|i| format!("127.0.0.1:{}", self.port + i)).collect()
+    }
+
+    pub fn http_addresses(&self) -> Vec<String> {
+        (0..self.nodes).map(|i| format!("127.0.0.1:{}", self.port + HTTP_PORT_OFFSET + i)).collect()
     }
 
     /// The layout in `dir`, if it has one and the wish agrees with it.

@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep};
 use self::child::{Child, log_path};
 use self::layout::{Layout, Wish};
 use crate::args::{Dev, Shape};
-use crate::cluster::admin::POLL_INTERVAL;
+use crate::cluster::admin::{Admin, CALL_TIMEOUT, POLL_INTERVAL};
 use crate::cluster::init;
 use crate::failure::{Exit, Failure, Result};
 use crate::output::{Output, table};
@@ -106,7 +106,7 @@ async fn locked(path: &Path, patience: Duration) -> io::Result<Option<File>> {
 
 async fn check_ports(layout: &Layout, resuming: bool) -> Result<()> {
     let began = Instant::now();
-    for address in layout.addresses() {
+    for address in [layout.addresses(), layout.http_addresses()].concat() {
         while let Err(error) = TcpListener::bind(&address) {
             if resuming && began.elapsed() < RELEASE_WAIT {
                 sleep(POLL_INTERVAL).await;
@@ -132,8 +132,9 @@ async fn supervise(
     out: Output,
 ) -> Result<Exit> {
     let addresses = layout.addresses();
-    for (number, (address, log)) in addresses.iter().zip(logs).enumerate() {
-        let child = Child::spawn(dir, number, address.clone(), log, &layout.engine, tuned);
+    let ports = addresses.iter().cloned().zip(layout.http_addresses());
+    for (number, (ports, log)) in ports.zip(logs).enumerate() {
+        let child = Child::spawn(dir, number, ports, log, &layout.engine, tuned);
         children
             .push(child.map_err(|error| Failure::other(format!("cannot run a node: {error}")))?);
     }
@@ -147,7 +148,7 @@ async fn supervise(
     let shape = Shape { shards: Some(layout.shards), replicas: Some(layout.replicas) };
     let mut endings: FuturesUnordered<_> = children.iter_mut().map(Child::ended).collect();
     let (map, created) = tokio::select! {
-        formed = init::form(&addresses, shape, timeout, out) => formed?,
+        formed = form_or_resume(addresses, shape, timeout, out) => formed?,
         Some(why) = endings.next() => return Err(Failure::other(why)),
     };
     drop(endings);
@@ -169,6 +170,29 @@ async fn supervise(
     Ok(Exit::Failed)
 }
 
+/// A cluster that has been changed since it was formed is taken as it is, since the nodes that were
+/// added to it are not ours to start.
+async fn form_or_resume(
+    endpoints: Vec<String>,
+    shape: Shape,
+    timeout: Duration,
+    out: Output,
+) -> Result<(ClusterMap, bool)> {
+    let admin = Admin { endpoints, ..Admin::default() };
+    let is_as_formed = |map: &ClusterMap| {
+        map.members.len() == admin.endpoints.len()
+            && map.members.iter().all(|member| admin.endpoints.contains(&member.address))
+            && Some(map.replication) == shape.replicas
+    };
+    match admin.find(CALL_TIMEOUT).await {
+        Ok(found) if !is_as_formed(&found.map) => {
+            out.note("The members or replicas have changed; start the nodes that you added, too.");
+            Ok((found.map, false))
+        }
+        _ => init::form(&admin, &admin.endpoints, shape, timeout, out).await,
+    }
+}
+
 fn announce(
     dir: &Path,
     map: &ClusterMap,
@@ -179,6 +203,7 @@ fn announce(
     let cluster = HexId(map.cluster_id).to_string();
     let addresses: Vec<_> = children.iter().map(|child| child.address.as_str()).collect();
     let endpoints = addresses.join(",");
+    let dashboard = format!("http://{}/", children[0].http_address);
     let node = |child: &Child| {
         let log = child.log.to_string_lossy();
         json!({ "node": child.number, "address": child.address, "pid": child.pid, "log": log })
@@ -189,6 +214,7 @@ fn announce(
         "created": created,
         "dir": dir.to_string_lossy(),
         "endpoints": endpoints,
+        "dashboard": dashboard,
         "nodes": Vec::from_iter(children.iter().map(node)),
     });
 
@@ -205,6 +231,7 @@ fn announce(
          {program} put greeting hello\n  \
          {program} get greeting\n  \
          {program} cluster status\n\n\
+         The dashboard is at {dashboard}\n\
          Ctrl-C stops the cluster, and keeps its data.",
         if created { "" } else { ", with its earlier data" },
         init::summary(map),

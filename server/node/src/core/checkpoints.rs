@@ -64,7 +64,7 @@ impl Core {
         self.checkpoints.writing = false;
         self.env.count("checkpoints");
         for saved in all {
-            if let Some(replica) = self.replicas.get_mut(&saved.group) {
+            if let Some(replica) = self.owner_of(saved.group, Some(saved.state.generation())).0 {
                 replica.checkpoint_written(saved);
             }
         }
@@ -81,7 +81,7 @@ impl Core {
             self.replicas.values_mut().for_each(|replica| replica.compact(spare_peers, env));
         }
         if env.journal.grown_bytes() >= env.config.purge_bytes {
-            env.journal.record_map(&env.map);
+            env.journal.record_meta(env.meta().seal(), env.config.node_id);
             self.replicas.values_mut().for_each(|replica| replica.restate(env));
             let next_cut = env.journal.open_frame();
             env.journal.purge_before(std::mem::replace(&mut self.checkpoints.cut, next_cut));

@@ -62,6 +62,8 @@ struct Running {
 
 #[derive(Default)]
 struct Peer {
+    /// It is leaving or away, perhaps because it is dead, so a majority need not count on it.
+    is_spare: bool,
     pinged_at_us: Option<i64>,
     sample: Option<Sample>,
 }
@@ -76,6 +78,7 @@ struct Sample {
     time_offset_us: i64,
     wall_offset_us: i64,
     logged_us: i64,
+    committed_us: i64,
 }
 
 impl Sample {
@@ -108,8 +111,12 @@ impl Clock {
         }
     }
 
-    pub fn set_peers(&mut self, node_ids: impl Iterator<Item = u64>) {
-        self.peers = node_ids.map(|id| (id, Peer::default())).collect();
+    /// Takes each other member's id, and whether it is on its way out.
+    pub fn set_peers(&mut self, peers: impl Iterator<Item = (u64, bool)>) {
+        let mut known = std::mem::take(&mut self.peers);
+        let peer =
+            |(id, is_spare)| (id, Peer { is_spare, ..known.remove(&id).unwrap_or_default() });
+        self.peers = peers.map(peer).collect();
     }
 
     pub fn time_us(&self, mono: Duration) -> Option<u64> {
@@ -138,14 +145,16 @@ impl Clock {
             running: time_us.is_some(),
             time_us: time_us.unwrap_or_else(|| self.guess_us(now) as u64),
             wall_us: now.wall_us.min(MAX_TIME_US),
-            logged_us: if time_us.is_some() { self.committed_us } else { self.logged.time_us },
+            logged_us: self.logged.time_us,
+            committed_us: self.committed_us,
         }
     }
 
     pub fn hear(&mut self, node_id: u64, pong: &Pong, mono: Duration) {
         let (Some(peer), Some(ping)) = (self.peers.get_mut(&node_id), pong.ping) else { return };
         let at_us = micros(mono);
-        let plausible = pong.time_us.max(pong.wall_us).max(pong.logged_us) <= MAX_TIME_US;
+        let plausible = pong.time_us.max(pong.wall_us).max(pong.logged_us).max(pong.committed_us)
+            <= MAX_TIME_US;
         if ping.run_id != self.run_id || ping.sent_at_us > at_us as u64 || !plausible {
             return;
         }
@@ -160,6 +169,7 @@ impl Clock {
             time_offset_us: pong.time_us as i64 - (at_us - error_us),
             wall_offset_us: pong.wall_us as i64 - (at_us - error_us),
             logged_us: pong.logged_us as i64,
+            committed_us: pong.committed_us as i64,
         };
         // A slow round trip confirms a sharper sample rather than replacing it.
         if let Some(old) = peer.sample.filter(|old| old.running && sample.running) {
@@ -187,7 +197,7 @@ impl Clock {
                 self.start(&fresh, now).map(|time_us| Running { mono_us, time_us, slew_ppm: 0 })
             }
         };
-        let committed = fresh.iter().filter(|s| s.running).map(|s| s.logged_us);
+        let committed = fresh.iter().filter(|s| s.running).map(|s| s.committed_us);
         let floor_us = committed.fold(self.committed_us as i64, i64::max);
         if let Some(running) =
             self.running.as_mut().filter(|r| r.time_us < floor_us - 2 * MAX_SKEW_US)
@@ -202,7 +212,8 @@ impl Clock {
         let ping = Ping { run_id: self.run_id, sent_at_us: mono_us as u64 };
         let mut due = Vec::new();
         for (&node_id, peer) in &mut self.peers {
-            let settled = self.running.is_some() && peer.sample.is_some_and(|s| s.running);
+            let settled =
+                self.running.is_some() && (peer.is_spare || peer.sample.is_some_and(|s| s.running));
             if !settled || peer.pinged_at_us.is_none_or(|at| mono_us - at >= PING_INTERVAL_US) {
                 peer.pinged_at_us = Some(mono_us);
                 due.push((node_id, ping));
@@ -212,7 +223,9 @@ impl Clock {
     }
 
     fn is_majority(&self, peers: usize) -> bool {
-        2 * (peers + 1) > self.peers.len() + 1
+        let expected = self.peers.values().filter(|peer| !peer.is_spare).count();
+        // A node that takes over from the only other one must still ask that one for the time.
+        2 * (peers + 1) > expected + 1 && (peers > 0 || self.peers.is_empty())
     }
 
     fn guess_us(&self, now: Now) -> i64 {

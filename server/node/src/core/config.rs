@@ -55,6 +55,12 @@ pub struct Config {
     pub checkpoint_interval: Duration,
     /// Past changes that all shards together keep for watches.
     pub history_bytes: usize,
+    /// Snapshots are pulled no faster than this, all together.
+    pub move_bytes_per_second: u64,
+    /// A call that takes this long is remembered and logged.
+    pub slow_after: Duration,
+    /// The release's. An input, so that an upgrade can be tested.
+    pub feature_level: u32,
     /// But for their share of `history_bytes`.
     pub limits: Limits,
 }
@@ -77,6 +83,9 @@ impl Config {
             sweep_keys: 2_048,
             checkpoint_interval: Duration::from_secs(10),
             history_bytes: memory / 16,
+            move_bytes_per_second: 64 << 20,
+            slow_after: Duration::from_millis(250),
+            feature_level: ringkeep_proto::FEATURE_LEVEL,
             limits: Limits::STANDARD,
         }
     }

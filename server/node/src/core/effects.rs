@@ -26,6 +26,8 @@ pub enum Lane {
 pub struct Effects {
     /// By node id. May be lost.
     pub messages: BTreeMap<(u64, Lane), wire::PeerBatch>,
+    /// Of those among them that the map may lack.
+    pub addresses: BTreeMap<u64, String>,
     pub replies: BTreeMap<ConnectionId, Vec<Reply>>,
     /// For [`write_log`], in order. Then call [`super::Core::log_synced`].
     pub log: Option<LogWrite>,

@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringkeep_proto::v1::{ClusterMap, Outcome, Reply};
+use bytes::Bytes;
+use ringkeep_proto::v1::{self, ClusterMap, Outcome, Reply, User};
 
 use super::clock::Clock;
 use super::journal::Journal;
 use super::machine::Unsaved;
-use super::{Config, ConnectionId, Effects, Lane, Storage};
+use super::peers::Peers;
+use super::traffic::Traffic;
+use super::{Config, ConnectionId, Effects, Lane, Meta, Storage};
 use crate::wire;
 
 /// Both of the node's clocks, read after every input that it is passed with had arrived.
@@ -26,11 +29,7 @@ pub struct Now {
 pub struct Caller {
     pub connection: ConnectionId,
     pub call_id: u64,
-}
-
-impl Caller {
-    /// The node's own writes, which no one waits for.
-    pub const NOBODY: Self = Self { connection: 0, call_id: 0 };
+    pub arrived_at: Duration,
 }
 
 /// Memory in bytes, of one replica or of all.
@@ -62,6 +61,12 @@ pub struct Env {
     pub rng: fastrand::Rng,
     /// Empty until the node is a member.
     pub map: Arc<ClusterMap>,
+    pub users: Arc<[User]>,
+    /// Sealed, and committed by the meta group. The core adopts them as it flushes.
+    pub offered_metas: Vec<Bytes>,
+    pub peers: Peers,
+    /// The node hands its shards over.
+    pub stopping: bool,
     pub journal: Journal,
     pub effects: Effects,
     /// What the next checkpoint job will write.
@@ -69,7 +74,14 @@ pub struct Env {
     pub usage: Usage,
     pub pending_calls: usize,
     pub spools: usize,
+    /// The groups in which this node, as leader, is bringing a learner up to date.
+    pub lessons: usize,
+    /// When the snapshot chunks pulled so far are paid for.
+    pub pulled_until: Duration,
+    /// By id: how many chunks each finished export has.
+    pub exports: BTreeMap<u64, Result<u64, v1::Error>>,
     pub next_generation: u64,
+    pub traffic: Traffic,
     pub counters: BTreeMap<&'static str, u64>,
 }
 
@@ -79,11 +91,30 @@ impl Env {
     }
 
     pub fn reply(&mut self, caller: Caller, outcome: impl Into<Outcome>) {
-        if caller.connection != Caller::NOBODY.connection {
-            self.pending_calls -= 1;
-            let reply = Reply { id: caller.call_id, outcome: Some(outcome.into()) };
-            self.effects.replies.entry(caller.connection).or_default().push(reply);
-        }
+        let outcome = outcome.into();
+        outcome.error().inspect(|error| self.traffic.count_error(error.code()));
+        self.pending_calls -= 1;
+        let reply = Reply { id: caller.call_id, outcome: Some(outcome) };
+        self.effects.replies.entry(caller.connection).or_default().push(reply);
+    }
+
+    pub fn meta(&self) -> Meta {
+        Meta { map: self.map.clone(), users: self.users.clone() }
+    }
+
+    pub fn offer_meta(&mut self, data: &Bytes) {
+        self.offered_metas.extend((!data.is_empty()).then(|| data.clone()));
+    }
+
+    /// For a node that the map may lack.
+    pub fn batch_to_address(
+        &mut self,
+        node_id: u64,
+        address: String,
+        lane: Lane,
+    ) -> &mut wire::PeerBatch {
+        self.effects.addresses.insert(node_id, address);
+        self.batch_to(node_id, lane)
     }
 
     pub fn batch_to(&mut self, node_id: u64, lane: Lane) -> &mut wire::PeerBatch {

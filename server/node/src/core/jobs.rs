@@ -1,16 +1,16 @@
-//! Everything that waits for the disk, other than the log. The core describes it, and the driver
+//! Everything that takes long or waits for the disk, other than the log. The core describes it, and the driver
 //! runs it on another thread.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::v1::Digest;
+use ringkeep_proto::v1::{self, ClusterMap, Digest};
 use ringkeep_storage::{Cache, Disk, Engine, Generation, Sealed};
 
 use super::machine::{Machine, Output, Permits, Task, Unsaved};
-use super::spool;
+use super::{export, spool};
 use crate::Error;
 use crate::wire::{Checkpoint, Pull, Pulled};
 
@@ -44,26 +44,60 @@ pub(super) struct Loan {
 }
 
 pub(super) enum Work {
-    RunMachine { group: u32, loan: Loan },
+    RunMachine {
+        group: u32,
+        loan: Loan,
+    },
     Checkpoint(Vec<Unsaved>),
-    RemoveGeneration { generation: u64, from: Bytes },
+    RemoveGeneration {
+        generation: u64,
+        from: Bytes,
+    },
     Digest(Unsaved),
-    Spool { unsaved: Unsaved, snapshot_id: u64, chunk_bytes: usize },
-    ReadChunk { to_node_id: u64, pull: Pull },
-    RemoveSpool { snapshot_id: u64 },
-    StageChunk { generation: u64, checkpoint: Checkpoint, pull: Pull, data: Bytes },
+    Spool {
+        unsaved: Unsaved,
+        snapshot_id: u64,
+        chunk_bytes: usize,
+    },
+    ReadChunk {
+        to_node_id: u64,
+        pull: Pull,
+    },
+    RemoveSpool {
+        snapshot_id: u64,
+    },
+    StageChunk {
+        generation: u64,
+        checkpoint: Checkpoint,
+        pull: Pull,
+        data: Bytes,
+    },
+    Export {
+        unsaved: Unsaved,
+        entries: Vec<Bytes>,
+        id: u64,
+    },
+    PlanRebuild {
+        map: Arc<ClusterMap>,
+        overdue: BTreeSet<u64>,
+        returned: BTreeSet<u64>,
+        down: BTreeSet<u64>,
+    },
 }
 
 pub(super) enum Finished {
     Checkpoint(Vec<Unsaved>),
     /// The job that goes on with it, if any.
     Chore(Option<Work>),
-    Replica(u32, ForReplica),
+    /// With the generation, if the job used one: the group may have another replica here by now.
+    Replica(u32, Option<u64>, ForReplica),
+    Rebuild(Option<ClusterMap>),
 }
 
 pub(super) enum ForReplica {
     Machine(Loan),
     Digest(Digest),
+    Exported(Result<u64, v1::Error>),
     Spooled {
         snapshot_id: u64,
         written: bool,
@@ -107,7 +141,11 @@ impl Job {
         Ok(Done(match self.0 {
             Work::RunMachine { group, mut loan } => {
                 loan.machine.run(group, &mut loan.tasks, &mut loan.permits, &mut loan.output)?;
-                Finished::Replica(group, ForReplica::Machine(loan))
+                Finished::Replica(
+                    group,
+                    Some(loan.machine.store.generation()),
+                    ForReplica::Machine(loan),
+                )
             }
             Work::Checkpoint(all) => {
                 for unsaved in &all {
@@ -122,19 +160,31 @@ impl Job {
             }
             Work::Digest(Unsaved { group, checkpoint, state }) => {
                 let digest = Digest { index: checkpoint.index, hash: hash(&state)? };
-                Finished::Replica(group, ForReplica::Digest(digest))
+                Finished::Replica(group, Some(state.generation()), ForReplica::Digest(digest))
             }
             Work::Spool { unsaved, snapshot_id, chunk_bytes } => {
                 let written =
                     spool::write(&*storage.spool, snapshot_id, &unsaved.state, chunk_bytes)?
                         .inspect_err(|error| tracing::error!("a snapshot is put off: {error}"))
                         .is_ok();
-                Finished::Replica(unsaved.group, ForReplica::Spooled { snapshot_id, written })
+                Finished::Replica(
+                    unsaved.group,
+                    Some(unsaved.state.generation()),
+                    ForReplica::Spooled { snapshot_id, written },
+                )
+            }
+            Work::Export { unsaved, entries, id } => {
+                let exported =
+                    ForReplica::Exported(export::write(&*storage.spool, id, &unsaved, entries)?);
+                Finished::Replica(unsaved.group, Some(unsaved.state.generation()), exported)
+            }
+            Work::PlanRebuild { map, overdue, returned, down } => {
+                Finished::Rebuild(ringkeep_cluster::rebuild(&map, &overdue, &returned, &down))
             }
             Work::ReadChunk { to_node_id, pull } => {
                 let data = spool::read(&*storage.spool, &pull).unwrap_or_default();
                 let pulled = Pulled { pull: Some(pull), data };
-                Finished::Replica(pull.group, ForReplica::Chunk { to_node_id, pulled })
+                Finished::Replica(pull.group, None, ForReplica::Chunk { to_node_id, pulled })
             }
             Work::RemoveSpool { snapshot_id } => {
                 if let Err(error) = storage.spool.remove(&spool::file_name(snapshot_id)) {
@@ -144,7 +194,7 @@ impl Job {
             }
             Work::StageChunk { generation, checkpoint, pull, data } => {
                 let staged = stage(storage, generation, checkpoint, &pull, data)?;
-                Finished::Replica(pull.group, ForReplica::Staged { generation, staged })
+                Finished::Replica(pull.group, None, ForReplica::Staged { generation, staged })
             }
         }))
     }

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::v1::ClusterMap;
 
 use super::config::MAX_SYNC_WAIT;
 use super::{LogWrite, Now};
@@ -70,8 +70,8 @@ impl Journal {
         self.frame.groups.push(record);
     }
 
-    pub fn record_map(&mut self, map: &ClusterMap) {
-        self.frame.map = map.encode_to_vec().into();
+    pub fn record_meta(&mut self, meta: Bytes, node_id: u64) {
+        (self.frame.meta, self.frame.node_id) = (meta, node_id);
     }
 
     /// The open frame restates everything that is still needed from before `frame`.
@@ -85,7 +85,7 @@ impl Journal {
         let offset_moved = offset_us.is_some_and(|offset| {
             self.logged_offset_us.is_none_or(|old| old.abs_diff(offset) > OFFSET_TOLERANCE_US)
         });
-        if self.frame.groups.is_empty() && self.frame.map.is_empty() && !offset_moved {
+        if self.frame.groups.is_empty() && self.frame.meta.is_empty() && !offset_moved {
             return None;
         }
         self.logged_offset_us = offset_us;

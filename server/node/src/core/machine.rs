@@ -15,7 +15,8 @@ use ringkeep_storage::{Cache, Generation, Sealed, Store};
 
 use super::env::Caller;
 use super::parked::Parked;
-use crate::{Error, wire::Checkpoint};
+use crate::Error;
+use crate::wire::{Amendment, Checkpoint};
 
 /// One run ends after this many bytes of entries and replies. On the core's thread it ends
 /// before, since heartbeats wait for it.
@@ -43,6 +44,7 @@ pub struct Apply {
     pub index: u64,
     pub term: u64,
     pub data: Bytes,
+    pub amendment: Option<Box<Amendment>>,
     /// `data` decoded, if that has been done.
     pub command: Option<Command>,
     /// One for each write, on the leader that proposed the entry.
@@ -71,13 +73,13 @@ pub struct Permits {
 
 #[derive(Default)]
 pub struct Output {
-    pub replies: Vec<(Caller, Outcome)>,
+    pub replies: Vec<(Caller, Operation, Outcome)>,
     /// Reads that found a key expired by the clock, but not yet by the log.
     pub ahead_of_log: Vec<Read>,
     pub news: Vec<News>,
     pub evictions: Option<Vec<Eviction>>,
     /// The state at an entry that asked for a digest.
-    pub digest: Option<Unsaved>,
+    pub digest: Option<Box<Unsaved>>,
 }
 
 /// A replica's state as of one entry, of which the engine may lack the latest part.
@@ -85,6 +87,10 @@ pub struct Unsaved {
     pub group: u32,
     pub checkpoint: Checkpoint,
     pub state: Sealed,
+}
+
+pub fn open_shard(table: &StoreTable, applied_index: u64) -> Result<Shard, Fault> {
+    if applied_index == 0 { Ok(Shard::default()) } else { Shard::open(table) }
 }
 
 impl Machine {
@@ -95,10 +101,7 @@ impl Machine {
         applied: Checkpoint,
     ) -> Result<Box<Self>, Error> {
         let mut store = Store::new(generation, cache);
-        let shard = match applied.index {
-            0 => Shard::default(),
-            _ => Shard::open(&StoreTable { store: &mut store, disk: true })?,
-        };
+        let shard = open_shard(&StoreTable { store: &mut store, disk: true }, applied.index)?;
         let (size, parked) = ((shard.keys(), shard.bytes()), Parked::default());
         Ok(Box::new(Self { size, shard, applied, store, parked, evictor: Evictor::default() }))
     }
@@ -139,9 +142,20 @@ impl Machine {
                     (self.applied.index, self.applied.term) = (apply.index, apply.term);
                     bytes += self.shard.written_bytes().saturating_sub(next_bytes);
                     self.size = (self.shard.keys(), self.shard.bytes());
-                    output.replies.extend(apply.callers.into_iter().zip(apply.outcomes));
-                    if apply.command.is_some_and(|command| command.digest) {
-                        output.digest = Some(self.seal(group, Purpose::Checkpoint));
+                    match apply.amendment.map(|amendment| *amendment) {
+                        Some(Amendment { roster: Some(roster), .. }) => {
+                            self.applied.roster = Some(roster)
+                        }
+                        Some(Amendment { meta, .. }) => self.applied.meta = meta,
+                        None => {}
+                    }
+                    let Command { writes, digest, .. } = apply.command.unwrap_or_default();
+                    let answers = apply.callers.into_iter().zip(writes).zip(apply.outcomes);
+                    output.replies.extend(answers.map(|((caller, write), outcome)| {
+                        (caller, write.operation.unwrap_or_default(), outcome)
+                    }));
+                    if digest {
+                        output.digest = Some(self.seal(group, Purpose::Checkpoint).into());
                     }
                     permits.apply = self.store.dirty_bytes() < permits.dirty_bytes;
                     let news = self.shard.take_news();
@@ -154,7 +168,7 @@ impl Machine {
                     if self.parked.is_full() {
                         let message = "too many watches and lookups wait on the shard; send fewer";
                         let busy = v1::Error::new(ErrorCode::Busy, message);
-                        output.replies.push((read.caller, busy.into()));
+                        output.replies.push((read.caller, read.operation, busy.into()));
                     } else {
                         self.parked.park(read, &self.shard);
                     }
@@ -162,7 +176,7 @@ impl Machine {
                 (Task::Read(read), Some(found)) => {
                     bytes += found.outcome.encoded_len();
                     self.evictor.note(&self.shard, &read.operation);
-                    output.replies.push((read.caller, found.outcome));
+                    output.replies.push((read.caller, read.operation, found.outcome));
                 }
                 (Task::Read(read), None) => output.ahead_of_log.push(read),
                 (Task::ChooseEvictions, _) => {
@@ -208,9 +222,9 @@ impl Read {
     }
 }
 
-struct StoreTable<'a> {
-    store: &'a mut Store,
-    disk: bool,
+pub struct StoreTable<'a> {
+    pub store: &'a mut Store,
+    pub disk: bool,
 }
 
 fn fault(error: ringkeep_storage::Error) -> Fault {

@@ -68,7 +68,7 @@ impl MemLog {
         self.slots.truncate((first_index - self.base_index - 1) as usize);
         for entry in entries {
             let start = self.slots.back().unwrap_or(&self.base).end_bytes;
-            let end_bytes = start + entry.data.len() + ENTRY_OVERHEAD_BYTES;
+            let end_bytes = start + entry.data.len() + entry.amendment.len() + ENTRY_OVERHEAD_BYTES;
             self.slots.push_back(Slot { entry, end_bytes });
         }
     }
@@ -117,7 +117,7 @@ impl raft::Storage for MemLog {
         let max_bytes = max_size.into().unwrap_or(u64::MAX);
         let (mut entries, mut bytes) = (Vec::new(), 0);
         for (index, entry) in (low..high).zip(self.entries_after(low - 1)) {
-            bytes += (entry.data.len() + ENTRY_OVERHEAD_BYTES) as u64;
+            bytes += (entry.data.len() + entry.amendment.len() + ENTRY_OVERHEAD_BYTES) as u64;
             if bytes > max_bytes && !entries.is_empty() {
                 break;
             }
@@ -142,9 +142,9 @@ impl raft::Storage for MemLog {
         Ok(self.end_index())
     }
 
-    fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
+    fn snapshot(&self, _: u64, to: u64) -> raft::Result<Snapshot> {
         self.snapshot_wanted.set(self.offer.is_none());
         let offer = self.offer.as_ref().ok_or(StorageError::SnapshotTemporarilyUnavailable)?;
-        Ok(message::raft_snapshot(offer))
+        Ok(message::raft_snapshot(offer, to))
     }
 }

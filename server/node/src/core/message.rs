@@ -1,10 +1,10 @@
 //! Converts between our messages and the `raft` crate's, whose own encoding is never used. The
 //! crate panics on input that no correct peer sends, so everything is checked on the way in.
 
-use raft::eraftpb::{ConfState, Entry, Message, MessageType, Snapshot};
+use raft::eraftpb::{Entry, Message, MessageType, Snapshot};
 use ringkeep_shard::Command;
 
-use super::Lane;
+use super::{Lane, checksum};
 use crate::wire::{self, Kind, RaftMessage};
 
 /// Far above any real term or index, and far enough below 2^64 that no sum overflows.
@@ -29,6 +29,8 @@ impl RaftMessage {
         match self.kind() {
             // Responses too: they then share a packet with the entries going the same way.
             Kind::Append | Kind::AppendResponse => Lane::Bulk,
+            // The meta group's offer holds the whole map.
+            Kind::Snapshot if self.group == ringkeep_proto::META_GROUP => Lane::Bulk,
             _ => Lane::Control,
         }
     }
@@ -55,11 +57,12 @@ impl RaftMessage {
                         .chain(terms)
                         .chain([self.term])
                         .is_sorted()
-                    && self.entries.iter().all(|entry| Command::is_intact(&entry.data))
+                    && self.entries.iter().all(is_intact)
             }
             Kind::Snapshot => self.offered().is_some_and(|checkpoint| {
                 (1..MAX_NUMBER).contains(&checkpoint.index)
                     && (1..=self.term).contains(&checkpoint.term)
+                    && checkpoint.roster.as_ref().is_some_and(wire::Roster::is_well_formed)
             }),
             _ => true,
         };
@@ -91,7 +94,7 @@ impl RaftMessage {
             reject_hint: self.reject_hint,
             // Copied, since a slice would keep the whole batch's buffer alive.
             context: self.context.to_vec().into(),
-            snapshot: self.offer.as_ref().map(raft_snapshot).into(),
+            snapshot: self.offer.as_ref().map(|offer| raft_snapshot(offer, self.to)).into(),
             ..Default::default()
         }
     }
@@ -119,27 +122,33 @@ impl RaftMessage {
 }
 
 pub fn raft_entry(index: u64, entry: wire::Entry) -> Entry {
-    Entry { index, term: entry.term, data: entry.data, ..Default::default() }
-}
-
-pub fn wire_entry(entry: Entry) -> wire::Entry {
-    wire::Entry { term: entry.term, data: entry.data }
-}
-
-pub fn conf_state(voters: &[wire::Voter]) -> ConfState {
-    ConfState {
-        voters: voters.iter().map(|voter| voter.replica_id).collect(),
+    // Raft takes it for an ordinary entry, and leaves its context alone.
+    Entry {
+        index,
+        term: entry.term,
+        data: entry.data,
+        context: entry.amendment,
         ..Default::default()
     }
 }
 
+pub fn wire_entry(entry: Entry) -> wire::Entry {
+    wire::Entry { term: entry.term, data: entry.data, amendment: entry.context }
+}
+
+fn is_intact(entry: &wire::Entry) -> bool {
+    let is_sound = |amendment: wire::Amendment| amendment.roster.is_none_or(|r| r.is_well_formed());
+    Command::is_intact(&entry.data)
+        && (entry.amendment.is_empty() || checksum::open(&entry.amendment).is_some_and(is_sound))
+}
+
 /// Only the metadata: the contents are pulled separately.
-pub fn raft_snapshot(offer: &wire::Offer) -> Snapshot {
+pub fn raft_snapshot(offer: &wire::Offer, to: u64) -> Snapshot {
     let mut snapshot = Snapshot::default();
     if let Some(checkpoint) = &offer.checkpoint {
         let metadata = snapshot.mut_metadata();
         (metadata.index, metadata.term) = (checkpoint.index, checkpoint.term);
-        metadata.set_conf_state(conf_state(&checkpoint.voters));
+        metadata.set_conf_state(checkpoint.roster.clone().unwrap_or_default().conf_state(to));
     }
     snapshot
 }

@@ -8,22 +8,30 @@
 //! This module is public for the simulator. It is not a stable API.
 
 mod checkpoints;
+mod checksum;
 mod clock;
 mod config;
 mod effects;
 mod env;
+mod export;
 mod jobs;
 mod journal;
 mod machine;
+mod membership;
 mod memlog;
 mod message;
+mod meta;
 mod parked;
+mod peers;
+mod rebalancer;
 mod recovery;
 mod replica;
+mod roster;
 mod spool;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -40,11 +48,16 @@ pub use self::config::{Config, TICK};
 pub use self::effects::{ConnectionId, Effects, Lane, LogWrite, write_log};
 use self::env::{Caller, Env};
 pub use self::env::{Now, Usage};
+pub use self::export::Exported;
 pub use self::jobs::{Done, Job, Storage};
 use self::jobs::{Finished, Work};
 use self::journal::Journal;
+use self::membership::Membership;
+pub use self::meta::{Edit, Meta};
+use self::rebalancer::Rebalancer;
 use self::recovery::Replay;
 use self::replica::Replica;
+use self::traffic::Traffic;
 use crate::{Error, wire::PeerBatch};
 
 pub struct Core {
@@ -53,8 +66,8 @@ pub struct Core {
     /// The groups that may have something to do at the next flush.
     touched: BTreeSet<u32>,
     checkpoints: Checkpoints,
-    /// The frame that made this node a member.
-    joined_in_frame: Option<u64>,
+    membership: Membership,
+    rebalancer: Rebalancer,
 }
 
 impl Core {
@@ -76,16 +89,24 @@ impl Core {
             clock: Clock::new(rng.u64(..), replay.clock),
             journal: Journal::new(wal.next_frame(), replay.bytes),
             next_generation: recovery.next_generation,
+            traffic: Traffic::new(config.slow_after, now.mono),
             config,
             storage,
             now,
             rng,
             map: Arc::default(),
+            users: Arc::default(),
+            offered_metas: Vec::new(),
+            peers: Default::default(),
+            stopping: false,
             effects: Effects::default(),
             unsaved: Vec::new(),
             usage: Default::default(),
             pending_calls: 0,
             spools: 0,
+            lessons: 0,
+            pulled_until: now.mono,
+            exports: BTreeMap::new(),
             counters: BTreeMap::new(),
         };
         let mut core = Self {
@@ -93,10 +114,11 @@ impl Core {
             replicas: BTreeMap::new(),
             touched: BTreeSet::new(),
             checkpoints: Checkpoints::new(now.mono, wal.next_frame()),
-            joined_in_frame: None,
+            membership: Membership::default(),
+            rebalancer: Rebalancer::new(),
         };
-        if let Some(map) = replay.map {
-            core.adopt(map, 0);
+        if let Some(meta) = replay.meta {
+            core.install(meta, 0)?;
         }
         for recovered in recovery.replicas {
             let group = recovered.state.group;
@@ -112,41 +134,27 @@ impl Core {
         Ok((core, wal))
     }
 
-    /// Joins the cluster of a valid `map` that names this node, unless it has joined one already.
-    /// [`Self::map`] tells when that is durable.
-    pub fn bootstrap(&mut self, map: ClusterMap, now: Now) -> Result<(), Error> {
-        if self.joined_in_frame.is_some() {
-            return Ok(());
-        }
-        self.env.now = now;
-        self.env.journal.record_map(&map);
-        for (group, voters) in recovery::groups_on(&map, self.env.config.node_id) {
-            self.replicas.insert(group, Replica::create(group, voters, &mut self.env)?);
-        }
-        self.adopt(map, self.env.journal.open_frame());
-        Ok(())
-    }
-
-    fn adopt(&mut self, map: ClusterMap, frame: u64) {
-        let members = map.members.iter().map(|member| member.node_id);
-        self.env.clock.set_peers(members.filter(|&id| id != self.env.config.node_id));
-        self.env.map = Arc::new(map);
-        self.joined_in_frame = Some(frame);
-    }
-
-    /// The cluster's map, once this node's membership is durable.
+    /// The cluster's map, once it is durable that this node has joined.
     pub fn map(&self) -> Option<&Arc<ClusterMap>> {
-        self.env.journal.is_synced(self.joined_in_frame?).then_some(&self.env.map)
+        self.env.journal.is_synced(self.membership.joined_in_frame?).then_some(&self.env.map)
+    }
+
+    /// The map with the users.
+    pub fn meta(&self) -> Option<Meta> {
+        self.map().map(|_| self.env.meta())
     }
 
     pub fn tick(&mut self, now: Now) {
         self.env.now = now;
-        if self.map().is_none() {
+        if !self.is_member() {
             return;
         }
+        self.env.traffic.tick(now.mono);
         for (node_id, ping) in self.env.clock.tick(now) {
-            self.env.batch_to(node_id, Lane::Control).ping = Some(ping);
+            let (hello, batch) = (self.hello(), self.env.batch_to(node_id, Lane::Control));
+            (batch.ping, batch.hello) = (Some(ping), Some(hello));
         }
+        self.env.lessons = self.replicas.values().filter(|r| r.is_teaching(&self.env)).count();
         if self.env.clock.take_partial_cold_start() {
             self.env.count("partial_cold_starts");
         }
@@ -154,6 +162,7 @@ impl Core {
             replica.tick(&mut self.env);
             self.touched.insert(group);
         }
+        self.tick_rebalancer();
     }
 
     /// Takes a client's calls. Each gets exactly one reply.
@@ -161,7 +170,7 @@ impl Core {
         self.env.now = now;
         let stranger = self.check_identity(batch.cluster_id, batch.node_id).err();
         for call in batch.calls {
-            let caller = Caller { connection, call_id: call.id };
+            let caller = Caller { connection, call_id: call.id, arrived_at: now.mono };
             self.env.pending_calls += 1;
             if let Err(error) = stranger.clone().map_or_else(|| self.call(caller, call), Err) {
                 self.env.reply(caller, error);
@@ -205,7 +214,9 @@ impl Core {
         let own = (self.map().map(|map| map.cluster_id), self.env.config.node_id);
         let message = match own {
             _ if own == (Some(cluster_id), node_id) => return Ok(()),
-            (None, _) => "this node is in no cluster yet".to_owned(),
+            (None, own_node) => {
+                format!("this is node {}, which is in no cluster yet", HexId(own_node))
+            }
             (Some(own_cluster), own_node) => format!(
                 "this is node {} of cluster {}, not node {} of cluster {}; check the address",
                 HexId(own_node),
@@ -217,15 +228,30 @@ impl Core {
         Err(v1::Error::new(ErrorCode::WrongNode, message))
     }
 
-    pub fn peer_batch(&mut self, batch: PeerBatch, now: Now) {
+    /// As [`Self::check_identity`], but a node that is in no cluster listens to any that names it.
+    pub fn check_peer(&self, cluster_id: u64, node_id: u64) -> Result<(), v1::Error> {
+        match self.map() {
+            None if node_id == self.env.config.node_id => Ok(()),
+            _ => self.check_identity(cluster_id, node_id),
+        }
+    }
+
+    pub fn peer_batch(&mut self, mut batch: PeerBatch, now: Now) {
         self.env.now = now;
         let from = batch.from_node_id;
-        if self.check_identity(batch.cluster_id, batch.to_node_id).is_err()
-            || self.env.map.member(from).is_none()
+        if self.check_peer(batch.cluster_id, batch.to_node_id).is_err()
             || from == self.env.config.node_id
         {
             return self.env.count("foreign_messages");
         }
+        // Until its joining is durable, a node says nothing of the cluster.
+        if self.map().is_some() || self.membership.joined_in_frame.is_none() {
+            self.compare_maps(&mut batch);
+        }
+        if !self.is_member() || self.env.map.member(from).is_none() {
+            return;
+        }
+        self.rebalancer.hear(&batch.finished_moves, &self.env.map);
         if let Some(ping) = batch.ping {
             self.env.batch_to(from, Lane::Control).pong = Some(self.env.clock.pong(ping, now));
         }
@@ -256,8 +282,12 @@ impl Core {
         match done.0 {
             Finished::Checkpoint(all) => self.checkpoint_written(all),
             Finished::Chore(next) => self.env.effects.jobs.extend(next.map(Job)),
-            Finished::Replica(group, result) => {
-                self.with_replica(group, |replica, env| replica.job_done(result, env));
+            Finished::Rebuild(next) => self.rebuild_planned(next),
+            Finished::Replica(group, generation, result) => {
+                self.touched.insert(group);
+                if let (Some(replica), env) = self.owner_of(group, generation) {
+                    replica.job_done(result, env);
+                }
             }
         }
     }
@@ -266,10 +296,13 @@ impl Core {
     pub fn flush(&mut self, now: Now) -> Result<Effects, Error> {
         self.env.now = now;
         self.plan_checkpoint();
+        self.bury_retired();
+        self.adopt_offered()?;
         while let Some(group) = self.touched.pop_first() {
             if let Some(replica) = self.replicas.get_mut(&group) {
                 replica.advance(&mut self.env)?;
             }
+            self.adopt_offered()?;
         }
         self.write_checkpoint();
         self.env.effects.log = self.env.journal.close_frame(now, self.env.cluster_time_us());
@@ -299,6 +332,10 @@ impl Core {
         self.env.usage
     }
 
+    pub fn traffic(&self, now: Now) -> v1::Traffic {
+        self.env.traffic.report(now.mono)
+    }
+
     /// Calls that have been taken and not answered.
     pub fn pending_calls(&self) -> usize {
         self.env.pending_calls
@@ -312,6 +349,17 @@ impl Core {
     /// How often each notable event has happened since the node started.
     pub fn counters(&self) -> &BTreeMap<&'static str, u64> {
         &self.env.counters
+    }
+
+    /// The replica that a job was for, which may have been retired since.
+    fn owner_of(
+        &mut self,
+        group: u32,
+        generation: Option<u64>,
+    ) -> (Option<&mut Replica>, &mut Env) {
+        let mut retired = self.membership.retired.iter_mut().map(|(_, replica)| replica);
+        let retired = retired.find(|replica| Some(replica.generation()) == generation);
+        (retired.or_else(|| self.replicas.get_mut(&group)), &mut self.env)
     }
 
     fn with_replica(&mut self, group: u32, act: impl FnOnce(&mut Replica, &mut Env)) {

@@ -4,24 +4,24 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::v1::ClusterMap;
 use ringkeep_storage::{Error as StorageError, Generation};
 
-use super::Storage;
 use super::clock::Logged;
 use super::journal::FRAME_FORMAT_VERSION;
 use super::machine::Machine;
 use super::memlog::MemLog;
 use super::message::MAX_NUMBER;
+use super::{Meta, Storage};
 use crate::Error;
-use crate::wire::{Checkpoint, Entry, Frame, GroupRecord, Voter};
+use crate::wire::{Checkpoint, Entry, Frame, GroupRecord};
 
 /// What the log says, frame by frame.
 #[derive(Default)]
 pub struct Replay {
-    pub map: Option<ClusterMap>,
+    pub meta: Option<Meta>,
     pub clock: Logged,
     pub bytes: usize,
+    node_id: u64,
     groups: BTreeMap<u32, Replayed>,
 }
 
@@ -43,7 +43,7 @@ pub struct Recovered {
 
 pub struct Recovery {
     pub replicas: Vec<Recovered>,
-    /// Generations that a snapshot replaced, or that one never finished filling.
+    /// Generations of replicas that have moved away, or that a snapshot replaced or never filled.
     pub garbage: Vec<u64>,
     pub next_generation: u64,
 }
@@ -57,10 +57,10 @@ impl Replay {
             let (found, supported) = (frame.format_version, FRAME_FORMAT_VERSION);
             return Err(StorageError::NewerFormat { path: "log".into(), found, supported });
         }
-        if !frame.map.is_empty() {
-            let map = ClusterMap::decode(frame.map).ok();
-            let map = map.filter(|map| ringkeep_cluster::validate(map).is_ok());
-            self.map = Some(map.ok_or_else(|| damaged("holds an invalid cluster map"))?);
+        if !frame.meta.is_empty() {
+            let meta = Meta::open(&frame.meta);
+            self.node_id = frame.node_id;
+            self.meta = Some(meta.ok_or_else(|| damaged("holds an invalid cluster map"))?);
         }
         if frame.cluster_time_us != 0 {
             self.clock =
@@ -83,23 +83,28 @@ impl Replay {
             Generation::list(&*storage.engine)?.into_iter().collect();
         let logged = self.groups.values().map(|replayed| replayed.state.generation);
         let next_generation = headers.keys().copied().chain(logged).max().unwrap_or(0) + 1;
-        if self.map.is_none() && next_generation > 1 {
+        if self.meta.is_none() && next_generation > 1 {
             return Err(Error::damaged(
                 "the node holds data, but its log has lost the cluster map",
             ));
         }
+        if self.meta.is_some() && self.node_id != node_id {
+            return Err(Error::damaged("the log is of another node than the identity names"));
+        }
         let mut replicas = Vec::new();
-        for (group, voters) in self.map.iter().flat_map(|map| groups_on(map, node_id)) {
-            let replayed = self.groups.remove(&group).filter(|r| r.state.generation > 0);
+        for (group, placement) in self.meta.iter().flat_map(|meta| meta.map.groups()) {
+            let Some(own) = placement.on(node_id) else { continue };
+            let replayed = (self.groups.remove(&group))
+                .filter(|r| r.state.generation > 0 && r.state.replica_id == own.replica_id);
             let replayed = replayed
                 .ok_or_else(|| Error::damaged(format!("the log has lost group {group}")))?;
             let applied = match headers.remove(&replayed.state.generation) {
                 Some(header) => Checkpoint::decode(header).map_err(|_| {
                     Error::damaged(format!("the checkpoint of group {group} cannot be decoded"))
                 })?,
-                None => Checkpoint { index: 0, term: 0, voters },
+                None => Checkpoint::default(),
             };
-            replicas.push(replayed.join(applied, node_id, storage)?);
+            replicas.push(replayed.join(applied, storage)?);
         }
         Ok(Recovery { replicas, garbage: headers.into_keys().collect(), next_generation })
     }
@@ -128,12 +133,7 @@ impl Replayed {
     }
 
     /// Fits the entries to the engine's state, which includes everything up to `applied`.
-    fn join(
-        mut self,
-        applied: Checkpoint,
-        node_id: u64,
-        storage: &Storage,
-    ) -> Result<Recovered, Error> {
+    fn join(mut self, applied: Checkpoint, storage: &Storage) -> Result<Recovered, Error> {
         let GroupRecord { group, checkpoint_index, generation, .. } = self.state;
         if self.entries.is_empty() {
             self.first_index = checkpoint_index + 1;
@@ -153,9 +153,6 @@ impl Replayed {
                 "group {group} had committed entry {committed}, but its log ends at entry {end}"
             )));
         }
-        if !applied.voters.iter().any(|voter| voter.node_id == node_id) {
-            return Err(Error::damaged(format!("the engine's group {group} is another node's")));
-        }
 
         // Entries before the checkpoint are kept, for peers that are a little behind. The first
         // only lends its term.
@@ -173,14 +170,4 @@ impl Replayed {
             Machine::open(storage.generation(generation), storage.cache.clone(), applied)?;
         Ok(Recovered { state, log, machine })
     }
-}
-
-/// The groups that `map` places on a node, with their voters.
-pub fn groups_on(map: &ClusterMap, node_id: u64) -> impl Iterator<Item = (u32, Vec<Voter>)> {
-    map.groups().filter_map(move |(group, placement)| {
-        let replicas = placement.replicas.iter();
-        let voters: Vec<Voter> =
-            replicas.map(|r| Voter { replica_id: r.replica_id, node_id: r.node_id }).collect();
-        voters.iter().any(|voter| voter.node_id == node_id).then_some((group, voters))
-    })
 }

@@ -2,16 +2,16 @@
 //! only keys and values, so replicas on different engines can exchange one. It is never synced:
 //! a restart discards it.
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
-use ringkeep_storage::{Disk, Generation, MAX_ENGINE_KEY_BYTES, Sealed};
+use ringkeep_storage::{Disk, DiskFile, Generation, MAX_ENGINE_KEY_BYTES, Sealed};
 
+use super::checksum;
 use crate::wire::{Chunk, Pair, Pull};
 
 const FORMAT_VERSION: u32 = 1;
 const LENGTH_BYTES: usize = 4;
-const CHECKSUM_BYTES: usize = 4;
 
 type Result<T> = ringkeep_storage::Result<T>;
 
@@ -42,14 +42,18 @@ pub fn write(
             chunk.pairs.push(Pair { key, value });
         }
         chunk.last = pairs.peek().is_none();
-        let data = seal(&chunk);
-        let framed = [&(data.len() as u32).to_le_bytes(), &data[..]].concat();
-        let written = file.write_at(offset, &framed);
+        let written = append(&*file, &mut offset, &chunk);
         if written.is_err() || chunk.last {
             return Ok(written);
         }
-        offset = next_offset(offset, &data);
     }
+}
+
+pub fn append(file: &dyn DiskFile, offset: &mut u64, chunk: &impl Message) -> Result<()> {
+    let data = checksum::seal(chunk);
+    file.write_at(*offset, &[&(data.len() as u32).to_le_bytes(), &data[..]].concat())?;
+    *offset = next_offset(*offset, &data);
+    Ok(())
 }
 
 /// The checksummed chunk that `pull` names, if the file has it intact.
@@ -62,13 +66,12 @@ pub fn read(disk: &dyn Disk, pull: &Pull) -> Option<Bytes> {
     let mut data =
         vec![0; (length < left.min(2 * MAX_MESSAGE_BYTES as u64)).then_some(length)? as usize];
     file.read_at(pull.offset + LENGTH_BYTES as u64, &mut data).ok()?;
-    is_intact(&data).then(|| data.into())
+    checksum::is_intact(&data).then(|| data.into())
 }
 
 /// Decodes `data` if it is the chunk that `pull` asked for, and is fit for the engine.
-pub fn open(mut data: Bytes, pull: &Pull) -> Option<Chunk> {
-    is_intact(&data).then(|| data.advance(CHECKSUM_BYTES))?;
-    let chunk = Chunk::decode(data).ok()?;
+pub fn open(data: Bytes, pull: &Pull) -> Option<Chunk> {
+    let chunk: Chunk = checksum::open(&data)?;
     let fits =
         |pair: &Pair| *pair.key < *Generation::END_KEY && pair.key.len() < MAX_ENGINE_KEY_BYTES / 2;
     let sound = chunk.format_version == FORMAT_VERSION
@@ -80,14 +83,4 @@ pub fn open(mut data: Bytes, pull: &Pull) -> Option<Chunk> {
 
 pub fn next_offset(offset: u64, data: &[u8]) -> u64 {
     offset + (LENGTH_BYTES + data.len()) as u64
-}
-
-fn seal(chunk: &Chunk) -> Vec<u8> {
-    let body = chunk.encode_to_vec();
-    [&crc32fast::hash(&body).to_le_bytes(), &body[..]].concat()
-}
-
-fn is_intact(data: &[u8]) -> bool {
-    data.split_first_chunk::<CHECKSUM_BYTES>()
-        .is_some_and(|(checksum, body)| *checksum == crc32fast::hash(body).to_le_bytes())
 }

@@ -23,7 +23,7 @@ pub async fn divide(forwarder: Arc<Forwarder>) {
     let mut budgets = Budgets::default();
     while let Ok(is_ours) = forwarder.node().visit(|core, _| Ok(core.divides_budgets())).await {
         let mut pause = IDLE_INTERVAL;
-        match is_ours.then(|| forwarder.client().ok()).flatten() {
+        match is_ours.then(|| forwarder.own_client().ok()).flatten() {
             Some(client) => {
                 let shards = client.cluster_map().shard_count();
                 if run_round(&mut budgets, &client.with_timeout(CALL_TIMEOUT), shards).await {

@@ -41,8 +41,8 @@ impl Cache for CacheService {
     }
 
     async fn invalidate(&self, request: Request<InvalidateRequest>) -> Answer<InvalidateResponse> {
-        let _admitted = self.0.admit(request.get_ref())?;
-        Ok(Response::new(self.0.client()?.forward_invalidate(request.into_inner()).await?))
+        let call = self.0.admit(request)?;
+        Ok(Response::new(call.client.forward_invalidate(call.request).await?))
     }
 }
 
@@ -78,15 +78,15 @@ impl Blooms for CacheService {
 #[tonic::async_trait]
 impl Namespaces for CacheService {
     async fn set(&self, request: Request<SetNamespaceRequest>) -> Answer<SetNamespaceResponse> {
-        let _admitted = self.0.admit(request.get_ref())?;
-        Ok(Response::new(self.0.client()?.forward_set_namespace(request.into_inner()).await?))
+        let call = self.0.admit(request)?;
+        Ok(Response::new(call.client.forward_set_namespace(call.request).await?))
     }
 
     async fn list(
         &self,
         request: Request<ListNamespacesRequest>,
     ) -> Answer<ListNamespacesResponse> {
-        let _admitted = self.0.admit(request.get_ref())?;
-        Ok(Response::new(self.0.client()?.forward_list_namespaces().await?))
+        let call = self.0.admit(request)?;
+        Ok(Response::new(call.client.forward_list_namespaces().await?))
     }
 }

@@ -13,6 +13,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
 
 use super::driver::{Handle, Input};
+use super::gate::Caller;
 use crate::core::ConnectionId;
 
 /// Calls of one stream whose replies have not left yet.
@@ -53,6 +54,7 @@ impl Drop for Charge {
 type Outgoing = Result<(ReplyBatch, Charge), Status>;
 
 /// The driver's end of a stream.
+#[derive(Clone)]
 pub struct Outbox {
     queue: mpsc::UnboundedSender<Outgoing>,
     budget: Arc<Budget>,
@@ -96,7 +98,8 @@ fn shed_error(reply: &Reply) -> Error {
                 | Kind::ReadChanges(_)
         )
     );
-    let code = if is_read { ErrorCode::Busy } else { ErrorCode::OutcomeUnknown };
+    let is_denial = matches!(kind, Some(Kind::Error(error)) if error.code().is_denial());
+    let code = if is_read || is_denial { ErrorCode::Busy } else { ErrorCode::OutcomeUnknown };
     Error::new(code, "too many replies wait to be read; ask for fewer large values at once")
 }
 
@@ -104,6 +107,7 @@ impl Connections {
     pub async fn open(
         self: &Arc<Self>,
         node: Handle,
+        caller: Caller,
         calls: Streaming<CallBatch>,
     ) -> Result<BoxStream<'static, Result<ReplyBatch, Status>>, Status> {
         let id = self.last_id.fetch_add(1, Relaxed) + 1;
@@ -113,12 +117,12 @@ impl Connections {
             queued_bytes: AtomicUsize::new(0),
         });
         let (queue, outgoing) = mpsc::unbounded_channel::<Outgoing>();
-        node.send(Input::Opened(id, Outbox { queue: queue.clone(), budget: budget.clone() }))
-            .await?;
+        let outbox = Outbox { queue: queue.clone(), budget };
+        node.send(Input::Opened(id, outbox.clone())).await?;
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                read = read_calls(id, &node, calls, &budget) => {
+                read = read_calls(id, &node, &caller, calls, &outbox) => {
                     if let Err(status) = read {
                         let _ = queue.send(Err(status));
                     }
@@ -136,17 +140,28 @@ impl Connections {
 async fn read_calls(
     id: ConnectionId,
     node: &Handle,
+    caller: &Caller,
     mut calls: Streaming<CallBatch>,
-    budget: &Budget,
+    outbox: &Outbox,
 ) -> Result<(), Status> {
+    let budget = &outbox.budget;
     let take = async |count| budget.calls.acquire_many(count).await.expect("never closed").forget();
-    while let Some(batch) = calls.message().await? {
+    while let Some(mut batch) = calls.message().await? {
         if batch.calls.len() > MAX_BATCH_CALLS {
             let message =
                 format!("a batch has more than the limit of {MAX_BATCH_CALLS} calls; split it");
             return Err(Error::new(ErrorCode::LimitExceeded, message).into());
         }
         take(batch.calls.len() as u32).await;
+        let (meta, mut denied) = (node.meta(), Vec::new());
+        batch.calls.retain_mut(|call| {
+            let verdict =
+                call.operation.as_mut().map(|operation| caller.adopt(meta.as_ref(), operation));
+            let Some(Err(denial)) = verdict else { return true };
+            denied.push(Reply { id: call.id, outcome: Some(denial.into()) });
+            false
+        });
+        outbox.send(denied, 0);
         node.send(Input::Calls(id, batch)).await?;
     }
     take(MAX_OPEN_CALLS).await;

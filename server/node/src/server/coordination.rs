@@ -10,7 +10,8 @@ use ringkeep_proto::v1::{leases_server::Leases, locks_server::Locks, watches_ser
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::{Request, Response, Status};
 
-use super::forwarder::{Answer, Forwarder};
+use super::forwarder::{Admitted, Answer, Forwarder};
+use super::gate::Caller;
 
 /// Watches and waiting acquires. They last, so they have a budget apart from other calls.
 const MAX_LASTING_CALLS: usize = 16_384;
@@ -58,9 +59,11 @@ impl CoordinationService {
 #[tonic::async_trait]
 impl Locks for CoordinationService {
     async fn acquire(&self, request: Request<AcquireRequest>) -> Answer<AcquireResponse> {
+        let Admitted { client, request, room } = self.forwarder.admit(request)?;
+        drop(room);
         let _admitted = self.admit_lasting()?;
         tokio::select! {
-            acquired = self.forwarder.client()?.forward_acquire(request.into_inner()) => {
+            acquired = client.forward_acquire(request) => {
                 Ok(Response::new(acquired?))
             }
             () = self.forwarder.node().stopped() => Err(super::driver::stopping().into()),
@@ -83,8 +86,8 @@ impl Locks for CoordinationService {
     }
 
     async fn list(&self, request: Request<ListLocksRequest>) -> Answer<ListLocksResponse> {
-        let _admitted = self.forwarder.admit(request.get_ref())?;
-        Ok(Response::new(self.forwarder.client()?.forward_list_locks(request.into_inner()).await?))
+        let call = self.forwarder.admit(request)?;
+        Ok(Response::new(call.client.forward_list_locks(call.request).await?))
     }
 }
 
@@ -112,12 +115,19 @@ impl Watches for CoordinationService {
     type WatchStream = BoxStream<'static, Result<WatchResponse, Status>>;
 
     async fn watch(&self, request: Request<WatchRequest>) -> Answer<Self::WatchStream> {
+        let caller = Caller::of(&request)?;
+        let Admitted { client, request, room } = self.forwarder.admit(request)?;
+        drop(room);
         let (admitted, node) = (self.admit_lasting()?, self.forwarder.node().clone());
-        let mut room = match request.get_ref().list_first {
+        let (filter, gate_node) = (request.filter.clone().unwrap_or_default(), node.clone());
+        let mut room = match request.list_first {
             true => Some(self.admit_list().await?),
             false => None,
         };
-        let (first, rest) = self.forwarder.client()?.forward_watch(request.into_inner()).await?;
+        let (first, rest) = client.forward_watch(request).await?;
+        // A watch can outlast its user's right.
+        let rest =
+            rest.map(move |next| caller.permit(Some(&gate_node.member_of()?), &filter).and(next));
         // Each part of the list keeps its room until it is sent.
         let charged = first.into_iter().map(|part| {
             let bytes = part.encoded_len() + part.changes.len() * size_of::<Change>();

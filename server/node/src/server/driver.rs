@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use ringkeep_client::dial::Dialer;
 use ringkeep_proto::v1::{self, CallBatch, ClusterMap, ErrorCode};
 use ringkeep_storage::{DirLock, Wal};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -15,7 +16,7 @@ use super::connection::Outbox;
 use super::disk::Workers;
 use super::transport::Transport;
 use crate::Error;
-use crate::core::{ConnectionId, Core, Done, Now, Storage, TICK};
+use crate::core::{ConnectionId, Core, Done, Meta, Now, Storage, TICK};
 use crate::wire::PeerBatch;
 
 /// Senders wait beyond this, which pushes back on their sockets.
@@ -40,6 +41,7 @@ pub enum Input {
 }
 
 pub struct Parts {
+    pub node_id: u64,
     pub core: Core,
     pub wal: Wal,
     pub storage: Storage,
@@ -49,8 +51,10 @@ pub struct Parts {
 /// How the services reach the driver.
 #[derive(Clone)]
 pub struct Handle {
+    pub id: u64,
     inputs: mpsc::Sender<Input>,
-    map: watch::Receiver<Option<Arc<ClusterMap>>>,
+    meta: watch::Receiver<Option<Meta>>,
+    closing: watch::Sender<bool>,
 }
 
 pub fn stopping() -> v1::Error {
@@ -74,15 +78,46 @@ impl Handle {
         answer.await.map_err(|_| stopping())
     }
 
-    pub fn map(&self) -> Option<Arc<ClusterMap>> {
-        self.map.borrow().clone()
+    /// `None` until it is durable that the node has joined a cluster.
+    pub fn meta(&self) -> Option<Meta> {
+        self.meta.borrow().clone()
     }
 
-    /// Waits until the node's membership is durable.
-    pub async fn joined(&self) -> Result<Arc<ClusterMap>, v1::Error> {
-        let mut map = self.map.clone();
-        let joined = map.wait_for(Option::is_some).await;
-        joined.ok().and_then(|map| map.clone()).ok_or_else(stopping)
+    pub fn map(&self) -> Option<Arc<ClusterMap>> {
+        self.meta().map(|meta| meta.map)
+    }
+
+    /// The same for a member, and otherwise why it serves no one.
+    pub fn member_of(&self) -> Result<Meta, v1::Error> {
+        let cause = match self.meta() {
+            Some(meta) if meta.map.member(self.id).is_some() => return Ok(meta),
+            Some(_) => "this node was removed from its cluster; use a member",
+            None => "this node is in no cluster yet; run `ringkeep cluster init`, or use a member",
+        };
+        Err(v1::Error::new(ErrorCode::Unavailable, cause))
+    }
+
+    pub async fn newer_than(&self, version: u64) -> Result<Meta, v1::Error> {
+        let mut meta = self.meta.clone();
+        let newer =
+            meta.wait_for(|meta| meta.as_ref().is_some_and(|m| m.map.version > version)).await;
+        newer.ok().and_then(|meta| meta.clone()).ok_or_else(stopping)
+    }
+
+    /// So that a caller who made an edit through this node sees it here next.
+    pub async fn catch_up_with(&self, meta: &Meta) {
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.newer_than(meta.map.version - 1))
+            .await;
+    }
+
+    /// Has the ports take no new calls.
+    pub fn close(&self) {
+        self.closing.send_replace(true);
+    }
+
+    pub async fn closing(&self) {
+        let mut closing = self.closing.subscribe();
+        tokio::select! { _ = closing.wait_for(|&closing| closing) => {}, () = self.stopped() => {} }
     }
 
     pub async fn stopped(&self) {
@@ -95,20 +130,29 @@ struct Driver {
     workers: Workers,
     transport: Transport,
     connections: HashMap<ConnectionId, Outbox>,
-    map: watch::Sender<Option<Arc<ClusterMap>>>,
+    meta: watch::Sender<Option<Meta>>,
+    published_version: u64,
 }
 
 /// The task ends when `stop` fires or is dropped, or with the error that stopped the node.
 pub fn spawn(
     parts: Parts,
+    dialer: Dialer,
     stop: oneshot::Receiver<()>,
 ) -> Result<(Handle, JoinHandle<Result<(), Error>>), Error> {
-    let Parts { core, wal, storage, lock } = parts;
+    let Parts { node_id, core, wal, storage, lock } = parts;
     let (sender, mut inputs) = mpsc::channel(MAX_QUEUED_INPUTS);
-    let (map, map_receiver) = watch::channel(core.map().cloned());
+    let (meta, meta_receiver) = watch::channel(core.meta());
+    let published_version = core.map().map_or(0, |map| map.version);
     let workers = Workers::start(wal, storage, lock, sender.clone())?;
-    let mut driver =
-        Driver { core, workers, transport: Transport::default(), connections: HashMap::new(), map };
+    let mut driver = Driver {
+        core,
+        workers,
+        transport: Transport::new(dialer),
+        connections: HashMap::new(),
+        meta,
+        published_version,
+    };
     let task = tokio::spawn(async move {
         let result = tokio::select! {
             failure = driver.run(&mut inputs) => failure,
@@ -119,7 +163,10 @@ pub fn spawn(
         workers.stop().await;
         result
     });
-    Ok((Handle { inputs: sender, map: map_receiver }, task))
+    Ok((
+        Handle { id: node_id, inputs: sender, meta: meta_receiver, closing: Default::default() },
+        task,
+    ))
 }
 
 impl Driver {
@@ -141,6 +188,7 @@ impl Driver {
             if instant >= tick.deadline() {
                 tick.as_mut().reset(instant + TICK);
                 self.core.tick(now);
+                self.transport.close_idle();
             }
             self.flush(now)?;
         }
@@ -165,14 +213,15 @@ impl Driver {
 
     fn flush(&mut self, now: Now) -> Result<(), Error> {
         let effects = self.core.flush(now)?;
-        if let Some(map) = self.core.map() {
-            if self.map.borrow().is_none() {
-                self.map.send_replace(Some(map.clone()));
-            }
-            for ((node_id, lane), batch) in effects.messages {
-                if let Some(member) = map.member(node_id) {
-                    self.transport.send(member, lane, batch);
-                }
+        let map = self.core.map();
+        if let Some(map) = map.filter(|map| map.version != self.published_version) {
+            self.published_version = map.version;
+            self.meta.send_replace(self.core.meta());
+        }
+        for ((node_id, lane), batch) in effects.messages {
+            let known = map.and_then(|map| map.member(node_id)).map(|member| &member.address);
+            if let Some(address) = known.or(effects.addresses.get(&node_id)) {
+                self.transport.send((node_id, address), lane, batch);
             }
         }
         let cluster_time_us = self.core.cluster_time_us().unwrap_or(0);

@@ -1,16 +1,19 @@
 //! A unary call goes through the client library's router, to whichever node leads its shard, this
 //! one included. So routing and retries exist once.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use prost::Message;
 use ringkeep_client::Client;
+use ringkeep_client::dial::Dialer;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
+use ringkeep_proto::rights::Guarded;
 use ringkeep_proto::v1::{ClusterMap, Error, ErrorCode, Operation, Outcome};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::{Request, Response, Status};
 
 use super::driver::Handle;
+use super::gate::Caller;
 
 pub type Answer<T> = Result<Response<T>, Status>;
 
@@ -22,40 +25,72 @@ const CALL_OVERHEAD_BYTES: usize = 8 << 10;
 pub struct Forwarder {
     forwarded_bytes: Semaphore,
     node: Handle,
+    dialer: Dialer,
     client: OnceLock<Client>,
 }
 
+/// A request that its caller may make, and the client to make it with.
+pub struct Admitted<'a, R> {
+    pub client: Client,
+    pub request: R,
+    pub room: SemaphorePermit<'a>,
+}
+
 impl Forwarder {
-    pub fn new(node: Handle) -> Self {
-        Self { forwarded_bytes: Semaphore::new(MAX_FORWARDED_BYTES), node, client: OnceLock::new() }
+    pub fn start(node: Handle, dialer: Dialer) -> Arc<Self> {
+        let forwarded_bytes = Semaphore::new(MAX_FORWARDED_BYTES);
+        let forwarder = Arc::new(Self { forwarded_bytes, node, dialer, client: OnceLock::new() });
+        let this = forwarder.clone();
+        tokio::spawn(async move {
+            let mut version = 0;
+            while let Ok(meta) = this.node.newer_than(version).await {
+                version = meta.map.version;
+                this.client_of(&meta.map).offer_map(ClusterMap::clone(&meta.map)).await;
+            }
+        });
+        forwarder
     }
 
     pub fn node(&self) -> &Handle {
         &self.node
     }
 
-    pub fn client(&self) -> Result<&Client, Error> {
-        let map = self.node.map().ok_or_else(|| {
-            let message =
-                "this node is in no cluster yet; run `ringkeep cluster init`, or use a member";
-            Error::new(ErrorCode::Unavailable, message)
-        })?;
-        Ok(self.client.get_or_init(|| Client::from_map(ClusterMap::clone(&map))))
+    /// For the node's own work, which needs no rights.
+    pub fn own_client(&self) -> Result<&Client, Error> {
+        Ok(self.client_of(&self.node.member_of()?.map))
     }
 
-    pub fn admit(&self, request: &impl Message) -> Result<SemaphorePermit<'_>, Error> {
+    fn client_of(&self, map: &ClusterMap) -> &Client {
+        self.client.get_or_init(|| Client::from_map(map.clone(), self.dialer.clone()))
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.forwarded_bytes.available_permits() == MAX_FORWARDED_BYTES
+    }
+
+    pub fn admit<R: Guarded + Message>(
+        &self,
+        request: Request<R>,
+    ) -> Result<Admitted<'_, R>, Error> {
+        let (caller, request, meta) =
+            (Caller::of(&request)?, request.into_inner(), self.node.member_of()?);
+        caller.permit(Some(&meta), &request)?;
         let bytes = request.encoded_len() + CALL_OVERHEAD_BYTES;
-        self.forwarded_bytes.try_acquire_many(bytes as u32).map_err(|_| {
+        let room = self.forwarded_bytes.try_acquire_many(bytes as u32).map_err(|_| {
             Error::new(ErrorCode::Busy, "the node is forwarding too many calls; send fewer at once")
+        })?;
+        Ok(Admitted {
+            client: self.client_of(&meta.map).on_behalf_of(caller.user_id()),
+            request,
+            room,
         })
     }
 
-    pub async fn forward<T>(&self, request: Request<impl Into<Operation> + Message>) -> Answer<T>
+    pub async fn forward<T>(&self, request: Request<impl Into<Operation>>) -> Answer<T>
     where
         T: TryFrom<Outcome, Error = Error>,
     {
-        let _admitted = self.admit(request.get_ref())?;
-        let outcome = self.client()?.forward(request.into_inner().into()).await;
-        Ok(Response::new(outcome.try_into()?))
+        let call = self.admit(request.map(Into::<Operation>::into))?;
+        Ok(Response::new(call.client.forward(call.request).await.try_into()?))
     }
 }

@@ -8,6 +8,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::connection::Connections;
 use super::forwarder::{Answer, Forwarder};
+use super::gate::Caller;
 
 pub struct KvService {
     forwarder: Arc<Forwarder>,
@@ -47,21 +48,21 @@ impl Kv for KvService {
     }
 
     async fn batch(&self, request: Request<BatchRequest>) -> Answer<BatchResponse> {
-        let _admitted = self.forwarder.admit(request.get_ref())?;
-        Ok(Response::new(self.forwarder.client()?.forward_batch(request.into_inner()).await?))
+        let call = self.forwarder.admit(request)?;
+        Ok(Response::new(call.client.forward_batch(call.request).await?))
     }
 
     async fn scan(&self, request: Request<ScanRequest>) -> Answer<ScanResponse> {
-        let _admitted = self.forwarder.admit(request.get_ref())?;
-        Ok(Response::new(self.forwarder.client()?.forward_scan(request.into_inner()).await?))
+        let call = self.forwarder.admit(request)?;
+        Ok(Response::new(call.client.forward_scan(call.request).await?))
     }
 
     async fn delete_prefix(
         &self,
         request: Request<DeletePrefixRequest>,
     ) -> Answer<DeletePrefixResponse> {
-        let _admitted = self.forwarder.admit(request.get_ref())?;
-        self.forwarder.client()?.forward_delete_prefix(request.into_inner()).await?;
+        let call = self.forwarder.admit(request)?;
+        call.client.forward_delete_prefix(call.request).await?;
         Ok(Response::new(DeletePrefixResponse {}))
     }
 
@@ -69,7 +70,7 @@ impl Kv for KvService {
 
     async fn stream(&self, request: Request<Streaming<CallBatch>>) -> Answer<Self::StreamStream> {
         self.connections
-            .open(self.forwarder.node().clone(), request.into_inner())
+            .open(self.forwarder.node().clone(), Caller::of(&request)?, request.into_inner())
             .await
             .map(Response::new)
     }

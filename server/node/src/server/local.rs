@@ -68,15 +68,8 @@ impl Drop for LocalCluster {
 async fn boot(dir: &Path, nodes: usize) -> Result<Vec<Server>, Error> {
     let servers = try_join_all((0..nodes).map(|i| {
         Server::start(Options {
-            data_dir: dir.join(i.to_string()),
-            listen: "127.0.0.1:0".into(),
-            advertise: None,
-            engine: Default::default(),
             memory_bytes: MEMORY_BYTES,
-            zone: String::new(),
-            weight: 1,
-            strict_reads: false,
-            cluster_id: None,
+            ..Options::new(dir.join(i.to_string()), "127.0.0.1:0".into())
         })
     }))
     .await?;

@@ -7,93 +7,209 @@ mod connection;
 mod coordination;
 mod disk;
 mod driver;
+mod edits;
 mod forwarder;
+mod gate;
+mod grpc;
+mod http;
 mod kv;
+mod listener;
 mod local;
 mod options;
+mod passwords;
+mod relay;
+mod survey;
+mod tls;
 mod transport;
+mod users;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
+use ringkeep_client::dial::Dialer;
 use ringkeep_proto::HexId;
-use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
-use ringkeep_proto::v1::{
-    Member, admin_server::AdminServer, blooms_server::BloomsServer, cache_server::CacheServer,
-    cluster_server::ClusterServer, kv_server::KvServer, leases_server::LeasesServer,
-    locks_server::LocksServer, namespaces_server::NamespacesServer, watches_server::WatchesServer,
-};
+use ringkeep_proto::v1::Member;
 use ringkeep_storage::{Cache, DataDir};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
-use tonic::transport::server::TcpIncoming;
-use tonic_health::ServingStatus;
+use tokio::time::{sleep, timeout};
 
 use self::admin::AdminService;
-use self::cache::CacheService;
-use self::coordination::CoordinationService;
 use self::driver::{Handle, now};
 use self::forwarder::Forwarder;
-use self::kv::KvService;
+use self::gate::Gate;
+pub use self::http::paths as http_paths;
+use self::listener::Doors;
 pub use self::local::LocalCluster;
-pub use self::options::{MIN_MEMORY_BYTES, Options};
-use self::transport::PeerService;
+pub use self::options::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES, Options};
+pub use self::survey::survey;
+pub use self::tls::ADMINISTRATOR_NAME;
+use self::tls::Certificates;
 use crate::Error;
-use crate::core::{Config, Core, Storage};
-use crate::wire::peer_server::PeerServer;
+use crate::core::{Config, Core, Storage, TICK};
 
 /// With more cores than this, applying entries on other threads pays for the hand-over.
 const MAX_CORES_FOR_INLINE_APPLY: usize = 3;
 
 /// Unary calls and streams. A client holds back any more.
 const MAX_CALLS_PER_CONNECTION: u32 = 1_024;
+/// So that a host which vanished frees its clients' places.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(60);
+
+// The longest that each step of a stop takes.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
+const FORWARDING_TIMEOUT: Duration = Duration::from_secs(1);
+const FAREWELL_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// A running node. Dropping it stops the node without waiting.
 pub struct Server {
     member: Member,
+    http_address: Option<SocketAddr>,
     node: Handle,
+    forwarder: Arc<Forwarder>,
     stop: tokio::sync::oneshot::Sender<()>,
     driver: JoinHandle<Result<(), Error>>,
+    grpc: JoinHandle<()>,
+}
+
+/// What the ports share.
+#[derive(Clone)]
+struct Services {
+    node: Handle,
+    dialer: Dialer,
+    doors: Arc<Doors>,
+    gate: Arc<Gate>,
+    admin: Arc<AdminService>,
+    forwarder: Arc<Forwarder>,
 }
 
 impl Server {
     /// Opens the data directory, recovers, and starts to serve on the current runtime.
     pub async fn start(options: Options) -> Result<Self, Error> {
         options.validate()?;
-        // The port comes first, so that a start which fails on it leaves no directory behind.
-        let refused = |cause| Error::Listen { address: options.listen.clone(), cause };
-        let listener = TcpListener::bind(&options.listen).await.map_err(refused)?;
-        let address = options.address(listener.local_addr().map_err(refused)?)?;
+        // These come first, so that a start which fails on them leaves no directory behind.
+        let certificates =
+            options.tls_dir.as_deref().map(Certificates::load).transpose()?.map(Arc::new);
+        let (listener, bound) = options.bind(&options.listen).await?;
+        let address = options.address(bound)?;
+        let http = match &options.http_listen {
+            Some(address) => Some(options.bind(address).await?),
+            None => None,
+        };
 
         let recovering = options.clone();
         let (member, parts) = tokio::task::spawn_blocking(move || open(&recovering, address))
             .await
             .map_err(|error| Error::Internal(error.to_string()))??;
+        let dialer = Dialer::default().with_tls(certificates.as_ref().map(|c| c.client.clone()));
         let (stop, stopped) = tokio::sync::oneshot::channel();
-        let (node, driver) = driver::spawn(parts, stopped)?;
-        let admin = AdminService::new(node.clone(), member.clone(), options.engine);
-        serve(listener, node.clone(), admin).await?;
-        Ok(Self { member, node, stop, driver })
+        let (node, driver) = driver::spawn(parts, dialer.clone(), stopped)?;
+        let forwarder = Forwarder::start(node.clone(), dialer.clone());
+        tokio::spawn(budgets::divide(forwarder.clone()));
+        if let Some(certificates) = certificates.clone() {
+            let node = node.clone();
+            tokio::spawn(async move {
+                tokio::select! { () = certificates.keep_fresh() => {}, () = node.stopped() => {} }
+            });
+        }
+        let services = Services {
+            gate: Gate::new(node.clone(), certificates.is_some()),
+            doors: Doors::new(certificates, options.max_connections),
+            admin: Arc::new(AdminService::new(
+                node.clone(),
+                dialer.clone(),
+                member.clone(),
+                options.engine,
+            )),
+            forwarder: forwarder.clone(),
+            node: node.clone(),
+            dialer,
+        };
+
+        let grpc = services.serve(listener, grpc::routes(&services).await?, false);
+        let http_address = http.map(|(listener, bound)| {
+            let is_for_this_machine = options.tls_dir.is_none() && !options.insecure;
+            services.serve(listener, http::routes(&services, is_for_this_machine), true);
+            bound
+        });
+        Ok(Self { member, http_address, node, forwarder, stop, driver, grpc })
     }
 
     pub fn member(&self) -> Member {
         self.member.clone()
     }
 
-    /// `None` until the node is a member of a cluster.
+    pub fn http_address(&self) -> Option<SocketAddr> {
+        self.http_address
+    }
+
+    /// `None` until the node has joined a cluster.
     pub fn cluster_id(&self) -> Option<u64> {
         self.node.map().map(|map| map.cluster_id)
     }
 
-    /// Serves until `shutdown` completes, or until a failure forces the node to stop.
-    pub async fn run(mut self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+    /// Serves until a failure forces the node to stop, or until `shutdown` completes. Then it first
+    /// hands its shards over, and finishes the calls that it is forwarding.
+    pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        let Self { node, forwarder, stop, mut driver, grpc, .. } = self;
+        let wind_down = async {
+            shutdown.await;
+            if timeout(HANDOVER_TIMEOUT, hand_over(&node)).await.is_err() {
+                tracing::warn!("stopping, though no replica was ready to take some shards over");
+            }
+            node.close();
+            let finished = async {
+                // Calls may be on their way while the clients hear that the port is closing.
+                sleep(TICK).await;
+                while !forwarder.is_idle() {
+                    sleep(TICK / 10).await;
+                }
+            };
+            let _ = timeout(FORWARDING_TIMEOUT, finished).await;
+        };
         let ended = tokio::select! {
-            ended = &mut self.driver => ended,
-            () = shutdown => {
-                drop(self.stop);
-                self.driver.await
+            ended = &mut driver => ended,
+            () = wind_down => {
+                drop(stop);
+                tokio::join!(driver, timeout(FAREWELL_TIMEOUT, grpc)).0
             }
         };
         ended.map_err(|error| Error::Internal(error.to_string()))?
+    }
+}
+
+async fn hand_over(node: &Handle) {
+    let _ = node
+        .visit(|core, _| {
+            core.begin_stop();
+            Ok(())
+        })
+        .await;
+    while node.visit(|core, _| Ok(core.has_shards_to_hand_over())).await == Ok(true) {
+        sleep(TICK / 5).await;
+    }
+}
+
+impl Services {
+    /// Ends once the node is closing, and the port's calls are over.
+    fn serve(&self, listener: TcpListener, routes: axum::Router, is_http: bool) -> JoinHandle<()> {
+        let closing = || {
+            let node = self.node.clone();
+            async move { node.closing().await }
+        };
+        let server = tonic::transport::Server::builder()
+            .accept_http1(is_http)
+            .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+            .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
+            .http2_keepalive_timeout(Some(KEEPALIVE_INTERVAL));
+        let (incoming, closing) = (self.doors.clone().open(listener, closing()), closing());
+        tokio::spawn(async move {
+            if let Err(error) = server.serve_with_incoming_shutdown(routes, incoming, closing).await
+            {
+                tracing::error!("a port has stopped serving: {error}");
+            }
+        })
     }
 }
 
@@ -106,6 +222,8 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
     let config = Config {
         strict_reads: options.strict_reads,
         always_lend: cores > MAX_CORES_FOR_INLINE_APPLY,
+        move_bytes_per_second: options.move_bytes_per_second,
+        slow_after: options.slow_after,
         ..Config::new(dir.node_id, random()?, memory)
     };
     let storage =
@@ -117,71 +235,11 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
         address,
         zone: options.zone.clone(),
         weight: options.weight,
+        state: 0,
     };
     if let Some(map) = core.map() {
         options.check_membership(&member, map)?;
         tracing::info!(cluster = %HexId(map.cluster_id), "recovered {} replicas", core.replicas().count());
     }
-    Ok((member, driver::Parts { core, wal, storage, lock: dir.lock }))
-}
-
-/// Serves every gRPC service until the driver stops.
-async fn serve(listener: TcpListener, node: Handle, admin: AdminService) -> Result<(), Error> {
-    let (reporter, health) = tonic_health::server::health_reporter();
-    let report = async move |status| {
-        reporter.set_service_status("", status).await;
-        for service in ["Kv", "Locks", "Leases", "Watches", "Cache", "Blooms", "Namespaces"] {
-            reporter.set_service_status(format!("ringkeep.v1.{service}"), status).await;
-        }
-    };
-    report(if node.map().is_some() { ServingStatus::Serving } else { ServingStatus::NotServing })
-        .await;
-    let joining = node.clone();
-    tokio::spawn(async move {
-        if joining.joined().await.is_ok() {
-            report(ServingStatus::Serving).await;
-        }
-    });
-
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(ringkeep_proto::DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-    };
-    let broken = |error: tonic_reflection::server::Error| Error::Internal(error.to_string());
-    let (admin, forwarder) = (Arc::new(admin), Arc::new(Forwarder::new(node.clone())));
-    let coordination = Arc::new(CoordinationService::new(forwarder.clone()));
-    let cache = Arc::new(CacheService(forwarder.clone()));
-    tokio::spawn(budgets::divide(forwarder.clone()));
-    let router = tonic::transport::Server::builder()
-        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
-        .add_service(
-            KvServer::new(KvService::new(forwarder)).max_decoding_message_size(MAX_MESSAGE_BYTES),
-        )
-        .add_service(
-            PeerServer::new(PeerService(node.clone()))
-                .max_decoding_message_size(transport::MAX_BATCH_BYTES),
-        )
-        .add_service(LocksServer::from_arc(coordination.clone()))
-        .add_service(LeasesServer::from_arc(coordination.clone()))
-        .add_service(WatchesServer::from_arc(coordination))
-        .add_service(
-            CacheServer::from_arc(cache.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
-        )
-        .add_service(
-            BloomsServer::from_arc(cache.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
-        )
-        .add_service(NamespacesServer::from_arc(cache))
-        .add_service(ClusterServer::from_arc(admin.clone()))
-        .add_service(AdminServer::from_arc(admin))
-        .add_service(health)
-        .add_service(reflection().build_v1().map_err(broken)?)
-        .add_service(reflection().build_v1alpha().map_err(broken)?);
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-    tokio::spawn(async move {
-        if let Err(error) = router.serve_with_incoming_shutdown(incoming, node.stopped()).await {
-            tracing::error!("the gRPC server has stopped: {error}");
-        }
-    });
-    Ok(())
+    Ok((member, driver::Parts { node_id: dir.node_id, core, wal, storage, lock: dir.lock }))
 }

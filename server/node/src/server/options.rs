@@ -2,14 +2,19 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use ringkeep_proto::HexId;
 use ringkeep_proto::v1::{ClusterMap, Member};
 use ringkeep_storage::EngineKind;
 
+use tokio::net::TcpListener;
+
 use crate::Error;
+use crate::core::Config;
 
 pub const MIN_MEMORY_BYTES: u64 = 16 << 20;
+pub const DEFAULT_MEMORY_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -27,15 +32,68 @@ pub struct Options {
     pub strict_reads: bool,
     /// Refuse a data directory of any other cluster.
     pub cluster_id: Option<u64>,
+    /// Where to serve the dashboard, metrics and health checks.
+    pub http_listen: Option<String>,
+    /// Holds `ca.pem`, `cert.pem` and `key.pem`. With it, every port uses TLS and checks its callers.
+    pub tls_dir: Option<PathBuf>,
+    /// Listen beyond loopback even without TLS.
+    pub insecure: bool,
+    /// Of clients, on all ports together.
+    pub max_connections: usize,
+    /// The most that the node takes in of replicas that move or catch up by snapshot.
+    pub move_bytes_per_second: u64,
+    /// A call that takes this long is remembered and logged.
+    pub slow_after: Duration,
 }
 
 impl Options {
+    /// With the defaults for all else.
+    pub fn new(data_dir: PathBuf, listen: String) -> Self {
+        let Config { move_bytes_per_second, slow_after, .. } = Config::new(0, 0, 0);
+        Self {
+            data_dir,
+            listen,
+            advertise: None,
+            engine: EngineKind::default(),
+            memory_bytes: DEFAULT_MEMORY_BYTES,
+            zone: String::new(),
+            weight: 1,
+            strict_reads: false,
+            cluster_id: None,
+            http_listen: None,
+            tls_dir: None,
+            insecure: false,
+            max_connections: 10_000,
+            move_bytes_per_second,
+            slow_after,
+        }
+    }
+
+    /// Binds a port, unless that would open the cluster to anyone who can reach it.
+    pub(super) async fn bind(&self, address: &str) -> Result<(TcpListener, SocketAddr), Error> {
+        let refused = |cause| Error::Listen { address: address.into(), cause };
+        let listener = TcpListener::bind(address).await.map_err(refused)?;
+        let bound = listener.local_addr().map_err(refused)?;
+        if !bound.ip().to_canonical().is_loopback() && self.tls_dir.is_none() && !self.insecure {
+            return Err(Error::Settings(format!(
+                "anyone who can reach {address} could use the cluster; give --tls-dir a directory \
+                 from `ringkeep certs`, or --insecure on a network that you trust"
+            )));
+        }
+        Ok((listener, bound))
+    }
+
     pub(super) fn validate(&self) -> Result<(), Error> {
         if self.memory_bytes < MIN_MEMORY_BYTES {
             return Err(Error::Settings(format!(
                 "a memory budget of {} bytes is too small; give --memory 16MiB or more",
                 self.memory_bytes
             )));
+        }
+        if self.move_bytes_per_second == 0 || !(1..=1 << 20).contains(&self.max_connections) {
+            return Err(Error::Settings(
+                "--move-rate must be above 0, and --max-connections from 1 to 1048576".into(),
+            ));
         }
         Ok(())
     }
@@ -55,7 +113,8 @@ impl Options {
                 )));
             }
         };
-        let member = Member { node_id: 1, address, zone: self.zone.clone(), weight: self.weight };
+        let member =
+            Member { node_id: 1, address, zone: self.zone.clone(), weight: self.weight, state: 0 };
         ringkeep_cluster::validate_member(&member).map_err(|e| Error::Settings(e.to_string()))?;
         Ok(member.address)
     }
@@ -69,9 +128,10 @@ impl Options {
                 HexId(wanted)
             )));
         }
-        let known = map.member(node.node_id).ok_or_else(|| {
-            Error::damaged(format!("{dir:?} holds the log of another node than its identity names"))
-        })?;
+        let Some(known) = map.member(node.node_id) else {
+            tracing::warn!(%cluster, "this node was removed; stop it, and delete its data directory");
+            return Ok(());
+        };
         if known.address != node.address {
             return Err(Error::Settings(format!(
                 "data directory {dir:?} belongs to the node at {} in cluster {cluster}, and this \
@@ -79,11 +139,11 @@ impl Options {
                 known.address, node.address
             )));
         }
-        if known != node {
+        if (&known.zone, known.weight) != (&node.zone, node.weight) {
             tracing::warn!(
                 zone = ?known.zone,
                 weight = known.weight,
-                "the cluster keeps the zone and weight that this node joined with"
+                "--zone and --weight count only when a node joins; the cluster has these"
             );
         }
         Ok(())

@@ -8,16 +8,20 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use prost::Message;
+use ringkeep_client::dial::{Dialer, root_cause};
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
-use ringkeep_proto::v1::Member;
+use ringkeep_proto::v1::Error;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::driver::{Handle, Input};
-use crate::core::Lane;
-use crate::wire::{PeerBatch, SendResponse, peer_client::PeerClient, peer_server::Peer};
+use super::edits;
+use crate::core::{Edit, Lane};
+use crate::wire::{
+    EditRequest, EditResponse, PeerBatch, SendResponse, peer_client::PeerClient, peer_server::Peer,
+};
 
 /// The largest entry or snapshot chunk, with what may share its batch.
 pub const MAX_BATCH_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
@@ -32,9 +36,12 @@ const RECONNECT_AFTER: Duration = Duration::from_millis(50);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 const CONTROL_KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(3);
 const BULK_KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(15);
+/// A link that has carried nothing for this long is closed: its node may have left for good.
+const IDLE_AFTER: Duration = Duration::from_secs(60);
 
-#[derive(Default)]
 pub struct Transport {
+    dialer: Dialer,
+    swept_at: Instant,
     links: HashMap<(u64, Lane), Link>,
 }
 
@@ -43,6 +50,7 @@ struct Link {
     queued_bytes: Arc<AtomicUsize>,
     task: JoinHandle<()>,
     opened_at: Instant,
+    is_used: bool,
     /// The last failure that was logged. It outlives the connection, so that it is logged once.
     failure: Arc<Mutex<String>>,
 }
@@ -54,21 +62,34 @@ impl Drop for Link {
 }
 
 impl Transport {
-    pub fn send(&mut self, peer: &Member, lane: Lane, mut batch: PeerBatch) {
-        let entry = self.links.entry((peer.node_id, lane));
-        let link = entry.or_insert_with(|| Link::open(peer, lane, Arc::default()));
-        if link.task.is_finished() && link.opened_at.elapsed() >= RECONNECT_AFTER {
-            *link = Link::open(peer, lane, link.failure.clone());
+    pub fn new(dialer: Dialer) -> Self {
+        Self { dialer, swept_at: Instant::now(), links: HashMap::new() }
+    }
+
+    pub fn close_idle(&mut self) {
+        if self.swept_at.elapsed() >= IDLE_AFTER {
+            self.swept_at = Instant::now();
+            self.links.retain(|_, link| std::mem::take(&mut link.is_used));
         }
+    }
+
+    pub fn send(&mut self, (node_id, address): (u64, &str), lane: Lane, mut batch: PeerBatch) {
+        let open = |failure| Link::open(self.dialer.clone(), address.into(), lane, failure);
+        let link = self.links.entry((node_id, lane)).or_insert_with(|| open(Arc::default()));
+        if link.task.is_finished() && link.opened_at.elapsed() >= RECONNECT_AFTER {
+            *link = open(link.failure.clone());
+        }
+        link.is_used = true;
         let bytes = batch.encoded_len();
         if bytes <= SPLIT_BYTES {
             return link.push(lane, batch, bytes);
         }
         let (raft, pulled) = (std::mem::take(&mut batch.raft), std::mem::take(&mut batch.pulled));
-        let pulled = pulled.into_iter().map(|one| PeerBatch { pulled: vec![one], ..batch.clone() });
-        for part in
-            pulled.chain(raft.into_iter().map(|one| PeerBatch { raft: vec![one], ..batch.clone() }))
-        {
+        let PeerBatch { cluster_id, from_node_id, to_node_id, .. } = batch;
+        let empty = || PeerBatch { cluster_id, from_node_id, to_node_id, ..Default::default() };
+        let pulled = pulled.into_iter().map(|one| PeerBatch { pulled: vec![one], ..empty() });
+        let raft = raft.into_iter().map(|one| PeerBatch { raft: vec![one], ..empty() });
+        for part in [batch].into_iter().chain(pulled).chain(raft) {
             let bytes = part.encoded_len();
             link.push(lane, part, bytes);
         }
@@ -76,7 +97,7 @@ impl Transport {
 }
 
 impl Link {
-    fn open(peer: &Member, lane: Lane, failure: Arc<Mutex<String>>) -> Self {
+    fn open(dialer: Dialer, address: String, lane: Lane, failure: Arc<Mutex<String>>) -> Self {
         let (queue, queued) = mpsc::unbounded_channel();
         let queued_bytes = Arc::new(AtomicUsize::new(0));
         let counter = queued_bytes.clone();
@@ -84,18 +105,22 @@ impl Link {
             counter.fetch_sub(bytes, Relaxed);
             batch
         });
-        let (address, logged, opened_at) = (peer.address.clone(), failure.clone(), Instant::now());
+        let (logged, opened_at) = (failure.clone(), Instant::now());
         let task = tokio::spawn(async move {
             let timeout = match lane {
                 Lane::Control => CONTROL_KEEPALIVE_TIMEOUT,
                 Lane::Bulk => BULK_KEEPALIVE_TIMEOUT,
             };
             let ended = async {
-                let endpoint = ringkeep_client::endpoint(&address).map_err(|e| e.to_string())?;
+                let endpoint = dialer.endpoint(&address).map_err(|e| e.to_string())?;
                 let endpoint = endpoint
                     .http2_keep_alive_interval(KEEPALIVE_INTERVAL)
                     .keep_alive_timeout(timeout);
-                let channel = endpoint.connect().await.map_err(|_| "it accepts no connection")?;
+                // A peer that takes the connection and then hangs would never end a TLS handshake.
+                let connected =
+                    tokio::time::timeout(CONTROL_KEEPALIVE_TIMEOUT, endpoint.connect()).await;
+                let channel =
+                    connected.map_err(|_| "it does not answer")?.map_err(|e| root_cause(&e))?;
                 PeerClient::new(channel).send(batches).await.map_err(|s| s.message().to_owned())
             };
             let Err(cause) = ended.await else { return };
@@ -106,7 +131,7 @@ impl Link {
                 *logged = cause;
             }
         });
-        Self { queue, queued_bytes, task, opened_at, failure }
+        Self { queue, queued_bytes, task, opened_at, is_used: true, failure }
     }
 
     fn push(&self, lane: Lane, batch: PeerBatch, bytes: usize) {
@@ -136,8 +161,7 @@ impl Peer for PeerService {
                 // The core checks every batch. This tells a mistaken peer why it is ignored.
                 if !std::mem::replace(&mut checked, true) {
                     let (cluster_id, node_id) = (batch.cluster_id, batch.to_node_id);
-                    node.visit(move |core, _| Ok(core.check_identity(cluster_id, node_id)))
-                        .await??;
+                    node.visit(move |core, _| Ok(core.check_peer(cluster_id, node_id))).await??;
                 }
                 node.send(Input::Peer(Box::new(batch))).await?;
             }
@@ -148,5 +172,12 @@ impl Peer for PeerService {
             received = receive => received,
             () = node.stopped() => Err(Status::unavailable("it is stopping")),
         }
+    }
+
+    async fn edit(&self, request: Request<EditRequest>) -> Result<Response<EditResponse>, Status> {
+        let EditRequest { cluster_id, to_node_id, edit } = request.into_inner();
+        self.0.visit(move |core, _| Ok(core.check_identity(cluster_id, to_node_id))).await??;
+        let edit = Edit::open(&edit).ok_or_else(|| Error::invalid("the edit cannot be decoded"))?;
+        Ok(Response::new(EditResponse { meta: edits::edit_here(&self.0, edit).await?.seal() }))
     }
 }

@@ -16,7 +16,9 @@ use tonic_reflection::pb::v1 as reflection;
 
 async fn start(nodes: usize) -> (LocalCluster, Vec<Channel>) {
     let cluster = LocalCluster::start(nodes).await.unwrap();
-    let connect = |address: &String| ringkeep_client::endpoint(address).unwrap().connect_lazy();
+    let connect = |address: &String| {
+        ringkeep_client::dial::Dialer::default().endpoint(address).unwrap().connect_lazy()
+    };
     let channels = cluster.endpoints().iter().map(connect).collect();
     (cluster, channels)
 }
@@ -101,7 +103,8 @@ async fn every_unary_call_works_through_every_node() {
         assert_eq!(ok(kv.scan(scan).await).items, []);
 
         // One write id through every node takes effect once. Each call fails by itself.
-        let about = ok(ClusterClient::new(channel.clone()).describe(DescribeRequest {}).await);
+        let about =
+            ok(ClusterClient::new(channel.clone()).describe(DescribeRequest::default()).await);
         let expires_at_us = about.cluster_time_us + 55_000_000;
         let call = |sequence, expires_at_us| Call {
             write_id: Some(WriteId { client, sequence, expires_at_us, ..Default::default() }),
@@ -123,7 +126,10 @@ async fn every_unary_call_works_through_every_node() {
         }
 
         let mut admin = AdminClient::new(channel.clone());
-        assert_eq!(ok(admin.status(StatusRequest {}).await).node_id, about.node.unwrap().node_id);
+        assert_eq!(
+            ok(admin.status(StatusRequest::default()).await).node_id,
+            about.node.unwrap().node_id
+        );
         assert_eq!(ok(admin.bootstrap(BootstrapRequest::default()).await).map, about.map);
         let digest = admin.start_digest(StartDigestRequest { group: 999 }).await;
         refused(digest, Code::Unavailable, ErrorCode::NotLeader);
@@ -213,7 +219,7 @@ async fn a_node_still_serves_after_garbage() {
         assert!(status.unwrap_err().message().contains("decode"), "{method}");
     }
 
-    let about = ok(ClusterClient::new(channel.clone()).describe(DescribeRequest {}).await);
+    let about = ok(ClusterClient::new(channel.clone()).describe(DescribeRequest::default()).await);
     let (map, node_id) = (about.map.unwrap(), about.node.unwrap().node_id);
     for (cluster_id, code) in
         [(0, ErrorCode::WrongNode), (map.cluster_id, ErrorCode::InvalidArgument)]
@@ -237,7 +243,7 @@ async fn a_node_still_serves_after_garbage() {
     };
     ok(peer.send(iter(Vec::from_iter(map.members.iter().map(batch)))).await);
 
-    let status = ok(AdminClient::new(channel.clone()).status(StatusRequest {}).await);
+    let status = ok(AdminClient::new(channel.clone()).status(StatusRequest::default()).await);
     assert_eq!(status.counters["malformed_messages"], 2 * 13);
     let after = PutRequest { return_previous: true, ..put("k", "after") };
     assert_eq!(ok(kv(channel).put(after).await).previous.unwrap().value, "before");

@@ -25,9 +25,12 @@ impl Sim {
             );
         }
         let client = &mut self.clients[index];
-        let connection = *client.links.entry(host).or_insert_with(|| {
+        let connection = *client.links.entry(node_id).or_insert_with(|| {
             client.links_opened += 1;
-            client.links_opened << 40 | life << 16 | index as u64
+            client.links_opened << 44
+                | (node_id / Host::IDS_PER_LIFE) << 36
+                | life << 16
+                | index as u64
         });
         self.after(delay, Event::Host(host, HostEvent::Receive(Input::Calls(connection, batch))));
     }
@@ -38,7 +41,7 @@ impl Sim {
         connection: ConnectionId,
         batch: ReplyBatch,
     ) {
-        let (index, life) = ((connection & 0xFFFF) as usize, connection >> 16 & 0xFF_FFFF);
+        let (index, life) = ((connection & 0xFFFF) as usize, connection >> 16 & 0xF_FFFF);
         for error in batch.replies.iter().filter_map(|reply| reply.outcome.as_ref()?.error()) {
             match error.code() {
                 ErrorCode::Busy if error.message.contains("retry table") => {
@@ -61,7 +64,8 @@ impl Sim {
                 self.ambush_renewal(index, ms(renewed.valid_ms));
             }
         }
-        let node_id = self.map_node_id(host);
+        // The node that the client expects there, even if the host has been wiped.
+        let node_id = (connection >> 36 & 0xFF) * Host::IDS_PER_LIFE + host as u64;
         if let Some(delay) = self.duplicate() {
             self.after(
                 delay,
@@ -71,9 +75,26 @@ impl Sim {
         self.after(delay, Event::Client(index, ClientEvent::Replies { life, node_id, batch }));
     }
 
+    /// Asks every host, as a client does whose endpoint is a name that follows the cluster.
+    pub(super) fn ask_for_maps(&mut self, index: usize) {
+        for host in 0..self.hosts.len() {
+            if let Some(map) = self.hosts[host].core().and_then(|core| core.map().cloned())
+                && let Some(delay) =
+                    self.transit(End::Host(host), End::Client(index), Lane::Control)
+            {
+                self.after(2 * delay, Event::Client(index, ClientEvent::Map(map)));
+            }
+        }
+    }
+
+    pub(super) fn linked_nodes(&self, index: usize) -> Vec<u64> {
+        self.clients[index].links.keys().copied().collect()
+    }
+
     /// Tells the host, as far as the network lets it, that a client has closed its connection.
-    pub(super) fn close_link(&mut self, index: usize, host: usize) {
-        if let Some(connection) = self.clients[index].links.remove(&host)
+    pub(super) fn close_link(&mut self, index: usize, node_id: u64) {
+        let host = self.host_of(node_id);
+        if let Some(connection) = self.clients[index].links.remove(&node_id)
             && let Some(delay) = self.transit(End::Client(index), End::Host(host), Lane::Bulk)
         {
             self.after(delay, Event::Host(host, HostEvent::Receive(Input::Closed(connection))));
@@ -82,32 +103,29 @@ impl Sim {
 
     /// Something on the way resets all of a client's connections. The hosts may hear of it first.
     pub(in crate::sim) fn disconnect_client(&mut self, index: usize, unaware_for: Duration) {
-        for host in self.clients[index].links.keys().copied().collect::<Vec<_>>() {
-            self.close_link(index, host);
-            let (life, node_id) = (self.clients[index].life, self.map_node_id(host));
-            let lost = ClientEvent::Lost { life, node_id, never_sent: Vec::new() };
-            self.after(unaware_for, Event::Client(index, lost));
+        for node_id in self.linked_nodes(index) {
+            self.close_link(index, node_id);
+            self.report_loss(index, node_id, unaware_for);
         }
     }
 
     /// Tells the clients, as far as the network lets it, that a host's process is gone.
     pub(in crate::sim) fn reset_connections(&mut self, host: usize) {
         for index in 0..self.clients.len() {
-            if let Some(delay) = self.transit(End::Host(host), End::Client(index), Lane::Bulk) {
-                let (life, node_id) = (self.clients[index].life, self.map_node_id(host));
-                self.after(
-                    delay,
-                    Event::Client(
-                        index,
-                        ClientEvent::Lost { life, node_id, never_sent: Vec::new() },
-                    ),
-                );
+            for node_id in self.linked_nodes(index) {
+                if self.host_of(node_id) == host
+                    && let Some(delay) =
+                        self.transit(End::Host(host), End::Client(index), Lane::Bulk)
+                {
+                    self.report_loss(index, node_id, delay);
+                }
             }
         }
     }
 
-    /// The member that clients expect at a host, even if it has been wiped.
-    fn map_node_id(&self, host: usize) -> u64 {
-        Host::FIRST_NODE_ID + host as u64
+    fn report_loss(&mut self, index: usize, node_id: u64, delay: Duration) {
+        let lost =
+            ClientEvent::Lost { life: self.clients[index].life, node_id, never_sent: Vec::new() };
+        self.after(delay, Event::Client(index, lost));
     }
 }

@@ -5,6 +5,7 @@ mod application;
 mod links;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ringkeep_client::feeds::{self, Batch, Feeds};
@@ -12,7 +13,9 @@ use ringkeep_client::router::{Router, Submission};
 use ringkeep_client::session::{self, Call, Id, Session};
 use ringkeep_node::core::ConnectionId;
 use ringkeep_proto::slot::shard_of;
-use ringkeep_proto::v1::{Error, ErrorCode, Operation, Outcome, ReplyBatch, operation::Kind};
+use ringkeep_proto::v1::{
+    ClusterMap, Error, ErrorCode, Operation, Outcome, ReplyBatch, operation::Kind,
+};
 
 pub use self::application::{Clock, Command, Phase, Scene, Seen};
 use super::{Event, Sim, ms};
@@ -29,8 +32,8 @@ pub struct Client {
     clock: Clock,
     /// How many routers this client has had. Replies to an earlier one are dropped.
     life: u64,
-    /// By host.
-    links: BTreeMap<usize, ConnectionId>,
+    /// By node id.
+    links: BTreeMap<u64, ConnectionId>,
     links_opened: u64,
     /// By its own clock.
     wake_at: Option<Duration>,
@@ -71,6 +74,7 @@ pub enum ClientEvent {
     Wake(Duration),
     Replies { life: u64, node_id: u64, batch: ReplyBatch },
     Lost { life: u64, node_id: u64, never_sent: Vec<u64> },
+    Map(Arc<ClusterMap>),
 }
 
 impl Client {
@@ -84,7 +88,7 @@ impl Sim {
     pub(super) fn add_client(&mut self, callers: usize, one_shot: bool) -> usize {
         let drift_ppm = if self.rng.bool() { self.plan.drift_ppm } else { -self.plan.drift_ppm };
         self.clients.push(Client {
-            router: Router::new(self.map.clone(), self.rng.u64(..)),
+            router: Router::new(self.first_map.clone(), self.rng.u64(..)),
             session: Session::default(),
             feeds: Feeds::default(),
             clock: Clock { drift_ppm },
@@ -143,14 +147,14 @@ impl Sim {
     /// The process dies with its calls in flight, and another takes its place.
     pub(super) fn restart_client(&mut self, index: usize) {
         self.show(index, Seen::Exit);
-        (0..self.hosts.len()).for_each(|host| self.close_link(index, host));
+        self.linked_nodes(index).into_iter().for_each(|node_id| self.close_link(index, node_id));
         for pending in std::mem::take(&mut self.clients[index].pending).into_values() {
             let is_read = pending.operation.read_consistency().is_some();
             let code = if is_read { ErrorCode::Unavailable } else { ErrorCode::OutcomeUnknown };
             self.finish(index, pending, Error::new(code, "the client died").into());
         }
         let client = &mut self.clients[index];
-        client.router = Router::new(self.map.clone(), self.rng.u64(..));
+        client.router = Router::new(self.first_map.clone(), self.rng.u64(..));
         (client.session, client.feeds) = Default::default();
         (client.life, client.wake_at) = (client.life + 1, None);
         client.paused_until = Duration::ZERO;
@@ -185,7 +189,10 @@ impl Sim {
             }
             ClientEvent::Lost { life, node_id, never_sent } if life == client.life => {
                 client.router.connection_lost(now, node_id, &never_sent, "it is down");
-                self.close_link(index, self.host_of(node_id));
+                self.close_link(index, node_id);
+            }
+            ClientEvent::Map(map) if map.version > client.router.map().version => {
+                client.router.set_map(now, ClusterMap::clone(&map), 0);
             }
             _ => return,
         }
@@ -225,9 +232,12 @@ impl Sim {
             let upkeep_at = self.poll_upkeep(index, now);
             let output = self.clients[index].router.poll(now);
             for node_id in output.drop_connections {
-                self.close_link(index, self.host_of(node_id));
+                self.close_link(index, node_id);
             }
             output.batches.into_iter().for_each(|batch| self.send_calls(index, batch));
+            if output.refresh_map {
+                self.ask_for_maps(index);
+            }
             let mut is_news = false;
             for (token, outcome) in output.finished {
                 let pending = self.clients[index].pending.remove(&token).expect("it ends once");

@@ -15,7 +15,7 @@ pub struct Consensus {
     leaders: HashMap<(u32, u64), u64>,
     /// By group, term and voter.
     votes: HashMap<(u32, u64, u64), u64>,
-    /// The latest term in which each replica, by group and node, has said something binding.
+    /// The latest term in which each replica, by group and id, has said something binding.
     bound_terms: HashMap<(u32, u64), u64>,
 }
 
@@ -40,13 +40,17 @@ impl Feature for Consensus {
                 Kind::VoteResponse if !message.reject => message.to,
                 _ => continue,
             };
-            self.bound_terms.insert((group, node_id), term);
-            if *self.votes.entry((group, term, node_id)).or_insert(candidate) != candidate {
+            self.bound_terms.insert((group, message.from), term);
+            if *self.votes.entry((group, term, message.from)).or_insert(candidate) != candidate {
                 return Err(format!("node {node_id:x} voted twice in group {group}, term {term}"));
             }
         }
         for replica in core.replicas().take_while(|_| ticked) {
-            if self.bound_terms.get(&(replica.group, node_id)).is_some_and(|&t| t > replica.term) {
+            if self
+                .bound_terms
+                .get(&(replica.group, replica.replica_id))
+                .is_some_and(|&t| t > replica.term)
+            {
                 return Err(format!("node {node_id:x} forgot its vote in group {}", replica.group));
             }
         }

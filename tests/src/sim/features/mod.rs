@@ -8,6 +8,7 @@ mod cache;
 mod consensus;
 mod keys;
 pub mod locks;
+mod membership;
 mod replicas;
 mod tasks;
 mod watches;
@@ -78,6 +79,7 @@ pub fn all(plan: &Plan, rng: &mut Rng) -> Vec<Box<dyn Feature>> {
         Box::new(blooms::Blooms::new(plan, rng)),
         Box::new(budgets::Budgets::new(plan, rng)),
         Box::new(consensus::Consensus::default()),
+        Box::new(membership::Membership::default()),
         Box::new(replicas::Replicas::default()),
         Box::new(bounds::Bounds::new(plan)),
     ]

@@ -3,6 +3,7 @@
 
 mod keys;
 mod locks;
+mod membership;
 mod watches;
 
 use std::time::Duration;

@@ -42,11 +42,13 @@ pub struct Seen {
     pub sweep_due_us: Option<u64>,
     pub time_us: u64,
     pub has_budgets: bool,
+    /// The replica had a vote as of `index`.
+    pub is_voter: bool,
     must_evict: bool,
 }
 
 impl Seen {
-    fn of(machine: &Machine) -> Self {
+    fn of(machine: &Machine, replica_id: u64) -> Self {
         Self {
             index: machine.applied.index,
             term: machine.applied.term,
@@ -56,16 +58,17 @@ impl Seen {
             sweep_due_us: machine.shard.sweep_due_us(),
             time_us: machine.shard.time_us(),
             has_budgets: machine.shard.has_budgets(),
+            is_voter: machine.applied.roster.as_ref().is_some_and(|r| r.has_voter(replica_id)),
             must_evict: machine.shard.must_evict(),
         }
     }
 }
 
 impl Applier {
-    pub fn new(machine: Box<Machine>) -> Self {
+    pub fn new(machine: Box<Machine>, replica_id: u64) -> Self {
         Self {
             queued_index: machine.applied.index,
-            seen: Seen::of(&machine),
+            seen: Seen::of(&machine, replica_id),
             machine: Some(machine),
             tasks: VecDeque::new(),
             deferred: VecDeque::new(),
@@ -109,28 +112,42 @@ impl Applier {
         (self.digest, self.digesting) = (Some(digest), false);
     }
 
-    /// No job is using the machine or its generation, spools aside.
+    /// No job is using the machine or its generation, spools and exports aside.
     pub fn is_at_rest(&self) -> bool {
         self.machine.is_some() && !self.checkpointing && !self.digesting
     }
 
     /// Swaps in a snapshot's machine, which is past every queued entry.
-    pub fn replace(&mut self, machine: Box<Machine>, env: &mut Env) {
-        let old = std::mem::replace(self, Self::new(machine));
+    pub fn replace(&mut self, machine: Box<Machine>, replica_id: u64, env: &mut Env) {
+        let mut old = std::mem::replace(self, Self::new(machine, replica_id));
+        self.tasks.extend(old.give_up_tasks(env).into_iter().map(Task::Read));
         (self.digest, self.deferred) = (old.digest, old.deferred);
-        let unknown = v1::Error::new(ErrorCode::OutcomeUnknown, "a snapshot overtook the write");
-        for task in old.tasks {
+        self.release_reads();
+    }
+
+    /// Answers every caller that waits.
+    pub fn abandon(&mut self, refusal: &v1::Error, env: &mut Env) {
+        let reads = self.give_up_tasks(env);
+        for read in self.deferred.drain(..).flat_map(|(_, reads)| reads).chain(reads) {
+            env.reply(read.caller, refusal.clone());
+        }
+    }
+
+    /// Returns the reads. The writes are committed, but this machine will not apply them.
+    fn give_up_tasks(&mut self, env: &mut Env) -> Vec<Read> {
+        let unknown = v1::Error::new(ErrorCode::OutcomeUnknown, "the replica was replaced");
+        let mut reads = Vec::new();
+        for task in self.tasks.drain(..) {
             match task {
                 Task::Apply(apply) => {
                     apply.callers.into_iter().for_each(|caller| env.reply(caller, unknown.clone()));
                 }
-                read @ Task::Read(_) => self.tasks.push_back(read),
+                Task::Read(read) => reads.push(read),
                 Task::ChooseEvictions => {}
             }
         }
-        let parked = old.machine.into_iter().flat_map(|mut machine| machine.parked.take_all());
-        self.tasks.extend(parked.map(Task::Read));
-        self.release_reads();
+        reads.extend(self.take_parked().into_iter().flatten());
+        reads
     }
 
     /// `None` while the machine is lent.
@@ -186,7 +203,7 @@ impl Replica {
             Some(_) if env.config.always_lend => true,
             Some(_) => machine.run(self.group, &mut applier.tasks, &mut permits, &mut output)?,
         };
-        applier.seen = Seen::of(&machine);
+        applier.seen = Seen::of(&machine, self.raw.raft.id);
         if lend {
             let tasks = std::mem::take(&mut applier.tasks);
             let permits = Permits { disk: true, ..permits };
@@ -207,7 +224,7 @@ impl Replica {
 
     /// A scan sees the engine through the layers sealed for it, so no checkpoint may run.
     fn is_scanned(&self) -> bool {
-        self.applier.digesting || self.outgoing.is_spooling()
+        self.applier.digesting || self.outgoing.is_spooling() || self.is_exporting()
     }
 
     /// A scanned shard frees no memory, so it stops before it takes all that the others have.
@@ -218,6 +235,7 @@ impl Replica {
     }
 
     fn seal_if_wanted(&mut self, env: &mut Env) {
+        let wants_export = self.wants_export(env);
         let (wants_spool, scanned) = (self.wants_spool(env), self.is_scanned());
         let applier = &mut self.applier;
         let Some(machine) = &mut applier.machine else { return };
@@ -239,12 +257,17 @@ impl Replica {
         if wants_spool {
             let unsaved = machine.seal(self.group, Purpose::Snapshot);
             self.start_spool(unsaved, env);
+        } else if wants_export {
+            let unsaved = machine.seal(self.group, Purpose::Checkpoint);
+            self.write_export(unsaved, env);
         }
     }
 
     fn deliver(&mut self, output: Output, env: &mut Env) {
         output.news.into_iter().for_each(|news| self.hear(news, env));
-        for (caller, outcome) in output.replies {
+        for (caller, operation, outcome) in output.replies {
+            let took = env.now.mono.saturating_sub(caller.arrived_at);
+            env.traffic.count(self.group, &operation, &outcome, took, env.now);
             if let Some(Kind::GrantLease(granted)) = &outcome.kind {
                 self.bind_lease(granted.lease_id, caller.connection);
             }
@@ -267,7 +290,7 @@ impl Replica {
         }
         if let Some(unsaved) = output.digest.filter(|_| !self.applier.digesting) {
             self.applier.digesting = true;
-            env.effects.jobs.push(Job(Work::Digest(unsaved)));
+            env.effects.jobs.push(Job(Work::Digest(*unsaved)));
         }
     }
 }

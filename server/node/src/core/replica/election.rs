@@ -2,21 +2,21 @@
 
 use std::time::Duration;
 
-use raft::{INVALID_ID, ProgressState, StateRole};
+use raft::{INVALID_ID, StateRole};
 use ringkeep_proto::v1::{Error, ErrorCode};
 
-use super::Replica;
 use super::leases::Bindings;
 use super::reads::Reads;
 use super::writes::Writes;
+use super::{PEER_PATIENCE, Peer, Replica};
 use crate::core::config::{ELECTION_TICKS, VOTE_PAUSE};
 use crate::core::env::Env;
+use crate::core::roster::Condition;
 
 /// A longer silence from a peer ends its steady spell.
 pub const STEADY_GAP: Duration = Duration::from_millis(500);
 /// The preferred replica gets the lead back once it has been steady for this long, and is close.
 const HANDOVER_AFTER: Duration = Duration::from_secs(2);
-const HANDOVER_MAX_LAG_ENTRIES: u64 = 64;
 /// The wait between handovers doubles up to this, so that a preferred replica which cannot keep
 /// the lead does not keep the shard in elections. It starts over after a calm spell.
 const MAX_HANDOVER_WAIT: Duration = Duration::from_secs(600);
@@ -53,6 +53,8 @@ pub struct Lead {
     pub since: Duration,
     /// The replica that was last asked to take over.
     successor: u64,
+    /// The last entry that changed the roster or the map. One change runs at a time.
+    pub amended_index: u64,
     pub reads: Reads,
     pub writes: Writes,
     pub bindings: Bindings,
@@ -70,14 +72,10 @@ impl Election {
 }
 
 impl Replica {
-    pub(super) fn rank(&self) -> usize {
-        self.voters.iter().position(|voter| voter.replica_id == self.raw.raft.id).unwrap_or(0)
-    }
-
     pub(super) fn heard_leader(&mut self, env: &mut Env) {
-        if !self.peers.is_empty() {
+        if !self.is_sole_voter() {
             // Staggered by rank, which makes split votes rare.
-            let ticks_left = ELECTION_TICKS + 2 * self.rank() + env.rng.usize(..2);
+            let ticks_left = ELECTION_TICKS + 2 * self.rank + env.rng.usize(..2);
             self.election =
                 Election { ticks_left, ballots: 0, paused_until: env.now.mono + VOTE_PAUSE };
         }
@@ -92,7 +90,7 @@ impl Replica {
     pub(super) fn tick_election(&mut self, env: &mut Env) {
         if self.lead.is_some() {
             if self.is_fit_to_lead(env) {
-                return self.hand_back(env);
+                return if env.stopping { self.step_aside(env) } else { self.hand_back(env) };
             }
             tracing::warn!(
                 group = self.group,
@@ -107,6 +105,7 @@ impl Replica {
         } else if !self.election.is_paused(env.now.mono)
             && self.unsynced.is_empty()
             && !self.raw.has_ready()
+            && !env.stopping
             && self.is_fit_to_lead(env)
         {
             // A pre-vote disturbs no one, so it can be repeated soon.
@@ -119,40 +118,70 @@ impl Replica {
 
     pub(super) fn is_fit_to_lead(&self, env: &Env) -> bool {
         let now = env.now.mono;
-        let agreeing = self.peers.iter().filter(|p| env.clock.agrees_with(p.voter.node_id, now));
-        env.cluster_time_us().is_some()
-            && 2 * (agreeing.count() + 1) > self.voters.len()
-            && (self.peers.is_empty() || !env.journal.is_stalled(now))
+        let voters = &self.roster().voters;
+        let agreeing = voters.iter().filter(|voter| env.clock.agrees_with(voter.node_id, now));
+        self.is_voter()
+            && env.cluster_time_us().is_some()
+            && 2 * (agreeing.count() + 1) > voters.len()
+            && (self.is_sole_voter() || !env.journal.is_stalled(now))
             // Campaigning reads the unapplied entries, which a snapshot being synced has replaced.
             && self.raw.raft.raft_log.applied >= self.log().base_index()
     }
 
     /// Keeps leaders spread as the placement planned, by returning the lead to its first replica.
     fn hand_back(&mut self, env: &mut Env) {
-        let (now, preferred) = (env.now.mono, self.voters[0]);
-        let Some(peer) = self.peers.iter().find(|peer| peer.voter == preferred) else { return };
-        let raft = &self.raw.raft;
-        let is_close = raft.prs().get(preferred.replica_id).is_some_and(|progress| {
-            progress.state == ProgressState::Replicate
-                && progress.matched + HANDOVER_MAX_LAG_ENTRIES >= raft.raft_log.last_index()
-        });
-        let Some(lead) = self.lead.as_mut().filter(|lead| now >= lead.since + HANDOVER_AFTER)
-        else {
-            return;
-        };
-        if is_close
+        let now = env.now.mono;
+        let is_due = self.rank > 0
             && now >= self.handovers.next_at
-            && peer.heard_within(STEADY_GAP, now)
-            && now >= peer.steady_since + HANDOVER_AFTER
-            && env.clock.agrees_with(preferred.node_id, now)
-        {
-            self.handovers.begin(now);
-            lead.successor = preferred.replica_id;
-            // The successor's votes ignore the pause, whenever in this term they come.
-            lead.reads.give_up_lease();
-            self.raw.transfer_leader(preferred.replica_id);
-            env.count("handovers");
+            && self.leads_since().is_some_and(|since| now >= since + HANDOVER_AFTER);
+        let preferred = self.peers.first().filter(|peer| {
+            is_due && now >= peer.steady_since + HANDOVER_AFTER && self.can_succeed(peer, env)
+        });
+        if let Some(successor) = preferred.map(|peer| peer.seat.replica_id) {
+            self.hand_over(successor, env);
         }
+    }
+
+    /// Hands the lead to the best replica that can take it now, since this one must go.
+    pub(super) fn step_aside(&mut self, env: &mut Env) {
+        let placed = env.map.placement(self.group).map_or(0, |placement| placement.replicas.len());
+        // Among replicas that all leave, the lead would only go round.
+        let choices = if env.stopping { self.peers.len() } else { placed };
+        let is_due = self.raw.raft.lead_transferee.is_none()
+            && (env.stopping || env.now.mono >= self.handovers.next_at);
+        let best =
+            self.peers.iter().take(choices).find(|peer| is_due && self.can_succeed(peer, env));
+        if let Some(successor) = best.map(|peer| peer.seat.replica_id) {
+            self.hand_over(successor, env);
+        }
+    }
+
+    fn can_succeed(&self, peer: &Peer, env: &Env) -> bool {
+        self.is_heir(peer, env) && self.condition(&peer.seat, env) == Condition::CaughtUp
+    }
+
+    fn is_heir(&self, peer: &Peer, env: &Env) -> bool {
+        self.roster().has_voter(peer.seat.replica_id) && !env.peers.is_stopping(peer.seat.node_id)
+    }
+
+    pub fn could_hand_over(&self, env: &Env) -> bool {
+        let is_there = |peer: &Peer| peer.heard_within(PEER_PATIENCE / 3, env.now.mono);
+        self.lead.is_some()
+            && self.peers.iter().any(|peer| self.is_heir(peer, env) && is_there(peer))
+    }
+
+    fn hand_over(&mut self, successor: u64, env: &mut Env) {
+        let Some(lead) = &mut self.lead else { return };
+        self.handovers.begin(env.now.mono);
+        lead.successor = successor;
+        // The successor's votes ignore the pause, whenever in this term they come.
+        lead.reads.give_up_lease();
+        self.raw.transfer_leader(successor);
+        env.count("handovers");
+    }
+
+    pub fn leads_since(&self) -> Option<Duration> {
+        self.lead.as_ref().map(|lead| lead.since)
     }
 
     /// Brings [`Self::lead`] in line with Raft. Follows everything that can change the role.
@@ -171,7 +200,7 @@ impl Replica {
             lead.reads.abandon(&refusal, env);
             lead.writes.abandon(&refusal, env);
             self.drop_spool(env);
-            self.election.ticks_left = ELECTION_TICKS + 2 * self.rank();
+            self.election.ticks_left = ELECTION_TICKS + 2 * self.rank;
         }
         if let Some(term) = leading_term {
             tracing::info!(group = self.group, term, "leading");
@@ -180,6 +209,7 @@ impl Replica {
                 term,
                 since: env.now.mono,
                 successor: INVALID_ID,
+                amended_index: 0,
                 reads: Reads::new(!env.config.strict_reads),
                 writes: Writes::default(),
                 bindings: Bindings::default(),
@@ -188,7 +218,7 @@ impl Replica {
     }
 
     /// Leads, and has applied all that earlier leaders committed.
-    pub(super) fn is_caught_up_leader(&self) -> bool {
+    pub fn is_caught_up_leader(&self) -> bool {
         self.lead.as_ref().is_some_and(|lead| lead.term == self.applier.seen.term)
     }
 

@@ -1,6 +1,6 @@
 //! Which messages from peers reach Raft.
 
-use super::{Replica, election::STEADY_GAP};
+use super::{Logged, Replica};
 use crate::core::env::Env;
 use crate::wire::{Kind, RaftMessage};
 
@@ -14,11 +14,11 @@ impl Replica {
             message.to == self.raw.raft.id && message.is_well_formed() && self.fits_log(&message);
         let mut peers = self.peers.iter_mut();
         let sender =
-            peers.find(|p| (p.voter.replica_id, p.voter.node_id) == (message.from, from_node_id));
+            peers.find(|p| (p.seat.replica_id, p.seat.node_id) == (message.from, from_node_id));
         let Some(peer) = sender.filter(|_| sound) else {
             return env.count("malformed_messages");
         };
-        if !peer.heard_within(STEADY_GAP, now) {
+        if !peer.is_steady(now) {
             peer.steady_since = now;
         }
         peer.heard_at = Some(now);
@@ -34,7 +34,7 @@ impl Replica {
         let admitted = match message.kind() {
             Kind::Vote if message.context == TRANSFER_CONTEXT => !stalled,
             Kind::PreVote | Kind::Vote => !stalled && !self.election.is_paused(now),
-            Kind::TimeoutNow => self.is_fit_to_lead(env),
+            Kind::TimeoutNow => !env.stopping && self.is_fit_to_lead(env),
             Kind::Append => !stalled && (message.entries.is_empty() || self.has_room(env)),
             Kind::Snapshot => return self.consider_offer(message, env),
             _ => true,
@@ -48,8 +48,14 @@ impl Replica {
         let from = message.from;
         let raft = &self.raw.raft;
         let ballot = (raft.term, raft.vote);
-        // It fails only for local kinds and unknown senders, which never get here.
+        let rosters = (message.kind() == Kind::Append)
+            .then(|| Logged::among(message.index, &message.entries));
+        // It fails only for local kinds, and for the answers of replicas that are not in the roster.
         let _ = self.raw.step(message.into_raft());
+        if let Some(rosters) = rosters.filter(|_| self.raw.raft.state == raft::StateRole::Follower)
+        {
+            self.follow_rosters(rosters, env);
+        }
         if (self.raw.raft.term, self.raw.raft.vote) != ballot && self.raw.raft.vote != 0 {
             self.voted(env);
         }
@@ -67,8 +73,6 @@ impl Replica {
         match message.kind() {
             Kind::Heartbeat if message.term >= raft.term => message.commit <= last_index,
             Kind::AppendResponse if message.term == raft.term => message.index <= last_index,
-            // Until membership can change, a snapshot never brings other voters.
-            Kind::Snapshot => message.offered().is_some_and(|offer| offer.voters == self.voters),
             _ => true,
         }
     }

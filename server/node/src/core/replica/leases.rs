@@ -61,7 +61,7 @@ impl Replica {
         let (Some(lead), now) = (&self.lead, env.now.mono) else { return Vec::new() };
         let past_grace = now >= lead.since + ELECTION_GRACE;
         // A lone replica's cluster time jumps with its wall clock when it restarts.
-        let is_outvoted = !self.peers.is_empty();
+        let is_outvoted = !self.is_sole_voter();
         let due: BTreeSet<_> = (lead.bindings.disconnected.iter().map(|&lease_id| (lease_id, 0)))
             .chain(self.timers.ended_by_own_clock(now).take_while(|_| past_grace))
             .chain(self.timers.ended_by_cluster_time(time_us).take_while(|_| is_outvoted))

@@ -3,8 +3,10 @@
 
 mod applying;
 mod election;
+mod exports;
 mod inbox;
 mod leases;
+mod moves;
 mod reads;
 mod snapshot_in;
 mod snapshot_out;
@@ -15,23 +17,25 @@ use std::time::Duration;
 
 use raft::eraftpb::{HardState, Message, MessageType};
 use raft::{RawNode, Ready};
-use ringkeep_proto::META_GROUP;
 use ringkeep_proto::v1::ReplicaStatus;
 
 use self::applying::Applier;
-use self::election::{Election, Handovers, Lead};
+use self::election::{Election, Handovers, Lead, STEADY_GAP};
+use self::exports::Export;
+use self::moves::Logged;
 use self::snapshot_in::Incoming;
 use self::snapshot_out::Outgoing;
+use super::checksum;
 use super::config::{ELECTION_TICKS, HEARTBEAT_TICKS};
 use super::env::{Env, Usage};
 use super::jobs::ForReplica;
 use super::machine::Machine;
 use super::memlog::MemLog;
-use super::message::{conf_state, wire_entry};
+use super::message::wire_entry;
 use super::recovery::Recovered;
 use super::timers::Timers;
 use crate::Error;
-use crate::wire::{Checkpoint, GroupRecord, Kind, RaftMessage, Voter};
+use crate::wire::{Amendment, Checkpoint, Entry, GroupRecord, Kind, RaftMessage, Roster, Seat};
 
 /// Appends on their way to one peer.
 const MAX_INFLIGHT_APPENDS: usize = 256;
@@ -45,10 +49,12 @@ const PEER_PATIENCE: Duration = Duration::from_secs(3);
 pub struct Replica {
     group: u32,
     raw: RawNode<MemLog>,
-    /// The first is the preferred leader.
-    voters: Vec<Voter>,
-    /// The voters other than this replica.
+    /// The latest that is known to be committed, and then those after it in the log.
+    rosters: Vec<Logged>,
+    /// The other replicas, in the placement's order.
     peers: Vec<Peer>,
+    /// Its own place in that order. The first is the preferred leader.
+    rank: usize,
     generation: u64,
     /// The engine has synced the state up to here.
     checkpoint_index: u64,
@@ -64,11 +70,12 @@ pub struct Replica {
     unpark_due: bool,
     outgoing: Outgoing,
     incoming: Option<Incoming>,
+    export: Option<Export>,
     usage: Usage,
 }
 
 struct Peer {
-    voter: Voter,
+    seat: Seat,
     heard_at: Option<Duration>,
     /// Since when it has been heard without a gap.
     steady_since: Duration,
@@ -79,6 +86,10 @@ struct Peer {
 impl Peer {
     fn heard_within(&self, span: Duration, now: Duration) -> bool {
         self.heard_at.is_some_and(|at| now <= at + span)
+    }
+
+    fn is_steady(&self, now: Duration) -> bool {
+        self.heard_within(STEADY_GAP, now)
     }
 }
 
@@ -92,30 +103,46 @@ struct Unsynced {
 }
 
 impl Replica {
-    /// A replica of a new group.
-    pub fn create(group: u32, voters: Vec<Voter>, env: &mut Env) -> Result<Self, Error> {
-        let state = GroupRecord { group, generation: env.new_generation(), ..Default::default() };
-        let generation = env.storage.generation(state.generation);
-        let empty = Checkpoint { index: 0, term: 0, voters };
-        let machine = Machine::open(generation, env.storage.cache.clone(), empty)?;
-        env.journal.record(state.clone());
-        let mut replica = Self::recover(Recovered { state, log: MemLog::new(0, 0), machine }, env)?;
-        replica.election = Election::first(replica.rank());
+    /// The replicas of a new group all start with its roster as their first entry. One that joins
+    /// later starts with nothing, and waits for the leader.
+    pub fn create(group: u32, replica_id: u64, env: &mut Env) -> Result<Self, Error> {
+        let first = env.map.placement(group).and_then(Roster::first).map(|roster| {
+            let amendment =
+                checksum::seal(&Amendment { roster: Some(roster), ..Default::default() });
+            Entry { term: 1, amendment, ..Default::default() }
+        });
+        let (start, generation) = (u64::from(first.is_some()), env.new_generation());
+        let state = GroupRecord {
+            group,
+            replica_id,
+            generation,
+            term: start,
+            commit_index: start,
+            ..Default::default()
+        };
+        let (generation, cache) = (env.storage.generation(generation), env.storage.cache.clone());
+        let machine = Machine::open(generation, cache, Checkpoint::default())?;
+        let mut log = MemLog::new(0, 0);
+        log.append(1, first.clone());
+        let entries = first.into_iter().collect();
+        env.journal.record(GroupRecord { reset: true, first_index: 1, entries, ..state.clone() });
+        let mut replica = Self::recover(Recovered { state, log, machine }, env)?;
+        replica.election = Election::first(replica.rank);
         Ok(replica)
     }
 
     pub fn recover(recovered: Recovered, env: &mut Env) -> Result<Self, Error> {
         let Recovered { state, mut log, machine } = recovered;
-        let voters = machine.applied.voters.clone();
-        let (own, peers): (Vec<Voter>, _) =
-            voters.iter().partition(|voter| voter.node_id == env.config.node_id);
+        let applied = Logged::at(&machine.applied);
+        let later = Logged::among(machine.applied.index, log.entries_after(machine.applied.index));
+        env.offer_meta(&machine.applied.meta);
         let (term, vote, commit) = (state.term, state.vote, state.commit_index);
         log.set_initial(
             HardState { term, vote, commit, ..Default::default() },
-            conf_state(&voters),
+            applied.roster.conf_state(state.replica_id),
         );
         let config = raft::Config {
-            id: own[0].replica_id,
+            id: state.replica_id,
             applied: machine.applied.index,
             heartbeat_tick: HEARTBEAT_TICKS,
             election_tick: ELECTION_TICKS,
@@ -133,13 +160,12 @@ impl Replica {
         let cut_index = log.end_index();
         let raw = RawNode::new(&config, log, &slog::Logger::root(slog::Discard, slog::o!()))
             .map_err(|error| Error::damaged(format!("group {}: {error}", state.group)))?;
-        let peer =
-            |voter| Peer { voter, heard_at: None, steady_since: env.now.mono, large_append: None };
         let mut replica = Self {
             group: state.group,
             raw,
-            voters,
-            peers: peers.into_iter().map(peer).collect(),
+            rosters: vec![applied],
+            peers: Vec::new(),
+            rank: 0,
             generation: state.generation,
             checkpoint_index: state.checkpoint_index,
             cut_index,
@@ -148,16 +174,32 @@ impl Replica {
             handovers: Handovers::default(),
             lead: None,
             timers: Timers::of(machine.shard.timers(), env.now.mono),
-            applier: Applier::new(machine),
+            applier: Applier::new(machine, state.replica_id),
             park_period: 0,
             unpark_due: false,
             outgoing: Outgoing::default(),
             incoming: None,
+            export: None,
             usage: Usage::default(),
         };
+        replica.follow_rosters(later, env);
+        replica.meet_peers(env);
         // It may have answered a leader just before it stopped.
         replica.heard_leader(env);
         Ok(replica)
+    }
+
+    pub fn id(&self) -> u64 {
+        self.raw.raft.id
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// No job is using the machine or its generation.
+    pub fn is_at_rest(&self) -> bool {
+        self.applier.is_at_rest() && !self.outgoing.is_spooling() && !self.is_exporting()
     }
 
     pub fn tick(&mut self, env: &mut Env) {
@@ -165,6 +207,7 @@ impl Replica {
         self.raw.tick();
         self.notice_role(env);
         self.tick_election(env);
+        self.tick_move(env);
         self.tick_writes(env);
         self.tick_parked(env);
         self.tick_outgoing(env);
@@ -175,6 +218,7 @@ impl Replica {
         match result {
             ForReplica::Machine(loan) => self.machine_returned(loan, env),
             ForReplica::Digest(digest) => self.applier.digest_done(digest),
+            ForReplica::Exported(result) => self.exported(result, env),
             ForReplica::Spooled { snapshot_id, written } => self.spooled(snapshot_id, written, env),
             ForReplica::Chunk { to_node_id, pulled } => self.chunk_read(to_node_id, pulled, env),
             ForReplica::Staged { generation, staged } => self.chunk_staged(generation, staged, env),
@@ -231,7 +275,7 @@ impl Replica {
             self.round_confirmed(state);
         }
         for entry in ready.take_committed_entries() {
-            self.queue_committed(entry);
+            self.queue_committed(entry, env);
         }
 
         let ready_number = ready.number();
@@ -257,6 +301,7 @@ impl Replica {
         let raft = &self.raw.raft;
         GroupRecord {
             group: self.group,
+            replica_id: raft.id,
             term: raft.term,
             vote: raft.vote,
             // Entries that Raft has not handed over yet are not in this record or any before it.
@@ -291,7 +336,7 @@ impl Replica {
             let base = self.log().base_index();
             let live = self.peers.iter().filter(|p| p.heard_within(PEER_PATIENCE, env.now.mono));
             let matched =
-                live.filter_map(|p| Some(self.raw.raft.prs().get(p.voter.replica_id)?.matched));
+                live.filter_map(|p| Some(self.raw.raft.prs().get(p.seat.replica_id)?.matched));
             let needed = matched.chain(self.outgoing.index()).filter(|&needed| needed >= base);
             index = needed.fold(index, u64::min);
         }
@@ -323,7 +368,7 @@ impl Replica {
             let Some(offer) = &self.log().offer else { return };
             message.offer = Some(offer.clone());
         }
-        let Some(peer) = self.peers.iter_mut().find(|p| p.voter.replica_id == message.to) else {
+        let Some(peer) = self.peers.iter_mut().find(|p| p.seat.replica_id == message.to) else {
             return;
         };
         let (bytes, now) = (message.entry_bytes(), env.now.mono);
@@ -335,7 +380,7 @@ impl Replica {
             let transit = Duration::from_millis((bytes / SLOW_LINK_BYTES_PER_MS) as u64);
             peer.large_append = Some((message.index, now + transit));
         }
-        env.batch_to(peer.voter.node_id, message.lane()).raft.push(message);
+        env.batch_to(peer.seat.node_id, message.lane()).raft.push(message);
     }
 
     fn log(&self) -> &MemLog {
@@ -344,7 +389,8 @@ impl Replica {
 
     /// 0 if there is no such replica.
     fn node_of(&self, replica_id: u64) -> u64 {
-        self.voters.iter().find(|voter| voter.replica_id == replica_id).map_or(0, |v| v.node_id)
+        let mut seats = self.peers.iter().map(|peer| &peer.seat).chain(self.roster().seats());
+        seats.find(|seat| seat.replica_id == replica_id).map_or(0, |seat| seat.node_id)
     }
 
     pub fn status(&self) -> ReplicaStatus {
@@ -353,12 +399,17 @@ impl Replica {
             group: self.group,
             term: raft.term,
             leader_node_id: self.node_of(raft.leader_id),
-            serving: self.is_caught_up_leader() && (self.group != META_GROUP || seen.keys > 0),
+            serving: self.is_caught_up_leader(),
             commit_index: raft.raft_log.committed,
             applied_index: seen.index,
             keys: seen.keys,
             bytes: seen.bytes,
             digest: self.applier.digest,
+            replica_id: raft.id,
+            voter: self.is_voter(),
+            voters: self.roster().voters.len() as u32,
+            last_term: raft.raft_log.last_term(),
+            last_index: raft.raft_log.last_index(),
         }
     }
 }

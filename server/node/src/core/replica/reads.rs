@@ -49,7 +49,10 @@ impl Reads {
 impl Replica {
     pub fn read(&mut self, caller: Caller, operation: Operation, env: &Env) -> Result<(), Error> {
         let read = Read { caller, operation, time_us: env.cluster_time_us(), may_park: true };
+        // A replica that is still learning would show a shard that has lost its keys.
+        let has_data = self.applier.seen.is_voter;
         match &mut self.lead {
+            _ if read.is_local() && !has_data => return Err(self.not_leader()),
             _ if read.is_local() => self.applier.read_after(0, vec![read]),
             Some(lead) => lead.reads.waiting.push(read),
             None => return Err(self.not_leader()),

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::Replica;
+use super::{Logged, Replica};
 use crate::core::env::Env;
 use crate::core::jobs::{Staged, Work};
 use crate::core::machine::Machine;
 use crate::core::memlog::MemLog;
 use crate::core::timers::Timers;
-use crate::core::{Job, Lane};
+use crate::core::{Job, Lane, TICK};
 use crate::wire::{Pull, RaftMessage};
 
 /// A pull is repeated after this long, and twice as long each time, since on a slow link a
@@ -113,15 +113,25 @@ impl Replica {
             Staged::Refused => self.abandon_incoming(env),
             Staged::Complete(machine) => incoming.stage = Stage::Complete(machine),
             Staged::More { next_offset } => {
-                incoming.pull.offset = next_offset;
-                self.pull(FIRST_PULL_WAIT, env);
+                let bytes = next_offset - std::mem::replace(&mut incoming.pull.offset, next_offset);
+                let cost =
+                    Duration::from_secs_f64(bytes as f64 / env.config.move_bytes_per_second as f64);
+                // Credit for two ticks, since a pull that waits goes out only at one.
+                env.pulled_until =
+                    env.pulled_until.max(env.now.mono.saturating_sub(2 * TICK)) + cost;
+                if env.pulled_until > env.now.mono {
+                    incoming.stage =
+                        Stage::Pulling { again_at: env.pulled_until, wait: FIRST_PULL_WAIT / 2 };
+                } else {
+                    self.pull(FIRST_PULL_WAIT, env);
+                }
             }
         }
     }
 
     /// Shows Raft a complete snapshot, once no job uses the generation that it would replace.
     pub(super) fn install_snapshot(&mut self, env: &mut Env) {
-        let at_rest = self.applier.is_at_rest() && !self.outgoing.is_spooling();
+        let at_rest = self.is_at_rest();
         let Some(incoming) = self.incoming.as_ref().filter(|i| at_rest && i.is_complete()) else {
             return;
         };
@@ -144,11 +154,14 @@ impl Replica {
         *self.raw.mut_store() = MemLog::new(index, term);
         (self.checkpoint_index, self.cut_index) = (index, index);
         self.timers = Timers::of(machine.shard.timers(), env.now.mono);
-        self.applier.replace(machine, env);
+        self.rosters = vec![Logged::at(&machine.applied)];
+        self.meet_peers(env);
+        env.offer_meta(&machine.applied.meta);
+        self.applier.replace(machine, self.raw.raft.id, env);
         std::mem::replace(&mut self.generation, generation)
     }
 
-    fn abandon_incoming(&mut self, env: &mut Env) {
+    pub(super) fn abandon_incoming(&mut self, env: &mut Env) {
         if let Some(incoming) = self.incoming.take() {
             env.count("snapshots_abandoned");
             discard(incoming.generation, env);

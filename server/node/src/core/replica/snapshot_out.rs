@@ -52,7 +52,10 @@ impl Replica {
 
     pub(super) fn start_spool(&mut self, unsaved: Unsaved, env: &mut Env) {
         let (snapshot_id, chunk_bytes) = (env.rng.u64(..), env.config.chunk_bytes);
-        tracing::info!(group = self.group, "spooling a snapshot for a replica that fell behind");
+        tracing::info!(
+            group = self.group,
+            "spooling a snapshot for a replica that is new or fell behind"
+        );
         self.outgoing.spool =
             Some(Offer { snapshot_id, checkpoint: Some(unsaved.checkpoint.clone()) });
         self.outgoing.spooling = true;
@@ -83,7 +86,7 @@ impl Replica {
         let mut needed = false;
         for to in self.snapshot_takers() {
             let mut peers = self.peers.iter();
-            if !peers.any(|p| p.voter.replica_id == to && p.heard_within(PEER_PATIENCE, now)) {
+            if !peers.any(|p| p.seat.replica_id == to && p.heard_within(PEER_PATIENCE, now)) {
                 self.raw.report_snapshot(to, SnapshotStatus::Failure);
                 continue;
             }
@@ -129,7 +132,7 @@ impl Replica {
 
     fn snapshot_takers(&self) -> Vec<u64> {
         let progress = |id| self.raw.raft.prs().get(id).map(|progress| progress.state);
-        let ids = self.peers.iter().map(|peer| peer.voter.replica_id);
+        let ids = self.peers.iter().map(|peer| peer.seat.replica_id);
         ids.filter(|&id| progress(id) == Some(ProgressState::Snapshot)).collect()
     }
 

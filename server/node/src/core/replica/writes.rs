@@ -5,17 +5,15 @@ use std::collections::VecDeque;
 
 use prost::Message;
 use raft::eraftpb::Entry;
-use ringkeep_proto::META_GROUP;
-use ringkeep_proto::v1::{Error, ErrorCode, Operation, PutRequest, WriteId};
+use ringkeep_proto::v1::{Error, ErrorCode, Operation, WriteId};
 use ringkeep_shard::{Command, Eviction, Expiry, Write};
 
 use super::Replica;
+use crate::core::checksum;
 use crate::core::env::{Caller, Env};
 use crate::core::machine::{Apply, Read};
+use crate::wire::Amendment;
 
-/// The meta group's key for the cluster map.
-const MAP_KEY: &[u8] = b"map";
-const OWN_WRITE_LIFE_US: u64 = 10_000_000;
 /// A write is small if this many fit in the log's memory.
 const SMALL_WRITE_DIVISOR: usize = 4_096;
 /// The most that a write adds to the log beyond its operation, with an entry to itself.
@@ -144,16 +142,7 @@ impl Replica {
         let Some(lead) = &mut self.lead else { return };
         let (writes, seen) = (&mut lead.writes, &self.applier.seen);
         writes.expiries = expiries;
-        if self.group == META_GROUP && seen.keys == 0 && writes.queued.is_empty() {
-            let sequence = self.raw.raft.raft_log.last_index() + 1;
-            let (client, expires_at_us) = (env.config.node_id, time_us + OWN_WRITE_LIFE_US);
-            let id = WriteId { client, sequence, floor: sequence, expires_at_us, predecessor: 0 };
-            let (key, value) = (MAP_KEY.into(), env.map.encode_to_vec().into());
-            let put = PutRequest { key, value, ..Default::default() };
-            let bytes = put.encoded_len();
-            writes.push(Caller::NOBODY, id, put.into(), bytes);
-            writes.chore_index = sequence;
-        } else if seen.sweep_due_us.is_some_and(|due| due <= time_us) {
+        if seen.sweep_due_us.is_some_and(|due| due <= time_us) {
             let least = MIN_SWEEP_KEYS.min(env.config.sweep_keys);
             writes.sweep_keys = if env.usage.dirty >= env.config.background_dirty_bytes() {
                 least
@@ -198,7 +187,7 @@ impl Replica {
     }
 
     /// Adds an entry's worth of what is queued to `command`, and proposes it.
-    fn propose(&mut self, mut command: Command, env: &mut Env) -> Option<u64> {
+    pub(super) fn propose(&mut self, mut command: Command, env: &mut Env) -> Option<u64> {
         let writes = &mut self.lead.as_mut()?.writes;
         let (mut callers, mut bytes, mut ordinary_bytes) = (Vec::new(), 0, 0);
         let fits = |bytes: usize, next: &Queued| {
@@ -240,10 +229,12 @@ impl Replica {
     }
 
     /// A leader's own entries are never replaced while it leads, so the index identifies them.
-    pub(super) fn queue_committed(&mut self, entry: Entry) {
-        let Entry { index, term, data, .. } = entry;
-        let mut apply =
-            Apply { index, term, data, command: None, callers: Vec::new(), outcomes: Vec::new() };
+    pub(super) fn queue_committed(&mut self, entry: Entry, env: &mut Env) {
+        let Entry { index, term, data, context, .. } = entry;
+        let amendment = checksum::open::<Amendment>(&context).map(Box::new);
+        amendment.iter().for_each(|amendment| env.offer_meta(&amendment.meta));
+        let (callers, outcomes) = Default::default();
+        let mut apply = Apply { index, term, data, amendment, command: None, callers, outcomes };
         let mut reads = Vec::new();
         if let Some(proposal) =
             self.lead.as_mut().and_then(|lead| lead.writes.take_committed(index))

@@ -62,7 +62,8 @@ impl Cluster {
     pub fn start() -> Self {
         let now = Now { mono: Duration::from_secs(100), wall_us: START_US };
         let address = |id| format!("127.0.0.1:{id}");
-        let member = |id| Member { node_id: id, address: address(id), weight: 1, zone: "".into() };
+        let member =
+            |id| Member { node_id: id, address: address(id), weight: 1, ..Default::default() };
         let members = (1..=3).map(member).collect();
         let map = ringkeep_cluster::bootstrap(CLUSTER_ID, members, SHARDS, 3).unwrap();
         let node = |id| {
@@ -81,7 +82,7 @@ impl Cluster {
             cluster.tick();
         }
         let serving = cluster.nodes.iter().flat_map(|node| node.core.replicas());
-        assert_eq!(serving.filter(|r| r.serving && r.keys > 0).count(), map.groups().count());
+        assert_eq!(serving.filter(|r| r.serving && r.keys > 0).count(), map.shards.len());
         cluster
     }
 

@@ -9,7 +9,8 @@ use ringkeep_proto::v1::{put_request::Expiry, *};
 use super::cluster::{CLUSTER_ID, Cluster, SHARDS};
 use super::{boundary, checksummed, mutate, seeds};
 use crate::wire::{
-    Checkpoint, Chunk, Entry, Offer, PeerBatch, Pong, Pull, Pulled, RaftMessage, Voter,
+    Amendment, Checkpoint, Chunk, Entry, FinishedMove, Hello, Offer, PeerBatch, Pong, Pull, Pulled,
+    RaftMessage, Roster, Seat,
 };
 
 fn odd_call(rng: &mut Rng, mut call: Call) -> Call {
@@ -71,8 +72,7 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
     let status = core.replicas().nth(rng.usize(..=SHARDS as usize)).unwrap();
     let ReplicaStatus { group, term, commit_index: commit, .. } = status;
     let (_, placement) = core.map().unwrap().groups().find(|(own, _)| *own == group).unwrap();
-    let voter = |r: &Replica| Voter { replica_id: r.replica_id, node_id: r.node_id };
-    let voters: Vec<_> = placement.replicas.iter().map(voter).collect();
+    let mut voters: Vec<_> = placement.replicas.iter().map(Seat::from).collect();
     let replica_on = |id| voters.iter().find(|voter| voter.node_id == id).unwrap().replica_id;
     let (from, to) = (replica_on(from_node_id), replica_on(1));
     let (kind, reject, entries) = (rng.i32(0..12), rng.bool(), rng.usize(..3));
@@ -80,9 +80,18 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
     let context = context[rng.usize(..4)].to_vec().into();
     let data = if rng.u8(..8) == 0 { &b"damaged"[..] } else { &[] };
     let (snapshot_id, last, running) = (rng.u64(..2), rng.bool(), rng.bool());
+    voters.extend(rng.bool().then(|| Seat { replica_id: boundary(rng, 4), node_id: rng.u64(..5) }));
+    rng.shuffle(&mut voters);
+    let learners = voters.split_off(rng.usize(..=voters.len()));
+    let roster = Some(Roster { voters, learners, version: rng.u64(..3) });
+    let meta: bytes::Bytes = mutate(rng, &core.meta().unwrap().seal()).into();
+    let amendment = Amendment { roster: roster.clone(), meta: meta.clone() };
+    let amendment: bytes::Bytes =
+        if rng.bool() { checksummed(&amendment.encode_to_vec()) } else { Vec::new() }.into();
     let mut near = |near| if rng.bool() { near } else { boundary(rng, near) };
 
-    let checkpoint = Some(Checkpoint { index: near(commit + 3), term: near(term), voters });
+    let checkpoint =
+        Some(Checkpoint { index: near(commit + 3), term: near(term), roster, meta: meta.clone() });
     let message = RaftMessage {
         group,
         kind,
@@ -91,7 +100,9 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
         term: near(term),
         index: near(commit),
         log_term: near(term),
-        entries: (0..entries).map(|_| Entry { term: near(term), data: data.into() }).collect(),
+        entries: (0..entries)
+            .map(|_| Entry { term: near(term), data: data.into(), amendment: amendment.clone() })
+            .collect(),
         commit: near(commit),
         commit_term: near(term),
         reject,
@@ -107,7 +118,7 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
     let pulled = Pulled { pull: Some(pull), data: checksummed(&chunk.encode_to_vec()).into() };
     let ping = cluster.sent.iter().filter(|b| b.from_node_id == 1).find_map(|batch| batch.ping);
     let ping = ping.map(|ping| crate::wire::Ping { sent_at_us: near(ping.sent_at_us), ..ping });
-    let [time_us, wall_us, logged_us] = [cluster.now.wall_us; 3].map(near);
+    let [time_us, wall_us, logged_us, committed_us] = [cluster.now.wall_us; 4].map(&mut near);
     PeerBatch {
         cluster_id: CLUSTER_ID,
         from_node_id,
@@ -116,7 +127,10 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
         pulls: vec![pull],
         pulled: vec![pulled],
         ping,
-        pong: Some(Pong { ping, running, time_us, wall_us, logged_us }),
+        pong: Some(Pong { ping, running, time_us, wall_us, logged_us, committed_us }),
+        hello: Some(Hello { map_version: near(1), ..Default::default() }),
+        meta,
+        finished_moves: vec![FinishedMove { group, move_version: near(0) }],
     }
 }
 

@@ -77,7 +77,7 @@ impl Holders {
                 let gone = self.wishes.extract_if(.., |_, wished| wished.client == client);
                 gone.filter(|(_, w)| w.grant.is_some()).for_each(|_| scene.count("holders_died"));
             }
-            Seen::Call(v1::Operation { kind: Some(operation::Kind::Claim(claim)) }) => {
+            Seen::Call(v1::Operation { kind: Some(operation::Kind::Claim(claim)), .. }) => {
                 self.claims.insert((claim.lease_id, claim.claim_id), (claim.clone(), None));
                 let id = claim.terms.as_ref().map_or(0, |terms| number(&terms.value));
                 self.wishes.entry(id).and_modify(|wished| wished.lease_id = claim.lease_id);

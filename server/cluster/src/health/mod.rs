@@ -1,13 +1,15 @@
 //! Judges a cluster from its map and a survey. The report's fields are the JSON of `cluster status`.
 
-use std::collections::BTreeMap;
+mod margin;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use ringkeep_proto::HexId;
-use ringkeep_proto::v1::{ClusterMap, Member, Placement, Replica, ReplicaStatus};
+use ringkeep_proto::v1::{ClusterMap, Member, MemberState, Placement, Replica, ReplicaStatus};
 use serde::Serialize;
 
-use super::admin::{NodeState, Survey, address_of};
-use super::name_groups;
+pub use self::margin::Margin;
+use crate::{NodeState, Survey, address_of, name_groups};
 
 /// Under load, healthy replicas answer some way apart.
 const MAX_LAG_ENTRIES: u64 = 10_000;
@@ -32,6 +34,14 @@ pub struct Report {
     pub healthy: bool,
     pub problems: Vec<String>,
     pub warnings: Vec<String>,
+    /// What an operator should do now.
+    pub next_steps: Vec<String>,
+    /// Which further failures would leave every shard serving.
+    pub tolerates: Margin,
+    /// The groups whose replicas are on their way to other nodes.
+    pub moving: Vec<u32>,
+    pub rebuild_after_ms: u64,
+    pub feature_level: u32,
     pub replicas: u32,
     pub keys: u64,
     pub nodes: Vec<Node>,
@@ -46,6 +56,8 @@ pub struct Node {
     pub zone: String,
     pub weight: u32,
     pub state: NodeState,
+    /// "active", "leaving" or "away".
+    pub membership: &'static str,
     /// Shard replicas that the map places here.
     pub replicas: usize,
     #[serde(flatten)]
@@ -55,6 +67,8 @@ pub struct Node {
 #[derive(Serialize)]
 pub struct LiveNode {
     pub version: String,
+    pub feature_level: u32,
+    pub stopping: bool,
     pub engine: String,
     pub uptime_ms: u64,
     pub cluster_time_us: u64,
@@ -81,12 +95,16 @@ pub struct GroupReplica {
     pub node_id: String,
     pub address: String,
     pub state: ReplicaState,
+    pub leaving: bool,
     #[serde(flatten)]
     pub live: Option<LiveReplica>,
 }
 
 #[derive(Serialize)]
 pub struct LiveReplica {
+    pub voter: bool,
+    /// Committed entries that it has not applied.
+    pub lag: u64,
     pub term: u64,
     pub commit_index: u64,
     pub applied_index: u64,
@@ -99,6 +117,10 @@ pub struct LiveReplica {
 pub enum ReplicaState {
     Leader,
     Follower,
+    /// New here, and not a voter yet.
+    Joining,
+    /// A move has taken its vote, or will.
+    Leaving,
     /// Running, but not following a serving leader.
     Leaderless,
     Behind,
@@ -114,7 +136,8 @@ pub fn assess(map: &ClusterMap, survey: &Survey) -> Report {
 
     let absent =
         |m: &Member| Some(format!("{} {}", m.address, survey.node(m.node_id).err()?.reason));
-    let mut problems: Vec<_> = map.members.iter().filter_map(absent).collect();
+    let needed = map.members.iter().filter(|member| member.state() == MemberState::Active);
+    let mut problems: Vec<_> = needed.filter_map(absent).collect();
     problems.sort();
     problems.extend(group_problems(&groups));
     let warnings = nodes.iter().filter_map(|node| {
@@ -123,7 +146,17 @@ pub fn assess(map: &ClusterMap, survey: &Survey) -> Report {
             format!("the clock of {} is {offset:+} ms from cluster time; check NTP", node.address)
         })
     });
-    let warnings = warnings.collect();
+    let mut warnings: Vec<_> = warnings.collect();
+    warnings.extend(nodes.iter().filter(|node| node.membership == "away").map(|node| {
+        format!("{} was down so long that its replicas are rebuilt elsewhere", node.address)
+    }));
+    let versions: BTreeSet<_> = survey.statuses().map(|status| status.version.as_str()).collect();
+    if versions.len() > 1 {
+        let versions = Vec::from_iter(versions).join(" and ");
+        warnings.push(format!("the nodes run releases {versions}; finish the upgrade"));
+    }
+    let (tolerates, next_steps) =
+        (Margin::of(map, survey, &groups), next_steps(map, &nodes, &groups));
 
     // Data traffic goes on without the meta group's leader, so that only degrades the cluster.
     let (meta, shards) = (groups.pop(), groups);
@@ -136,6 +169,11 @@ pub fn assess(map: &ClusterMap, survey: &Survey) -> Report {
         healthy: health == Health::Healthy,
         problems,
         warnings,
+        next_steps,
+        tolerates,
+        moving: map.moving_groups().collect(),
+        rebuild_after_ms: map.rebuild_after_ms,
+        feature_level: map.feature_level,
         replicas: map.replication,
         keys: shards.iter().map(|shard| shard.keys).fold(0, u64::saturating_add),
         nodes,
@@ -150,6 +188,8 @@ fn node(map: &ClusterMap, survey: &Survey, member: &Member) -> Node {
         let shards = || status.replicas.iter().filter(|replica| replica.group < map.shard_count());
         LiveNode {
             version: status.version.clone(),
+            feature_level: status.feature_level,
+            stopping: status.stopping,
             engine: status.engine.clone(),
             uptime_ms: status.uptime_ms,
             cluster_time_us: status.cluster_time_us,
@@ -166,6 +206,11 @@ fn node(map: &ClusterMap, survey: &Survey, member: &Member) -> Node {
         zone: member.zone.clone(),
         weight: member.weight,
         state: survey.node(id).map_or_else(|absence| absence.state, |_| NodeState::Up),
+        membership: match member.state() {
+            MemberState::Active => "active",
+            MemberState::Leaving => "leaving",
+            MemberState::Away => "away",
+        },
         replicas: map.shards.iter().flat_map(|s| &s.replicas).filter(|r| r.node_id == id).count(),
         live,
     }
@@ -173,31 +218,40 @@ fn node(map: &ClusterMap, survey: &Survey, member: &Member) -> Node {
 
 fn group(map: &ClusterMap, survey: &Survey, group: u32, placement: &Placement) -> Group {
     let leader = survey.leader(group);
-    let replica = |&Replica { replica_id, node_id }: &Replica| {
-        let status = survey.replica(node_id, group);
+    let replica = |placed: &Replica| {
+        let (&Replica { replica_id, node_id }, leaving) =
+            (placed, placement.leaving.contains(placed));
+        let status = survey.replica(node_id, group).filter(|own| own.replica_id == replica_id);
+        let committed = leader.map_or(0, |(_, leading)| leading.commit_index);
+        let lag = status.map_or(0, |own| committed.saturating_sub(own.applied_index));
+        let is_moving = placement.move_version != 0;
         let state = match (status, leader) {
             (None, _) if survey.node(node_id).is_err() => ReplicaState::Down,
-            (None, _) => ReplicaState::Missing,
             (Some(_), Some((leader, _))) if leader == node_id => ReplicaState::Leader,
-            (Some(own), Some((leader, leading))) if own.leader_node_id == leader => {
-                let lag = leading.commit_index.saturating_sub(own.applied_index);
-                if lag > MAX_LAG_ENTRIES { ReplicaState::Behind } else { ReplicaState::Follower }
+            _ if is_moving && !leaving && status.is_none_or(|own| !own.voter) => {
+                ReplicaState::Joining
             }
+            (Some(own), Some((leader, _)))
+                if own.leader_node_id == leader && lag <= MAX_LAG_ENTRIES =>
+            {
+                ReplicaState::Follower
+            }
+            _ if leaving => ReplicaState::Leaving,
+            (None, _) => ReplicaState::Missing,
+            (Some(own), Some((leader, _))) if own.leader_node_id == leader => ReplicaState::Behind,
             (Some(_), _) => ReplicaState::Leaderless,
         };
-        let live =
-            status.map(
-                |&ReplicaStatus { term, commit_index, applied_index, keys, bytes, .. }| {
-                    LiveReplica { term, commit_index, applied_index, keys, bytes }
-                },
-            );
-        let address = address_of(map, node_id).into();
-        GroupReplica { replica_id, node_id: HexId(node_id).to_string(), address, state, live }
+        let live = status.map(|own| {
+            let ReplicaStatus { voter, term, commit_index, applied_index, keys, bytes, .. } = *own;
+            LiveReplica { voter, lag, term, commit_index, applied_index, keys, bytes }
+        });
+        let (node_id, address) = (HexId(node_id).to_string(), address_of(map, node_id).into());
+        GroupReplica { replica_id, node_id, address, state, leaving, live }
     };
-    let replicas: Vec<_> = placement.replicas.iter().map(replica).collect();
+    let replicas: Vec<_> = placement.all().map(replica).collect();
     let health = match leader {
         None => Health::Unavailable,
-        Some(_) if replicas.iter().all(|r| r.state <= ReplicaState::Follower) => Health::Healthy,
+        Some(_) if replicas.iter().all(|r| r.state <= ReplicaState::Leaving) => Health::Healthy,
         Some(_) => Health::Degraded,
     };
     let newest = replicas.iter().filter_map(|r| r.live.as_ref()).max_by_key(|r| r.applied_index);
@@ -211,14 +265,52 @@ fn group(map: &ClusterMap, survey: &Survey, group: u32, placement: &Placement) -
     }
 }
 
+impl Group {
+    fn has_majority(&self) -> bool {
+        let voters = self.replicas.iter().filter(|replica| replica.state != ReplicaState::Joining);
+        2 * voters.clone().filter(|replica| replica.live.is_some()).count() > voters.count()
+    }
+}
+
+fn next_steps(map: &ClusterMap, nodes: &[Node], groups: &[Group]) -> Vec<String> {
+    let is_quorum_lost = groups.iter().any(|g| g.leader.is_none() && !g.has_majority());
+    let active = || nodes.iter().filter(|node| node.membership == "active");
+    let has_room = active().count() > map.replication as usize;
+    let mut steps = Vec::new();
+    for Node { address, membership, state, .. } in nodes {
+        steps.push(match (*membership, state) {
+            (_, NodeState::Up) | ("leaving", _) => continue,
+            ("away", _) => {
+                format!("Start {address}, or forget it with `ringkeep cluster remove {address}`.")
+            }
+            _ if is_quorum_lost => format!("Start {address} with its data directory."),
+            (_, NodeState::OtherNode) => format!(
+                "Run `ringkeep cluster add {address}`, if the member's data directory is lost."
+            ),
+            _ if has_room => {
+                format!("Start {address}. If it is lost, run `ringkeep cluster remove {address}`.")
+            }
+            _ => format!(
+                "Start {address}. If its data is lost, start it with an empty directory and run \
+                 `ringkeep cluster add {address}`."
+            ),
+        });
+    }
+    if is_quorum_lost {
+        steps.push("If they are lost for good, see `ringkeep cluster recover --help`.".into());
+    } else if map.moving_groups().next().is_some() {
+        steps.push("Replicas are moving; follow them with `ringkeep cluster wait`.".into());
+    }
+    steps
+}
+
 /// One sentence for each kind of trouble, naming the groups that have it.
 fn group_problems(groups: &[Group]) -> impl Iterator<Item = String> {
     let mut troubled = BTreeMap::<_, Vec<_>>::new();
     for group in groups {
         let mut add = |trouble: String| troubled.entry(trouble).or_default().push(group.group);
         if group.leader.is_none() {
-            let running = group.replicas.iter().filter(|replica| replica.live.is_some()).count();
-            add(if running * 2 > group.replicas.len() {
+            add(if group.has_majority() {
                 "no leader; if that lasts, check the network between the nodes, and their logs"
                     .into()
             } else {
@@ -228,7 +320,10 @@ fn group_problems(groups: &[Group]) -> impl Iterator<Item = String> {
         }
         for GroupReplica { address, state, .. } in &group.replicas {
             let trouble = match state {
-                ReplicaState::Leader | ReplicaState::Follower => continue,
+                ReplicaState::Leader
+                | ReplicaState::Follower
+                | ReplicaState::Joining
+                | ReplicaState::Leaving => continue,
                 ReplicaState::Leaderless => "does not hear from the leader",
                 ReplicaState::Behind => "is catching up",
                 ReplicaState::Missing => "is not running",
@@ -245,7 +340,7 @@ mod tests {
     use ringkeep_proto::v1::StatusResponse;
 
     use super::*;
-    use crate::cluster::fixtures::{map, survey};
+    use crate::fixtures::{map, survey};
 
     fn with(node: u64, edit: fn(&mut StatusResponse)) -> Report {
         assess(
@@ -280,6 +375,8 @@ mod tests {
             assert!(report.problems.iter().any(|p| p.contains(expected)), "{:?}", report.problems);
         }
         let minority = survey(|id, answer| _ = (id < 3).then(|| *answer = Err("refused".into())));
-        assert!(assess(&map(), &minority).problems[2].contains("no quorum"));
+        let report = assess(&map(), &minority);
+        assert!(report.problems[2].contains("no quorum"));
+        assert!(report.next_steps[2].contains("cluster recover"), "{:?}", report.next_steps);
     }
 }

@@ -1,0 +1,218 @@
+//! The backup file. This is a stored format.
+//!
+//! It is [`MAGIC`], the format's version (u32), frames, a length of 0, and the SHA-256 of all that.
+//! A frame is its length (u32), its CRC-32, and a message: first a [`Header`], and then
+//! `ExportShardResponse`s. Numbers are little-endian.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use bytes::Bytes;
+use prost::Message;
+use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
+use ringkeep_proto::v1::{ExportShardResponse, User};
+
+use crate::draft::Draft;
+
+const MAGIC: &[u8; 16] = b"ringkeep backup\n";
+const FORMAT_VERSION: u32 = 1;
+/// A chunk, and then the largest value.
+const MAX_FRAME_BYTES: u32 = 16 << 20;
+
+#[derive(Clone, Message)]
+pub struct Header {
+    #[prost(fixed64, tag = "1")]
+    pub cluster_id: u64,
+    /// By the wall clock of the machine that took it.
+    #[prost(fixed64, tag = "2")]
+    pub taken_at_us: u64,
+    #[prost(message, repeated, tag = "3")]
+    pub users: Vec<User>,
+    /// What a recovery may have lost, in words.
+    #[prost(string, repeated, tag = "4")]
+    pub caveats: Vec<String>,
+}
+
+pub struct Writer {
+    draft: Draft,
+    mark: Mark,
+}
+
+/// A place in the file being written.
+#[derive(Clone)]
+pub struct Mark {
+    pub offset: u64,
+    digest: Context,
+}
+
+impl Writer {
+    pub fn create(path: &Path, header: &Header) -> io::Result<Self> {
+        match fs::metadata(path) {
+            Ok(found) if !found.is_file() => {
+                return Err(io::Error::other("it is not a regular file"));
+            }
+            _ if path == Path::new("-") => {
+                return Err(io::Error::other("a backup goes only to a file"));
+            }
+            _ => {}
+        }
+        let draft = Draft::beside(path)?;
+        // It holds every key, and the users' hashes.
+        draft.file.as_file().set_permissions(Permissions::from_mode(0o600))?;
+        let mut writer = Self { draft, mark: Mark { offset: 0, digest: Context::new(&SHA256) } };
+        writer.write(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat())?;
+        writer.frame(header)?;
+        Ok(writer)
+    }
+
+    /// A message is never empty here, since a length of 0 ends the frames.
+    pub fn frame(&mut self, message: &impl Message) -> io::Result<()> {
+        let body = message.encode_to_vec();
+        if body.is_empty() {
+            return Ok(());
+        }
+        self.write(
+            &[(body.len() as u32).to_le_bytes(), crc32fast::hash(&body).to_le_bytes()].concat(),
+        )?;
+        self.write(&body)
+    }
+
+    pub fn mark(&self) -> Mark {
+        self.mark.clone()
+    }
+
+    pub fn rewind(&mut self, to: &Mark) -> io::Result<()> {
+        self.mark = to.clone();
+        self.draft.file.as_file().set_len(to.offset)?;
+        self.draft.file.as_file().seek(SeekFrom::Start(to.offset)).map(drop)
+    }
+
+    /// Only now does the file take its name. Returns its size.
+    pub fn finish(mut self) -> io::Result<u64> {
+        self.write(&[0; 4])?;
+        self.write(self.mark.digest.clone().finish().as_ref())?;
+        self.draft.publish().map(|()| self.mark.offset)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.mark.digest.update(bytes);
+        self.mark.offset += bytes.len() as u64;
+        self.draft.file.as_file().write_all(bytes)
+    }
+}
+
+pub struct Reader {
+    file: BufReader<File>,
+    digest: Context,
+    pub header: Header,
+    /// Set once the whole file has been read, and found intact.
+    pub checksum: Option<Bytes>,
+}
+
+fn damaged(what: &str) -> io::Error {
+    io::Error::other(format!("it is damaged: {what}"))
+}
+
+impl Reader {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        if !fs::metadata(path)?.is_file() {
+            return Err(io::Error::other("it is not a regular file, and must be read twice"));
+        }
+        let (file, digest) = (BufReader::new(File::open(path)?), Context::new(&SHA256));
+        let mut reader = Self { file, digest, header: Header::default(), checksum: None };
+        if !reader.take(MAGIC.len()).is_ok_and(|magic| magic == MAGIC[..]) {
+            return Err(io::Error::other(
+                "it does not start as one from `ringkeep backup` does; if it is compressed, unpack \
+                 it, and if it is JSON Lines, use `ringkeep import`",
+            ));
+        }
+        match reader.number()? {
+            FORMAT_VERSION => {}
+            found => {
+                return Err(io::Error::other(format!(
+                    "it is damaged, or of format {found}, and this release reads format {FORMAT_VERSION}"
+                )));
+            }
+        }
+        reader.header = reader.frame()?.ok_or_else(|| damaged("it has no header"))?;
+        Ok(reader)
+    }
+
+    /// `None` at the end of an intact file.
+    pub fn next(&mut self) -> io::Result<Option<ExportShardResponse>> {
+        if let Some(chunk) = self.frame()? {
+            return Ok(Some(chunk));
+        }
+        let expected = self.digest.clone().finish();
+        let stated = self.take(SHA256_OUTPUT_LEN)?;
+        if stated != expected.as_ref() {
+            return Err(damaged("its checksum is wrong"));
+        }
+        if self.file.read(&mut [0])? > 0 {
+            return Err(damaged("it goes on after its end"));
+        }
+        self.checksum = Some(stated);
+        Ok(None)
+    }
+
+    fn frame<M: Message + Default>(&mut self) -> io::Result<Option<M>> {
+        let length = match self.number()? {
+            0 => return Ok(None),
+            length @ ..=MAX_FRAME_BYTES => length,
+            _ => return Err(damaged("a frame is too long")),
+        };
+        let (crc, body) = (self.number()?, self.take(length as usize)?);
+        let message = (crc == crc32fast::hash(&body)).then(|| M::decode(body).ok()).flatten();
+        message.map(Some).ok_or_else(|| damaged("a frame fails its checksum"))
+    }
+
+    fn number(&mut self) -> io::Result<u32> {
+        Ok(bytes::Buf::get_u32_le(&mut self.take(4)?))
+    }
+
+    fn take(&mut self, count: usize) -> io::Result<Bytes> {
+        let mut bytes = vec![0; count];
+        self.file.read_exact(&mut bytes).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => damaged("it is cut short"),
+            _ => error,
+        })?;
+        self.digest.update(&bytes);
+        Ok(bytes.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_cut_and_every_flipped_byte_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("backup");
+        let chunk = |revision| ExportShardResponse { revision, ..Default::default() };
+        let mut writer =
+            Writer::create(&path, &Header { cluster_id: 7, ..Default::default() }).unwrap();
+        writer.frame(&chunk(1)).unwrap();
+        let mark = writer.mark();
+        writer.frame(&chunk(u64::MAX)).unwrap();
+        writer.rewind(&mark).unwrap();
+        writer.frame(&chunk(2)).unwrap();
+        writer.finish().unwrap();
+
+        let whole = fs::read(&path).unwrap();
+        let read = |bytes: &[u8]| -> io::Result<Vec<_>> {
+            fs::write(&path, bytes)?;
+            let mut reader = Reader::open(&path)?;
+            std::iter::from_fn(|| reader.next().transpose()).collect()
+        };
+        assert_eq!(read(&whole).unwrap(), [chunk(1), chunk(2)]);
+        assert!(read(&[&whole[..], b"\n"].concat()).is_err());
+        for at in 0..whole.len() {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 1;
+            assert!(read(&whole[..at]).is_err() && read(&flipped).is_err(), "byte {at}");
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! `backup`, `restore` and `cluster recover`.
+
+mod file;
+pub mod recover;
+pub mod restore;
+pub mod save;

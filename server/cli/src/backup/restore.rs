@@ -1,0 +1,355 @@
+//! `restore`: checks a whole backup, and then writes it into an empty cluster.
+//!
+//! A marker key names the backup while that runs. It lets the same restore be repeated after an
+//! interruption, and keeps any other out.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::future::try_join_all;
+use futures_util::stream::FuturesUnordered;
+use indicatif::ProgressBar;
+use prost::Message;
+use ringkeep_client::Client;
+use ringkeep_proto::HexId;
+use ringkeep_proto::limits::{MAX_BLOOM_PAGES, MAX_TTL_MS};
+use ringkeep_proto::v1::put_user_request::Secret;
+use ringkeep_proto::v1::{self, Operation, backup_entry::Kind, put_request::Expiry};
+use serde::Serialize;
+use serde_json::json;
+
+use super::file::Reader;
+use crate::args::Caution;
+use crate::cluster::admin::{Admin, CALL_TIMEOUT, Found};
+use crate::confirm::confirm;
+use crate::failure::{Exit, Failure, Result};
+use crate::output::{Output, counted, printable, timestamp};
+use crate::signal::interruptible;
+use crate::target::Target;
+use crate::users;
+
+const MARKER_NAMESPACE: &str = "_restore";
+const MARKER_KEY: &str = "unfinished";
+/// How far the old cluster's time, and so its tokens, may have been ahead of the new one's.
+const SKEW_ALLOWANCE_US: u64 = 3_600 * 1_000_000;
+/// A slow engine makes writers wait, and nothing is gained by giving up.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(50);
+const BATCH_KEYS: usize = 1_000;
+const BATCH_BYTES: usize = 256 << 10;
+const BATCHES_IN_FLIGHT: usize = 4;
+
+/// What a backup holds. The fields that are not skipped are the JSON of it.
+#[derive(Default, Serialize)]
+struct Contents {
+    cluster_id: String,
+    taken_at_us: u64,
+    keys: u64,
+    filters: u64,
+    namespace_settings: usize,
+    users: usize,
+    caveats: Vec<String>,
+    #[serde(skip)]
+    revision: u64,
+    #[serde(skip)]
+    settings: BTreeMap<String, v1::SetNamespaceRequest>,
+    #[serde(skip)]
+    checksum: Bytes,
+}
+
+fn unusable(path: &Path, error: io::Error) -> Failure {
+    Failure::refused("invalid_argument", format!("cannot use the backup {path:?}: {error}"))
+}
+
+impl Contents {
+    fn read(path: &Path, out: Output) -> io::Result<Self> {
+        let (mut reader, mut contents) = (Reader::open(path)?, Self::default());
+        let bar = out.progress("Checking the backup", None);
+        while let Some(chunk) = reader.next()? {
+            contents.revision = contents.revision.max(chunk.revision);
+            for entry in chunk.entries {
+                contents.count(entry.kind).map_err(|error| io::Error::other(error.message))?;
+            }
+            bar.set_position(contents.keys);
+        }
+        let header = reader.header;
+        Ok(Self {
+            cluster_id: HexId(header.cluster_id).to_string(),
+            taken_at_us: header.taken_at_us,
+            namespace_settings: contents.settings.len(),
+            users: header.users.len(),
+            caveats: header.caveats,
+            checksum: reader.checksum.unwrap_or_default(),
+            ..contents
+        })
+    }
+
+    fn count(&mut self, entry: Option<Kind>) -> std::result::Result<(), v1::Error> {
+        let write: Operation = match entry {
+            Some(Kind::Key(v1::BackupKey { namespace, key, value, .. })) => {
+                self.keys += 1;
+                v1::PutRequest { namespace, key, value, ..Default::default() }.into()
+            }
+            Some(Kind::Bloom(bloom)) => {
+                self.filters += 1;
+                start_of(&bloom).into()
+            }
+            Some(Kind::Page(page)) => {
+                v1::LoadBloomRequest { build: 1, pages: vec![page], ..Default::default() }.into()
+            }
+            Some(Kind::Namespace(set)) => {
+                let known = self.settings.entry(set.namespace.clone()).or_default();
+                if set.version >= known.version {
+                    *known = set.clone();
+                }
+                set.into()
+            }
+            None => return Err(v1::Error::invalid("it holds data of a newer release; upgrade")),
+        };
+        write.validate()
+    }
+
+    fn render(&self) -> String {
+        let text = format!(
+            "{}, {}, {} and {}, taken from cluster {} at {}.",
+            counted(self.keys, "key"),
+            counted(self.filters, "filter"),
+            counted(self.namespace_settings, "namespace setting"),
+            counted(self.users, "user"),
+            self.cluster_id,
+            timestamp(self.taken_at_us),
+        );
+        self.caveats.iter().fold(text, |text, caveat| format!("{text}\n  {}", printable(caveat)))
+    }
+}
+
+/// `backup --check`, which needs no cluster.
+pub fn check(path: &Path, out: Output) -> Result<Exit> {
+    let contents = Contents::read(path, out).map_err(|error| unusable(path, error))?;
+    out.result(&contents, format_args!("{path:?} is intact: {}", contents.render()))
+        .map(|()| Exit::Done)
+}
+
+pub async fn run(path: &Path, caution: Caution, target: &Target, out: Output) -> Result<Exit> {
+    let contents = Contents::read(path, out).map_err(|error| unusable(path, error))?;
+    let (admin, client) = (target.admin()?, target.connect().await?);
+    let marker = client.with_namespace(MARKER_NAMESPACE);
+    let is_resumed = match marker.get(MARKER_KEY).await? {
+        Some(record) if record.value == contents.checksum => true,
+        Some(_) => return Err(not_empty("an unfinished restore of another backup")),
+        None => check_empty(&client).await.map(|()| false)?,
+    };
+    let cluster = HexId(client.cluster_map().cluster_id);
+    let plan = format!("Plan: restore into cluster {cluster}: {}", contents.render());
+    if caution.dry_run {
+        let text = format!("{plan}\n\nThis was a dry run; nothing has changed.");
+        return out
+            .result(&json!({ "dry_run": true, "backup": contents }), text)
+            .map(|()| Exit::Done);
+    }
+    out.note(format_args!("{plan}\n"));
+    confirm(caution, "Restore it?")?;
+
+    let found = admin.find(CALL_TIMEOUT).await?;
+    // Also shows, before anything is written, that the caller is an administrator.
+    let existing_users = users::list(&admin, &found, false).await?;
+    if found.cluster_time_us == 0 {
+        return Err(Failure::unavailable("the cluster does not know its time yet; try again"));
+    }
+    let restore = async {
+        if !is_resumed {
+            marker.put(MARKER_KEY, contents.checksum.clone()).if_absent().await?;
+        }
+        let client = client.with_timeout(target.timeout_or(WRITE_TIMEOUT));
+        let bar = out.progress("Restoring keys", Some(contents.keys));
+        let mut restore =
+            Restore { client: &client, found: &found, since: Instant::now(), bar, expired: 0 };
+        restore.raise_revisions(contents.revision).await?;
+        let header = restore.write(path, &contents.checksum).await?;
+        // Last, so that no budget refuses or evicts what the old cluster held.
+        for set in contents.settings.values() {
+            client
+                .forward_set_namespace(v1::SetNamespaceRequest { version: 0, ..set.clone() })
+                .await?;
+        }
+        add_users(&admin, &found, header.users, &existing_users).await?;
+        marker.delete(MARKER_KEY).await?;
+        Ok(restore.expired)
+    };
+    let unfinished = |failure: Failure| {
+        Failure::other(failure.message).and("The restore is unfinished; run it again.")
+    };
+    let expired = interruptible(restore).await.map_err(unfinished)?;
+    let restored = contents.keys - expired;
+    let rest = if expired > 0 { format!("; {expired} more had expired") } else { String::new() };
+    let json =
+        json!({ "dry_run": false, "backup": contents, "restored": restored, "expired": expired });
+    out.result(&json, format_args!("Restored {}{rest}.", counted(restored, "key")))
+        .map(|()| Exit::Done)
+}
+
+fn not_empty(holds: &str) -> Failure {
+    let message = format!("the cluster is not empty: it holds {holds}; restore into a new cluster");
+    Failure::refused("not_empty", message)
+}
+
+async fn check_empty(client: &Client) -> Result<()> {
+    // A count includes the dead keys that await the sweep.
+    for namespace in client.namespaces().await?.iter().filter(|namespace| namespace.keys > 0) {
+        let client = client.with_namespace(&namespace.name);
+        if client.scan("").omit_values().items().try_next().await?.is_some() {
+            return Err(not_empty(&format!("keys in namespace {}", namespace.name)));
+        }
+    }
+    Ok(())
+}
+
+/// A user that the new cluster has already stays as it is, and may be the caller.
+async fn add_users(
+    admin: &Admin,
+    found: &Found,
+    saved: Vec<v1::User>,
+    existing: &[v1::User],
+) -> Result<()> {
+    for v1::User { name, rights, password_hash } in saved {
+        if existing.iter().all(|user| user.name != name) {
+            let secret = Some(Secret::PasswordHash(password_hash));
+            users::put(admin, found, v1::PutUserRequest { name, rights, secret }).await?;
+        }
+    }
+    Ok(())
+}
+
+fn start_of(bloom: &v1::BackupBloom) -> v1::StartBloomBuildRequest {
+    let v1::BackupBloom { namespace, name, capacity, error_rate, .. } = bloom.clone();
+    v1::StartBloomBuildRequest { namespace, name, capacity, error_rate }
+}
+
+struct Restore<'a> {
+    client: &'a Client,
+    found: &'a Found,
+    /// When `found` had its cluster time.
+    since: Instant,
+    bar: ProgressBar,
+    expired: u64,
+}
+
+impl Restore<'_> {
+    fn time_us(&self) -> u64 {
+        self.found.cluster_time_us + self.since.elapsed().as_micros() as u64
+    }
+
+    /// The old cluster went on giving out tokens after the backup, up to its own time.
+    async fn raise_revisions(&self, highest: u64) -> Result<()> {
+        let raise = Operation::from(v1::RaiseRevisionRequest {
+            revision: highest.max(self.time_us() + SKEW_ALLOWANCE_US),
+        });
+        raise.validate()?;
+        let raise =
+            |shard| self.client.call_shard::<v1::RaiseRevisionResponse>(shard, raise.clone());
+        try_join_all((0..self.found.map.shard_count()).map(raise)).await?;
+        Ok(())
+    }
+
+    async fn write(&mut self, path: &Path, checksum: &Bytes) -> Result<super::file::Header> {
+        let mut reader = Reader::open(path).map_err(|error| unusable(path, error))?;
+        let (mut batch, mut bytes, mut flying) = (Vec::new(), 0, FuturesUnordered::new());
+        let mut filter: Option<v1::LoadBloomRequest> = None;
+        while let Some(chunk) = reader.next().map_err(|error| unusable(path, error))? {
+            for entry in chunk.entries.into_iter().filter_map(|entry| entry.kind) {
+                match entry {
+                    Kind::Key(key) => {
+                        bytes += key.encoded_len();
+                        batch.extend(self.put_of(key));
+                    }
+                    Kind::Bloom(bloom) => {
+                        self.finish_filter(filter.take()).await?;
+                        filter = Some(self.start_filter(bloom).await?);
+                    }
+                    Kind::Page(page) => self.add_page(filter.as_mut(), page).await?,
+                    Kind::Namespace(_) => {}
+                }
+                if batch.len() >= BATCH_KEYS || bytes >= BATCH_BYTES {
+                    flying.push(put_all(self.client, std::mem::take(&mut batch)));
+                    bytes = 0;
+                }
+                if flying.len() >= BATCHES_IN_FLIGHT {
+                    self.bar.inc(flying.next().await.unwrap_or(Ok(0))?);
+                }
+            }
+        }
+        if reader.checksum.as_ref() != Some(checksum) {
+            return Err(Failure::other(format!("{path:?} was replaced after it was checked")));
+        }
+        self.finish_filter(filter).await?;
+        flying.push(put_all(self.client, batch));
+        while let Some(written) = flying.next().await {
+            self.bar.inc(written?);
+        }
+        Ok(reader.header)
+    }
+
+    /// A key keeps its deadline, so a session that has run out since the backup stays ended.
+    fn put_of(
+        &mut self,
+        v1::BackupKey { namespace, key, value, deadline_us }: v1::BackupKey,
+    ) -> Option<v1::Call> {
+        let left_ms =
+            (deadline_us != 0).then(|| deadline_us.saturating_sub(self.time_us()) / 1_000);
+        if left_ms == Some(0) {
+            self.expired += 1;
+            return None;
+        }
+        let expiry = left_ms.map(|ms| Expiry::TtlMs(ms.min(MAX_TTL_MS)));
+        let put = v1::PutRequest { namespace, key, value, expiry, ..Default::default() };
+        Some(v1::Call { operation: Some(put.into()), ..Default::default() })
+    }
+
+    async fn start_filter(&self, bloom: v1::BackupBloom) -> Result<v1::LoadBloomRequest> {
+        let v1::StartBloomBuildResponse { build, .. } =
+            self.client.forward(start_of(&bloom).into()).await.try_into()?;
+        let v1::BackupBloom { namespace, name, items, .. } = bloom;
+        Ok(v1::LoadBloomRequest { namespace, name, build, items, pages: Vec::new() })
+    }
+
+    async fn add_page(
+        &self,
+        filter: Option<&mut v1::LoadBloomRequest>,
+        page: v1::BloomPage,
+    ) -> Result<()> {
+        let filter = filter.ok_or_else(|| Failure::other("the backup has a page of no filter"))?;
+        filter.pages.push(page);
+        if filter.pages.len() >= MAX_BLOOM_PAGES {
+            self.load(filter).await?;
+        }
+        Ok(())
+    }
+
+    async fn load(&self, filter: &mut v1::LoadBloomRequest) -> Result<()> {
+        let load =
+            v1::LoadBloomRequest { pages: std::mem::take(&mut filter.pages), ..filter.clone() };
+        let v1::LoadBloomResponse {} = self.client.forward(load.into()).await.try_into()?;
+        Ok(())
+    }
+
+    async fn finish_filter(&self, filter: Option<v1::LoadBloomRequest>) -> Result<()> {
+        let Some(mut filter) = filter else { return Ok(()) };
+        self.load(&mut filter).await?;
+        let v1::LoadBloomRequest { namespace, name, build, .. } = filter;
+        let finish = v1::FinishBloomBuildRequest { namespace, name, build };
+        let v1::FinishBloomBuildResponse {} =
+            self.client.forward(finish.into()).await.try_into()?;
+        Ok(())
+    }
+}
+
+async fn put_all(client: &Client, calls: Vec<v1::Call>) -> Result<u64> {
+    let outcomes = client.forward_batch(v1::BatchRequest { calls }).await?.outcomes;
+    match outcomes.iter().find_map(v1::Outcome::error) {
+        Some(error) => Err(error.clone().into()),
+        None => Ok(outcomes.len() as u64),
+    }
+}

@@ -1,0 +1,100 @@
+//! `user`: who may do what.
+
+use std::io;
+
+use base64::prelude::*;
+use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
+use ringkeep_proto::v1::{self, User, put_user_request::Secret, users_client::UsersClient};
+use serde_json::{Value, json};
+
+use crate::args::{SetUser, Users};
+use crate::cluster::admin::{Admin, CALL_TIMEOUT, Found};
+use crate::failure::{Exit, Failure, Result};
+use crate::output::{Output, json_line, print, table};
+use crate::settings::read_password;
+use crate::target::Target;
+
+pub async fn run(command: Users, target: &Target, out: Output) -> Result<Exit> {
+    let admin = target.admin()?;
+    let found = admin.find(target.timeout_or(CALL_TIMEOUT)).await?;
+    let all = list(&admin, &found, false).await?;
+    let exists = |name: &str| all.iter().any(|user| user.name == name);
+    match command {
+        Users::List if out.json => {
+            print(&all.iter().flat_map(|user| json_line(&show(user))).collect::<Vec<_>>())?
+        }
+        Users::List => {
+            let rows = all.iter().map(|user| vec![user.name.clone(), rights_of(user).join(",")]);
+            print(format!("{}\n", table(&["NAME", "RIGHTS"], rows)).as_bytes())?;
+        }
+        Users::Set(args) => set(!exists(&args.name), args, &admin, &found, out).await?,
+        Users::Delete { name } => {
+            // Asked for either way, since this node's list may be a moment behind.
+            let request = v1::DeleteUserRequest { name: name.clone() };
+            admin.ask(&found, true, async |c| UsersClient::new(c).delete(request).await).await?;
+            let text = if exists(&name) { "Deleted the user" } else { "There is no user" };
+            out.result(
+                &json!({ "name": name, "deleted": exists(&name) }),
+                format_args!("{text} {name}."),
+            )?;
+            return Ok(Exit::done_if(exists(&name)));
+        }
+    }
+    Ok(Exit::Done)
+}
+
+async fn set(is_new: bool, args: SetUser, admin: &Admin, found: &Found, out: Output) -> Result<()> {
+    let is_drawn = args.new_password || (is_new && !args.password_stdin);
+    let password = match is_drawn {
+        true => Some(draw_password()?),
+        false => args.password_stdin.then(|| read_password(io::stdin())).transpose().map_err(
+            |error| Failure::usage(format!("cannot read a password from standard input: {error}")),
+        )?,
+    };
+    let request = v1::PutUserRequest {
+        name: args.name,
+        secret: password.clone().map(Secret::Password),
+        rights: args.right,
+    };
+    let user = put(admin, found, request).await?;
+    let (mut json, rights) = (show(&user), rights_of(&user));
+    let rights = if rights.is_empty() { "no rights".into() } else { rights.join(", ") };
+    let mut text = format!("User {} has {rights}.", user.name);
+    if let Some(password) = password.filter(|_| is_drawn) {
+        text += &format!("\nIts password, which is not shown again: {password}");
+        json["password"] = password.into();
+    }
+    out.result(&json, text)
+}
+
+fn draw_password() -> Result<String> {
+    let mut bytes = [0; 18];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Failure::other(format!("cannot draw a password: {error}")))?;
+    Ok(BASE64_URL_SAFE_NO_PAD.encode(bytes))
+}
+
+fn rights_of(user: &User) -> Vec<String> {
+    user.rights
+        .iter()
+        .map(|right| format!("{}:{}", right.level().word(), right.namespaces))
+        .collect()
+}
+
+fn show(user: &User) -> Value {
+    json!({ "name": user.name, "rights": rights_of(user) })
+}
+
+pub async fn list(admin: &Admin, found: &Found, with_password_hashes: bool) -> Result<Vec<User>> {
+    let rpc = async |connection| {
+        let mut users = UsersClient::new(connection).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        users.list(v1::ListUsersRequest { with_password_hashes }).await
+    };
+    Ok(admin.ask(found, false, rpc).await?.users)
+}
+
+pub async fn put(admin: &Admin, found: &Found, request: v1::PutUserRequest) -> Result<User> {
+    request.validate()?;
+    let rpc = async |connection| UsersClient::new(connection).put(request).await;
+    Ok(admin.ask(found, true, rpc).await?.user.unwrap_or_default())
+}

@@ -1,0 +1,105 @@
+//! The traffic of all members together. Its fields are the JSON of `cluster top`.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use ringkeep_proto::v1::ClusterMap;
+use serde::Serialize;
+
+use crate::{Survey, address_of};
+
+const MAX_SHOWN: usize = 16;
+
+/// Counts run from each node's start. Keys are shown as text, with other bytes as escapes.
+#[derive(Default, Serialize)]
+pub struct Activity {
+    /// By address.
+    pub calls_by_node: BTreeMap<String, u64>,
+    pub calls_by_operation: BTreeMap<String, u64>,
+    pub bucket_bounds_us: Vec<u64>,
+    /// Calls in each bucket alone, and then those that took longer.
+    pub buckets: Vec<u64>,
+    pub errors: BTreeMap<String, u64>,
+    /// By namespace.
+    pub reads: BTreeMap<String, Reads>,
+    pub hot_keys: Vec<HotKey>,
+    pub slow_operations: Vec<SlowOperation>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Reads {
+    pub hits: u64,
+    pub misses: u64,
+}
+
+#[derive(Serialize)]
+pub struct HotKey {
+    pub namespace: String,
+    pub key: String,
+    pub calls_per_second: u64,
+}
+
+#[derive(Serialize)]
+pub struct SlowOperation {
+    pub operation: String,
+    pub address: String,
+    pub shard: u32,
+    pub namespace: String,
+    pub key: String,
+    pub took_us: u64,
+    pub ended_at_us: u64,
+}
+
+pub fn key_as_text(key: &[u8]) -> String {
+    key.utf8_chunks()
+        .map(|part| format!("{}{}", part.valid(), part.invalid().escape_ascii()))
+        .collect()
+}
+
+impl Activity {
+    /// The survey must have asked for traffic.
+    pub fn of(map: &ClusterMap, survey: &Survey) -> Self {
+        let (mut all, mut hot) = (Self::default(), BTreeMap::<_, u64>::new());
+        for (status, traffic) in survey.statuses().filter_map(|s| Some((s, s.traffic.as_ref()?))) {
+            let address = address_of(map, status.node_id);
+            all.bucket_bounds_us.clone_from(&traffic.bucket_bounds_us);
+            all.buckets.resize(traffic.bucket_bounds_us.len() + 1, 0);
+            let node_calls = all.calls_by_node.entry(address.into()).or_default();
+            for stats in &traffic.operations {
+                let calls: u64 = stats.buckets.iter().sum();
+                *node_calls += calls;
+                *all.calls_by_operation.entry(stats.name.clone()).or_default() += calls;
+                all.buckets.iter_mut().zip(&stats.buckets).for_each(|(sum, count)| *sum += count);
+            }
+            for (code, count) in &traffic.errors {
+                *all.errors.entry(code.clone()).or_default() += count;
+            }
+            for (namespace, reads) in &traffic.reads {
+                let sum = all.reads.entry(namespace.clone()).or_default();
+                (sum.hits, sum.misses) = (sum.hits + reads.hits, sum.misses + reads.misses);
+            }
+            for key in &traffic.hot_keys {
+                *hot.entry((&key.namespace, &key.key)).or_default() += key.calls_per_second;
+            }
+            all.slow_operations.extend(traffic.slow_operations.iter().map(|slow| SlowOperation {
+                operation: slow.name.clone(),
+                address: address.into(),
+                shard: slow.shard,
+                namespace: slow.namespace.clone(),
+                key: key_as_text(&slow.key),
+                took_us: slow.took_us,
+                ended_at_us: slow.ended_at_us,
+            }));
+        }
+        all.hot_keys.extend(hot.into_iter().map(|((namespace, key), calls_per_second)| HotKey {
+            namespace: namespace.clone(),
+            key: key_as_text(key),
+            calls_per_second,
+        }));
+        all.hot_keys.sort_by_key(|key| Reverse(key.calls_per_second));
+        all.hot_keys.truncate(MAX_SHOWN);
+        all.slow_operations.sort_by_key(|slow| Reverse(slow.ended_at_us));
+        all.slow_operations.truncate(MAX_SHOWN);
+        all
+    }
+}

@@ -1,0 +1,76 @@
+// What the page reads of dashboard/overview.json.
+
+type Health = "healthy" | "degraded" | "unavailable";
+
+interface Replica {
+  address: string;
+  state: string;
+  leaving: boolean;
+  lag?: number;
+  keys?: number;
+}
+
+interface Group {
+  group: number;
+  health: Health;
+  leader_address: string | null;
+  keys: number;
+  replicas: Replica[];
+}
+
+interface Member {
+  address: string;
+  zone: string;
+  state: string;
+  membership: string;
+  replicas: number;
+  version?: string;
+  leaders?: number;
+  bytes?: number;
+}
+
+interface Overview {
+  at_ms: number;
+  margin: string;
+  report: {
+    cluster_id: string;
+    health: Health;
+    problems: string[];
+    warnings: string[];
+    next_steps: string[];
+    moving: number[];
+    replicas: number;
+    keys: number;
+    nodes: Member[];
+    shards: Group[];
+    meta: Group;
+  };
+  activity: {
+    calls_by_node: Record<string, number>;
+    bucket_bounds_us: number[];
+    buckets: number[];
+    reads: Record<string, { hits: number; misses: number }>;
+    hot_keys: { namespace: string; key: string; calls_per_second: number }[];
+    slow_operations: {
+      operation: string;
+      shard: number;
+      key: string;
+      took_us: number;
+      ended_at_us: number;
+    }[];
+  };
+  ring: { addresses: string[]; nodes: number[]; shards: number[] };
+  contents: {
+    error?: string;
+    namespaces?: { name: string; policy: string; max_bytes: number; keys: number; bytes: number }[];
+    locks?: {
+      namespace: string;
+      name: string;
+      holder: string;
+      age_ms: number;
+      holders: number;
+      waiters: number;
+    }[];
+    more_locks?: boolean;
+  };
+}

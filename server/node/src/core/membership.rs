@@ -1,0 +1,215 @@
+//! How a node follows the map.
+//!
+//! Only the meta group commits a new one, so a node may take it from anyone: nodes tell each other
+//! their version, and the one with the newer map sends it. A node then has exactly the replicas
+//! that its map gives it. The map drops a replica only after its group has, and never names it again.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ringkeep_proto::v1::{ClusterMap, Member, MemberState};
+
+use super::replica::Replica;
+use super::{Core, Lane, Meta, Now};
+use crate::Error;
+use crate::wire::{Hello, PeerBatch};
+
+/// The least time between two copies of the map for one node.
+const INFORM_INTERVAL: Duration = Duration::from_millis(400);
+
+#[derive(Default)]
+pub struct Membership {
+    /// The frame that made this node a member.
+    pub joined_in_frame: Option<u64>,
+    /// Replicas that the map has dropped, each with the frame that says so.
+    pub retired: Vec<(u64, Replica)>,
+    informed_at: BTreeMap<u64, Duration>,
+}
+
+impl Core {
+    /// Joins the cluster of a valid `map` that names this node, unless it has joined one already.
+    /// [`Self::map`] tells when that is durable.
+    pub fn bootstrap(&mut self, map: ClusterMap, now: Now) -> Result<(), Error> {
+        self.env.now = now;
+        match self.membership.joined_in_frame {
+            Some(_) => Ok(()),
+            None => self.adopt(Meta::default().with_map(map)),
+        }
+    }
+
+    /// Takes up the versions that the meta group or peers have brought.
+    pub(super) fn adopt_offered(&mut self) -> Result<(), Error> {
+        for data in std::mem::take(&mut self.env.offered_metas) {
+            let (own, Some(meta)) = (&self.env.map, Meta::open(&data)) else {
+                self.env.count("malformed_messages");
+                continue;
+            };
+            let follows = match self.membership.joined_in_frame {
+                None => meta.map.member(self.env.config.node_id).is_some(),
+                Some(_) => {
+                    (meta.map.cluster_id, meta.map.shard_count())
+                        == (own.cluster_id, own.shard_count())
+                        && meta.map.version > own.version
+                }
+            };
+            if follows {
+                self.adopt(meta)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, meta: Meta) -> Result<(), Error> {
+        let (frame, data, before) =
+            (self.env.journal.open_frame(), meta.seal(), self.env.map.clone());
+        self.install(meta, frame)?;
+        self.env.journal.record_meta(data.clone(), self.env.config.node_id);
+        let (map, node_id) = (self.env.map.clone(), self.env.config.node_id);
+        if map.version > 1 {
+            let (nodes, moving) = (map.members.len(), map.moving_groups().count());
+            tracing::info!(version = map.version, nodes, moving, "took up a new map");
+        }
+        if map.member(node_id).is_none() && before.member(node_id).is_some() {
+            tracing::warn!("this node was removed; stop it, and delete its data directory");
+        }
+
+        for (group, placement) in map.groups() {
+            let wanted = placement.on(node_id).map(|replica| replica.replica_id);
+            if self.replicas.get(&group).map(Replica::id) != wanted {
+                if let Some(mut old) = self.replicas.remove(&group) {
+                    old.retire(&mut self.env);
+                    self.membership.retired.push((frame, old));
+                }
+                if let Some(replica_id) = wanted {
+                    self.replicas.insert(group, Replica::create(group, replica_id, &mut self.env)?);
+                }
+            }
+            self.with_replica(group, Replica::meet_peers);
+        }
+        if self.leads_meta() {
+            for member in map.members.iter().chain(&before.members).filter(|m| m.node_id != node_id)
+            {
+                self.inform(member.node_id, &member.address, data.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// The part of an adoption that a start repeats.
+    pub(super) fn install(&mut self, meta: Meta, frame: u64) -> Result<(), Error> {
+        let env = &mut self.env;
+        let (level, own_level) = (meta.map.feature_level, env.config.feature_level);
+        if level > own_level {
+            return Err(Error::Unreadable(format!(
+                "the cluster uses feature level {level}, and this release has only {own_level}; \
+                 run a newer release on this node"
+            )));
+        }
+        let others = || meta.map.members.iter().filter(|m| m.node_id != env.config.node_id);
+        let is_spare = |member: &Member| member.state() != MemberState::Active;
+        env.clock.set_peers(others().map(|member| (member.node_id, is_spare(member))));
+        env.peers.set(others().map(|member| member.node_id), env.now.mono);
+        (env.map, env.users) = (meta.map, meta.users);
+        self.membership.joined_in_frame.get_or_insert(frame);
+        Ok(())
+    }
+
+    /// Whether the map names this node, durably.
+    pub fn is_member(&self) -> bool {
+        self.map().is_some_and(|map| map.member(self.env.config.node_id).is_some())
+    }
+
+    pub(super) fn hello(&self) -> Hello {
+        let own = self.env.map.member(self.env.config.node_id);
+        Hello {
+            address: own.map(|own| own.address.clone()).unwrap_or_default(),
+            map_version: self.env.map.version,
+            release: env!("CARGO_PKG_VERSION").into(),
+            feature_level: self.env.config.feature_level,
+            stopping: self.env.stopping,
+        }
+    }
+
+    /// Handles the parts of a batch that count even from a node that our map lacks.
+    pub(super) fn compare_maps(&mut self, batch: &mut PeerBatch) {
+        let (from, now) = (batch.from_node_id, self.env.now.mono);
+        self.env.offer_meta(&batch.meta);
+        let Some(hello) = batch.hello.take() else { return };
+        let own_version = self.env.map.version;
+        let address = self.env.map.member(from).map_or(&hello.address, |known| &known.address);
+        if hello.map_version != own_version && ringkeep_cluster::validate_address(address).is_ok() {
+            let address = address.clone();
+            let informed_at = &mut self.membership.informed_at;
+            informed_at.retain(|_, at| now < *at + INFORM_INTERVAL);
+            if hello.map_version > own_version {
+                let own = self.hello();
+                let answer = self.env.batch_to_address(from, address, Lane::Control);
+                (answer.cluster_id, answer.hello) = (batch.cluster_id, Some(own));
+            } else if !informed_at.contains_key(&from) {
+                self.inform(from, &address, self.env.meta().seal());
+            }
+        }
+        self.env.peers.hear(from, hello, now);
+    }
+
+    fn inform(&mut self, node_id: u64, address: &str, data: Bytes) {
+        self.membership.informed_at.insert(node_id, self.env.now.mono);
+        self.env.batch_to_address(node_id, address.into(), Lane::Bulk).meta = data;
+    }
+
+    /// Deletes the retired replicas that no job uses, once a restart would not look for them.
+    pub(super) fn bury_retired(&mut self) {
+        let env = &mut self.env;
+        for (frame, replica) in std::mem::take(&mut self.membership.retired) {
+            if env.journal.is_synced(frame) && replica.is_at_rest() {
+                replica.bury(env);
+                // Memory was freed, which any replica may be waiting for.
+                self.touched.extend(self.replicas.keys());
+            } else {
+                self.membership.retired.push((frame, replica));
+            }
+        }
+    }
+
+    /// Starts to hand every shard over, and leads none from now on.
+    pub fn begin_stop(&mut self) {
+        self.env.stopping = true;
+        let (hello, map) = (self.hello(), self.env.map.clone());
+        for member in map.members.iter().filter(|_| !hello.address.is_empty()) {
+            if member.node_id != self.env.config.node_id {
+                self.env.batch_to(member.node_id, Lane::Control).hello = Some(hello.clone());
+            }
+        }
+    }
+
+    /// The other active members that it has not heard for two seconds.
+    pub fn members_down(&self, now: Now) -> usize {
+        let active = self.env.map.members.iter().filter(|m| m.state() == MemberState::Active);
+        active.filter(|member| self.env.peers.is_down(member.node_id, now.mono)).count()
+    }
+
+    /// Why calls should go to another node, if they should. One shard without a leader is no
+    /// reason: that would take every node out of a load balancer at once.
+    pub fn readiness(&self) -> Result<(), &'static str> {
+        let voters = || self.replicas().filter(|replica| replica.voter);
+        let leaderless = voters().filter(|replica| replica.leader_node_id == 0).count();
+        match () {
+            () if self.map().is_none() => Err("it is in no cluster yet"),
+            () if !self.is_member() => Err("it was removed from its cluster"),
+            () if self.env.stopping => Err("it is stopping"),
+            () if self.cluster_time_us().is_none() => Err("it has not reached its peers yet"),
+            () if 2 * leaderless > voters().count() => Err("most of its shards have no leader"),
+            () => Ok(()),
+        }
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.env.stopping
+    }
+
+    /// Whether it still leads a group that some running peer could take.
+    pub fn has_shards_to_hand_over(&self) -> bool {
+        self.replicas.values().any(|replica| replica.could_hand_over(&self.env))
+    }
+}

@@ -1,0 +1,249 @@
+//! Counts the calls that a node answers: how many and how fast, hits, hot keys and slow ones.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome, operation, outcome};
+use ringkeep_proto::{PROBE_NAMESPACE, namespace_or_default};
+
+use super::Now;
+
+const BUCKET_BOUNDS_US: [u64; 14] = [
+    100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
+    1_000_000, 5_000_000,
+];
+/// Reads in any more are counted under [`OTHER_NAMESPACES`], which no namespace can be called.
+const MAX_NAMESPACES: usize = 256;
+const OTHER_NAMESPACES: &str = "(other)";
+const MAX_SLOW_OPERATIONS: usize = 32;
+const SLOW_LOG_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_SHOWN_KEY_BYTES: usize = 256;
+
+/// One call in this many counts toward the hot keys.
+const SAMPLE_PERIOD: u64 = 32;
+const TRACKED_KEYS: usize = 64;
+const SHOWN_KEYS: usize = 16;
+const HOT_WINDOW: Duration = Duration::from_secs(10);
+
+pub struct Traffic {
+    slow_after: Duration,
+    operations: Vec<(&'static str, v1::OperationStats)>,
+    errors: BTreeMap<ErrorCode, u64>,
+    reads: BTreeMap<String, v1::Reads>,
+    slow: VecDeque<v1::SlowOperation>,
+    slow_logged_at: Option<Duration>,
+    rng: fastrand::Rng,
+    /// The window that fills, and the one before it.
+    windows: [Window; 2],
+}
+
+/// The Space-Saving algorithm (Metwally et al., 2005): a new key takes the place of the coldest.
+#[derive(Default)]
+struct Window {
+    since: Duration,
+    keys: Vec<Counted>,
+}
+
+struct Counted {
+    hash: u32,
+    namespace: String,
+    key: Bytes,
+    samples: u64,
+    /// The part of `samples` that was the replaced key's.
+    inherited: u64,
+}
+
+impl Traffic {
+    pub fn new(slow_after: Duration, now: Duration) -> Self {
+        Self {
+            slow_after,
+            operations: Vec::new(),
+            errors: BTreeMap::new(),
+            reads: BTreeMap::new(),
+            slow: VecDeque::new(),
+            slow_logged_at: None,
+            rng: fastrand::Rng::with_seed(0),
+            windows: [(); 2].map(|()| Window { since: now, keys: Vec::new() }),
+        }
+    }
+
+    pub fn count_error(&mut self, code: ErrorCode) {
+        *self.errors.entry(code).or_default() += 1;
+    }
+
+    pub fn count(
+        &mut self,
+        shard: u32,
+        call: &Operation,
+        outcome: &Outcome,
+        took: Duration,
+        now: Now,
+    ) {
+        let subject = call.key().or_else(|| call.subject());
+        let (namespace, key) =
+            subject.map_or(("", &[][..]), |(n, key)| (namespace_or_default(n), key));
+        let Some(kind) =
+            call.kind.as_ref().filter(|k| namespace != PROBE_NAMESPACE && !may_wait(k))
+        else {
+            return;
+        };
+        let (name, took_us) = (kind.name(), took.as_micros() as u64);
+        let stats = self.stats_of(name);
+        stats.total_us += took_us;
+        stats.buckets[BUCKET_BOUNDS_US.iter().take_while(|&&bound| took_us > bound).count()] += 1;
+        match &outcome.kind {
+            Some(outcome::Kind::Get(got)) => self.count_read(namespace, got.record.is_some()),
+            Some(outcome::Kind::Lookup(got)) => self.count_read(namespace, got.entry.is_some()),
+            _ => {}
+        }
+        let key = &key[..key.len().min(MAX_SHOWN_KEY_BYTES)];
+        if subject.is_some() && self.rng.u64(..).is_multiple_of(SAMPLE_PERIOD) {
+            self.windows[0].count(namespace, key);
+        }
+        if took < self.slow_after {
+            return;
+        }
+        if self.slow_logged_at.is_none_or(|at| now.mono >= at + SLOW_LOG_INTERVAL) {
+            self.slow_logged_at = Some(now.mono);
+            // Not the key: a session's key is a secret.
+            tracing::warn!(
+                operation = name,
+                shard,
+                namespace,
+                took_ms = took_us / 1_000,
+                "a slow operation"
+            );
+        }
+        self.slow.truncate(MAX_SLOW_OPERATIONS - 1);
+        let (name, namespace, key) = (name.into(), namespace.into(), Bytes::copy_from_slice(key));
+        let ended_at_us = now.wall_us;
+        self.slow.push_front(v1::SlowOperation {
+            name,
+            shard,
+            namespace,
+            key,
+            took_us,
+            ended_at_us,
+        });
+    }
+
+    fn stats_of(&mut self, name: &'static str) -> &mut v1::OperationStats {
+        let at = self.operations.iter().position(|(own, _)| *own == name).unwrap_or_else(|| {
+            let buckets = vec![0; BUCKET_BOUNDS_US.len() + 1];
+            self.operations
+                .push((name, v1::OperationStats { name: name.into(), total_us: 0, buckets }));
+            self.operations.len() - 1
+        });
+        &mut self.operations[at].1
+    }
+
+    fn count_read(&mut self, namespace: &str, is_hit: bool) {
+        let has_room = self.reads.len() < MAX_NAMESPACES;
+        let reads = match self.reads.get_mut(namespace) {
+            Some(reads) => reads,
+            None => self
+                .reads
+                .entry(if has_room { namespace } else { OTHER_NAMESPACES }.into())
+                .or_default(),
+        };
+        *(if is_hit { &mut reads.hits } else { &mut reads.misses }) += 1;
+    }
+
+    pub fn tick(&mut self, now: Duration) {
+        if now >= self.windows[0].since + HOT_WINDOW {
+            self.windows.swap(0, 1);
+            self.windows[0] = Window { since: now, keys: Vec::new() };
+        }
+    }
+
+    pub fn report(&self, now: Duration) -> v1::Traffic {
+        let mut samples: BTreeMap<_, u64> = BTreeMap::new();
+        for counted in self.windows.iter().flat_map(|window| &window.keys) {
+            *samples.entry((&counted.namespace, &counted.key)).or_default() +=
+                counted.samples - counted.inherited;
+        }
+        let span_ms = (now.saturating_sub(self.windows[1].since).as_millis() as u64).max(1_000);
+        // One sample says nothing of a rate.
+        let hot = samples.into_iter().filter(|&(_, samples)| samples > 1).map(
+            |((namespace, key), samples)| {
+                let calls_per_second = samples * SAMPLE_PERIOD * 1_000 / span_ms;
+                v1::HotKey { namespace: namespace.clone(), key: key.clone(), calls_per_second }
+            },
+        );
+        let mut hot_keys: Vec<_> = hot.collect();
+        hot_keys.sort_by_key(|hot| std::cmp::Reverse(hot.calls_per_second));
+        hot_keys.truncate(SHOWN_KEYS);
+        v1::Traffic {
+            bucket_bounds_us: BUCKET_BOUNDS_US.into(),
+            operations: self.operations.iter().map(|(_, stats)| stats.clone()).collect(),
+            errors: self.errors.iter().map(|(code, &n)| (code.as_str_name().into(), n)).collect(),
+            reads: self.reads.clone(),
+            hot_keys,
+            slow_operations: self.slow.iter().cloned().collect(),
+        }
+    }
+}
+
+impl Window {
+    fn count(&mut self, namespace: &str, key: &[u8]) {
+        let hash = crc32fast::hash(key);
+        let is_same = |c: &&mut Counted| c.hash == hash && c.key == key && c.namespace == namespace;
+        if let Some(known) = self.keys.iter_mut().find(is_same) {
+            known.samples += 1;
+            return;
+        }
+        let full = 0..if self.keys.len() >= TRACKED_KEYS { TRACKED_KEYS } else { 0 };
+        let coldest = full.min_by_key(|&at| self.keys[at].samples);
+        let inherited = coldest.map_or(0, |at| self.keys.swap_remove(at).samples);
+        let (namespace, key) = (namespace.into(), Bytes::copy_from_slice(key));
+        self.keys.push(Counted { hash, namespace, key, samples: inherited + 1, inherited });
+    }
+}
+
+/// Such a call's time says how long there was no news.
+fn may_wait(kind: &operation::Kind) -> bool {
+    match kind {
+        operation::Kind::AwaitGrants(_) | operation::Kind::ReadChanges(_) => true,
+        operation::Kind::DescribeLock(describe) => describe.wait_while_token.is_some(),
+        operation::Kind::Lookup(lookup) => lookup.wait_while_loading != 0,
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hot_key_stands_out_among_many_cold_ones_and_then_fades() {
+        let mut traffic = Traffic::new(Duration::from_millis(100), Duration::ZERO);
+        let at = |seconds| Now { mono: Duration::from_secs(seconds), wall_us: 0 };
+        for n in 0..100_000u64 {
+            let key = if n % 10 == 0 { "hot".into() } else { n.to_string().into() };
+            let get = v1::GetRequest { key, ..Default::default() }.into();
+            let found = v1::GetResponse { record: (n % 4 > 0).then(Default::default) }.into();
+            traffic.count(
+                3,
+                &get,
+                &found,
+                Duration::from_millis(if n == 7 { 300 } else { 1 }),
+                at(5),
+            );
+        }
+        let report = traffic.report(at(5).mono);
+        assert_eq!(report.hot_keys.len(), 1);
+        assert!((1_600..2_400).contains(&report.hot_keys[0].calls_per_second), "{report:?}");
+        assert_eq!(report.reads["default"], v1::Reads { hits: 75_000, misses: 25_000 });
+        assert_eq!(
+            (report.operations[0].buckets[3], report.operations[0].buckets[11]),
+            (99_999, 1)
+        );
+        assert!(
+            matches!(&report.slow_operations[..], [slow] if slow.key == "7" && slow.shard == 3)
+        );
+
+        [10, 20].into_iter().for_each(|seconds| traffic.tick(at(seconds).mono));
+        assert_eq!(traffic.report(at(20).mono).hot_keys, []);
+    }
+}

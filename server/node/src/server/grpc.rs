@@ -1,0 +1,95 @@
+//! The gRPC port: every service, behind the gate.
+
+use std::sync::Arc;
+
+use axum::middleware::from_fn_with_state;
+use ringkeep_client::dial::Dialer;
+use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
+use ringkeep_proto::v1::{
+    self, admin_server::AdminServer, blooms_server::BloomsServer, cache_server::CacheServer,
+    cluster_server::ClusterServer, kv_server::KvServer, leases_server::LeasesServer,
+    locks_server::LocksServer, namespaces_server::NamespacesServer, users_server::UsersServer,
+    watches_server::WatchesServer,
+};
+use tonic::service::Routes;
+use tonic_health::ServingStatus;
+use tonic_health::server::HealthReporter;
+
+use super::Services;
+use super::cache::CacheService;
+use super::coordination::CoordinationService;
+use super::driver::Handle;
+use super::gate::{Post, guard};
+use super::kv::KvService;
+use super::relay::relay;
+use super::transport::{MAX_BATCH_BYTES, PeerService};
+use super::users::UsersService;
+use crate::Error;
+use crate::core::TICK;
+use crate::wire::peer_server::PeerServer;
+
+/// Anyone may send one.
+const MAX_HEALTH_REQUEST_BYTES: usize = 1 << 10;
+
+pub fn refuse(error: v1::Error) -> axum::response::Response {
+    tonic::Status::from(error).into_http()
+}
+
+pub async fn routes(services: &Services) -> Result<axum::Router, Error> {
+    let Services { node, dialer, gate, admin, forwarder, .. } = services;
+    let (reporter, health) = tonic_health::server::health_reporter();
+    report(&reporter, false).await;
+    tokio::spawn(keep_reporting(node.clone(), reporter));
+
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(ringkeep_proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let broken = |error: tonic_reflection::server::Error| Error::Internal(error.to_string());
+    let coordination = Arc::new(CoordinationService::new(forwarder.clone()));
+    let cache = Arc::new(CacheService(forwarder.clone()));
+    let kv = KvServer::new(KvService::new(forwarder.clone()));
+    let routes = Routes::new(kv.max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(
+            PeerServer::new(PeerService(node.clone())).max_decoding_message_size(MAX_BATCH_BYTES),
+        )
+        .add_service(LocksServer::from_arc(coordination.clone()))
+        .add_service(LeasesServer::from_arc(coordination.clone()))
+        .add_service(WatchesServer::from_arc(coordination))
+        .add_service(
+            CacheServer::from_arc(cache.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(
+            BloomsServer::from_arc(cache.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(NamespacesServer::from_arc(cache))
+        .add_service(ClusterServer::from_arc(admin.clone()))
+        .add_service(AdminServer::from_arc(admin.clone()))
+        .add_service(UsersServer::new(UsersService { node: node.clone(), dialer: dialer.clone() }))
+        .add_service(health.max_decoding_message_size(MAX_HEALTH_REQUEST_BYTES))
+        .add_service(reflection().build_v1().map_err(broken)?)
+        .add_service(reflection().build_v1alpha().map_err(broken)?);
+    let (post, relayer): (Post, (Handle, Dialer)) =
+        ((gate.clone(), refuse), (node.clone(), dialer.clone()));
+    let router = routes.into_axum_router().layer(from_fn_with_state(relayer, relay));
+    Ok(router.layer(from_fn_with_state(post, guard)).with_state(()))
+}
+
+async fn keep_reporting(node: Handle, reporter: HealthReporter) {
+    let mut was_ready = false;
+    while let Ok(is_ready) = node.visit(|core, _| Ok(core.readiness().is_ok())).await {
+        if std::mem::replace(&mut was_ready, is_ready) != is_ready {
+            report(&reporter, is_ready).await;
+        }
+        tokio::time::sleep(if is_ready { 4 * TICK } else { TICK }).await;
+    }
+}
+
+async fn report(reporter: &HealthReporter, is_ready: bool) {
+    let status = if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+    reporter.set_service_status("", status).await;
+    for service in ["Kv", "Locks", "Leases", "Watches", "Cache", "Blooms", "Namespaces"] {
+        reporter.set_service_status(format!("ringkeep.v1.{service}"), status).await;
+    }
+}

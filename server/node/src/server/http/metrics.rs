@@ -1,0 +1,165 @@
+//! A node's metrics, read from its core at each scrape. Dashboards and alerts depend on the names.
+
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+use ringkeep_proto::META_GROUP;
+use ringkeep_proto::v1::{Error, ErrorCode, ReplicaStatus, StatusResponse};
+
+use crate::server::Services;
+
+/// Values are names from this program, or namespaces, none of which needs escaping.
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Debug)]
+struct Scrape {
+    status: StatusResponse,
+    /// Each with its name and help.
+    gauges: Vec<(&'static str, &'static str, f64)>,
+    refusals: u64,
+}
+
+pub async fn render(services: &Services) -> Result<String, Error> {
+    let from_core = services.node.visit(|core, now| {
+        let (map, usage) = (core.map().cloned().unwrap_or_default(), core.usage());
+        let gauges = [
+            ("ready", "1 if the node should be sent calls.", core.readiness().is_ok().into()),
+            ("members", "Members in this node's map.", map.members.len()),
+            (
+                "members_down",
+                "Other members that are silent, unless away or leaving.",
+                core.members_down(now),
+            ),
+            ("map_version", "The version of this node's map.", map.version as usize),
+            ("moving_shards", "Shards whose replicas are moving.", map.moving_groups().count()),
+            ("pending_calls", "Calls that are taken and not answered.", core.pending_calls()),
+            ("log_memory_bytes", "Log entries in memory.", usage.log),
+            ("unsaved_memory_bytes", "Changes that await a checkpoint.", usage.dirty),
+        ];
+        Ok(gauges.map(|(name, help, value)| (name, help, value as f64)))
+    });
+    let (mut gauges, status) = (from_core.await?.to_vec(), services.admin.report(true).await?);
+    let (connections, max_connections) = services.doors.occupancy();
+    let reload_failed =
+        services.doors.certificates.as_ref().is_some_and(|c| c.reload_failed.load(Relaxed));
+    gauges.extend([
+        ("connections", "Clients' connections.", connections as f64),
+        ("max_connections", "The limit on clients' connections.", max_connections as f64),
+        (
+            "tls_reload_failed",
+            "1 if the certificate files have changed and are unusable.",
+            reload_failed.into(),
+        ),
+        ("uptime_seconds", "Time since the node started.", status.uptime_ms as f64 / 1e3),
+        (
+            "wall_clock_offset_seconds",
+            "The wall clock minus cluster time.",
+            status.wall_clock_offset_ms as f64 / 1e3,
+        ),
+    ]);
+
+    let (mut registry, mut output) = (Registry::with_prefix("ringkeep"), String::new());
+    let refusals = services.gate.refusals.load(Relaxed);
+    registry.register_collector(Box::new(Scrape { status, gauges, refusals }));
+    text::encode(&mut output, &registry)
+        .map_err(|error| Error::new(ErrorCode::Unavailable, error.to_string()))?;
+    Ok(output)
+}
+
+fn counters(
+    encoder: &mut DescriptorEncoder,
+    (name, help): (&str, &str),
+    series: impl IntoIterator<Item = (Labels, u64)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+    series.into_iter().try_for_each(|(labels, count)| {
+        family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&count, None)
+    })
+}
+
+impl Scrape {
+    fn replicas(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        type Reading = fn(&ReplicaStatus) -> u64;
+        let gauges: [(&str, &str, Reading); 6] = [
+            ("shard_leader", "1 if this replica leads and serves.", |r| r.serving.into()),
+            ("shard_has_leader", "1 if this replica hears a leader.", |r| {
+                (r.leader_node_id != 0).into()
+            }),
+            ("shard_voter", "0 while this replica only learns.", |r| r.voter.into()),
+            ("shard_applied_index", "The last entry that this replica has applied.", |r| {
+                r.applied_index
+            }),
+            ("shard_keys", "Keys in this replica.", |r| r.keys),
+            ("shard_bytes", "Bytes of keys and values in this replica.", |r| r.bytes),
+        ];
+        for (name, help, read) in gauges {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for replica in &self.status.replicas {
+                let shard = if replica.group == META_GROUP {
+                    "meta".into()
+                } else {
+                    replica.group.to_string()
+                };
+                family.encode_family(&[("shard", shard)])?.encode_gauge(&read(replica))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn traffic(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        let Some(traffic) = &self.status.traffic else { return Ok(()) };
+        let help = "Time from a call's arrival at a replica to its reply.";
+        let mut family =
+            encoder.encode_descriptor("operation_seconds", help, None, MetricType::Histogram)?;
+        let bounds = traffic.bucket_bounds_us.iter().map(|&us| us as f64 / 1e6).chain([f64::MAX]);
+        for stats in &traffic.operations {
+            let buckets: Vec<_> = bounds.clone().zip(stats.buckets.iter().copied()).collect();
+            let (sum, count) = (stats.total_us as f64 / 1e6, stats.buckets.iter().sum());
+            let labels = [("operation", stats.name.as_str())];
+            family
+                .encode_family(&labels)?
+                .encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
+        }
+        let errors = traffic.errors.iter().map(|(code, &count)| {
+            (vec![("code", code.trim_start_matches("ERROR_CODE_").to_lowercase())], count)
+        });
+        counters(encoder, ("errors", "Errors that replicas answered, retried ones too."), errors)?;
+        let reads = traffic.reads.iter().flat_map(|(namespace, reads)| {
+            [("hit", reads.hits), ("miss", reads.misses)].map(|(result, count)| {
+                (vec![("namespace", namespace.clone()), ("result", result.into())], count)
+            })
+        });
+        counters(encoder, ("reads", "Gets and cache lookups."), reads)
+    }
+}
+
+impl Collector for Scrape {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let StatusResponse { version, engine, counters: events, .. } = &self.status;
+        let mut build = encoder.encode_descriptor(
+            "build_info",
+            "The release and engine.",
+            None,
+            MetricType::Gauge,
+        )?;
+        build.encode_family(&[("version", version), ("engine", engine)])?.encode_gauge(&1)?;
+        for (name, help, value) in &self.gauges {
+            encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(value)?;
+        }
+        let help = "Requests refused at the gate: for their credentials, or for want of room.";
+        (encoder.encode_descriptor("gate_refusals", help, None, MetricType::Counter)?)
+            .encode_counter::<NoLabelSet, _, u64>(&self.refusals, None)?;
+        let events = events.iter().map(|(event, &count)| (vec![("event", event.clone())], count));
+        counters(
+            &mut encoder,
+            ("events", "Elections, snapshots, checkpoints and the like."),
+            events,
+        )?;
+        self.replicas(&mut encoder)?;
+        self.traffic(&mut encoder)
+    }
+}

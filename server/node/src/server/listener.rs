@@ -1,0 +1,240 @@
+//! Accepts connections for every port, and bounds them.
+//!
+//! A connection starts as a *stranger*, of which there are few, each for a short time. Its first
+//! call that passes the gate admits it: a peer's always, and a client's while there is room.
+
+use std::collections::BTreeMap;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use ringkeep_proto::v1::{Error, ErrorCode};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::server::Connected;
+
+use super::tls::{Bearer, Certificates};
+
+const MAX_STRANGERS: usize = 512;
+const STRANGER_LIFE: Duration = Duration::from_secs(10);
+/// When there are too many, those older than this make room, so idle ones cannot shut others out.
+const CROWDED_STRANGER_LIFE: Duration = Duration::from_secs(1);
+const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
+
+pub struct Doors {
+    pub certificates: Option<Arc<Certificates>>,
+    max_clients: usize,
+    clients: Arc<Semaphore>,
+    strangers: Mutex<Strangers>,
+}
+
+#[derive(Default)]
+struct Strangers {
+    last_number: u64,
+    /// Each with its arrival, and what closes it.
+    waiting: BTreeMap<u64, (Instant, oneshot::Sender<()>)>,
+}
+
+/// One connection, as its requests see it.
+pub struct Visitor {
+    doors: Arc<Doors>,
+    number: u64,
+    pub bearer: Option<Bearer>,
+    admitted: OnceLock<Option<OwnedSemaphorePermit>>,
+}
+
+impl Visitor {
+    pub fn admit(&self, is_peer: bool) -> Result<(), Error> {
+        if self.admitted.get().is_none() {
+            let place =
+                (!is_peer).then(|| self.doors.clients.clone().try_acquire_owned()).transpose();
+            let place = place.map_err(|_| {
+                let message = format!(
+                    "this node has {} client connections, which is its --max-connections",
+                    self.doors.max_clients
+                );
+                Error::new(ErrorCode::Busy, message)
+            })?;
+            self.admitted.get_or_init(|| place);
+            self.doors.strangers().waiting.remove(&self.number);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Visitor {
+    fn drop(&mut self) {
+        self.doors.strangers().waiting.remove(&self.number);
+    }
+}
+
+impl Doors {
+    pub fn new(certificates: Option<Arc<Certificates>>, max_clients: usize) -> Arc<Self> {
+        let clients = Arc::new(Semaphore::new(max_clients));
+        Arc::new(Self { certificates, max_clients, clients, strangers: Mutex::default() })
+    }
+
+    /// The clients' connections, and the most that there may be.
+    pub fn occupancy(&self) -> (usize, usize) {
+        (self.max_clients - self.clients.available_permits(), self.max_clients)
+    }
+
+    fn strangers(&self) -> MutexGuard<'_, Strangers> {
+        self.strangers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Closes the strangers whose time is up. Returns whether there is room for another.
+    fn sweep(&self) -> bool {
+        let waiting = &mut self.strangers().waiting;
+        loop {
+            let is_crowded = waiting.len() >= MAX_STRANGERS;
+            let life = if is_crowded { CROWDED_STRANGER_LIFE } else { STRANGER_LIFE };
+            match waiting.first_entry().filter(|oldest| oldest.get().0.elapsed() >= life) {
+                Some(oldest) => _ = oldest.remove().1.send(()),
+                None => return !is_crowded,
+            }
+        }
+    }
+
+    /// Accepts until `closing` completes, which also closes the port.
+    pub fn open(
+        self: Arc<Self>,
+        listener: TcpListener,
+        closing: impl Future<Output = ()> + Send + 'static,
+    ) -> ReceiverStream<io::Result<Socket>> {
+        let (accepted, sockets) = mpsc::channel(MAX_STRANGERS);
+        let accept = async move {
+            loop {
+                let has_room = self.sweep();
+                tokio::select! {
+                    next = listener.accept(), if has_room => match next {
+                        Ok((tcp, _)) => self.greet(tcp, accepted.clone()),
+                        Err(error) => {
+                            tracing::warn!("cannot accept a connection: {error}");
+                            tokio::time::sleep(SWEEP_INTERVAL).await;
+                        }
+                    },
+                    () = tokio::time::sleep(if has_room { SWEEP_INTERVAL } else { SWEEP_INTERVAL / 20 }) => {}
+                }
+            }
+        };
+        tokio::spawn(async {
+            tokio::select! { () = closing => {}, () = accept => {} }
+        });
+        ReceiverStream::new(sockets)
+    }
+
+    fn greet(self: &Arc<Self>, tcp: TcpStream, accepted: mpsc::Sender<io::Result<Socket>>) {
+        let (expel, mut expelled) = oneshot::channel();
+        let mut strangers = self.strangers();
+        strangers.last_number += 1;
+        let number = strangers.last_number;
+        strangers.waiting.insert(number, (Instant::now(), expel));
+        drop(strangers);
+
+        let mut visitor =
+            Visitor { doors: self.clone(), number, bearer: None, admitted: OnceLock::new() };
+        let acceptor = self.certificates.as_ref().map(|certificates| certificates.acceptor());
+        let handshake = async move {
+            tcp.set_nodelay(true)?;
+            let Some(acceptor) = acceptor else { return Ok((Box::new(tcp) as Box<dyn Io>, None)) };
+            let tls = acceptor.accept(tcp).await?;
+            let bearer =
+                tls.get_ref().1.peer_certificates().and_then(|chain| Bearer::of(chain.first()?));
+            io::Result::Ok((Box::new(tls), bearer))
+        };
+        tokio::spawn(async move {
+            let shaken =
+                tokio::select! { shaken = handshake => shaken, _ = &mut expelled => return };
+            match shaken {
+                Ok((io, bearer)) => {
+                    visitor.bearer = bearer;
+                    let socket =
+                        Socket { io, visitor: Arc::new(visitor), expelled: Some(expelled) };
+                    let _ = accepted.send(Ok(socket)).await;
+                }
+                Err(error) => tracing::debug!("a TLS handshake failed: {error}"),
+            }
+        });
+    }
+}
+
+trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+pub struct Socket {
+    io: Box<dyn Io>,
+    visitor: Arc<Visitor>,
+    /// While it is a stranger.
+    expelled: Option<oneshot::Receiver<()>>,
+}
+
+impl Socket {
+    fn io(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn Io>> {
+        if let Some(Poll::Ready(verdict)) =
+            self.expelled.as_mut().map(|e| Pin::new(e).poll(context))
+        {
+            self.expelled = None;
+            if verdict.is_ok() {
+                self.io = Box::new(tokio::io::empty());
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+        }
+        Ok(Pin::new(&mut *self.io))
+    }
+}
+
+impl Connected for Socket {
+    type ConnectInfo = Arc<Visitor>;
+
+    fn connect_info(&self) -> Arc<Visitor> {
+        self.visitor.clone()
+    }
+}
+
+type Polled<T> = Poll<io::Result<T>>;
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Polled<()> {
+        self.io(context)?.poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[u8],
+    ) -> Polled<usize> {
+        self.io(context)?.poll_write(context, data)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[IoSlice<'_>],
+    ) -> Polled<usize> {
+        self.io(context)?.poll_write_vectored(context, data)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<()> {
+        self.io(context)?.poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<()> {
+        self.io(context)?.poll_shutdown(context)
+    }
+}

@@ -1,0 +1,51 @@
+//! Passes a request on to the member that it names, for clients that reach only a proxy. The
+//! request has passed this node's gate, and carries its credentials to the next one's.
+
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use ringkeep_client::dial::{Dialer, RELAY_HEADER};
+use ringkeep_proto::HexId;
+use ringkeep_proto::v1::{Error, ErrorCode};
+use tower::ServiceExt;
+
+use super::driver::Handle;
+use super::gate::Caller;
+
+pub async fn relay(
+    State((node, dialer)): State<(Handle, Dialer)>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let named = request.headers_mut().remove(RELAY_HEADER);
+    let named = named.and_then(|id| id.to_str().ok()?.parse::<u64>().ok());
+    // The open routes have no caller, and must not borrow this node's certificate.
+    match named.filter(|&id| id != node.id && request.extensions().get::<Caller>().is_some()) {
+        None => next.run(request).await,
+        Some(id) => pass_on(&node, &dialer, id, request).await.unwrap_or_else(super::grpc::refuse),
+    }
+}
+
+async fn pass_on(
+    node: &Handle,
+    dialer: &Dialer,
+    id: u64,
+    mut request: Request,
+) -> Result<Response, Error> {
+    let unavailable = |cause| {
+        Error::new(
+            ErrorCode::Unavailable,
+            format!("the node behind the proxy cannot reach node {}: {cause}", HexId(id)),
+        )
+    };
+    let address = node.map().and_then(|map| Some(map.member(id)?.address.clone()));
+    let address = address.ok_or_else(|| unavailable("it is no member".into()))?;
+    let connection =
+        dialer.connect(&address, None).await.map_err(|error| unavailable(error.message))?;
+    request.extensions_mut().clear();
+    let response = connection.oneshot(request.map(tonic::body::Body::new)).await;
+    // Without the error trailer, since the request may have arrived.
+    let broken =
+        |error| tonic::Status::unavailable(format!("the relayed call failed: {error}")).into_http();
+    Ok(response.map_or_else(broken, |response| response.map(axum::body::Body::new)))
+}

@@ -1,0 +1,150 @@
+//! Changes of the members, restarts and upgrades.
+
+use ringkeep_proto::v1::{
+    ChangeRequest, GetRequest, GetResponse, MemberState, PutRequest, PutResponse,
+};
+
+use super::{LONG, response, stage};
+use crate::sim::{Checked, Sim, ms};
+
+impl Sim {
+    fn put_marker(&mut self) -> Checked {
+        let put = PutRequest { key: "marker".into(), value: "kept".into(), ..Default::default() };
+        response::<PutResponse>(self.call(put)?).map(drop)
+    }
+
+    fn check_marker(&mut self) -> Checked {
+        let got: GetResponse =
+            response(self.call(GetRequest { key: "marker".into(), ..Default::default() })?)?;
+        assert_eq!(got.record.map(|record| record.value), Some("kept".into()));
+        Ok(())
+    }
+
+    fn begin(&mut self, add: &[usize], remove: &[usize]) -> Checked {
+        let request = ChangeRequest {
+            add: add.iter().map(|&host| self.hosts[host].member()).collect(),
+            remove_node_ids: remove.iter().map(|&host| self.hosts[host].node_id).collect(),
+            ..Default::default()
+        };
+        let version = self.map.version;
+        self.run_until("the change is taken", LONG, |sim| sim.change(request.clone()))?;
+        self.run_until("it is committed", LONG, |sim| sim.map.version > version)
+    }
+
+    fn replicas_on(&self, host: usize) -> usize {
+        self.hosts[host].core().map_or(0, |core| core.replicas().count())
+    }
+}
+
+#[test]
+fn a_move_ends_whichever_node_dies_for_good_and_whenever() {
+    for (victim, after_ms) in
+        (0..6).flat_map(|victim| [0, 60, 120, 200, 300].map(|after| (victim, after)))
+    {
+        stage(
+            |plan| (plan.spare_nodes, plan.has_operator) = (3, true),
+            |sim| {
+                sim.put_marker()?;
+                sim.begin(&[3, 4, 5], &[0, 1, 2])?;
+                sim.run_for(ms(after_ms))?;
+                sim.doomed.insert(sim.hosts[victim].node_id);
+                sim.kill(victim);
+                sim.check_marker()?;
+                sim.mend()?;
+                assert!(
+                    sim.map.members.iter().map(|m| sim.host_of(m.node_id)).all(|host| host >= 3)
+                );
+                (0..3).for_each(|host| sim.kill(host));
+                sim.check_marker()
+            },
+        );
+    }
+}
+
+#[test]
+fn a_node_that_stays_down_is_rebuilt_elsewhere_and_gets_its_share_back() {
+    stage(
+        |plan| (plan.nodes, plan.shards, plan.rebuild_after_ms) = (4, 4, 20_000),
+        |sim| {
+            sim.put_marker()?;
+            sim.kill(0);
+            sim.run_for(ms(19_000))?;
+            assert_eq!(sim.map.version, 1);
+            sim.run_until("it is rebuilt", ms(5_000), |sim| {
+                sim.map.members[0].state() == MemberState::Away
+                    && sim.map.moving_groups().count() == 0
+            })?;
+            // Three replicas again, so another failure is survived.
+            sim.kill(1);
+            sim.check_marker()?;
+            [0, 1].into_iter().for_each(|host| sim.restart_after(host, ms(0)));
+            sim.run_until("it is back", LONG, |sim| sim.is_settled())?;
+            assert!(sim.replicas_on(0) >= 3);
+            sim.compare_replicas()
+        },
+    );
+}
+
+#[test]
+fn a_node_that_was_removed_while_down_drops_its_replicas_and_disturbs_no_one() {
+    stage(
+        |plan| plan.spare_nodes = 1,
+        |sim| {
+            sim.put_marker()?;
+            sim.kill(0);
+            sim.begin(&[3], &[0])?;
+            sim.run_until("it has moved", LONG, |sim| sim.is_settled())?;
+            sim.run_for(ms(10_000))?;
+            let term =
+                |sim: &Sim| sim.hosts[3].core().and_then(|core| Some(core.replicas().next()?.term));
+            let before = term(sim);
+            sim.restart_after(0, ms(0));
+            sim.run_for(ms(3_000))?;
+            assert_eq!((sim.replicas_on(0), term(sim)), (0, before));
+            sim.check_marker()
+        },
+    );
+}
+
+#[test]
+fn a_stopping_leader_hands_over_without_waiting_for_an_election() {
+    stage(
+        |plan| plan.shards = 6,
+        |sim| {
+            sim.run_for(ms(1_000))?;
+            sim.stop(0, LONG);
+            let has_shards =
+                |sim: &Sim| sim.hosts[0].core().is_some_and(|c| c.has_shards_to_hand_over());
+            assert!(has_shards(sim));
+            sim.run_until("others lead", ms(150), |sim| {
+                !has_shards(sim) && sim.all_groups_serve()
+            })?;
+            sim.run_for(ms(10_000))?;
+            assert!(!has_shards(sim), "a shard was handed back");
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn the_feature_level_rises_only_when_every_member_has_it_and_then_bars_older_releases() {
+    stage(
+        |_| (),
+        |sim| {
+            let start_with = |sim: &mut Sim, host: usize, level| {
+                sim.kill(host);
+                sim.hosts[host].feature_level = level;
+                sim.restart_after(host, ms(0));
+                sim.run_for(ms(5_000))
+            };
+            let level = sim.map.feature_level;
+            for host in 0..3 {
+                assert_eq!(sim.map.feature_level, level);
+                start_with(sim, host, level + 1)?;
+            }
+            assert_eq!(sim.map.feature_level, level + 1);
+            assert!(start_with(sim, 0, level).unwrap_err().contains("run a newer release"));
+            Ok(())
+        },
+    );
+}
