@@ -54,13 +54,13 @@ finish() {
     wait "$1"
 }
 
-# Three free ports in a row, below those that the system hands to outgoing connections.
+# The free ports that `ringkeep dev` needs, below those that the system hands to outgoing connections.
 free_port() {
     python3 - <<'PYTHON'
 import contextlib, random, socket
 for first in random.sample(range(20_000, 30_000), 100):
     with contextlib.suppress(OSError):
-        for port in range(first, first + 3):
+        for port in (first + kind + node for kind in (0, 100, 200) for node in range(3)):
             socket.create_server(("127.0.0.1", port)).close()
         print(first)
         break

@@ -33,6 +33,7 @@ mod harness;
 mod locks;
 mod membership;
 mod mixed;
+mod operations;
 mod overload;
 mod slow_link;
 mod steady;

@@ -49,14 +49,22 @@ function rateOf(now, address) {
   return previous && calls > 0 ? (calls * 1000) / (now.at_ms - previous.at_ms) : 0;
 }
 
+/** -1 if there were no calls. @param {number[]} buckets */
+function bucketOfP99(buckets) {
+  let left = buckets.reduce((sum, calls) => sum + calls, 0) * 0.99;
+  return buckets.findIndex((calls) => {
+    left -= calls;
+    return calls > 0 && left <= 0;
+  });
+}
+
 /** @param {Overview} now */
 function showTraffic(now) {
   if (previous) {
     const { buckets, bucket_bounds_us: bounds } = now.activity;
     const before = previous.activity.buckets;
     const recent = buckets.map((calls, i) => Math.max(calls - (before[i] ?? calls), 0));
-    let left = recent.reduce((sum, calls) => sum + calls, 0) * 0.99;
-    const bucket = left > 0 ? recent.findIndex((calls) => (left -= calls) <= 0) : -1;
+    const bucket = bucketOfP99(recent);
     const addresses = Object.keys(now.activity.calls_by_node);
     const rate = addresses.reduce((sum, address) => sum + rateOf(now, address), 0);
     history.push({ rate, p99: bounds[Math.min(bucket, bounds.length - 1)] ?? 0 });
@@ -65,8 +73,22 @@ function showTraffic(now) {
     const sign = bucket < bounds.length ? "≤" : ">";
     fill("latency", bucket < 0 ? "–" : `${sign} ${duration(history[history.length - 1].p99)}`);
   }
-  fill("rate-chart", chart(history.map((point) => point.rate), KEPT_POINTS, count));
-  fill("latency-chart", chart(history.map((point) => point.p99), KEPT_POINTS, duration));
+  fill(
+    "rate-chart",
+    chart(
+      history.map((point) => point.rate),
+      KEPT_POINTS,
+      count,
+    ),
+  );
+  fill(
+    "latency-chart",
+    chart(
+      history.map((point) => point.p99),
+      KEPT_POINTS,
+      duration,
+    ),
+  );
 
   const hot = now.activity.hot_keys.map((key) => [key.namespace, key.key, count(key.calls_per_second)]);
   fill("hot-keys", table(["Namespace", "Key", "Calls a second"], hot, "No key stands out."));
@@ -101,7 +123,13 @@ function showNodes(now) {
     colour: colourOf(now, shard.leader_address),
     title: `Shard ${shard.group}, led by ${shard.leader_address ?? "no one"}`,
   }));
-  fill("ring", ring(now.ring.nodes.map((node) => colours[node]), dots));
+  fill(
+    "ring",
+    ring(
+      now.ring.nodes.map((node) => colours[node]),
+      dots,
+    ),
+  );
 }
 
 /** @param {Overview} now */
@@ -117,17 +145,23 @@ function showShards(now) {
   });
   fill("shards", ...tiles);
 
-  const moves = groups.filter((group) => now.report.moving.includes(group.group)).map((group) => {
-    /** @param {(replica: Replica) => boolean} test */
-    const list = (test) => group.replicas.filter(test).map((replica) => replica.address).join(", ");
-    return [
-      nameOf(now, group),
-      list((replica) => replica.leaving) || "–",
-      list((replica) => !replica.leaving),
-      list((replica) => replica.state === "joining") || "–",
-      count(group.keys),
-    ];
-  });
+  const moves = groups
+    .filter((group) => now.report.moving.includes(group.group))
+    .map((group) => {
+      /** @param {(replica: Replica) => boolean} test */
+      const list = (test) =>
+        group.replicas
+          .filter(test)
+          .map((replica) => replica.address)
+          .join(", ");
+      return [
+        nameOf(now, group),
+        list((replica) => replica.leaving) || "–",
+        list((replica) => !replica.leaving),
+        list((replica) => replica.state === "joining") || "–",
+        count(group.keys),
+      ];
+    });
   byId("moves-section").hidden = moves.length === 0;
   fill("moves", table(["Shard", "Leaves", "Moves to", "Still copying to", "Keys"], moves, ""));
 }
@@ -136,7 +170,9 @@ function showShards(now) {
 function showContents(now) {
   const { error, namespaces = [], locks = [], more_locks: more } = now.contents;
   const rows = namespaces.map(({ name, policy, keys, bytes, max_bytes: budget }) => {
-    const { hits, misses } = Object.hasOwn(now.activity.reads, name) ? now.activity.reads[name] : { hits: 0, misses: 0 };
+    const { hits, misses } = Object.hasOwn(now.activity.reads, name)
+      ? now.activity.reads[name]
+      : { hits: 0, misses: 0 };
     const ratio = hits + misses ? `${((100 * hits) / (hits + misses)).toFixed(1)}%` : "–";
     return [name, policy, count(keys), size(bytes), budget ? size(budget) : "–", ratio];
   });
@@ -166,7 +202,7 @@ function show(now) {
   const { cluster_id: id, health, problems, warnings, next_steps: steps, shards, replicas, keys } = now.report;
   showVerdict(health, [...problems, ...warnings, ...steps]);
   fill("summary", `Cluster ${id}: ${shards.length} shards × ${replicas}, ${count(keys)} keys. ${now.margin}`);
-  [showTraffic, showNodes, showShards, showContents].forEach((part) => part(now));
+  for (const part of [showTraffic, showNodes, showShards, showContents]) part(now);
   previous = now;
 }
 

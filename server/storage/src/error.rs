@@ -14,8 +14,8 @@ pub enum Error {
     Io { action: &'static str, path: String, cause: io::Error },
 
     #[error(
-        "stored data is damaged: {0}. This node must be replaced: do not reuse its data \
-         directory; the other replicas hold the data"
+        "stored data is damaged: {0}. This node must be replaced: start it with an empty data \
+         directory, and run `ringkeep cluster add` on its address; the other replicas hold the data"
     )]
     Damaged(String),
 

@@ -32,7 +32,16 @@ impl Background {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_raw(self.child.id().unwrap() as i32).unwrap(), signal).unwrap();
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_raw(self.child.id().unwrap() as i32).unwrap()
+    }
+
+    /// `None` once it has ended.
+    pub fn peak_resident_bytes(&self) -> Option<u64> {
+        super::node::memory_bytes(self.pid(), "VmHWM:")
     }
 
     pub async fn line(&mut self) -> String {

@@ -25,6 +25,10 @@ pub struct Spec {
     pub memory: Option<&'static str>,
     /// Network faults need a proxy in front of each node. Measurements are better off without.
     pub proxied: bool,
+    /// With TLS and users. The harness is the administrator.
+    pub secure: bool,
+    /// More for `serve`.
+    pub flags: &'static [&'static str],
 }
 
 impl Spec {
@@ -35,7 +39,20 @@ impl Spec {
 
     /// Three nodes with default settings.
     pub fn standard(engine: EngineKind) -> Self {
-        Self { engines: vec![engine; 3], shards: 16, replicas: 3, memory: None, proxied: false }
+        Self {
+            engines: vec![engine; 3],
+            shards: 16,
+            replicas: 3,
+            memory: None,
+            proxied: false,
+            secure: false,
+            flags: &[],
+        }
+    }
+
+    /// One node with one copy of each shard.
+    pub fn single(engine: EngineKind) -> Self {
+        Self { engines: vec![engine], replicas: 1, proxied: false, ..Self::small(engine) }
     }
 }
 
@@ -43,26 +60,45 @@ pub struct Cluster {
     pub nodes: Vec<Node>,
     pub network: Arc<Network>,
     pub map: ClusterMap,
+    spec: Spec,
     root: TempDir,
 }
 
 impl Cluster {
     pub async fn start(spec: Spec) -> Self {
         let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let mut cluster =
-            Self { nodes: Vec::new(), network: Arc::default(), map: ClusterMap::default(), root };
-        for index in 0..spec.engines.len() {
-            let node = Node::new(index, &spec, cluster.root.path(), cluster.network.clone()).await;
-            cluster.nodes.push(node);
-        }
-        cluster.start_stopped();
         let (shards, replicas) = (spec.shards.to_string(), spec.replicas.to_string());
-        let mut args = vec!["cluster", "init", "--shards", &shards, "--replicas", &replicas];
-        args.extend(cluster.addresses());
-        let init = ringkeep(&args);
-        assert_eq!(init.code, Some(0), "{init:?}");
-        cluster.map = cluster.client().await.cluster_map();
+        let (network, map) = Default::default();
+        let mut cluster = Self { nodes: Vec::new(), network, map, spec, root };
+        if cluster.spec.secure {
+            ringkeep(&["certs", &cluster.path("certs"), "localhost"]).succeeded();
+        }
+        for _ in 0..cluster.spec.engines.len() {
+            cluster.start_node().await;
+        }
+        let all = cluster.endpoints();
+        cluster.change(&["init", &all, "--shards", &shards, "--replicas", &replicas]).await;
         cluster
+    }
+
+    /// Starts one more node, which is no member yet, and returns its address.
+    pub async fn start_node(&mut self) -> String {
+        let (index, network) = (self.nodes.len(), self.network.clone());
+        self.nodes.push(Node::new(index, &self.spec, self.root.path(), network).await);
+        self.nodes[index].start();
+        self.nodes[index].address.clone()
+    }
+
+    /// Runs a `cluster` command that must succeed, and takes up the map that it leaves.
+    pub async fn change(&mut self, args: &[&str]) -> Output {
+        let output = self.command(&[&["cluster"], args].concat()).succeeded();
+        self.map = self.client().await.cluster_map();
+        output
+    }
+
+    /// The JSON of `cluster status`.
+    pub fn report(&self) -> serde_json::Value {
+        self.command(&["cluster", "status", "--json"]).succeeded().json()
     }
 
     pub fn addresses(&self) -> Vec<&str> {
@@ -78,14 +114,22 @@ impl Cluster {
         self.root.path().join(name)
     }
 
+    /// The same, for a command line.
+    pub fn path(&self, name: &str) -> String {
+        self.scratch(name).display().to_string()
+    }
+
     /// A new client, whose calls outlast any fault that heals.
     pub async fn client(&self) -> Client {
-        let connect = async || Client::builder().timeout(PATIENCE).connect(self.addresses()).await;
+        let builder = Client::builder().timeout(PATIENCE).dialer(self.nodes[0].dialer.clone());
+        let connect = async || builder.clone().connect(self.addresses()).await;
         until_some("a client to connect", async || connect().await.ok()).await
     }
 
     pub fn command(&self, args: &[&str]) -> Output {
-        ringkeep(&[args, &["--endpoints", &self.endpoints()]].concat())
+        let tls = ["--tls-dir", &self.path("certs/admin")];
+        let tls = if self.spec.secure { &tls[..] } else { &[] };
+        ringkeep(&[args, tls, &["--endpoints", &self.endpoints()]].concat())
     }
 
     pub fn node_id(&self, node: usize) -> u64 {

@@ -4,7 +4,9 @@ mod background;
 mod cluster;
 mod counters;
 pub mod files;
+mod http;
 mod ledger;
+mod load;
 mod network;
 mod node;
 pub mod settings;
@@ -13,10 +15,14 @@ mod socket_owner;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use tokio::net::TcpSocket;
+
 pub use background::Background;
 pub use cluster::{Cluster, Spec};
 pub use counters::{Counters, Route, Tally};
+pub use http::http_get;
 pub use ledger::{Ledger, Writers, noise};
+pub use load::Load;
 pub use network::{Link, Source};
 pub use node::{Exit, Node};
 
@@ -56,6 +62,17 @@ pub struct Output {
 }
 
 impl Output {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn assert_failed(&self, code: i32, message: &str) {
+        assert!(self.code == Some(code) && self.stderr.contains(message), "{self:?}");
+    }
+
     pub fn json(&self) -> serde_json::Value {
         serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:?}"))
     }
@@ -63,11 +80,25 @@ impl Output {
 
 /// Runs a client command to its end.
 pub fn ringkeep(args: &[&str]) -> Output {
-    let output = Command::new(BINARY).env_clear().args(args).stdin(Stdio::null()).output().unwrap();
+    output_of(Command::new(BINARY).env_clear().args(args))
+}
+
+pub fn output_of(command: &mut Command) -> Output {
+    let output = command.stdin(Stdio::null()).output();
+    let output = output.unwrap_or_else(|error| panic!("{:?}: {error}", command.get_program()));
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Output {
         code: output.status.code(),
         stdout: text(&output.stdout),
         stderr: text(&output.stderr),
     }
+}
+
+/// Bound and never listening. Another process can bind the same port, and nobody is given it by
+/// chance.
+pub fn reserve_port() -> TcpSocket {
+    let port = TcpSocket::new_v4().unwrap();
+    port.set_reuseaddr(true).unwrap();
+    port.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    port
 }

@@ -12,14 +12,15 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use ringkeep_client::{Tls, dial::Dialer};
 use ringkeep_proto::v1::{StatusRequest, StatusResponse, admin_client::AdminClient};
 use ringkeep_storage::EngineKind;
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 use tokio::net::TcpSocket;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 
 use super::network::Network;
-use super::{BINARY, PATIENCE, Spec, until_some};
+use super::{BINARY, PATIENCE, Spec, reserve_port, until_some};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -29,11 +30,13 @@ pub struct Node {
     pub dir: PathBuf,
     pub engine: EngineKind,
     index: usize,
-    memory: Option<&'static str>,
+    /// Beyond those that every node has.
+    pub flags: Vec<String>,
+    /// With the administrator's certificate, if the node checks its callers.
+    pub dialer: Dialer,
     network: Arc<Network>,
-    /// Bound and never listening. The node can bind the same port, and nobody is given it by
-    /// chance while the node is down.
     port: TcpSocket,
+    http_port: TcpSocket,
     log: PathBuf,
     process: Option<Process>,
 }
@@ -78,19 +81,27 @@ impl Exit {
 
 impl Node {
     pub(super) async fn new(index: usize, spec: &Spec, root: &Path, network: Arc<Network>) -> Self {
-        let port = TcpSocket::new_v4().unwrap();
-        port.set_reuseaddr(true).unwrap();
-        port.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let port = reserve_port();
         let listen = port.local_addr().unwrap();
         let address = if spec.proxied { network.proxy(index, listen).await } else { listen };
+        let memory = spec.memory.iter().flat_map(|memory| ["--memory", memory]);
+        let mut flags: Vec<_> =
+            memory.chain(spec.flags.iter().copied()).map(String::from).collect();
+        if spec.secure {
+            let dir = root.join("certs/node-localhost");
+            flags.extend(["--tls-dir".into(), dir.display().to_string()]);
+        }
+        let tls = spec.secure.then(|| Tls::from_dir(root.join("certs/admin")).unwrap());
         Self {
             address: address.to_string(),
             dir: root.join(format!("node-{index}")),
-            engine: spec.engines[index],
+            engine: spec.engines[index % spec.engines.len()],
             index,
-            memory: spec.memory,
+            flags,
+            dialer: Dialer::default().with_tls(tls),
             network,
             port,
+            http_port: reserve_port(),
             log: root.join(format!("node-{index}.log")),
             process: None,
         }
@@ -129,9 +140,9 @@ impl Node {
         let mut command = Command::new("/bin/sh");
         command.args(["-c", r#"trap '' XFSZ; exec "$0" "$@""#, BINARY]).env_clear();
         command.args(["serve", "--exit-with-stdin", "--data-dir"]).arg(&self.dir);
-        command.args(["--listen", &self.port.local_addr().unwrap().to_string()]);
+        command.args(["--listen", &self.listen_address(), "--http-listen", &self.http_address()]);
         command.args(["--advertise", &self.address, "--engine", &self.engine.to_string()]);
-        command.args(self.memory.iter().flat_map(|memory| ["--memory", memory]));
+        command.args(&self.flags);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.process_group(0);
         command
@@ -143,6 +154,22 @@ impl Node {
         self.assert_alive();
         self.signal(Signal::KILL);
         self.reap();
+    }
+
+    /// SIGTERM, after which it must end well.
+    pub async fn terminate(&mut self) {
+        self.signal(Signal::TERM);
+        let exit = self.exit().await;
+        assert_eq!(exit.code, Some(0), "{exit:?}");
+    }
+
+    /// Behind its proxy, if it has one.
+    pub fn listen_address(&self) -> String {
+        self.port.local_addr().unwrap().to_string()
+    }
+
+    pub fn http_address(&self) -> String {
+        self.http_port.local_addr().unwrap().to_string()
     }
 
     /// Kills the node if it is running. Returns its exit if it got there first.
@@ -203,24 +230,16 @@ impl Node {
     }
 
     pub fn resident_bytes(&self) -> u64 {
-        self.memory_bytes("VmRSS:")
+        memory_bytes(self.pid(), "VmRSS:").expect("the node has exited")
     }
 
     pub fn peak_resident_bytes(&self) -> u64 {
-        self.memory_bytes("VmHWM:")
-    }
-
-    fn memory_bytes(&self, field: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid().as_raw_nonzero()));
-        let status = status.unwrap();
-        let mut words = status.split_whitespace().skip_while(|&word| word != field);
-        words.nth(1).expect("the node has exited").parse::<u64>().unwrap() << 10
+        memory_bytes(self.pid(), "VmHWM:").expect("the node has exited")
     }
 
     /// A connection that goes around the proxy, so that no network fault touches it.
     pub fn channel(&self) -> Channel {
-        let address = format!("http://{}", self.port.local_addr().unwrap());
-        Endpoint::from_shared(address).unwrap().connect_lazy()
+        self.dialer.endpoint(&self.listen_address()).unwrap().connect_lazy()
     }
 
     pub async fn try_status(&self) -> Option<StatusResponse> {
@@ -238,6 +257,12 @@ impl Node {
     pub async fn counter(&self, name: &str) -> u64 {
         self.status().await.counters.get(name).copied().unwrap_or(0)
     }
+}
+
+pub(super) fn memory_bytes(pid: Pid, field: &str) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_nonzero())).ok()?;
+    let mut words = status.split_whitespace().skip_while(|&word| word != field);
+    Some(words.nth(1)?.parse::<u64>().unwrap() << 10)
 }
 
 impl Drop for Node {

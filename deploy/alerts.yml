@@ -1,0 +1,69 @@
+# Prometheus alerts for one cluster, scraped as the job "ringkeep". Tune the thresholds to yours.
+groups:
+  - name: ringkeep
+    rules:
+      - alert: RingkeepNodeDown
+        expr: up{job="ringkeep"} == 0
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "Prometheus cannot scrape {{ $labels.instance }}. Run `ringkeep cluster status`."
+      - alert: RingkeepMemberDown
+        expr: max(ringkeep_members_down) > 0
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "The nodes do not hear from a member. Run `ringkeep cluster status`."
+      - alert: RingkeepShardWithoutLeader
+        expr: max by (shard) (ringkeep_shard_leader) == 0
+        for: 30s
+        labels: { severity: page }
+        annotations:
+          summary: "Shard {{ $labels.shard }} has no leader. Run `ringkeep cluster status`."
+      - alert: RingkeepReplicaLags
+        expr: max by (shard) (ringkeep_shard_applied_index) - min by (shard) (ringkeep_shard_applied_index and ringkeep_shard_voter == 1) > 100000
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: "A replica of shard {{ $labels.shard }} is far behind. Check its disk."
+      - alert: RingkeepManyElections
+        expr: sum(increase(ringkeep_events_total{event="step_downs"}[15m])) > 2 * count(ringkeep_shard_leader)
+        labels: { severity: ticket }
+        annotations:
+          summary: "Leaders keep stepping down. Check the disks, the CPUs and the network."
+      - alert: RingkeepSlowCalls
+        expr: histogram_quantile(0.99, sum by (instance, le) (rate(ringkeep_operation_seconds_bucket[5m]))) > 0.25
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Calls are slow at {{ $labels.instance }}. Run `ringkeep cluster top`."
+      - alert: RingkeepOverloaded
+        expr: rate(ringkeep_errors_total{code="busy"}[5m]) > 1
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.instance }} turns calls away. Add nodes, or send less."
+      - alert: RingkeepMoveStuck
+        expr: max(ringkeep_moving_shards) > 0 and max(changes(ringkeep_map_version[1h])) == 0
+        for: 1h
+        labels: { severity: ticket }
+        annotations:
+          summary: "No move has finished for an hour. Run `ringkeep cluster status`."
+      - alert: RingkeepClockWrong
+        expr: abs(ringkeep_wall_clock_offset_seconds) > 1
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: "The clock of {{ $labels.instance }} is wrong. Check NTP."
+      - alert: RingkeepConnectionsRunOut
+        expr: ringkeep_connections / ringkeep_max_connections > 0.8
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.instance }} is near its --max-connections."
+      - alert: RingkeepCertificatesUnusable
+        expr: ringkeep_tls_reload_failed == 1
+        for: 5m
+        labels: { severity: page }
+        annotations:
+          summary: "{{ $labels.instance }} cannot use its certificate files, and would not start again. Its log says why."

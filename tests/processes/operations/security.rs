@@ -1,0 +1,138 @@
+//! Credentials that change, certificates that are renewed, and callers that are too many.
+
+use std::fs;
+
+use ringkeep_client::dial::Dialer;
+use ringkeep_client::{Client, ErrorCode, Tls};
+use ringkeep_proto::v1::{self, leases_client::LeasesClient};
+use ringkeep_storage::EngineKind::Fjall;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::{User, anonymous};
+use crate::harness::{Cluster, PATIENCE, Spec, files, http_get, ringkeep, run, until};
+
+#[test]
+fn a_change_of_rights_reaches_open_connections_and_no_secret_is_kept() {
+    run(async {
+        let spec = Spec { secure: true, flags: &["--log-level", "trace"], ..Spec::small(Fjall) };
+        let cluster = Cluster::start(spec).await;
+        let app = User::set(&cluster, "app", "write:default").await;
+        let client = app.builder().connect(cluster.addresses()).await.unwrap();
+        client.put("key", "value").await.unwrap();
+        let mut watch = client.watch("key").await.unwrap();
+        let elsewhere = client.with_namespace("other").get("key").await;
+        assert_eq!(elsewhere.unwrap_err().code(), ErrorCode::PermissionDenied);
+
+        // A lease is in no namespace, so it belongs to its user.
+        let other = User::set(&cluster, "other", "write:other").await;
+        let leases = async |user: &User| {
+            LeasesClient::new(user.dialer.connect(&cluster.nodes[0].address, None).await.unwrap())
+        };
+        let grant = v1::GrantLeaseRequest { ttl_ms: 600_000, ..Default::default() };
+        let lease_id = leases(&app).await.grant(grant).await.unwrap().get_ref().lease_id;
+        let revoke = v1::RevokeLeaseRequest { lease_id, ..Default::default() };
+        let _ = leases(&other).await.revoke(revoke).await;
+        let renew = v1::RenewLeaseRequest { lease_id, ..Default::default() };
+        assert!(leases(&other).await.renew(renew).await.is_err());
+        leases(&app).await.renew(renew).await.unwrap();
+
+        cluster.command(&["user", "set", "app", "--right", "read:default"]).succeeded();
+        let fails_with =
+            async |code| client.put("other", "v").await.is_err_and(|e| e.code() == code);
+        until("the right to go", async || fails_with(ErrorCode::PermissionDenied).await).await;
+        client.get("key").await.unwrap();
+        let renewed = User::set(&cluster, "app", "write:default").await;
+        assert!(fails_with(ErrorCode::Unauthenticated).await);
+        let watched = timeout(PATIENCE, watch.next()).await.unwrap();
+        assert_eq!(watched.unwrap_err().code(), ErrorCode::Unauthenticated);
+
+        let key = fs::read_to_string(cluster.scratch("certs/node-localhost/key.pem")).unwrap();
+        for node in &cluster.nodes {
+            let stored = files::list(&node.dir).into_iter().flat_map(|file| fs::read(file).ok());
+            let stored: String =
+                stored.map(|bytes| String::from_utf8_lossy(&bytes).replace('\0', "")).collect();
+            for secret in [&app.password, &renewed.password, key.lines().nth(1).unwrap()] {
+                assert!(!node.log().contains(secret) && !stored.contains(secret));
+            }
+            assert!(!node.log().contains("$argon2") && stored.contains("$argon2id$"));
+        }
+    });
+}
+
+#[test]
+fn certificates_are_replaced_while_the_node_runs() {
+    run(async {
+        let cluster = Cluster::start(Spec { secure: true, ..Spec::single(Fjall) }).await;
+        let (node, client) = (&cluster.nodes[0], cluster.client().await);
+        let plain = Client::connect([&node.address]).await.unwrap_err();
+        assert!(plain.to_string().contains("TLS"), "{plain}");
+        ringkeep(&["certs", &cluster.path("next"), "localhost"]).succeeded();
+        let next =
+            Dialer::default().with_tls(Some(Tls::from_dir(cluster.scratch("next/admin")).unwrap()));
+        let reaches =
+            async |dialer: &Dialer| dialer.describe((&node.address, None), PATIENCE).await.is_ok();
+        let copy = |file| {
+            let [from, to] =
+                ["next", "certs"].map(|dir| cluster.scratch(dir).join("node-localhost").join(file));
+            fs::copy(from, to).unwrap();
+        };
+
+        copy("cert.pem");
+        until("the half-made change to be reported", async || {
+            let (_, metrics) = http_get(&node.dialer, &node.http_address(), "/metrics").await;
+            metrics.contains("ringkeep_tls_reload_failed 1")
+        })
+        .await;
+        assert!(reaches(&node.dialer).await && !reaches(&next).await);
+
+        ["key.pem", "ca.pem"].into_iter().for_each(copy);
+        until("the new certificates to be used", async || reaches(&next).await).await;
+        assert!(!reaches(&node.dialer).await);
+        client.put("on", "the connection that was open").await.unwrap();
+    });
+}
+
+#[test]
+fn connections_are_bounded_and_idle_strangers_shut_no_one_out() {
+    run(async {
+        let spec = Spec { secure: true, flags: &["--max-connections", "8"], ..Spec::single(Fjall) };
+        let cluster = Cluster::start(spec).await;
+        let node = &cluster.nodes[0];
+        let mut idle = Vec::new();
+        for _ in 0..600 {
+            idle.push(TcpStream::connect(&node.address).await.unwrap());
+        }
+        idle[599].write_all(&[0x16, 3, 1, 0xff]).await.unwrap();
+        cluster.client().await.put("key", "value").await.unwrap();
+        assert_eq!(timeout(PATIENCE, idle[0].read(&mut [0])).await.unwrap().unwrap_or(0), 0);
+        drop(idle);
+
+        let mut open = Vec::new();
+        let refusal = loop {
+            let connection = node.dialer.connect(&node.address, None).await.unwrap();
+            match ringkeep_client::dial::describe_after(connection.clone(), 0).await {
+                Ok(_) => open.push(connection),
+                Err(status) => break status,
+            }
+            assert!(open.len() <= 8);
+        };
+        assert!(refusal.message().contains("--max-connections"), "{refusal}");
+        assert_eq!(http_get(&anonymous(&cluster), &node.http_address(), "/livez").await.0, 200);
+        open.clear();
+        cluster.client().await.get("key").await.unwrap();
+    });
+}
+
+#[test]
+fn a_node_that_checks_no_one_stays_on_loopback() {
+    let dir = tempfile::tempdir().unwrap();
+    let serve = ["serve", "--exit-with-stdin", "--data-dir", dir.path().to_str().unwrap()];
+    for ports in [
+        ["--listen", "0.0.0.0:0", "--advertise", "127.0.0.1:1"],
+        ["--listen", "127.0.0.1:0", "--http-listen", "0.0.0.0:0"],
+    ] {
+        ringkeep(&[serve, ports].concat()).assert_failed(3, "--insecure");
+    }
+}
