@@ -66,6 +66,7 @@ fn certificates_are_replaced_while_the_node_runs() {
     run(async {
         let cluster = Cluster::start(Spec { secure: true, ..Spec::single(Fjall) }).await;
         let (node, client) = (&cluster.nodes[0], cluster.client().await);
+        client.put("before", "the change").await.unwrap();
         let plain = Client::connect([&node.address]).await.unwrap_err();
         assert!(plain.to_string().contains("TLS"), "{plain}");
         ringkeep(&["certs", &cluster.path("next"), "localhost"]).succeeded();

@@ -188,6 +188,7 @@ async fn health_and_reflection_answer() {
             "v1.Cluster",
             "v1.Kv",
             "v1.Leases",
+            "v1.Users",
             "v1.Locks",
             "v1.Watches"
         ]

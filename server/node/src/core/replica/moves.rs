@@ -127,8 +127,9 @@ impl Replica {
             _ if seat.replica_id == raft.id => Condition::CaughtUp,
             None if env.peers.is_down(seat.node_id, now) => Condition::Down,
             Some(_) if !is_heard => Condition::Down,
+            // After a snapshot, Raft goes on probing until there is another entry to send.
             Some(progress)
-                if progress.state == ProgressState::Replicate
+                if progress.state != ProgressState::Snapshot
                     && progress.matched >= self.latest().index
                     && progress.matched + MAX_LAG_ENTRIES >= raft.raft_log.last_index()
                     && env.clock.agrees_with(seat.node_id, now) =>

@@ -109,7 +109,10 @@ impl Cluster {
     }
 
     pub fn deliver(&mut self, batch: PeerBatch) {
-        self.nodes[batch.to_node_id as usize - 1].core.peer_batch(batch, self.now);
+        // An odd roster may name a node that does not exist.
+        if (1..=3).contains(&batch.to_node_id) {
+            self.nodes[batch.to_node_id as usize - 1].core.peer_batch(batch, self.now);
+        }
     }
 
     pub fn tick(&mut self) {
