@@ -151,6 +151,9 @@ impl Dialer {
             let response = rpc(self.connect(address, member).await?).await;
             response.map(tonic::Response::into_inner).map_err(|status| {
                 v1::Error::from_status(&status).unwrap_or_else(|| {
+                    if status_cause(&status).contains("Certificate") {
+                        return self.explain(status_cause(&status));
+                    }
                     let tls = if self.tls.is_none() { ", and does it need TLS" } else { "" };
                     self.explain(format!(
                         "{}; is this a node's gRPC port{tls}?",
@@ -193,6 +196,12 @@ impl Dialer {
             cause if cause.contains("corrupt message") => "; does the node run without TLS?",
             cause if cause.contains("UnknownIssuer") || cause.contains("BadSignature") => {
                 "; is ca.pem that of this cluster?"
+            }
+            cause if cause.contains("CertificateExpired") => {
+                "; renew your cert.pem with `ringkeep certs DIR --admin`"
+            }
+            cause if cause.contains("certificate expired") => {
+                "; renew the node's with `ringkeep certs`"
             }
             _ => "",
         };

@@ -39,10 +39,15 @@ impl Tls {
             std::fs::read(&path)
                 .map_err(|error| invalid(format!("cannot read {}: {error}", path.display())))
         };
-        let in_dir = |error| invalid(format!("{}: {error}", dir.display()));
+        let in_dir = |error: Error| invalid(format!("{}: {error}", dir.display()));
         let tls = Self::new(read("ca.pem")?).map_err(in_dir)?;
         match dir.join("cert.pem").exists() {
-            true => tls.identity(read("cert.pem")?, read("key.pem")?).map_err(in_dir),
+            true => tls.identity(read("cert.pem")?, read("key.pem")?).map_err(|error| {
+                invalid(format!(
+                    "{}; cert.pem must hold a certificate, and key.pem its key, with no passphrase",
+                    in_dir(error)
+                ))
+            }),
             false => Ok(tls),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, Write};
+use std::net::IpAddr;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -23,6 +24,7 @@ use crate::settings::read_text;
 
 const DAY: Duration = Duration::from_secs(24 * 3_600);
 const AUTHORITY_DAYS: u32 = 20 * 365;
+const MAX_VALID_DAYS: u32 = 10 * 366;
 
 struct Authority {
     certificate: String,
@@ -30,6 +32,12 @@ struct Authority {
 }
 
 pub fn run(args: Certs, out: Output) -> Result<Exit> {
+    if args.valid_for > DAY * MAX_VALID_DAYS {
+        return Err(Failure::usage("--valid-for can be 10y at most"));
+    }
+    if args.dir.to_str().is_some_and(|dir| dir.parse::<IpAddr>().is_ok()) {
+        return Err(Failure::usage("the directory comes first: ringkeep certs DIR HOST..."));
+    }
     let failed =
         |error| Failure::other(format!("cannot make certificates in {:?}: {error}", args.dir));
     let written = make(&args).map_err(failed)?;
@@ -50,12 +58,18 @@ fn make(args: &Certs) -> io::Result<Vec<(String, String)>> {
     let (dir, mut written) = (&args.dir, Vec::new());
     let home = dir.join("authority");
     if !home.join("ca.pem").exists() {
+        if ["ca.pem", "client", "admin"].iter().any(|name| dir.join(name).exists()) {
+            let message = "it has certificates but not their authority/; put that back, or name a new directory for a new authority";
+            return Err(io::Error::other(message));
+        }
         let key = KeyPair::generate().map_err(io::Error::other)?;
         let certificate = authority_params(&key).self_signed(&key).map_err(io::Error::other)?;
         // The certificate goes last, as it marks the authority as made.
         write(&home, &[("ca.key", &key.serialize_pem()), ("ca.pem", &certificate.pem())])?;
-        written
-            .push(("authority".into(), "making more certificates; keep it off the nodes".into()));
+        written.push((
+            "authority".into(),
+            "a NEW authority, which no existing cluster trusts; keep it off the nodes".into(),
+        ));
     }
     let read = |name| {
         read_text(&home.join(name)).map_err(|e| io::Error::other(format!("authority/{name}: {e}")))
@@ -141,6 +155,12 @@ fn write(dir: &Path, files: &[(&str, &String)]) -> io::Result<()> {
     let has_key = files.iter().any(|(name, _)| name.contains("key"));
     DirBuilder::new().recursive(true).mode(if has_key { 0o700 } else { 0o755 }).create(dir)?;
     files.iter().try_for_each(|(name, text)| {
+        // While an authority is being replaced, this file lists the other one too.
+        if *name == "ca.pem"
+            && read_text(&dir.join(name)).is_ok_and(|trusted| trusted.contains(*text))
+        {
+            return Ok(());
+        }
         let mut draft = Draft::beside(&dir.join(name))?;
         if name.contains("key") {
             draft.file.as_file().set_permissions(Permissions::from_mode(0o600))?;

@@ -1,19 +1,29 @@
-//! Asks a person before a risky step. A script is never asked.
+//! Shows a risky step's plan, and asks a person whether to take it. A script is never asked.
 
+use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 
 use crate::args::Caution;
 use crate::failure::{Failure, Result};
+use crate::output::{Output, printable_lines};
 
-pub fn confirm(caution: Caution, question: &str) -> Result<()> {
-    if caution.yes || !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+pub fn confirm(caution: Caution, plan: &str, question: &str, out: Output) -> Result<()> {
+    out.note(format_args!("{plan}\n"));
+    if caution.yes || !io::stdin().is_terminal() {
         return Ok(());
     }
-    let mut answer = String::new();
-    let asked =
-        write!(io::stderr(), "{question} [y/N] ").and_then(|()| io::stdin().read_line(&mut answer));
-    match asked.is_ok() && matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
-        true => Ok(()),
-        false => Err(Failure::refused("not_confirmed", "not confirmed; nothing has changed")),
+    let ask = || -> io::Result<String> {
+        // Standard error may be going to a file.
+        let (mut terminal, mut answer) =
+            (File::options().write(true).open("/dev/tty")?, String::new());
+        if out.json || !io::stderr().is_terminal() {
+            writeln!(terminal, "{}\n", printable_lines(plan.as_bytes()))?;
+        }
+        write!(terminal, "{question} [y/N] ")?;
+        io::stdin().read_line(&mut answer).map(|_| answer.trim().to_lowercase())
+    };
+    match ask().as_deref() {
+        Ok("y" | "yes") => Ok(()),
+        _ => Err(Failure::refused("not_confirmed", "not confirmed; nothing has changed")),
     }
 }

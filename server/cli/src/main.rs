@@ -107,7 +107,9 @@ async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
         Command::Serve(args) => serve::run(args, target.tls_dir, &settings, out).await,
         Command::Cluster(command) => cluster::run(command, &target, out).await,
         Command::Backup { file, check: true } => backup::restore::check(&file, out),
-        Command::Backup { file, .. } => backup::save::run(&file, &target.admin()?, out).await,
+        Command::Backup { file, .. } => {
+            backup::save::run(&file, &target.admin()?, target.timeout, out).await
+        }
         Command::Restore { file, caution } => {
             backup::restore::run(&file, caution, &target, out).await
         }

@@ -167,11 +167,14 @@ pub fn read_text(path: &Path) -> io::Result<String> {
     Ok(text)
 }
 
-/// One line, without the mark and the line's end that an editor may add.
+/// One line, without the mark and the white space that an editor may add around it.
 pub fn read_password(from: impl Read) -> io::Result<String> {
     let text = io::read_to_string(from.take(MAX_FILE_BYTES))?;
-    let password = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
-    if password.is_empty() || password.contains(char::is_control) {
+    let password = text.trim_start_matches('\u{feff}').trim();
+    if password.is_empty() {
+        return Err(io::Error::other("it is empty"));
+    }
+    if password.contains(char::is_control) {
         return Err(io::Error::other("it must be one line of UTF-8 text"));
     }
     Ok(password.into())

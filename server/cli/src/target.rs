@@ -68,6 +68,8 @@ impl Target {
         let mut dialer = Dialer::default().with_tls(tls);
         if let Some(user) = &self.user {
             dialer = dialer.with_user(user, &self.password()?);
+        } else if self.password_file.is_some() {
+            return Err(Failure::usage("--password-file needs --user"));
         }
         dialer.check().map_err(misuse)?;
         Ok(if self.via_proxy { dialer.through(&self.endpoints) } else { dialer })

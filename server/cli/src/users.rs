@@ -1,6 +1,6 @@
 //! `user`: who may do what.
 
-use std::io;
+use std::io::{self, IsTerminal};
 
 use base64::prelude::*;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
@@ -27,7 +27,9 @@ pub async fn run(command: Users, target: &Target, out: Output) -> Result<Exit> {
             let rows = all.iter().map(|user| vec![user.name.clone(), rights_of(user).join(",")]);
             print(format!("{}\n", table(&["NAME", "RIGHTS"], rows)).as_bytes())?;
         }
-        Users::Set(args) => set(!exists(&args.name), args, &admin, &found, out).await?,
+        Users::Set(args) => {
+            set(all.iter().find(|user| user.name == args.name), args, &admin, &found, out).await?
+        }
         Users::Delete { name } => {
             // Asked for either way, since this node's list may be a moment behind.
             let request = v1::DeleteUserRequest { name: name.clone() };
@@ -43,8 +45,26 @@ pub async fn run(command: Users, target: &Target, out: Output) -> Result<Exit> {
     Ok(Exit::Done)
 }
 
-async fn set(is_new: bool, args: SetUser, admin: &Admin, found: &Found, out: Output) -> Result<()> {
-    let is_drawn = args.new_password || (is_new && !args.password_stdin);
+async fn set(
+    old: Option<&User>,
+    args: SetUser,
+    admin: &Admin,
+    found: &Found,
+    out: Output,
+) -> Result<()> {
+    for taken in args.right.iter().filter(|right| right.level() == v1::Level::None) {
+        let (name, namespaces) = (&args.name, &taken.namespaces);
+        if old.is_some_and(|old| old.rights.iter().all(|right| right.namespaces != *namespaces)) {
+            let message = format!("{name} has no right on exactly {namespaces} to take away");
+            out.warning(&Failure::refused("invalid_argument", message));
+        }
+    }
+    if args.password_stdin && io::stdin().is_terminal() {
+        return Err(Failure::usage(
+            "a typed password would show; pipe it in, or use --new-password",
+        ));
+    }
+    let is_drawn = args.new_password || (old.is_none() && !args.password_stdin);
     let password = match is_drawn {
         true => Some(draw_password()?),
         false => args.password_stdin.then(|| read_password(io::stdin())).transpose().map_err(

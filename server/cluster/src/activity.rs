@@ -1,4 +1,4 @@
-//! The traffic of all members together. Its fields are the JSON of `cluster top`.
+//! The traffic of all members together. Its fields are JSON for `cluster top` and the dashboard.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

@@ -7,6 +7,7 @@ use ringkeep_proto::v1::{ChangeRequest, ClusterMap, Member, MemberState, Placeme
 
 use crate::Error;
 use crate::plan::{drop_departed, plan};
+use crate::validate::validate_members;
 
 /// Refuses a change that could not finish, or that would cost a group its quorum, while the nodes
 /// in `down` stay so.
@@ -16,7 +17,12 @@ pub fn change(
     down: &BTreeSet<u64>,
 ) -> Result<Option<ClusterMap>, Error> {
     let (mut members, mut down) = (map.members.clone(), down.clone());
+    // Parts that undo each other would never come to hold.
+    validate_members(&request.add)?;
     for new in &request.add {
+        if request.remove_node_ids.contains(&new.node_id) {
+            return Err(Error::DuplicateNode(new.node_id));
+        }
         down.extend(join(&mut members, new)?);
         down.remove(&new.node_id);
     }
@@ -37,10 +43,7 @@ pub fn change(
     }
 
     let next = plan(&settings, members)?;
-    let has_majority = |placement: &Placement| {
-        let running = placement.replicas.iter().filter(|r| !down.contains(&r.node_id));
-        2 * running.count() > placement.replicas.len()
-    };
+    let has_majority = |placement: &Placement| has_majority(placement.replicas.iter(), &down);
     let groups_where = |test: &dyn Fn(&Placement, &Placement) -> bool| -> Vec<u32> {
         moved(map, &next).filter(|(_, old, new)| test(old, new)).map(|(group, ..)| group).collect()
     };
@@ -55,6 +58,10 @@ pub fn change(
     }
     check_destinations(map, &next, &down)?;
     Ok(Some(next))
+}
+
+fn has_majority<'a>(replicas: impl Iterator<Item = &'a Replica>, down: &BTreeSet<u64>) -> bool {
+    replicas.map(|replica| if down.contains(&replica.node_id) { -1 } else { 1 }).sum::<i32>() > 0
 }
 
 /// Returns the member that `new` replaces, which cannot be running at its address any more.
@@ -93,7 +100,12 @@ pub fn rebuild(
     // A shard's only replica leaves nothing to rebuild from.
     let room =
         if map.replication == 1 { 0 } else { active.saturating_sub(map.replication as usize) };
-    for member in members.iter_mut().filter(|m| is(m, MemberState::Active, overdue)).take(room) {
+    // A group without a majority cannot move, and needs this very member back.
+    let can_go = |member: &Member| {
+        map.groups().all(|(_, at)| at.on(member.node_id).is_none() || has_majority(at.all(), down))
+    };
+    let overdue = members.iter_mut().filter(|m| is(m, MemberState::Active, overdue) && can_go(m));
+    for member in overdue.take(room) {
         member.set_state(MemberState::Away);
     }
     let next = (members != map.members).then(|| plan(map, members).ok())??;
@@ -215,6 +227,11 @@ mod tests {
         assert!(matches!(refusal(5, remove(&[1, 2]), &[1, 2]), Error::NoQuorum(_)));
         let single = ChangeRequest { replication: Some(1), ..Default::default() };
         assert!(matches!(refusal(3, single, &[1]), Error::WouldLoseQuorum(_)));
+        let twins = vec![member(4), Member { node_id: 5, ..member(4) }];
+        let twins = ChangeRequest { add: twins, ..remove(&[]) };
+        assert_eq!(refusal(3, twins, &[]), Error::DuplicateAddress("n4:1".into()));
+        let torn = ChangeRequest { add: vec![member(1)], ..remove(&[1]) };
+        assert_eq!(refusal(4, torn, &[]), Error::DuplicateNode(1));
         let moved = ChangeRequest { add: vec![Member { node_id: 1, ..member(8) }], ..remove(&[]) };
         assert_eq!(refusal(3, moved, &[]), Error::KnownElsewhere("n1:1".into()));
     }
@@ -224,6 +241,8 @@ mod tests {
         let (none, one) = (BTreeSet::new(), BTreeSet::from([1]));
         assert_eq!(rebuild(&cluster(3), &one, &none, &one), None);
         assert_eq!(rebuild(&cluster(4), &one, &none, &[1, 2].into()), None);
+        let two = BTreeSet::from([1, 2]);
+        assert_eq!(rebuild(&cluster(6), &two, &none, &two), None);
         let holds = |map: &ClusterMap| map.shards.iter().filter(|s| s.on(1).is_some()).count();
         let away = finish_all(&rebuild(&cluster(4), &one, &none, &one).unwrap());
         assert_eq!((away.members[0].state(), holds(&away)), (MemberState::Away, 0));

@@ -80,12 +80,16 @@ impl Coordination {
 
     /// Lease ids can be guessed, so a user may name only the leases that it took.
     pub fn check_user(&self, operation: &v1::Operation) -> Result<(), Error> {
-        let named = operation.lease_id().filter(|_| operation.user_id != 0);
-        match named.and_then(|lease_id| self.leases.live(lease_id)) {
-            Some(lease) if lease.user_id != operation.user_id => {
-                Err(Error::new(ErrorCode::PermissionDenied, "the lease is another user's"))
-            }
-            _ => Ok(()),
+        let inner = match &operation.kind {
+            Some(Kind::Txn(txn)) => [&txn.success[..], &txn.failure[..]],
+            _ => Default::default(),
+        };
+        let named =
+            inner.into_iter().flatten().chain([operation]).filter_map(v1::Operation::lease_id);
+        let mut owners = named.filter_map(|lease_id| Some(self.leases.live(lease_id)?.user_id));
+        match operation.user_id != 0 && owners.any(|owner| owner != operation.user_id) {
+            true => Err(Error::new(ErrorCode::PermissionDenied, "the lease is another user's")),
+            false => Ok(()),
         }
     }
 

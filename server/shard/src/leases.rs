@@ -36,8 +36,8 @@ pub struct Lease {
 
 impl Lease {
     pub fn timer(&self) -> Timer {
-        let Self { ttl_ms, renewals, end_on_disconnect, .. } = *self;
-        Timer { ttl_ms, started_at_us: self.renewed_at_us, renewals, end_on_disconnect }
+        let Self { ttl_ms, renewals, end_on_disconnect, user_id, .. } = *self;
+        Timer { ttl_ms, started_at_us: self.renewed_at_us, renewals, end_on_disconnect, user_id }
     }
 }
 

@@ -17,6 +17,7 @@ pub struct Timer {
     /// How often it has been started again.
     pub renewals: u64,
     pub end_on_disconnect: bool,
+    pub user_id: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]

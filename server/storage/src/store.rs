@@ -133,13 +133,18 @@ impl Sealed {
         self.generation.number()
     }
 
-    /// Writes each changed key's latest value and `header` in one atomic batch. Does not sync.
-    pub fn write(&self, header: Bytes) -> Result<()> {
+    /// Each changed key's latest value, in order.
+    pub fn changes(&self) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> {
         let mut latest = BTreeMap::new();
         for layer in &self.layers {
             latest.extend(layer.changes.iter().map(|(key, change)| (key, &change.value)));
         }
-        let changes = latest.into_iter().map(|(key, value)| (&key[..], value.clone()));
+        latest.into_iter()
+    }
+
+    /// Writes the changes and `header` in one atomic batch. Does not sync.
+    pub fn write(&self, header: Bytes) -> Result<()> {
+        let changes = self.changes().map(|(key, value)| (&key[..], value.clone()));
         for (key, value) in self.generation.write(changes, header)? {
             self.cache.insert(key, value);
         }

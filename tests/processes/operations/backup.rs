@@ -50,6 +50,12 @@ fn a_restore_keeps_what_was_stored_and_outbids_every_token() {
         new.command(&["restore", &file, "--dry-run"]).succeeded();
         assert!(client.namespaces().await.unwrap().iter().all(|namespace| namespace.keys == 0));
 
+        // What an interrupted restore leaves: its marker, and some of the keys.
+        let checksum = whole[whole.len() - 32..].to_vec();
+        client.with_namespace("_restore").put("unfinished", checksum).await.unwrap();
+        client.put("ledger/0", "to be written again").await.unwrap();
+        assert_eq!(new.report()["health"], "degraded");
+        new.command(&["backup", &damaged]).assert_failed(3, "a restore is unfinished");
         new.command(&["restore", &file]).succeeded();
         new.command(&["restore", &file]).assert_failed(3, "not empty");
         ledger

@@ -83,11 +83,7 @@ fn a_wiped_node_replaces_itself_and_an_unsafe_removal_is_refused() {
         cluster.change(&["add", &fourth]).await;
         cluster.nodes[0].kill();
         ledger.check(&client).await;
-        until("the removal to be refused", async || {
-            let refused = cluster.command(&["cluster", "remove", &wiped, "--dry-run", "--json"]);
-            refused.stderr.contains("unsafe_change")
-        })
-        .await;
+        cluster.command(&["cluster", "remove", &wiped, "--json"]).assert_failed(3, "unsafe_change");
         cluster.change(&["remove", &first]).await;
         assert_eq!(cluster.map.members.len(), 3);
         ledger.check(&client).await;

@@ -27,6 +27,7 @@ enum Need {
     Read,
     Write,
     Admin,
+    Metrics,
     ReadAll,
     AdminAll,
     Node,
@@ -55,6 +56,7 @@ const RPCS: &[(Need, &str)] = &[
 
 const OTHER_RPCS: &[(Need, &str)] = &[
     (Nothing, "/grpc.health.v1.Health/Check"),
+    (AnyUser, "/grpc.health.v1.Health/Watch"),
     (AnyUser, "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"),
     (AnyUser, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"),
     (Node, "/ringkeep.internal.v1.Peer/Send"),
@@ -99,7 +101,11 @@ async fn callers(cluster: &Cluster) -> Vec<Caller> {
         user("reader", "read:default", |need| need <= AnyUser || need == Read).await,
         user("writer", "write:default", |need| need <= Write).await,
         user("owner", "admin:default", |need| need <= Admin).await,
-        user("monitor", "read:*", |need| matches!(need, Nothing | AnyUser | Read | ReadAll)).await,
+        user("monitor", "read:*", |need| {
+            matches!(need, Nothing | AnyUser | Read | Metrics | ReadAll)
+        })
+        .await,
+        user("scraper", "read:_metrics", |need| need <= AnyUser || need == Metrics).await,
         user("root", "admin:*", |need| need < Node).await,
         Caller {
             name: "no credentials",
@@ -189,7 +195,11 @@ fn everything_is_open_to_those_with_the_right_and_closed_to_all_others() {
                 judge(path, *need, denied);
             }
             for path in ringkeep_node::http_paths() {
-                let need = if matches!(path, "/livez" | "/readyz") { Nothing } else { ReadAll };
+                let need = match path {
+                    "/livez" | "/readyz" => Nothing,
+                    "/metrics" => Metrics,
+                    _ => ReadAll,
+                };
                 let (status, body) = http_get(&dialer, &http, path).await;
                 assert!(matches!(status, 200 | 401 | 403), "{path} as {name}: {status} {body}");
                 judge(path, need, status != 200);

@@ -4,7 +4,9 @@ use std::fs;
 
 use ringkeep_client::dial::Dialer;
 use ringkeep_client::{Client, ErrorCode, Tls};
-use ringkeep_proto::v1::{self, leases_client::LeasesClient};
+use ringkeep_proto::v1::{
+    self, Operation, leases_client::LeasesClient, locks_client::LocksClient, put_request::Expiry,
+};
 use ringkeep_storage::EngineKind::Fjall;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -24,19 +26,6 @@ fn a_change_of_rights_reaches_open_connections_and_no_secret_is_kept() {
         let mut watch = client.watch("key").await.unwrap();
         let elsewhere = client.with_namespace("other").get("key").await;
         assert_eq!(elsewhere.unwrap_err().code(), ErrorCode::PermissionDenied);
-
-        // A lease is in no namespace, so it belongs to its user.
-        let other = User::set(&cluster, "other", "write:other").await;
-        let leases = async |user: &User| {
-            LeasesClient::new(user.dialer.connect(&cluster.nodes[0].address, None).await.unwrap())
-        };
-        let grant = v1::GrantLeaseRequest { ttl_ms: 600_000, ..Default::default() };
-        let lease_id = leases(&app).await.grant(grant).await.unwrap().get_ref().lease_id;
-        let revoke = v1::RevokeLeaseRequest { lease_id, ..Default::default() };
-        let _ = leases(&other).await.revoke(revoke).await;
-        let renew = v1::RenewLeaseRequest { lease_id, ..Default::default() };
-        assert!(leases(&other).await.renew(renew).await.is_err());
-        leases(&app).await.renew(renew).await.unwrap();
 
         cluster.command(&["user", "set", "app", "--right", "read:default"]).succeeded();
         let fails_with =
@@ -58,6 +47,55 @@ fn a_change_of_rights_reaches_open_connections_and_no_secret_is_kept() {
             }
             assert!(!node.log().contains("$argon2") && stored.contains("$argon2id$"));
         }
+    });
+}
+
+#[test]
+fn a_lease_is_of_use_only_to_its_user_and_a_deleted_user_stops_waiting() {
+    run(async {
+        let cluster = Cluster::start(Spec { secure: true, shards: 1, ..Spec::single(Fjall) }).await;
+        let [alice, bob] = [
+            User::set(&cluster, "alice", "write:*").await,
+            User::set(&cluster, "bob", "write:*").await,
+        ];
+        let connect =
+            async |user: &User| user.dialer.connect(&cluster.nodes[0].address, None).await.unwrap();
+        let client = alice.builder().connect(cluster.addresses()).await.unwrap();
+        let grant = v1::GrantLeaseRequest {
+            ttl_ms: 600_000,
+            end_on_disconnect: true,
+            ..Default::default()
+        };
+        let v1::GrantLeaseResponse { lease_id, .. } =
+            client.call_shard(0, grant.into()).await.unwrap();
+
+        let (renew, expiry) = (v1::RenewLeaseRequest { lease_id }, Some(Expiry::LeaseId(lease_id)));
+        let put = Operation::from(v1::PutRequest { expiry, ..Default::default() });
+        let txn = v1::TxnRequest { success: vec![put.clone()], ..Default::default() };
+        let other = bob.builder().connect(cluster.addresses()).await.unwrap();
+        for operation in [renew.into(), v1::RevokeLeaseRequest { lease_id }.into(), put, txn.into()]
+        {
+            let outcome = other.forward(operation).await;
+            assert_eq!(outcome.error().unwrap().code(), v1::ErrorCode::PermissionDenied);
+        }
+        other.close().await;
+
+        let _held = client.lock("lock").await.unwrap();
+        let acquire = v1::AcquireRequest {
+            name: "lock".into(),
+            lease: Some(v1::acquire_request::Lease::TtlMs(60_000)),
+            wait_ms: 600_000,
+            ..Default::default()
+        };
+        let mut locks = LocksClient::new(connect(&bob).await);
+        let waiting = tokio::spawn(async move { locks.acquire(acquire).await });
+        let waiters = async || cluster.command(&["locks", "--json"]).json()["waiter_count"].clone();
+        until("the waiter to queue", async || waiters().await == 1).await;
+        cluster.command(&["user", "delete", "bob"]).succeeded();
+        assert_eq!(waiting.await.unwrap().unwrap_err().code(), tonic::Code::Unauthenticated);
+        until("the waiter to leave", async || waiters().await == 0).await;
+        // By now the other's connection has long closed.
+        LeasesClient::new(connect(&alice).await).renew(renew).await.unwrap();
     });
 }
 
@@ -110,9 +148,9 @@ fn connections_are_bounded_and_idle_strangers_shut_no_one_out() {
         assert_eq!(timeout(PATIENCE, idle[0].read(&mut [0])).await.unwrap().unwrap_or(0), 0);
         drop(idle);
 
-        let mut open = Vec::new();
+        let (user, mut open) = (User::set(&cluster, "app", "read:default").await, Vec::new());
         let refusal = loop {
-            let connection = node.dialer.connect(&node.address, None).await.unwrap();
+            let connection = user.dialer.connect(&node.address, None).await.unwrap();
             match ringkeep_client::dial::describe_after(connection.clone(), 0).await {
                 Ok(_) => open.push(connection),
                 Err(status) => break status,
@@ -121,8 +159,10 @@ fn connections_are_bounded_and_idle_strangers_shut_no_one_out() {
         };
         assert!(refusal.message().contains("--max-connections"), "{refusal}");
         assert_eq!(http_get(&anonymous(&cluster), &node.http_address(), "/livez").await.0, 200);
+        cluster.command(&["cluster", "status"]).succeeded();
         open.clear();
-        cluster.client().await.get("key").await.unwrap();
+        until("a place to be free", async || user.builder().connect([&node.address]).await.is_ok())
+            .await;
     });
 }
 

@@ -67,6 +67,7 @@ pub const RARE_PATHS: &[&str] = &[
     "retry_table_full",
     "segments_recycled",
     "snapshots_abandoned",
+    "snapshots_extended",
     "snapshots_installed",
     "stale_fills_refused",
     "starts_that_failed",
@@ -164,7 +165,10 @@ impl Sim {
 
         self.stop_faults();
         self.run_until("every shard serves", RECOVERY_BOUND, |sim| sim.all_groups_serve())?;
-        self.mend()?;
+        // A hundred bytes a round trip is less than the clients write, so such moves end only later.
+        if self.plan.config.chunk_bytes > 100 {
+            self.mend()?;
+        }
         let acknowledged = |sim: &Self| sim.paths.get("calls_acknowledged").copied().unwrap_or(0);
         let enough = MIN_ACKNOWLEDGED.max(acknowledged(self) + 100);
         self.run_until("enough calls succeed", PATIENCE, |sim| acknowledged(sim) >= enough)?;

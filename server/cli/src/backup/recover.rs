@@ -6,11 +6,11 @@
 use std::path::Path;
 
 use ringkeep_cluster::{Survey, address_of, name_groups};
-use ringkeep_proto::v1::{ClusterMap, ExportShardRequest, Placement};
+use ringkeep_proto::v1::{ClusterMap, ExportShardRequest, Member, Placement};
 use serde::Serialize;
 use serde_json::json;
 
-use super::save::Backup;
+use super::save::{Backup, LEADER_WAIT};
 use crate::args::Caution;
 use crate::cluster::admin::{Admin, CALL_TIMEOUT};
 use crate::confirm::confirm;
@@ -38,10 +38,13 @@ struct Plan {
 fn source_of(survey: &Survey, shard: u32, placement: &Placement) -> Source {
     let replicas =
         placement.all().filter_map(|r| Some((survey.replica(r.node_id, shard)?, r.node_id)));
+    // A leader serves on for a moment after it has lost its majority.
+    let voters = replicas.clone().filter(|(status, _)| status.voter).count() as u32;
+    let is_served = survey.leader(shard).is_some_and(|(_, leader)| 2 * voters > leader.voters);
     let furthest =
         replicas.map(|(status, node_id)| (status.last_term, status.last_index, node_id)).max();
     match furthest {
-        _ if survey.leader(shard).is_some() => Source::Leader,
+        _ if is_served => Source::Leader,
         Some((_, 1.., node_id)) => Source::Survivor(node_id),
         _ => Source::Nowhere,
     }
@@ -85,16 +88,18 @@ pub async fn run(path: &Path, caution: Caution, admin: &Admin, out: Output) -> R
         plan.whole.len(),
         counted(map.shard_count(), "shard")
     );
-    let text = format!(
-        "Plan: write what survives to {path:?}.\n  {}",
-        [&[whole], &caveats[..]].concat().join("\n  ")
-    );
+    let absent =
+        |m: &Member| Some(format!("{} {}", m.address, survey.node(m.node_id).err()?.reason));
+    let lines: Vec<_> =
+        map.members.iter().filter_map(absent).chain([whole]).chain(caveats.clone()).collect();
+    let replacing = if path.exists() { ", in place of the file that is there" } else { "" };
+    let text =
+        format!("Plan: write what survives to {path:?}{replacing}.\n  {}", lines.join("\n  "));
     if caution.dry_run {
         let text = format!("{text}\n\nThis was a dry run; nothing was written.");
         return out.result(&json!({ "dry_run": true, "plan": plan }), text).map(|()| Exit::Done);
     }
-    out.note(format_args!("{text}\n"));
-    confirm(caution, "Go on?")?;
+    confirm(caution, &text, "Go on?", out)?;
 
     let save = async {
         let mut backup = Backup::start(path, admin, &found, caveats, out).await?;
@@ -140,7 +145,7 @@ async fn copy_all(
         last_entries.push((shard, copied.map_err(failed)?));
     }
     for (shard, _) in (0..).zip(sources).filter(|(_, source)| **source == Source::Leader) {
-        backup.copy_from_leader(shard).await?;
+        backup.copy_from_leader(shard, LEADER_WAIT).await?;
     }
     Ok(last_entries)
 }
@@ -162,6 +167,10 @@ mod tests {
         });
         let sources = [0, 1].map(|shard| source_of(&survey, shard, &map().shards[shard as usize]));
         assert_eq!(sources, [Source::Survivor(2), Source::Nowhere]);
+        let deserted = ringkeep_cluster::fixtures::survey(|id, answer| {
+            _ = (id > 1).then(|| *answer = Err("refused".into()))
+        });
+        assert_ne!(source_of(&deserted, 0, &map().shards[0]), Source::Leader);
         assert!(Plan::of(&sources).caveats()[1].starts_with("shard 1: no replica survives"));
     }
 }

@@ -53,6 +53,8 @@ struct Contents {
     users: usize,
     caveats: Vec<String>,
     #[serde(skip)]
+    user_names: Vec<String>,
+    #[serde(skip)]
     revision: u64,
     #[serde(skip)]
     settings: BTreeMap<String, v1::SetNamespaceRequest>,
@@ -81,6 +83,7 @@ impl Contents {
             taken_at_us: header.taken_at_us,
             namespace_settings: contents.settings.len(),
             users: header.users.len(),
+            user_names: header.users.into_iter().map(|user| user.name).collect(),
             caveats: header.caveats,
             checksum: reader.checksum.unwrap_or_default(),
             ..contents
@@ -142,20 +145,33 @@ pub async fn run(path: &Path, caution: Caution, target: &Target, out: Output) ->
         Some(_) => return Err(not_empty("an unfinished restore of another backup")),
         None => check_empty(&client).await.map(|()| false)?,
     };
-    let cluster = HexId(client.cluster_map().cluster_id);
-    let plan = format!("Plan: restore into cluster {cluster}: {}", contents.render());
-    if caution.dry_run {
-        let text = format!("{plan}\n\nThis was a dry run; nothing has changed.");
-        return out
-            .result(&json!({ "dry_run": true, "backup": contents }), text)
-            .map(|()| Exit::Done);
-    }
-    out.note(format_args!("{plan}\n"));
-    confirm(caution, "Restore it?")?;
-
     let found = admin.find(CALL_TIMEOUT).await?;
     // Also shows, before anything is written, that the caller is an administrator.
     let existing_users = users::list(&admin, &found, false).await?;
+    let existing = existing_users.iter().map(|user| user.name.as_str());
+    let kept_users: Vec<_> =
+        existing.filter(|name| contents.user_names.iter().any(|saved| saved == name)).collect();
+    let mut plan = format!(
+        "Plan: restore into cluster {}: {}",
+        HexId(found.map.cluster_id),
+        contents.render()
+    );
+    if !kept_users.is_empty() {
+        plan += &format!(
+            "\n  These users exist already, and keep their passwords and rights: {}.",
+            kept_users.join(", ")
+        );
+    }
+    let mut json =
+        json!({ "dry_run": caution.dry_run, "backup": contents, "kept_users": kept_users });
+    if caution.dry_run {
+        let text = format!("{plan}\n\nThis was a dry run; nothing has changed.");
+        return out.result(&json, text).map(|()| Exit::Done);
+    }
+    confirm(caution, &plan, "Restore it?", out)?;
+
+    // Anew, since the time has moved on.
+    let found = admin.find(CALL_TIMEOUT).await?;
     if found.cluster_time_us == 0 {
         return Err(Failure::unavailable("the cluster does not know its time yet; try again"));
     }
@@ -185,10 +201,19 @@ pub async fn run(path: &Path, caution: Caution, target: &Target, out: Output) ->
     let expired = interruptible(restore).await.map_err(unfinished)?;
     let restored = contents.keys - expired;
     let rest = if expired > 0 { format!("; {expired} more had expired") } else { String::new() };
-    let json =
-        json!({ "dry_run": false, "backup": contents, "restored": restored, "expired": expired });
+    (json["restored"], json["expired"]) = (restored.into(), expired.into());
     out.result(&json, format_args!("Restored {}{rest}.", counted(restored, "key")))
         .map(|()| Exit::Done)
+}
+
+pub const UNFINISHED: &str =
+    "a restore is unfinished, so keys are missing; if it is not running, run it again";
+
+/// False too if the marker cannot be read in time.
+pub async fn is_unfinished(admin: &Admin, found: &Found) -> bool {
+    let client = Client::from_map(found.map.clone(), admin.dialer.clone());
+    let marker = client.with_namespace(MARKER_NAMESPACE).with_timeout(CALL_TIMEOUT);
+    marker.get(MARKER_KEY).await.is_ok_and(|marker| marker.is_some())
 }
 
 fn not_empty(holds: &str) -> Failure {

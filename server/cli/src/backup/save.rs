@@ -12,6 +12,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::file::{Header, Writer};
+use super::restore;
 use crate::cluster::admin::{self, Admin, CALL_TIMEOUT, Found, POLL_INTERVAL};
 use crate::failure::{Exit, Failure, Result};
 use crate::output::{Output, counted};
@@ -19,16 +20,24 @@ use crate::signal::interruptible;
 use crate::users;
 
 /// How long a shard may go without a leader that takes the call.
-const LEADER_WAIT: Duration = Duration::from_secs(30);
+pub const LEADER_WAIT: Duration = Duration::from_secs(30);
 /// How often a node that is still spooling a shard is checked for life.
 const LIFE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
-pub async fn run(path: &Path, admin: &Admin, out: Output) -> Result<Exit> {
+pub async fn run(
+    path: &Path,
+    admin: &Admin,
+    timeout: Option<Duration>,
+    out: Output,
+) -> Result<Exit> {
     let save = async {
         let found = admin.find(CALL_TIMEOUT).await?;
+        if restore::is_unfinished(admin, &found).await {
+            return Err(Failure::unavailable(restore::UNFINISHED));
+        }
         let mut backup = Backup::start(path, admin, &found, Vec::new(), out).await?;
         for shard in 0..found.map.shard_count() {
-            backup.copy_from_leader(shard).await?;
+            backup.copy_from_leader(shard, timeout.unwrap_or(LEADER_WAIT)).await?;
         }
         backup.finish()
     };
@@ -83,7 +92,7 @@ impl<'a> Backup<'a> {
     }
 
     /// Starts the shard again if its leader changes or dies.
-    pub async fn copy_from_leader(&mut self, shard: u32) -> Result<()> {
+    pub async fn copy_from_leader(&mut self, shard: u32, patience: Duration) -> Result<()> {
         let mut failing_since = None;
         loop {
             let survey = match self.survey.take() {
@@ -100,7 +109,7 @@ impl<'a> Backup<'a> {
                     Err(error) => error.message,
                 },
             };
-            if failing_since.get_or_insert_with(Instant::now).elapsed() >= LEADER_WAIT {
+            if failing_since.get_or_insert_with(Instant::now).elapsed() >= patience {
                 return Err(Failure::unavailable(format!("cannot save shard {shard}: {cause}")));
             }
             sleep(POLL_INTERVAL).await;

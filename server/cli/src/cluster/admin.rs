@@ -145,7 +145,10 @@ impl Admin {
         let ask = async |address: String| (self.describe(&address, timeout).await, address);
         let mut answers: FuturesUnordered<_> = addresses.into_iter().map(ask).collect();
         let (mut reasons, mut denial, mut all) = (Vec::new(), None, Vec::new());
-        let mut remedy = "check --endpoints, or start a local cluster with `ringkeep dev`";
+        let mut remedy = match self.dialer.tls {
+            Some(_) => "check --endpoints and --tls-dir",
+            None => "check --endpoints, or start a local cluster with `ringkeep dev`",
+        };
         loop {
             let patience = if all.is_empty() { 2 * timeout } else { SECOND_OPINION_WAIT };
             let Ok(Some((answer, address))) = tokio::time::timeout(patience, answers.next()).await

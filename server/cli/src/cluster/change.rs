@@ -18,7 +18,7 @@ use super::wait::until_settled;
 use crate::args::{Change, ChangeOptions};
 use crate::confirm::confirm;
 use crate::failure::{Exit, Failure, Result};
-use crate::output::{Output, counted, table};
+use crate::output::{Output, counted, printable, table};
 
 /// For a node that was started a moment ago.
 const START_WAIT: Duration = Duration::from_secs(10);
@@ -32,6 +32,7 @@ struct Plan {
     /// Of shards, and their keys and values.
     replicas_to_copy: usize,
     bytes_to_copy: u64,
+    warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -81,14 +82,18 @@ pub async fn run(
     };
 
     let planned = admin.change(&found, ChangeRequest { dry_run: true, ..request.clone() }).await?;
+    // The cluster takes seconds to count a node as down, and this survey is fresh.
+    let down =
+        map.members.iter().map(|member| member.node_id).filter(|&id| survey.node(id).is_err());
+    ringkeep_cluster::change(map, &request, &down.collect())
+        .map_err(|error| Failure::refused("unsafe_change", error.to_string()))?;
     let plan = Plan::new(map, &planned, &survey);
     if caution.dry_run {
         let text = format!("{}\n\nThis was a dry run; nothing has changed.", plan.render());
         return out.result(&json!({ "dry_run": true, "plan": plan }), text).map(|()| Exit::Done);
     }
     if planned.version > map.version {
-        out.note(format_args!("{}\n", plan.render()));
-        confirm(caution, "Change the cluster?")?;
+        confirm(caution, &plan.render(), "Change the cluster?", out)?;
     }
     let mut latest = admin.change(&found, request).await?;
     if !no_wait {
@@ -222,7 +227,20 @@ impl Plan {
         nodes.sort_by(|a, b| a.address.cmp(&b.address));
         let copied =
             || new_replicas(map, next).map(|(group, _)| group).filter(|&group| group != META_GROUP);
+        let absent =
+            |m: &Member| Some(format!("{} {}", m.address, survey.node(m.node_id).err()?.reason));
+        let mut warnings: Vec<_> = map.members.iter().filter_map(absent).collect();
+        if next.replication == 1 && map.replication > 1 {
+            warnings.push("with one replica, the loss of any disk loses data".into());
+        }
+        let moving = map.moving_groups().count();
+        warnings.extend(
+            (moving > 0).then(|| {
+                format!("{} still to move from an earlier change", counted(moving, "shard"))
+            }),
+        );
         Self {
+            warnings,
             nodes,
             replicas: next.replication,
             rebuild_after_ms: next.rebuild_after_ms,
@@ -248,12 +266,15 @@ impl Plan {
                 format!("rebuilt after {}", humantime::format_duration(Duration::from_millis(ms)))
             }
         };
-        format!(
+        let text = format!(
             "Plan: copy {} ({}). Each shard will have {}; a dead node's are {rebuild}.\n\n{}",
             counted(self.replicas_to_copy, "replica"),
             ByteSize(self.bytes_to_copy),
             counted(self.replicas, "replica"),
             table(&["ADDRESS", "NODE", "CHANGE", "WEIGHT", "REPLICAS"], self.nodes.iter().map(row)),
-        )
+        );
+        self.warnings
+            .iter()
+            .fold(text, |text, warning| format!("{text}\nNote: {}", printable(warning)))
     }
 }

@@ -44,7 +44,8 @@ pub async fn run(
         "replicas": map.replication,
     });
     let state = if created { "is ready" } else { "already exists, and is ready" };
-    let next = format!("Try: ringkeep cluster status --endpoints {}", addresses[0]);
+    let tls = if admin.dialer.tls.is_some() { "  # with the same --tls-dir" } else { "" };
+    let next = format!("Try: ringkeep cluster status --endpoints {}{tls}", addresses[0]);
     out.result(&json, format_args!("Cluster {cluster} {state}: {}.\n{next}", summary(&map)))?;
     Ok(Exit::Done)
 }

@@ -8,13 +8,18 @@ use ringkeep_proto::v1::ClusterMap;
 
 use super::admin::Admin;
 use super::init::summary;
+use crate::backup::restore;
 use crate::failure::{Exit, Result};
 use crate::output::{Output, counted, printable, table};
 
 pub async fn run(admin: &Admin, check: bool, timeout: Duration, out: Output) -> Result<Exit> {
-    let map = admin.find(timeout).await?.map;
-    let report = assess(&map, &admin.survey(&map, timeout).await?);
-    out.result(&report, render(&map, &report))?;
+    let found = admin.find(timeout).await?;
+    let mut report = assess(&found.map, &admin.survey(&found.map, timeout).await?);
+    if report.health != Health::Unavailable && restore::is_unfinished(admin, &found).await {
+        report.problems.push(restore::UNFINISHED.into());
+        (report.health, report.healthy) = (Health::Degraded, false);
+    }
+    out.result(&report, render(&found.map, &report))?;
     Ok(Exit::done_if(report.healthy || !check))
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ringkeep_cluster::activity::{Activity, HotKey, SlowOperation};
 use ringkeep_proto::v1::StatusRequest;
+use serde_json::json;
 
 use super::admin::Admin;
 use crate::failure::{Exit, Result};
@@ -44,6 +45,8 @@ pub async fn run(admin: &Admin, timeout: Duration, out: Output) -> Result<Exit> 
         section(&["CALLS/S", "NAMESPACE", "KEY"], activity.hot_keys.iter().map(hot).collect());
     let header = ["ENDED", "TOOK", "NODE", "OPERATION", "SHARD", "NAMESPACE", "KEY"];
     let slow = section(&header, activity.slow_operations.iter().map(slow).collect());
-    out.result(&activity, format_args!("Hot keys:{hot}\n\nSlow operations:{slow}"))?;
+    let Activity { hot_keys, slow_operations, calls_by_node, .. } = &activity;
+    let json = json!({ "hot_keys": hot_keys, "slow_operations": slow_operations, "calls_by_node": calls_by_node });
+    out.result(&json, format_args!("Hot keys:{hot}\n\nSlow operations:{slow}"))?;
     Ok(Exit::Done)
 }

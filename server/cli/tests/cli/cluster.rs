@@ -1,5 +1,6 @@
 //! `cluster init`, `status` and `verify`, and clients of a cluster that is not whole.
 
+use std::process::Command;
 use std::{fs, thread};
 
 use crate::harness::*;
@@ -77,4 +78,21 @@ fn status_and_verify_follow_a_cluster_from_health_to_no_quorum() {
     let kind = cluster.run("put k x --timeout 1s --json").error(3)["kind"].take();
     assert!(kind == "refused" || kind == "outcome_unknown", "{kind}");
     assert!(["v\n", "w\n"].contains(&&*cluster.run("get k --local").ok()));
+}
+
+#[test]
+fn a_person_sees_the_plan_and_is_asked_wherever_the_output_goes() {
+    let cluster = Cluster::new(1);
+    let on_a_terminal = |answer: &[u8]| {
+        let (binary, address) = (env!("CARGO_BIN_EXE_ringkeep"), &cluster.addresses[0]);
+        let line =
+            format!("'{binary}' cluster set --rebuild-after 1h --endpoints {address} 2>/dev/null");
+        Command::new("script").env_clear().args(["-qec", &line, "/dev/null"]).feed(answer)
+    };
+    let rebuild_after = || cluster.run("cluster status --json").json(0)["rebuild_after_ms"].clone();
+    let shown = on_a_terminal(b"n\n").exits(3);
+    assert!(shown.contains("Plan:") && shown.contains("[y/N]"), "{shown}");
+    assert_eq!(rebuild_after(), 600_000);
+    on_a_terminal(b"y\n").ok();
+    assert_eq!(rebuild_after(), 3_600_000);
 }

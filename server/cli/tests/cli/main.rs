@@ -1,5 +1,6 @@
 //! Black-box tests: the real binary, on loopback ports and temporary directories.
 
+mod certs;
 mod cluster;
 mod dev;
 mod harness;

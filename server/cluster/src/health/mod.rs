@@ -148,7 +148,7 @@ pub fn assess(map: &ClusterMap, survey: &Survey) -> Report {
     });
     let mut warnings: Vec<_> = warnings.collect();
     warnings.extend(nodes.iter().filter(|node| node.membership == "away").map(|node| {
-        format!("{} was down so long that its replicas are rebuilt elsewhere", node.address)
+        format!("{} was down so long that its replicas were sent elsewhere", node.address)
     }));
     let versions: BTreeSet<_> = survey.statuses().map(|status| status.version.as_str()).collect();
     if versions.len() > 1 {
@@ -156,7 +156,7 @@ pub fn assess(map: &ClusterMap, survey: &Survey) -> Report {
         warnings.push(format!("the nodes run releases {versions}; finish the upgrade"));
     }
     let (tolerates, next_steps) =
-        (Margin::of(map, survey, &groups), next_steps(map, &nodes, &groups));
+        (Margin::of(map, survey, &groups), next_steps(map, survey, &nodes, &groups));
 
     // Data traffic goes on without the meta group's leader, so that only degrades the cluster.
     let (meta, shards) = (groups.pop(), groups);
@@ -272,18 +272,33 @@ impl Group {
     }
 }
 
-fn next_steps(map: &ClusterMap, nodes: &[Node], groups: &[Group]) -> Vec<String> {
-    let is_quorum_lost = groups.iter().any(|g| g.leader.is_none() && !g.has_majority());
+fn next_steps(map: &ClusterMap, survey: &Survey, nodes: &[Node], groups: &[Group]) -> Vec<String> {
+    let stuck = || groups.iter().filter(|group| group.leader.is_none() && !group.has_majority());
     let active = || nodes.iter().filter(|node| node.membership == "active");
     let has_room = active().count() > map.replication as usize;
+    let is_distrusted = |member: &&Member| {
+        survey
+            .node(member.node_id)
+            .is_err_and(|why| why.reason.to_lowercase().contains("certificate"))
+    };
+    let distrusted: Vec<_> =
+        map.members.iter().filter(is_distrusted).map(|m| m.address.clone()).collect();
     let mut steps = Vec::new();
-    for Node { address, membership, state, .. } in nodes {
+    for Node { node_id, address, membership, state, .. } in nodes {
+        let holds =
+            |group: &Group| group.replicas.iter().any(|replica| replica.node_id == *node_id);
         steps.push(match (*membership, state) {
-            (_, NodeState::Up) | ("leaving", _) => continue,
+            (_, NodeState::Up) => continue,
+            _ if distrusted.contains(address) => {
+                format!("{address} runs, but TLS to it fails; check its certificates, and yours.")
+            }
+            // Even one that was on its way out.
+            _ if stuck().any(holds) => format!("Start {address} with its data directory."),
+            ("leaving", _) => continue,
+            ("away", _) if groups.iter().any(holds) => continue,
             ("away", _) => {
                 format!("Start {address}, or forget it with `ringkeep cluster remove {address}`.")
             }
-            _ if is_quorum_lost => format!("Start {address} with its data directory."),
             (_, NodeState::OtherNode) => format!(
                 "Run `ringkeep cluster add {address}`, if the member's data directory is lost."
             ),
@@ -296,7 +311,7 @@ fn next_steps(map: &ClusterMap, nodes: &[Node], groups: &[Group]) -> Vec<String>
             ),
         });
     }
-    if is_quorum_lost {
+    if stuck().next().is_some() {
         steps.push("If they are lost for good, see `ringkeep cluster recover --help`.".into());
     } else if map.moving_groups().next().is_some() {
         steps.push("Replicas are moving; follow them with `ringkeep cluster wait`.".into());
@@ -332,6 +347,8 @@ fn group_problems(groups: &[Group]) -> impl Iterator<Item = String> {
             add(format!("the replica on {address} {trouble}"));
         }
     }
+    // A member and its replacement share an address.
+    troubled.values_mut().for_each(Vec::dedup);
     troubled.into_iter().map(|(trouble, groups)| format!("{}: {trouble}", name_groups(&groups)))
 }
 

@@ -64,8 +64,9 @@ impl Core {
         self.checkpoints.writing = false;
         self.env.count("checkpoints");
         for saved in all {
-            if let Some(replica) = self.owner_of(saved.group, Some(saved.state.generation())).0 {
-                replica.checkpoint_written(saved);
+            if let (Some(replica), env) = self.owner_of(saved.group, Some(saved.state.generation()))
+            {
+                replica.checkpoint_written(saved, env);
             }
         }
         self.checkpoints.in_round = false;

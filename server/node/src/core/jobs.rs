@@ -12,7 +12,7 @@ use ringkeep_storage::{Cache, Disk, Engine, Generation, Sealed};
 use super::machine::{Machine, Output, Permits, Task, Unsaved};
 use super::{export, spool};
 use crate::Error;
-use crate::wire::{Checkpoint, Pull, Pulled};
+use crate::wire::{Pull, Pulled};
 
 static DIGEST: crc::Crc<u64, crc::Table<16>> =
     crc::Crc::<u64, crc::Table<16>>::new(&crc::CRC_64_XZ);
@@ -54,11 +54,7 @@ pub(super) enum Work {
         from: Bytes,
     },
     Digest(Unsaved),
-    Spool {
-        unsaved: Unsaved,
-        snapshot_id: u64,
-        chunk_bytes: usize,
-    },
+    Spool(Unsaved),
     ReadChunk {
         to_node_id: u64,
         pull: Pull,
@@ -68,9 +64,7 @@ pub(super) enum Work {
     },
     StageChunk {
         generation: u64,
-        checkpoint: Checkpoint,
-        pull: Pull,
-        data: Bytes,
+        pulled: Pulled,
     },
     Export {
         unsaved: Unsaved,
@@ -100,7 +94,7 @@ pub(super) enum ForReplica {
     Exported(Result<u64, v1::Error>),
     Spooled {
         snapshot_id: u64,
-        written: bool,
+        end: Option<spool::End>,
     },
     /// Empty data if the spool does not have it.
     Chunk {
@@ -117,6 +111,8 @@ pub(super) enum Staged {
     Refused,
     More {
         next_offset: u64,
+        /// What follows are only changes.
+        has_state: bool,
     },
     /// The whole snapshot is durable in its generation.
     Complete(Box<Machine>),
@@ -147,8 +143,11 @@ impl Job {
                     ForReplica::Machine(loan),
                 )
             }
-            Work::Checkpoint(all) => {
-                for unsaved in &all {
+            Work::Checkpoint(mut all) => {
+                for unsaved in &mut all {
+                    if let Some(end) = unsaved.spool {
+                        unsaved.spool = spool::write(&*storage.spool, end, unsaved)?;
+                    }
                     unsaved.state.write(unsaved.checkpoint.encode_to_vec().into())?;
                 }
                 storage.engine.sync()?;
@@ -158,19 +157,18 @@ impl Job {
                 let gone = storage.generation(generation).remove_step(&mut from)?;
                 Finished::Chore((!gone).then_some(Work::RemoveGeneration { generation, from }))
             }
-            Work::Digest(Unsaved { group, checkpoint, state }) => {
+            Work::Digest(Unsaved { group, checkpoint, state, .. }) => {
                 let digest = Digest { index: checkpoint.index, hash: hash(&state)? };
                 Finished::Replica(group, Some(state.generation()), ForReplica::Digest(digest))
             }
-            Work::Spool { unsaved, snapshot_id, chunk_bytes } => {
-                let written =
-                    spool::write(&*storage.spool, snapshot_id, &unsaved.state, chunk_bytes)?
-                        .inspect_err(|error| tracing::error!("a snapshot is put off: {error}"))
-                        .is_ok();
+            Work::Spool(unsaved) => {
+                let start = unsaved.spool.expect("it was sealed for a spool");
+                let (snapshot_id, end) =
+                    (start.snapshot_id, spool::write(&*storage.spool, start, &unsaved)?);
                 Finished::Replica(
                     unsaved.group,
                     Some(unsaved.state.generation()),
-                    ForReplica::Spooled { snapshot_id, written },
+                    ForReplica::Spooled { snapshot_id, end },
                 )
             }
             Work::Export { unsaved, entries, id } => {
@@ -183,7 +181,7 @@ impl Job {
             }
             Work::ReadChunk { to_node_id, pull } => {
                 let data = spool::read(&*storage.spool, &pull).unwrap_or_default();
-                let pulled = Pulled { pull: Some(pull), data };
+                let pulled = Pulled { pull: Some(pull), data, last: false };
                 Finished::Replica(pull.group, None, ForReplica::Chunk { to_node_id, pulled })
             }
             Work::RemoveSpool { snapshot_id } => {
@@ -192,8 +190,9 @@ impl Job {
                 }
                 Finished::Chore(None)
             }
-            Work::StageChunk { generation, checkpoint, pull, data } => {
-                let staged = stage(storage, generation, checkpoint, &pull, data)?;
+            Work::StageChunk { generation, pulled } => {
+                let pull = pulled.pull.unwrap_or_default();
+                let staged = stage(storage, generation, &pull, pulled)?;
                 Finished::Replica(pull.group, None, ForReplica::Staged { generation, staged })
             }
         }))
@@ -215,22 +214,15 @@ fn hash(state: &Sealed) -> Result<u64, Error> {
     Ok(digest.finalize())
 }
 
-fn stage(
-    storage: &Storage,
-    generation: u64,
-    checkpoint: Checkpoint,
-    pull: &Pull,
-    data: Bytes,
-) -> Result<Staged, Error> {
-    let next_offset = spool::next_offset(pull.offset, &data);
-    let Some(chunk) = spool::open(data, pull) else { return Ok(Staged::Refused) };
-    let generation = storage.generation(generation);
-    let header = if chunk.last { checkpoint.encode_to_vec() } else { Vec::new() };
-    let pairs = chunk.pairs.iter().map(|pair| (&pair.key[..], Some(pair.value.clone())));
+fn stage(storage: &Storage, generation: u64, pull: &Pull, pulled: Pulled) -> Result<Staged, Error> {
+    let next_offset = spool::next_offset(pull.offset, &pulled.data);
+    let Some(chunk) = spool::open(pulled.data, pull) else { return Ok(Staged::Refused) };
+    let (generation, has_state) = (storage.generation(generation), chunk.checkpoint.is_some());
+    let checkpoint = chunk.checkpoint.filter(|_| pulled.last);
+    let header = checkpoint.as_ref().map_or(Vec::new(), Message::encode_to_vec);
+    let pairs = chunk.pairs.iter().map(|pair| (&pair.key[..], pair.value.clone()));
     generation.write(pairs, header.into())?;
-    if !chunk.last {
-        return Ok(Staged::More { next_offset });
-    }
+    let Some(checkpoint) = checkpoint else { return Ok(Staged::More { next_offset, has_state }) };
     storage.engine.sync()?;
     Ok(match Machine::open(generation, storage.cache.clone(), checkpoint) {
         Ok(machine) => Staged::Complete(machine),

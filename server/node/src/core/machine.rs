@@ -15,6 +15,7 @@ use ringkeep_storage::{Cache, Generation, Sealed, Store};
 
 use super::env::Caller;
 use super::parked::Parked;
+use super::spool;
 use crate::Error;
 use crate::wire::{Amendment, Checkpoint};
 
@@ -87,6 +88,8 @@ pub struct Unsaved {
     pub group: u32,
     pub checkpoint: Checkpoint,
     pub state: Sealed,
+    /// The spool that it is to be added to. Once that is done, its new end, or `None` if it failed.
+    pub spool: Option<spool::End>,
 }
 
 pub fn open_shard(table: &StoreTable, applied_index: u64) -> Result<Shard, Fault> {
@@ -108,7 +111,7 @@ impl Machine {
 
     pub fn seal(&mut self, group: u32, purpose: Purpose) -> Unsaved {
         self.shard.save(&mut StoreTable { store: &mut self.store, disk: false }, purpose);
-        Unsaved { group, checkpoint: self.applied.clone(), state: self.store.seal() }
+        Unsaved { group, checkpoint: self.applied.clone(), state: self.store.seal(), spool: None }
     }
 
     /// Works through `tasks`. Returns whether it stopped at one that a job should go on with.

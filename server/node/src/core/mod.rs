@@ -266,9 +266,7 @@ impl Core {
         }
         for pulled in batch.pulled {
             let pull = pulled.pull.unwrap_or_default();
-            self.with_replica(pull.group, |replica, env| {
-                replica.take_chunk(pull, pulled.data, env)
-            });
+            self.with_replica(pull.group, |replica, env| replica.take_chunk(pulled, env));
         }
     }
 

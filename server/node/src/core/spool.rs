@@ -1,14 +1,18 @@
 //! Snapshots as files. A spool is a run of chunks, each behind its length and CRC-32. It holds
 //! only keys and values, so replicas on different engines can exchange one. It is never synced:
 //! a restart discards it.
+//!
+//! While it is on offer, each checkpoint adds its changes. So a transfer may take longer than the
+//! log in memory lasts.
 
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
-use ringkeep_storage::{Disk, DiskFile, Generation, MAX_ENGINE_KEY_BYTES, Sealed};
+use ringkeep_storage::{Disk, DiskFile, Generation, MAX_ENGINE_KEY_BYTES};
 
 use super::checksum;
-use crate::wire::{Chunk, Pair, Pull};
+use super::machine::Unsaved;
+use crate::wire::{Checkpoint, Chunk, Pair, Pull};
 
 const FORMAT_VERSION: u32 = 1;
 const LENGTH_BYTES: usize = 4;
@@ -19,32 +23,55 @@ pub fn file_name(snapshot_id: u64) -> String {
     format!("{snapshot_id:016x}.snapshot")
 }
 
-/// The outer error is the engine's, and fatal. The inner one is the spool's, and is not.
-pub fn write(
-    disk: &dyn Disk,
-    snapshot_id: u64,
-    state: &Sealed,
-    chunk_bytes: usize,
-) -> Result<Result<()>> {
-    let file = match disk.create(&file_name(snapshot_id)) {
-        Ok(file) => file,
+/// Where chunks are added to a spool.
+#[derive(Clone, Copy)]
+pub struct End {
+    pub snapshot_id: u64,
+    pub offset: u64,
+    pub chunk_bytes: usize,
+}
+
+/// Adds the whole state to a new spool, or its changes to one that has the state before. Returns
+/// the new end, or `None` if the spool cannot be written. An error is the engine's, and fatal.
+pub fn write(disk: &dyn Disk, end: End, unsaved: &Unsaved) -> Result<Option<End>> {
+    let (name, Unsaved { state, checkpoint, .. }) = (file_name(end.snapshot_id), unsaved);
+    let written = if end.offset == 0 {
+        let pairs =
+            state.all().map(|pair| pair.map(|(key, value)| Pair { key, value: Some(value) }));
+        write_chunks(disk.create(&name), end, pairs, checkpoint)?
+    } else {
+        let pairs =
+            state.changes().map(|(key, value)| Ok(Pair { key: key.clone(), value: value.clone() }));
+        // It may have been removed meanwhile.
+        let Ok(file) = disk.open(&name) else { return Ok(None) };
+        write_chunks(Ok(file), end, pairs, checkpoint)?
+    };
+    Ok(written.inspect_err(|error| tracing::error!("a snapshot is put off: {error}")).ok())
+}
+
+fn write_chunks(
+    file: Result<Box<dyn DiskFile>>,
+    mut end: End,
+    pairs: impl Iterator<Item = Result<Pair>>,
+    checkpoint: &Checkpoint,
+) -> Result<Result<End>> {
+    let (file, mut pairs) = match file {
+        Ok(file) => (file, pairs.peekable()),
         Err(error) => return Ok(Err(error)),
     };
-    let mut pairs = state.all().peekable();
-    let mut offset = 0;
     loop {
+        let End { snapshot_id, offset, chunk_bytes } = end;
         let mut chunk =
             Chunk { format_version: FORMAT_VERSION, snapshot_id, offset, ..Chunk::default() };
         let mut bytes = 0;
-        while let Some(pair) = pairs.next_if(|_| bytes < chunk_bytes) {
-            let (key, value) = pair?;
-            bytes += key.len() + value.len();
-            chunk.pairs.push(Pair { key, value });
+        while let Some(pair) = pairs.next_if(|_| bytes < chunk_bytes).transpose()? {
+            bytes += pair.key.len() + pair.value.as_ref().map_or(0, Bytes::len);
+            chunk.pairs.push(pair);
         }
-        chunk.last = pairs.peek().is_none();
-        let written = append(&*file, &mut offset, &chunk);
-        if written.is_err() || chunk.last {
-            return Ok(written);
+        chunk.checkpoint = pairs.peek().is_none().then(|| checkpoint.clone());
+        let written = append(&*file, &mut end.offset, &chunk);
+        if written.is_err() || chunk.checkpoint.is_some() {
+            return Ok(written.map(|()| end));
         }
     }
 }

@@ -59,14 +59,25 @@ impl CoordinationService {
 #[tonic::async_trait]
 impl Locks for CoordinationService {
     async fn acquire(&self, request: Request<AcquireRequest>) -> Answer<AcquireResponse> {
+        let caller = Caller::of(&request)?;
         let Admitted { client, request, room } = self.forwarder.admit(request)?;
         drop(room);
         let _admitted = self.admit_lasting()?;
+        let (node, wanted) = (self.forwarder.node(), request.clone());
+        // A wait can outlast its user's right, or the node.
+        let ended = async {
+            let mut meta = node.member_of()?;
+            loop {
+                caller.permit(Some(&meta), &wanted)?;
+                meta = node.newer_than(meta.map.version).await?;
+            }
+        };
         tokio::select! {
+            refused = ended => refused,
             acquired = client.forward_acquire(request) => {
                 Ok(Response::new(acquired?))
             }
-            () = self.forwarder.node().stopped() => Err(super::driver::stopping().into()),
+            () = node.stopped() => Err(super::driver::stopping().into()),
         }
     }
 

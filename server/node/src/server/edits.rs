@@ -69,7 +69,7 @@ fn unknown(cause: &str) -> Error {
 pub async fn edit_here(node: &Handle, edit: Edit) -> Result<Meta, Error> {
     let is_dry_run = matches!(edit, Edit::Change(ChangeRequest { dry_run: true, .. }));
     let (deadline, mut has_proposed) = (Instant::now() + ATTEMPT_TIMEOUT, false);
-    loop {
+    while Instant::now() < deadline + COMMIT_TIMEOUT {
         let (meta, down) = match node.visit(|core, _| Ok(core.meta_to_edit())).await? {
             Ok(found) => found,
             Err(error) if error.code() == ErrorCode::Busy && Instant::now() < deadline => {
@@ -90,4 +90,5 @@ pub async fn edit_here(node: &Handle, edit: Edit) -> Result<Meta, Error> {
             let _ = time::timeout(COMMIT_TIMEOUT, node.newer_than(version - 1)).await;
         }
     }
+    Err(unknown("other changes kept coming first"))
 }

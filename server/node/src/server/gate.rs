@@ -27,18 +27,20 @@ use crate::core::Meta;
 enum Need {
     Nothing,
     AnyUser,
-    Cluster(Level),
+    Right(Level, &'static str),
     Node,
 }
 
 /// A route that is not listed needs an administrator.
 fn need_of(path: &str) -> Need {
     match path.strip_prefix('/').map(|path| path.split_once('/').unwrap_or((path, ""))) {
-        Some(("grpc.health.v1.Health", _) | ("livez" | "readyz", "")) => Need::Nothing,
+        Some(("grpc.health.v1.Health", "Check") | ("livez" | "readyz", "")) => Need::Nothing,
         Some((service, _)) if service.starts_with("ringkeep.internal.") => Need::Node,
-        Some(("ringkeep.v1.Admin", "Status") | ("" | "metrics", "") | ("dashboard", _)) => {
-            Need::Cluster(Level::Read)
+        Some(("ringkeep.v1.Admin", "Status") | ("", "") | ("dashboard", _)) => {
+            Need::Right(Level::Read, EVERYTHING)
         }
+        // A name of its own, so that a scraper need not be able to read keys.
+        Some(("metrics", "")) => Need::Right(Level::Read, "_metrics"),
         Some((
             "ringkeep.v1.Kv"
             | "ringkeep.v1.Locks"
@@ -48,11 +50,12 @@ fn need_of(path: &str) -> Need {
             | "ringkeep.v1.Blooms"
             | "ringkeep.v1.Namespaces"
             | "ringkeep.v1.Cluster"
+            | "grpc.health.v1.Health"
             | "grpc.reflection.v1.ServerReflection"
             | "grpc.reflection.v1alpha.ServerReflection",
             _,
         )) => Need::AnyUser,
-        _ => Need::Cluster(Level::Admin),
+        _ => Need::Right(Level::Admin, EVERYTHING),
     }
 }
 
@@ -121,15 +124,15 @@ pub async fn guard(
     next: Next,
 ) -> Response {
     let need = need_of(request.uri().path());
-    if need == Need::Nothing {
-        return next.run(request).await;
-    }
     let visitor = request.extensions().get::<Arc<Visitor>>().cloned();
+    let visitor = visitor.expect("the listener names every connection");
     let authorization = request.headers().get(AUTHORIZATION).cloned();
-    match gate
-        .admit(need, &visitor.expect("the listener names every connection"), authorization)
-        .await
-    {
+    let admitted = match visitor.wait_at_gate() {
+        Ok(_waiting) if need == Need::Nothing => return next.run(request).await,
+        Ok(_waiting) => gate.admit(need, &visitor, authorization).await,
+        Err(error) => Err(error),
+    };
+    match admitted {
         Ok(caller) => {
             request.extensions_mut().insert(caller);
             next.run(request).await
@@ -155,7 +158,7 @@ impl Gate {
         // A password outranks a certificate, so a node can pass a user's request on as it came.
         let caller = match (header, visitor.bearer) {
             _ if !self.checks_callers => Caller::Node,
-            (Some(header), _) => self.log_in(&header).await?,
+            (Some(header), _) => self.log_in(&header, visitor).await?,
             (None, Some(Bearer::Node)) => Caller::Node,
             (None, Some(Bearer::Administrator)) => Caller::Administrator,
             (None, None) => {
@@ -166,7 +169,7 @@ impl Gate {
         };
         let meta = self.node.meta();
         match (need, caller.user(meta.as_ref())?) {
-            (Need::Cluster(level), Some(user)) => user.needs(level, EVERYTHING)?,
+            (Need::Right(level, namespace), Some(user)) => user.needs(level, namespace)?,
             (Need::Node, _) if !matches!(caller, Caller::Node) => {
                 return Err(Error::new(
                     ErrorCode::PermissionDenied,
@@ -175,12 +178,13 @@ impl Gate {
             }
             _ => {}
         }
-        visitor
-            .admit(need == Need::Node || (self.checks_callers && matches!(caller, Caller::Node)))?;
+        // Clients that take every place must shut out neither peers nor whoever can mend that.
+        let has_certificate = self.checks_callers && !matches!(caller, Caller::User(_));
+        visitor.admit(need == Need::Node || has_certificate)?;
         Ok(caller)
     }
 
-    async fn log_in(&self, header: &HeaderValue) -> Result<Caller, Error> {
+    async fn log_in(&self, header: &HeaderValue, visitor: &Visitor) -> Result<Caller, Error> {
         let wrong = || unauthenticated("the user's name or password is wrong");
         let parts = header.to_str().ok().and_then(|text| text.split_once(' '));
         let encoded = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
@@ -201,7 +205,7 @@ impl Gate {
         })?;
         let stored = meta.user(name).map(|user| user.password_hash.as_str());
         if !PASSWORD_BYTES.contains(&password.len())
-            || !self.passwords.verify(stored, password.as_bytes()).await?
+            || !self.passwords.verify(stored, password.as_bytes(), &visitor.password_turn).await?
         {
             // Not the name that was given: it may be a password in the wrong field.
             tracing::debug!(user = stored.map(|_| name), "refused a password");

@@ -1,7 +1,8 @@
 //! Accepts connections for every port, and bounds them.
 //!
 //! A connection starts as a *stranger*, of which there are few, each for a short time. Its first
-//! call that passes the gate admits it: a peer's always, and a client's while there is room.
+//! call that passes the gate admits it: a peer's or the administrator's always, and
+//! a client's while there is room.
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
@@ -10,16 +11,19 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use ringkeep_client::dial::Connection;
 use ringkeep_proto::v1::{Error, ErrorCode};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, SemaphorePermit, mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::Connected;
 
 use super::tls::{Bearer, Certificates};
 
 const MAX_STRANGERS: usize = 512;
+/// Of one connection: those whose password is being checked, and those that need none.
+const MAX_REQUESTS_AT_GATE: usize = 32;
 const STRANGER_LIFE: Duration = Duration::from_secs(10);
 /// When there are too many, those older than this make room, so idle ones cannot shut others out.
 const CROWDED_STRANGER_LIFE: Duration = Duration::from_secs(1);
@@ -45,13 +49,22 @@ pub struct Visitor {
     number: u64,
     pub bearer: Option<Bearer>,
     admitted: OnceLock<Option<OwnedSemaphorePermit>>,
+    at_gate: Semaphore,
+    pub password_turn: tokio::sync::Mutex<()>,
+    /// The member that its requests are passed on to.
+    pub relay: OnceCell<(u64, Connection)>,
 }
 
 impl Visitor {
-    pub fn admit(&self, is_peer: bool) -> Result<(), Error> {
+    pub fn wait_at_gate(&self) -> Result<SemaphorePermit<'_>, Error> {
+        let message = "too many requests of this connection wait to be let in; try again";
+        self.at_gate.try_acquire().map_err(|_| Error::new(ErrorCode::Busy, message))
+    }
+
+    pub fn admit(&self, is_exempt: bool) -> Result<(), Error> {
         if self.admitted.get().is_none() {
             let place =
-                (!is_peer).then(|| self.doors.clients.clone().try_acquire_owned()).transpose();
+                (!is_exempt).then(|| self.doors.clients.clone().try_acquire_owned()).transpose();
             let place = place.map_err(|_| {
                 let message = format!(
                     "this node has {} client connections, which is its --max-connections",
@@ -136,8 +149,15 @@ impl Doors {
         strangers.waiting.insert(number, (Instant::now(), expel));
         drop(strangers);
 
-        let mut visitor =
-            Visitor { doors: self.clone(), number, bearer: None, admitted: OnceLock::new() };
+        let mut visitor = Visitor {
+            doors: self.clone(),
+            number,
+            bearer: None,
+            admitted: OnceLock::new(),
+            at_gate: Semaphore::new(MAX_REQUESTS_AT_GATE),
+            password_turn: Default::default(),
+            relay: OnceCell::new(),
+        };
         let acceptor = self.certificates.as_ref().map(|certificates| certificates.acceptor());
         let handshake = async move {
             tcp.set_nodelay(true)?;

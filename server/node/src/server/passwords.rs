@@ -6,11 +6,12 @@ use argon2::{ARGON2ID_IDENT, Argon2, Params, PasswordHasher, PasswordVerifier};
 use ring::digest::{Context, SHA256};
 use ringkeep_proto::limits::MAX_USERS;
 use ringkeep_proto::v1::{Error, ErrorCode};
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
+
+use super::driver::stopping;
 
 /// Each takes 19 MiB.
 static RUNNING: Semaphore = Semaphore::const_new(2);
-static WAITING: Semaphore = Semaphore::const_new(1_024);
 /// For a hash made elsewhere.
 const MAX_HASH_KIB: u32 = 64 << 10;
 const MAX_HASH_PASSES: u32 = 10;
@@ -21,22 +22,17 @@ pub struct Passwords {
     accepted: quick_cache::sync::Cache<[u8; 32], ()>,
 }
 
-fn busy() -> Error {
-    Error::new(ErrorCode::Busy, "the node is checking too many passwords; try again")
-}
-
 /// Runs `work` in its turn, unless `known` has the answer by then.
 async fn in_turn<T: Send + 'static>(
     known: impl Fn() -> Option<T>,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Error> {
-    let _waiting = WAITING.try_acquire().map_err(|_| busy())?;
-    let running = RUNNING.acquire().await.map_err(|_| busy())?;
+    let running = RUNNING.acquire().await.map_err(|_| stopping())?;
     if let Some(answer) = known() {
         return Ok(answer);
     }
     // The turn goes with the work, which outlives a caller that hangs up.
-    tokio::task::spawn_blocking(move || (work(), running).0).await.map_err(|_| busy())
+    tokio::task::spawn_blocking(move || (work(), running).0).await.map_err(|_| stopping())
 }
 
 fn hash_with(password: &[u8], salt: &[u8; 16]) -> String {
@@ -44,11 +40,24 @@ fn hash_with(password: &[u8], salt: &[u8; 16]) -> String {
     Argon2::default().hash_password(password, &salt).expect("the defaults are valid").to_string()
 }
 
-pub async fn hash(password: String) -> Result<String, Error> {
+fn fits(hash: &str, password: &[u8]) -> bool {
+    PasswordHash::new(hash)
+        .is_ok_and(|hash| Argon2::default().verify_password(password, &hash).is_ok())
+}
+
+/// Keeps the `known` hash if it fits, since a new one would end the user's logins.
+pub async fn hash(password: String, known: Option<String>) -> Result<String, Error> {
     let mut salt = [0; 16];
     getrandom::fill(&mut salt)
         .map_err(|error| Error::new(ErrorCode::Unavailable, error.to_string()))?;
-    in_turn(|| None, move || hash_with(password.as_bytes(), &salt)).await
+    in_turn(
+        || None,
+        move || {
+            let known = known.filter(|known| fits(known, password.as_bytes()));
+            known.unwrap_or_else(|| hash_with(password.as_bytes(), &salt))
+        },
+    )
+    .await
 }
 
 pub fn validate_hash(text: &str) -> Result<(), Error> {
@@ -73,8 +82,14 @@ impl Passwords {
         Self { accepted: quick_cache::sync::Cache::new(2 * MAX_USERS) }
     }
 
-    /// An unknown user, who has no hash, takes as long to refuse as a wrong password.
-    pub async fn verify(&self, stored: Option<&str>, password: &[u8]) -> Result<bool, Error> {
+    /// An unknown user, who has no hash, takes as long to refuse as a wrong password. A connection
+    /// has one `turn`, so it is ahead of any other by one hash at most.
+    pub async fn verify(
+        &self,
+        stored: Option<&str>,
+        password: &[u8],
+        turn: &Mutex<()>,
+    ) -> Result<bool, Error> {
         let mut digest = Context::new(&SHA256);
         [stored.unwrap_or_default().as_bytes(), &[0], password]
             .iter()
@@ -84,15 +99,16 @@ impl Passwords {
         if known().is_some() {
             return Ok(true);
         }
+        let _turn = turn.lock().await;
         let (stored, password) = (stored.map(str::to_owned), password.to_vec());
-        let fits = in_turn(known, move || match stored.as_deref().map(PasswordHash::new) {
-            Some(Ok(hash)) => Argon2::default().verify_password(&password, &hash).is_ok(),
-            _ => std::hint::black_box(hash_with(&password, &[0; 16])).is_empty(),
-        });
-        let fits = fits.await?;
-        if fits {
+        let check = move || match stored {
+            Some(hash) => fits(&hash, &password),
+            None => std::hint::black_box(hash_with(&password, &[0; 16])).is_empty(),
+        };
+        let is_right = in_turn(known, check).await?;
+        if is_right {
             self.accepted.insert(digest, ());
         }
-        Ok(fits)
+        Ok(is_right)
     }
 }

@@ -1,6 +1,8 @@
 //! Passes a request on to the member that it names, for clients that reach only a proxy. The
 //! request has passed this node's gate, and carries its credentials to the next one's.
 
+use std::sync::Arc;
+
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
@@ -11,6 +13,7 @@ use tower::ServiceExt;
 
 use super::driver::Handle;
 use super::gate::Caller;
+use super::listener::Visitor;
 
 pub async fn relay(
     State((node, dialer)): State<(Handle, Dialer)>,
@@ -40,8 +43,14 @@ async fn pass_on(
     };
     let address = node.map().and_then(|map| Some(map.member(id)?.address.clone()));
     let address = address.ok_or_else(|| unavailable("it is no member".into()))?;
-    let connection =
-        dialer.connect(&address, None).await.map_err(|error| unavailable(error.message))?;
+    // One connection out for each that comes in, so that the bound on those holds for both.
+    let visitor = request.extensions().get::<Arc<Visitor>>().expect("it has passed the gate");
+    let connect = async || dialer.connect(&address, None).await.map(|connection| (id, connection));
+    let relay = visitor.relay.get_or_try_init(connect).await;
+    let connection = match relay.map_err(|error| unavailable(error.message))? {
+        (to, connection) if *to == id => connection.clone(),
+        _ => return Err(Error::invalid("a connection is relayed to only one node; open another")),
+    };
     request.extensions_mut().clear();
     let response = connection.oneshot(request.map(tonic::body::Body::new)).await;
     // Without the error trailer, since the request may have arrived.

@@ -12,7 +12,9 @@ use tokio_rustls::rustls::client::{WebPkiServerVerifier, verify_server_name};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
-use tokio_rustls::rustls::{RootCertStore, ServerConfig, crypto};
+use tokio_rustls::rustls::{
+    CertificateError, Error::InvalidCertificate, RootCertStore, ServerConfig, crypto,
+};
 
 use crate::Error;
 
@@ -133,7 +135,12 @@ fn parse([ca, cert, key]: &Contents) -> Result<(TlsAcceptor, Tls), String> {
     let (own, intermediates, now) = (&chain[0], &chain[1..], UnixTime::now());
     (servers.verify_server_cert(own, intermediates, &dns_name(NODE_NAME), &[], now))
         .and_then(|_| clients.verify_client_cert(own, intermediates, now))
-        .map_err(|error| format!("cert.pem is no node's certificate under ca.pem ({error})"))?;
+        .map_err(|error| match error {
+            InvalidCertificate(CertificateError::ExpiredContext { .. }) => {
+                "cert.pem has expired".into()
+            }
+            _ => format!("cert.pem is no node's certificate under ca.pem ({error})"),
+        })?;
 
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()

@@ -29,7 +29,11 @@ impl Users for UsersService {
                                nodes with --tls-dir first";
                 return Err(Error::invalid(message).into());
             }
-            Some(Secret::Password(password)) => passwords::hash(password).await?,
+            Some(Secret::Password(password)) => {
+                let known =
+                    self.node.member_of()?.user(&name).map(|user| user.password_hash.clone());
+                passwords::hash(password, known).await?
+            }
             Some(Secret::PasswordHash(hash)) => passwords::validate_hash(&hash).map(|()| hash)?,
             None => String::new(),
         };

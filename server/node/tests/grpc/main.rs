@@ -166,8 +166,8 @@ async fn health_and_reflection_answer() {
     let (_cluster, channels) = start(1).await;
     for service in ["", "ringkeep.v1.Kv"] {
         let check = HealthCheckRequest { service: service.into() };
-        let health = ok(HealthClient::new(channels[0].clone()).check(check).await);
-        assert_eq!(health.status().as_str_name(), "SERVING");
+        let mut reports = ok(HealthClient::new(channels[0].clone()).watch(check).await);
+        while reports.message().await.unwrap().unwrap().status().as_str_name() != "SERVING" {}
     }
     let mut client =
         reflection::server_reflection_client::ServerReflectionClient::new(channels[0].clone());

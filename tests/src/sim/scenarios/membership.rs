@@ -62,6 +62,39 @@ fn a_move_ends_whichever_node_dies_for_good_and_whenever() {
 }
 
 #[test]
+fn a_move_that_outlasts_the_log_ends_while_writes_go_on() {
+    stage(
+        |plan| {
+            (plan.spare_nodes, plan.has_operator) = (1, true);
+            let config = &mut plan.config;
+            (config.log_bytes, config.chunk_bytes, config.move_bytes_per_second) =
+                (16 << 10, 1 << 10, 20 << 10);
+        },
+        |sim| {
+            let put = |sim: &mut Sim, n: u32| {
+                let (key, value) = (format!("bulk{}", n % 500).into(), vec![n as u8; 200].into());
+                response::<PutResponse>(sim.call(PutRequest {
+                    key,
+                    value,
+                    ..Default::default()
+                })?)
+                .map(drop)
+            };
+            (0..500).try_for_each(|n| put(sim, n))?;
+            sim.begin(&[3], &[0])?;
+            for n in 500..20_000 {
+                put(sim, n)?;
+                if sim.is_settled() {
+                    assert!(n > 1_000, "the log could have lasted");
+                    return sim.compare_replicas();
+                }
+            }
+            Err("the move never ended".into())
+        },
+    );
+}
+
+#[test]
 fn a_node_that_stays_down_is_rebuilt_elsewhere_and_gets_its_share_back() {
     stage(
         |plan| (plan.nodes, plan.shards, plan.rebuild_after_ms) = (4, 4, 20_000),

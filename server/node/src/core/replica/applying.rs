@@ -165,7 +165,8 @@ impl Replica {
         self.applier.checkpoint_asked = true;
     }
 
-    pub fn checkpoint_written(&mut self, saved: Unsaved) {
+    pub fn checkpoint_written(&mut self, saved: Unsaved, env: &mut Env) {
+        self.spool_extended(&saved, env);
         self.checkpoint_index = saved.checkpoint.index;
         (self.applier.checkpointing, self.applier.written) = (false, Some(saved.state));
     }
@@ -251,7 +252,9 @@ impl Replica {
             let has_changes = self.checkpoint_index > 0 && machine.store.dirty_bytes() > 0;
             if machine.applied.index > self.checkpoint_index || has_changes {
                 applier.checkpointing = true;
-                env.unsaved.push(machine.seal(self.group, Purpose::Checkpoint));
+                let spool = self.outgoing.extend();
+                env.unsaved
+                    .push(Unsaved { spool, ..machine.seal(self.group, Purpose::Checkpoint) });
             }
         }
         if wants_spool {
@@ -269,7 +272,7 @@ impl Replica {
             let took = env.now.mono.saturating_sub(caller.arrived_at);
             env.traffic.count(self.group, &operation, &outcome, took, env.now);
             if let Some(Kind::GrantLease(granted)) = &outcome.kind {
-                self.bind_lease(granted.lease_id, caller.connection);
+                self.bind_lease(granted.lease_id, operation.user_id, caller.connection);
             }
             env.reply(caller, outcome);
         }

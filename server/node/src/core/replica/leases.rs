@@ -39,8 +39,10 @@ impl Replica {
         self.timers.count()
     }
 
-    pub(super) fn bind_lease(&mut self, lease_id: u64, connection: ConnectionId) {
-        if self.timers.get((lease_id, 0)).is_some_and(|timer| timer.end_on_disconnect)
+    pub(super) fn bind_lease(&mut self, lease_id: u64, user_id: u64, connection: ConnectionId) {
+        let timer = self.timers.get((lease_id, 0));
+        if timer
+            .is_some_and(|timer| timer.end_on_disconnect && [0, timer.user_id].contains(&user_id))
             && let Some(lead) = &mut self.lead
         {
             lead.bindings.connections.insert(lease_id, connection);

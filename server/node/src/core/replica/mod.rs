@@ -219,7 +219,7 @@ impl Replica {
             ForReplica::Machine(loan) => self.machine_returned(loan, env),
             ForReplica::Digest(digest) => self.applier.digest_done(digest),
             ForReplica::Exported(result) => self.exported(result, env),
-            ForReplica::Spooled { snapshot_id, written } => self.spooled(snapshot_id, written, env),
+            ForReplica::Spooled { snapshot_id, end } => self.spooled(snapshot_id, end, env),
             ForReplica::Chunk { to_node_id, pulled } => self.chunk_read(to_node_id, pulled, env),
             ForReplica::Staged { generation, staged } => self.chunk_staged(generation, staged, env),
         }
@@ -337,7 +337,7 @@ impl Replica {
             let live = self.peers.iter().filter(|p| p.heard_within(PEER_PATIENCE, env.now.mono));
             let matched =
                 live.filter_map(|p| Some(self.raw.raft.prs().get(p.seat.replica_id)?.matched));
-            let needed = matched.chain(self.outgoing.index()).filter(|&needed| needed >= base);
+            let needed = matched.chain(self.outgoing.needed()).filter(|&needed| needed >= base);
             index = needed.fold(index, u64::min);
         }
         self.raw.mut_store().compact(index);

@@ -16,7 +16,7 @@ use crate::core::machine::Machine;
 use crate::core::memlog::MemLog;
 use crate::core::timers::Timers;
 use crate::core::{Job, Lane, TICK};
-use crate::wire::{Pull, RaftMessage};
+use crate::wire::{Pull, Pulled, RaftMessage};
 
 /// A pull is repeated after this long, and twice as long each time, since on a slow link a
 /// repeated chunk only adds to the queue.
@@ -31,6 +31,8 @@ pub struct Incoming {
     generation: u64,
     /// The chunk that comes next.
     pull: Pull,
+    /// Changes are not paced: they come no faster than the writes, and must not come slower.
+    has_state: bool,
     stage: Stage,
 }
 
@@ -69,6 +71,7 @@ impl Replica {
             offered_at: env.now.mono,
             generation: env.new_generation(),
             pull: Pull { group: self.group, snapshot_id, offset: 0 },
+            has_state: false,
             stage: Stage::Writing,
         });
         self.pull(FIRST_PULL_WAIT, env);
@@ -94,14 +97,13 @@ impl Replica {
         }
     }
 
-    pub fn take_chunk(&mut self, pull: Pull, data: Bytes, env: &mut Env) {
-        if let Some(incoming) = self.incoming.as_mut().filter(|incoming| incoming.pull == pull)
+    pub fn take_chunk(&mut self, pulled: Pulled, env: &mut Env) {
+        if let Some(incoming) = self.incoming.as_mut().filter(|i| Some(i.pull) == pulled.pull)
             && let Stage::Pulling { .. } = incoming.stage
-            && let Some(checkpoint) = incoming.offer.offered().cloned()
         {
             incoming.stage = Stage::Writing;
             let generation = incoming.generation;
-            env.effects.jobs.push(Job(Work::StageChunk { generation, checkpoint, pull, data }));
+            env.effects.jobs.push(Job(Work::StageChunk { generation, pulled }));
         }
     }
 
@@ -111,8 +113,19 @@ impl Replica {
         };
         match staged {
             Staged::Refused => self.abandon_incoming(env),
-            Staged::Complete(machine) => incoming.stage = Stage::Complete(machine),
-            Staged::More { next_offset } => {
+            Staged::Complete(machine) => {
+                let offer = incoming.offer.offer.get_or_insert_default();
+                offer.checkpoint = Some(machine.applied.clone());
+                incoming.stage = Stage::Complete(machine);
+                if !incoming.offer.is_well_formed() {
+                    self.abandon_incoming(env);
+                }
+            }
+            Staged::More { next_offset, has_state } if has_state || incoming.has_state => {
+                (incoming.pull.offset, incoming.has_state) = (next_offset, true);
+                self.pull(FIRST_PULL_WAIT, env);
+            }
+            Staged::More { next_offset, .. } => {
                 let bytes = next_offset - std::mem::replace(&mut incoming.pull.offset, next_offset);
                 let cost =
                     Duration::from_secs_f64(bytes as f64 / env.config.move_bytes_per_second as f64);

@@ -10,16 +10,29 @@ use crate::core::config::MAX_SPOOLS;
 use crate::core::env::Env;
 use crate::core::jobs::Work;
 use crate::core::machine::Unsaved;
-use crate::core::{Job, Lane};
+use crate::core::{Job, Lane, spool};
 use crate::wire::{Kind, Offer, Pull, Pulled, RaftMessage};
 
 const OFFER_INTERVAL: Duration = Duration::from_millis(500);
 /// The wait after a spool could not be written, as on a full disk.
 const SPOOL_RETRY: Duration = Duration::from_secs(2);
+/// A spool is given up when its changes are this many times its state and the log in memory
+/// together. Its taker is then slower than the writes.
+const MAX_SPOOL_GROWTH: u64 = 8;
 
 #[derive(Default)]
 pub struct Outgoing {
     spool: Option<Offer>,
+    /// Once it is written.
+    end: Option<spool::End>,
+    max_bytes: u64,
+    /// Nothing more is added, so it lasts only as long as the entries that follow it.
+    is_closed: bool,
+    is_being_extended: bool,
+    /// Where the first state ends, and its entry. While the log reaches back there, it is enough.
+    first: Option<(u64, u64)>,
+    /// The earliest entry at which a taker was told that the spool ends.
+    taken_to: Option<u64>,
     /// The spool's job is running. `spool` is `None` if it is no longer wanted.
     spooling: bool,
     /// When to offer again or, with no spool, when one may be started.
@@ -33,8 +46,19 @@ impl Outgoing {
         self.spooling
     }
 
-    /// The entry after which a peer that takes the snapshot needs the log.
-    pub fn index(&self) -> Option<u64> {
+    /// Where the changes of a checkpoint that is sealed now must go.
+    pub fn extend(&mut self) -> Option<spool::End> {
+        let end = self.end.filter(|_| !self.is_closed);
+        self.is_being_extended = end.is_some();
+        end
+    }
+
+    /// The entries after which the peers that take the snapshot need the log.
+    pub fn needed(&self) -> impl Iterator<Item = u64> + use<> {
+        [self.index(), self.taken_to, self.first.map(|(_, index)| index)].into_iter().flatten()
+    }
+
+    fn index(&self) -> Option<u64> {
         Some(self.spool.as_ref()?.checkpoint.as_ref()?.index)
     }
 }
@@ -50,7 +74,7 @@ impl Replica {
             && env.spools < MAX_SPOOLS
     }
 
-    pub(super) fn start_spool(&mut self, unsaved: Unsaved, env: &mut Env) {
+    pub(super) fn start_spool(&mut self, mut unsaved: Unsaved, env: &mut Env) {
         let (snapshot_id, chunk_bytes) = (env.rng.u64(..), env.config.chunk_bytes);
         tracing::info!(
             group = self.group,
@@ -60,13 +84,19 @@ impl Replica {
             Some(Offer { snapshot_id, checkpoint: Some(unsaved.checkpoint.clone()) });
         self.outgoing.spooling = true;
         env.spools += 1;
-        env.effects.jobs.push(Job(Work::Spool { unsaved, snapshot_id, chunk_bytes }));
+        unsaved.spool = Some(spool::End { snapshot_id, offset: 0, chunk_bytes });
+        env.effects.jobs.push(Job(Work::Spool(unsaved)));
     }
 
-    pub(super) fn spooled(&mut self, snapshot_id: u64, written: bool, env: &mut Env) {
+    pub(super) fn spooled(&mut self, snapshot_id: u64, end: Option<spool::End>, env: &mut Env) {
         self.outgoing.spooling = false;
         self.log().snapshot_wanted.set(false);
-        if written && self.outgoing.spool.is_some() {
+        if let Some(end) = end.filter(|_| self.outgoing.spool.is_some()) {
+            // Changes must travel as fast as entries do.
+            let chunk_bytes = end.chunk_bytes.max(env.config.entry_bytes);
+            self.outgoing.end = Some(spool::End { chunk_bytes, ..end });
+            self.outgoing.first = self.outgoing.index().map(|index| (end.offset, index));
+            self.outgoing.max_bytes = MAX_SPOOL_GROWTH * (end.offset + env.config.log_bytes as u64);
             self.raw.mut_store().offer = self.outgoing.spool.clone();
             self.outgoing.next_at = env.now.mono + OFFER_INTERVAL;
             self.raw.raft.bcast_append();
@@ -74,6 +104,21 @@ impl Replica {
         } else {
             (self.outgoing.spool, self.outgoing.next_at) = (None, env.now.mono + SPOOL_RETRY);
             remove(snapshot_id, env);
+        }
+    }
+
+    /// A checkpoint is written. If its changes are not in the spool, no later one's can be.
+    pub(super) fn spool_extended(&mut self, saved: &Unsaved, env: &mut Env) {
+        let out = &mut self.outgoing;
+        let was_added = std::mem::take(&mut out.is_being_extended);
+        let Some(offer) = out.spool.as_mut().filter(|_| was_added) else { return };
+        match saved.spool {
+            Some(end) if end.offset <= out.max_bytes => {
+                (offer.checkpoint, out.end) = (Some(saved.checkpoint.clone()), Some(end));
+                self.raw.mut_store().offer = out.spool.clone();
+                env.count("snapshots_extended");
+            }
+            _ => out.is_closed = true,
         }
     }
 
@@ -112,7 +157,7 @@ impl Replica {
         if self.outgoing.index().is_some_and(|index| index < self.log().base_index()) {
             tracing::warn!(
                 group = self.group,
-                "writes outran a snapshot; more --memory would help"
+                "writes outran a snapshot; its taker needs a faster link or disk, or a higher --move-rate"
             );
             env.count("snapshots_outrun");
             self.drop_spool(env);
@@ -123,7 +168,8 @@ impl Replica {
         for replica_id in self.snapshot_takers() {
             self.raw.report_snapshot(replica_id, SnapshotStatus::Failure);
         }
-        self.outgoing.spool = None;
+        let Outgoing { spooling, next_at, reading_for, .. } = std::mem::take(&mut self.outgoing);
+        self.outgoing = Outgoing { spooling, next_at, reading_for, ..Outgoing::default() };
         self.log().snapshot_wanted.set(false);
         if let Some(offer) = self.raw.mut_store().offer.take() {
             remove(offer.snapshot_id, env);
@@ -147,14 +193,23 @@ impl Replica {
         }
     }
 
-    pub(super) fn chunk_read(&mut self, to_node_id: u64, pulled: Pulled, env: &mut Env) {
+    pub(super) fn chunk_read(&mut self, to_node_id: u64, mut pulled: Pulled, env: &mut Env) {
         self.outgoing.reading_for.retain(|&node_id| node_id != to_node_id);
-        if !pulled.pull.is_some_and(|pull| self.offers(&pull)) {
-            return;
-        }
+        let Some(pull) = pulled.pull.filter(|pull| self.offers(pull)) else { return };
         if pulled.data.is_empty() {
             tracing::error!(group = self.group, "a spooled snapshot is unreadable; starting over");
             return self.drop_spool(env);
+        }
+        let (out, next_offset) =
+            (&mut self.outgoing, spool::next_offset(pull.offset, &pulled.data));
+        let base = self.raw.store().base_index();
+        // The log is cut at twice its share, and must last while the taker catches up.
+        let first = out.first.filter(|_| env.usage.log < env.config.log_bytes * 3 / 2);
+        let mut ends = first.into_iter().chain(out.end.map(|end| end.offset).zip(out.index()));
+        if let Some((_, index)) = ends.find(|&(end, index)| end == next_offset && index >= base) {
+            pulled.last = true;
+            out.taken_to =
+                out.taken_to.filter(|&known| (base..index).contains(&known)).or(Some(index));
         }
         env.batch_to(to_node_id, Lane::Bulk).pulled.push(pulled);
     }

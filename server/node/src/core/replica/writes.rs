@@ -102,7 +102,9 @@ impl Replica {
         env: &mut Env,
     ) -> Result<(), Error> {
         let held_up = self.is_held_up_by_scan(env);
-        operation.lease_id().inspect(|&lease_id| self.bind_lease(lease_id, caller.connection));
+        operation
+            .lease_id()
+            .inspect(|&lease_id| self.bind_lease(lease_id, operation.user_id, caller.connection));
         let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
         // Renewals and other upkeep have room beyond other writes, so that overload costs no one a lock.
         let is_upkeep = operation.is_upkeep();

@@ -8,6 +8,7 @@ use ringkeep_storage::{Cache, Disk, Generation, Store};
 
 use super::cluster::{Cluster, config, later, log_of};
 use super::{boundary, checksummed, mutate, seeds};
+use crate::core::machine::Unsaved;
 use crate::core::{Core, spool};
 use crate::wire::{Frame, Pull};
 
@@ -18,18 +19,20 @@ fn a_damaged_chunk_is_refused_and_an_accepted_one_fits_the_engine() {
     let mut store = Store::new(generation.clone(), Cache::new(1 << 16, 0));
     (0..30).for_each(|n| store.set(vec![n * 8, n].into(), Some(vec![n; 3].into()), true));
     let state = store.seal();
-    spool::write(&*disk, 5, &state, 20).unwrap().unwrap();
+    let unsaved = Unsaved { group: 0, checkpoint: Default::default(), state, spool: None };
+    let start = spool::End { snapshot_id: 5, offset: 0, chunk_bytes: 20 };
+    spool::write(&*disk, start, &unsaved).unwrap().unwrap();
 
     let (mut pull, mut chunks, mut pairs) =
         (Pull { group: 0, snapshot_id: 5, offset: 0 }, vec![], vec![]);
     while let Some(data) = spool::read(&*disk, &pull) {
         let chunk = spool::open(data.clone(), &pull).unwrap();
-        pairs.extend(chunk.pairs.into_iter().map(|pair| (pair.key, pair.value)));
-        assert_eq!(chunk.last, pairs.len() == 30);
+        pairs.extend(chunk.pairs.into_iter().map(|pair| (pair.key, pair.value.unwrap())));
+        assert_eq!(chunk.checkpoint.is_some(), pairs.len() == 30);
         chunks.push((pull, data.clone()));
         pull.offset = spool::next_offset(pull.offset, &data);
     }
-    assert_eq!(pairs, Vec::from_iter(state.all().map(Result::unwrap)));
+    assert_eq!(pairs, Vec::from_iter(unsaved.state.all().map(Result::unwrap)));
     assert!(spool::open(chunks[0].1.clone(), &chunks[1].0).is_none());
 
     let mut accepted = 0;

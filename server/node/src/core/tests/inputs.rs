@@ -108,14 +108,15 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
         reject,
         reject_hint: near(commit),
         context,
-        offer: Some(Offer { snapshot_id, checkpoint }),
+        offer: Some(Offer { snapshot_id, checkpoint: checkpoint.clone() }),
     };
     let pull = Pull { group, snapshot_id, offset: near(0) };
     // An empty table, or one with only a summary.
-    let summary = crate::wire::Pair { key: vec![0].into(), value: vec![8, 1].into() };
+    let summary = crate::wire::Pair { key: vec![0].into(), value: Some(vec![8, 1].into()) };
     let pairs = vec![summary; entries];
-    let chunk = Chunk { format_version: 1, snapshot_id, offset: pull.offset, last, pairs };
-    let pulled = Pulled { pull: Some(pull), data: checksummed(&chunk.encode_to_vec()).into() };
+    let chunk = Chunk { format_version: 1, snapshot_id, offset: pull.offset, checkpoint, pairs };
+    let pulled =
+        Pulled { pull: Some(pull), data: checksummed(&chunk.encode_to_vec()).into(), last };
     let ping = cluster.sent.iter().filter(|b| b.from_node_id == 1).find_map(|batch| batch.ping);
     let ping = ping.map(|ping| crate::wire::Ping { sent_at_us: near(ping.sent_at_us), ..ping });
     let [time_us, wall_us, logged_us, committed_us] = [cluster.now.wall_us; 4].map(&mut near);
