@@ -133,8 +133,8 @@ mod tests {
     fn replicas_fit_the_nodes_and_ports_fit_their_range() {
         let with = |nodes, port| Layout::new(&Wish { nodes: Some(nodes), port, ..Wish::default() });
         assert_eq!([1, 2, 3, 7].map(|nodes| with(nodes, None).unwrap().replicas), [1, 1, 3, 3]);
-        assert_eq!(with(2, Some(65_534)).unwrap().addresses()[1], "127.0.0.1:65535");
-        assert!(with(3, Some(65_534)).is_err());
+        assert_eq!(with(2, Some(65_334)).unwrap().http_addresses()[1], "127.0.0.1:65535");
+        assert!(with(3, Some(65_334)).is_err());
     }
 
     #[test]
