@@ -14,6 +14,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         // Few writes have a fence, and every operation would be the larger for it.
         .boxed("fence")
+        .boxed("collection")
         // It holds a password.
         .skip_debug([".ringkeep.v1.PutUserRequest"])
         .codec_path("crate::BoundedCodec")

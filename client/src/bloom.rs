@@ -92,7 +92,8 @@ impl BloomFilter {
     ) -> Result<()> {
         for items in chunks(items) {
             let (namespace, name) = (self.client.wire_namespace(), self.name.clone());
-            let request = v1::AddToBloomRequest { namespace, name, items, build };
+            let request =
+                v1::AddToBloomRequest { namespace, name, items, build, ..Default::default() };
             v1::AddToBloomResponse::try_from(self.client.forward(request.into()).await)?;
         }
         Ok(())

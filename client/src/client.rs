@@ -79,6 +79,7 @@ impl Client {
     }
 
     /// Reads a key, linearizably unless made [`local`](Get::local). `None` if it is absent.
+    /// A hash, a set or a list fails with `WrongKind`, unless the value is [left out](Get::omit_value).
     pub fn get(&self, key: impl IntoBytes) -> Get<&Self> {
         Get::new(key).on(self)
     }
@@ -116,9 +117,9 @@ impl Client {
         Ok(self.get(key).omit_value().await?.ok_or_else(Error::not_found)?.ttl)
     }
 
-    /// Starts a transaction. All its keys must be on one shard, which keys with the same
-    /// `{hash tag}` always are. If an operation ends in an error, such as an overflow, the
-    /// transaction does, and nothing changes.
+    /// Starts a transaction of guards and operations, on any keys. If an operation ends in an error,
+    /// such as an overflow, the transaction does, and nothing changes. To decide in code what to
+    /// write, see [`transact`](Self::transact).
     pub fn txn(&self) -> Txn<'_> {
         Txn::new(self)
     }

@@ -18,6 +18,7 @@ use tokio::task::JoinSet;
 use tokio::time::{self, Instant};
 
 use crate::Balance;
+use crate::commit::Finished;
 use crate::gather::Place;
 use crate::link::Link;
 use crate::maps::Sources;
@@ -79,6 +80,7 @@ pub(crate) struct Handle {
     budget: Arc<Semaphore>,
     epoch: Instant,
     numbers: AtomicU64,
+    pub finished: Finished,
 }
 
 impl Handle {
@@ -128,6 +130,7 @@ impl Handle {
             budget,
             epoch,
             numbers: AtomicU64::new(1),
+            finished: Finished::default(),
         }
     }
 

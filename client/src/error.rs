@@ -22,8 +22,8 @@ pub enum ErrorCode {
     InvalidArgument,
     /// The request, or its response, is past a limit.
     LimitExceeded,
-    /// A transaction's keys, or a write and its fence, are on more than one shard.
-    CrossShard,
+    /// The key holds a hash, a set or a list, and the operation is for plain values.
+    WrongKind,
     /// An increment found a value that is not a counter.
     NotAnInteger,
     /// An increment would leave the range of `i64`.
@@ -125,9 +125,11 @@ impl From<v1::Error> for Error {
     fn from(error: v1::Error) -> Self {
         use v1::ErrorCode as Wire;
         let code = match error.code() {
-            Wire::InvalidArgument | Wire::UnsafeChange => ErrorCode::InvalidArgument,
+            Wire::InvalidArgument | Wire::CrossShard | Wire::UnsafeChange => {
+                ErrorCode::InvalidArgument
+            }
             Wire::LimitExceeded => ErrorCode::LimitExceeded,
-            Wire::CrossShard => ErrorCode::CrossShard,
+            Wire::WrongKind => ErrorCode::WrongKind,
             Wire::NotAnInteger => ErrorCode::NotAnInteger,
             Wire::Overflow => ErrorCode::Overflow,
             Wire::LeaseEnded => ErrorCode::LeaseEnded,
@@ -139,7 +141,7 @@ impl From<v1::Error> for Error {
             Wire::NamespaceFull => ErrorCode::NamespaceFull,
             Wire::Unauthenticated => ErrorCode::Unauthenticated,
             Wire::PermissionDenied => ErrorCode::PermissionDenied,
-            Wire::Busy => ErrorCode::Busy,
+            Wire::Busy | Wire::Conflict | Wire::Pinned => ErrorCode::Busy,
             Wire::WrongNode => ErrorCode::WrongCluster,
             Wire::Unavailable | Wire::NotLeader | Wire::StaleWriteId | Wire::OutOfOrder => {
                 ErrorCode::Unavailable

@@ -47,9 +47,21 @@ impl Client {
     /// Validates and runs a single-key operation or a transaction.
     #[doc(hidden)]
     pub async fn forward(&self, operation: v1::Operation) -> Outcome {
-        match self.shard_of(&operation) {
-            Ok(shard) => self.driver.call(self.submission(operation, shard)).await,
+        match self.route(&operation) {
+            Ok(Some(shard)) => self.driver.call(self.submission(operation, shard)).await,
+            Ok(None) => Box::pin(self.coordinate(operation)).await,
             Err(error) => error.into(),
+        }
+    }
+
+    /// Validates an operation, and finds its shard; or `None` if it needs a coordinator.
+    pub(crate) fn route(&self, operation: &v1::Operation) -> Result<Option<u32>, Error> {
+        let may_span = operation.fence().is_some() || operation.part().is_some();
+        match self.shard_of(operation) {
+            Err(error) if error.code() == ErrorCode::CrossShard && may_span => Ok(None),
+            // It then needs no log entry.
+            Ok(_) if operation.part().is_some_and(v1::TxnRequest::only_reads) => Ok(None),
+            shard => shard.map(Some),
         }
     }
 
@@ -82,12 +94,17 @@ impl Client {
                 Some(v1::operation::Kind::Txn(_)) | None => Ok(()),
                 _ if operation.key().is_some() => Ok(()),
                 _ => Err(Error::invalid(
-                    "a batch holds only get, put, delete, increment, set_ttl and txn; \
-                     the others have calls of their own",
+                    "a batch holds only operations on one key, and txn; the others have calls of \
+                     their own",
                 )),
             });
-            match checked.and_then(|()| self.shard_of(&operation)) {
-                Ok(shard) => gather.start(operation, shard, write_id).await,
+            let shard = checked.and_then(|()| match write_id {
+                Some(_) => self.shard_of(&operation).map(Some),
+                None => self.route(&operation),
+            });
+            match shard {
+                Ok(Some(shard)) => gather.start(operation, shard, write_id).await,
+                Ok(None) => gather.coordinate(self, operation).await,
                 Err(error) => gather.refuse(error),
             }
         }

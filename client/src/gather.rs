@@ -11,6 +11,7 @@ use prost::Message;
 use ringkeep_proto::v1::{Error, ErrorCode, Operation, Outcome, WriteId, outcome};
 use tokio::sync::Notify;
 
+use crate::Client;
 use crate::driver::{Handle, Recipient};
 use crate::router::Submission;
 
@@ -82,6 +83,14 @@ impl<'a> Gather<'a> {
         self.driver.submit(submission, Recipient::Gather(self.place(is_read))).await;
     }
 
+    /// Runs the next call as a transaction. It runs alone, which keeps the writes in order.
+    pub async fn coordinate(&mut self, client: &Client, operation: Operation) {
+        self.wait(|state| state.open == 0).await;
+        let left = self.deadline.saturating_sub(self.driver.deadline(Duration::ZERO));
+        let outcome = Box::pin(client.with_timeout(left).coordinate(operation)).await;
+        self.place(false).fill(outcome);
+    }
+
     /// Ends the next call without sending it.
     pub fn refuse(&mut self, error: Error) {
         self.place(false).fill(error.into());
@@ -149,6 +158,7 @@ impl State {
                 error.message = error.message[..end].to_owned();
                 error.into()
             }
+            Some(outcome::Kind::Prepare(_)) => too_large().into(),
             _ if is_read => too_large().into(),
             _ => Error::new(
                 ErrorCode::OutcomeUnknown,
@@ -161,6 +171,6 @@ impl State {
 }
 
 fn too_large() -> Error {
-    let message = "the batch's response is at its limit of 64 MiB; read this key in another call";
+    let message = "the response is at its limit of 64 MiB; read fewer keys in one call";
     Error::new(ErrorCode::LimitExceeded, message)
 }

@@ -18,7 +18,7 @@
 //! let name = client.get("user:{7}:name").await?.expect("it was just written");
 //! assert_eq!(name.value, "Ada");
 //!
-//! // Keys with the same {hash tag} are on one shard, and can share a transaction.
+//! // A transaction may have any keys. It is quickest if they share a {hash tag}, and so a shard.
 //! let rename = client
 //!     .txn()
 //!     .when("user:{7}:name", Condition::Version(name.version))
@@ -36,6 +36,7 @@
 //! # }
 //! ```
 //!
+//! To read, decide and write as one transaction, see [`Client::transact`].
 //! For coordination, see [`Client::lock`], [`Client::semaphore`], [`Client::election`],
 //! [`Client::lease`] and [`Client::watch_prefix`]. To cache a database, see [`Cache`]. To
 //! spread requests over an application's own instances, see [`Client::instances`].
@@ -70,6 +71,8 @@ mod bloom;
 pub mod cache;
 mod client;
 mod clock;
+#[doc(hidden)]
+pub mod commit;
 mod connect;
 #[doc(hidden)]
 pub mod dial;
@@ -96,6 +99,7 @@ pub mod session;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod transaction;
 mod txn;
 mod types;
 mod upkeep;
@@ -126,10 +130,11 @@ pub use session::Loss;
 #[doc(hidden)]
 pub use tls::NODE_NAME;
 pub use tls::Tls;
+pub use transaction::{Transaction, Written};
 pub use txn::Txn;
 pub use types::{
-    Condition, DeleteResult, IncrementResult, IntoBytes, Item, Outcome, Page, PutResult, Record,
-    SetTtlResult, TxnResult,
+    Condition, DeleteResult, IncrementResult, IntoBytes, Item, Kind, Outcome, Page, PutResult,
+    Record, SetTtlResult, TxnResult,
 };
 pub use watch::{Change, ChangeKind, NewWatch, Watch};
 #[cfg(feature = "tower-sessions")]
@@ -148,6 +153,10 @@ struct CachingManual;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/balancing.md")]
 struct BalancingManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/transactions.md")]
+struct TransactionsManual;
 
 #[cfg(all(doctest, feature = "tower-sessions"))]
 #[doc = include_str!("../../docs/sessions.md")]

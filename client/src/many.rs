@@ -68,14 +68,17 @@ impl Client {
     async fn run_all(&self, operations: Vec<v1::Operation>) -> Result<Vec<v1::Outcome>> {
         let mut shards = Vec::with_capacity(operations.len());
         for (index, operation) in operations.iter().enumerate() {
-            shards.push(self.shard_of(operation).map_err(|mut error| {
+            shards.push(self.route(operation).map_err(|mut error| {
                 error.message = format!("the operation at index {index}: {error}");
                 error
             })?);
         }
         let mut gather = Gather::new(&self.driver, self.deadline(), operations.len());
         for (operation, shard) in operations.into_iter().zip(shards) {
-            gather.start(operation, shard, None).await;
+            match shard {
+                Some(shard) => gather.start(operation, shard, None).await,
+                None => gather.coordinate(self, operation).await,
+            }
         }
         Ok(gather.finish().await)
     }

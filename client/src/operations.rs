@@ -25,6 +25,7 @@ pub struct Operation {
 impl Operation {
     pub(crate) fn into_wire(mut self, client: &Client) -> (v1::Operation, Expected) {
         let namespace = self.namespace.unwrap_or_else(|| client.wire_namespace());
+        let needs_value = matches!(&self.kind, Kind::Get(get) if !get.omit_value);
         let (field, condition) = match &mut self.kind {
             Kind::Get(r) => (&mut r.namespace, None),
             Kind::Put(r) => (&mut r.namespace, None),
@@ -38,7 +39,7 @@ impl Operation {
             use v1::condition::Test;
             !matches!(condition.test, Some(Test::Present(false) | Test::Version(0)))
         });
-        (v1::Operation { kind: Some(self.kind), user_id: 0 }, Expected { needs_key })
+        (v1::Operation { kind: Some(self.kind), user_id: 0 }, Expected { needs_key, needs_value })
     }
 }
 
@@ -47,12 +48,14 @@ impl Operation {
 pub(crate) struct Expected {
     /// The condition fails on an absent key, which the response alone does not say.
     needs_key: bool,
+    needs_value: bool,
 }
 
 impl Expected {
     pub fn read(self, outcome: v1::Outcome) -> Result<Outcome> {
         let record = |record: Option<v1::Record>| record.map(Record::from_wire);
         match outcome.kind.ok_or_else(mismatch)? {
+            outcome::Kind::Get(r) if self.needs_value => plain(record(r.record)).map(Outcome::Get),
             outcome::Kind::Get(r) => Ok(Outcome::Get(record(r.record))),
             outcome::Kind::Put(r) if !r.applied => Err(Error::condition_failed(record(r.previous))),
             outcome::Kind::Put(r) => {
@@ -77,6 +80,17 @@ impl Expected {
             outcome::Kind::SetTtl(_) => Err(Error::condition_failed(None)),
             outcome::Kind::Error(error) => Err(error.into()),
             _ => Err(mismatch()),
+        }
+    }
+}
+
+/// Refuses a collection, whose empty value would pass for a string.
+pub(crate) fn plain(record: Option<Record>) -> Result<Option<Record>> {
+    match record.as_ref().map(|record| record.kind) {
+        None | Some(crate::Kind::String) => Ok(record),
+        Some(kind) => {
+            let message = format!("the key holds a {kind}; read it through the Redis port");
+            Err(Error::new(ErrorCode::WrongKind, message))
         }
     }
 }

@@ -61,7 +61,7 @@ impl Node {
     fn answer(&self, call: Call) -> Option<Reply> {
         let record = |key: Bytes| {
             let value = if key == "large" { self.large.clone() } else { key };
-            Some(Record { value, version: 1, ttl_ms: None, ephemeral: false })
+            Some(Record { value, version: 1, ttl_ms: None, ephemeral: false, ..Default::default() })
         };
         let operation = call.operation?;
         if operation.key().is_some_and(|(_, key)| key == "ignored") {

@@ -1,4 +1,4 @@
-//! Guarded transactions on one shard.
+//! Transactions as guards and two branches.
 
 use futures_util::future::BoxFuture;
 use ringkeep_proto::v1;
@@ -69,7 +69,8 @@ impl<'a> IntoFuture for Txn<'a> {
         };
         let ((success, on_success), (failure, on_failure)) = (split(success), split(failure));
         Box::pin(async move {
-            let request = v1::TxnRequest { guards, success, failure, fence };
+            let request =
+                v1::TxnRequest { guards, success, failure, fence, range_guards: Vec::new() };
             let v1::TxnResponse { succeeded, outcomes } =
                 client.forward(request.into()).await.try_into()?;
             let expected = if succeeded { on_success } else { on_failure };

@@ -55,12 +55,44 @@ pub struct Record {
     pub ttl: Option<Duration>,
     /// The key goes when a [`Lease`](crate::Lease) ends.
     pub ephemeral: bool,
+    /// Only a string has a value here.
+    pub kind: Kind,
+}
+
+/// What kind of value a key holds. Collections are made through the Redis port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Kind {
+    /// Plain bytes.
+    String,
+    /// Fields with values.
+    Hash,
+    /// Distinct members.
+    Set,
+    /// Items in an order.
+    List,
+    /// One that is newer than this release.
+    Unknown,
+}
+
+impl std::fmt::Display for Kind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
 }
 
 impl Record {
     pub(crate) fn from_wire(record: v1::Record) -> Self {
         let ttl = record.ttl_ms.map(Duration::from_millis);
-        Self { value: record.value, version: record.version, ttl, ephemeral: record.ephemeral }
+        let kind = match record.collection.map(|collection| collection.kind()) {
+            None => Kind::String,
+            Some(v1::CollectionKind::Hash) => Kind::Hash,
+            Some(v1::CollectionKind::Set) => Kind::Set,
+            Some(v1::CollectionKind::List) => Kind::List,
+            Some(v1::CollectionKind::Unspecified) => Kind::Unknown,
+        };
+        let v1::Record { value, version, ephemeral, .. } = record;
+        Self { value, version, ttl, ephemeral, kind }
     }
 }
 
@@ -156,8 +188,8 @@ pub enum Outcome {
 pub struct TxnResult {
     /// Whether every guard held.
     pub succeeded: bool,
-    /// One for each operation of the branch that ran. An error here is `ConditionFailed` or
-    /// `NotFound`: that operation was skipped, and the others took effect.
+    /// One for each operation of the branch that ran. An error here is `ConditionFailed`,
+    /// `NotFound` or a get's `WrongKind`: that operation was skipped, and the others took effect.
     pub outcomes: Vec<Result<Outcome>>,
 }
 

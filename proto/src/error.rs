@@ -24,6 +24,8 @@ impl ErrorCode {
                     | Resync
                     | NamespaceFull
                     | UnsafeChange
+                    | WrongKind
+                    | Conflict
             )
             || self.is_denial()
     }
@@ -70,13 +72,13 @@ impl From<Error> for Status {
         let grpc = match code {
             InvalidArgument | LimitExceeded | CrossShard => Code::InvalidArgument,
             NotAnInteger | WrongNode | LeaseEnded | NotHolder | StaleToken | SizeMismatch
-            | UnsafeChange => Code::FailedPrecondition,
+            | UnsafeChange | WrongKind => Code::FailedPrecondition,
             Unauthenticated => Code::Unauthenticated,
             PermissionDenied => Code::PermissionDenied,
             Overflow | Resync => Code::OutOfRange,
             Unavailable | NotLeader => Code::Unavailable,
             Busy | QueueFull | NamespaceFull => Code::ResourceExhausted,
-            StaleWriteId | OutOfOrder => Code::Aborted,
+            StaleWriteId | OutOfOrder | Conflict | Pinned => Code::Aborted,
             OutcomeUnknown | Unspecified => Code::Unknown,
         };
         let mut status = Status::new(grpc, error.message);

@@ -3,6 +3,7 @@
 
 pub mod bloom;
 mod codec;
+pub mod collection;
 mod error;
 pub mod lease;
 pub mod limits;
@@ -10,6 +11,7 @@ mod map;
 mod operation;
 pub mod rights;
 pub mod slot;
+mod touches;
 mod validate;
 
 #[doc(hidden)]
@@ -19,6 +21,7 @@ pub use map::{FEATURE_LEVEL, HexId, META_GROUP};
 pub use operation::{
     CACHE_NAMESPACE, DEFAULT_NAMESPACE, KeyRef, PROBE_NAMESPACE, namespace_or_default,
 };
+pub use touches::Touch;
 
 /// The messages and services of `ringkeep/v1/*.proto`.
 pub mod v1 {

@@ -7,8 +7,14 @@ pub const MAX_VALUE_BYTES: usize = 8 << 20;
 pub const MAX_REQUEST_BYTES: usize = 64 << 20;
 /// A gRPC message: the largest request, and room for what wraps it.
 pub const MAX_MESSAGE_BYTES: usize = MAX_REQUEST_BYTES + (4 << 20);
-/// Guards and operations in one transaction.
+/// Keys in one transaction, and also its operations.
 pub const MAX_TXN_KEYS: usize = 10_000;
+/// Of collections, that one request names.
+pub const MAX_ELEMENTS: usize = 100_000;
+/// Of one list.
+pub const MAX_RUNS: usize = 256;
+/// How long an attempt of a transaction may keep its pins.
+pub const MAX_PIN_TTL_MS: u32 = 60_000;
 /// Calls in one `BatchRequest` or `CallBatch`.
 pub const MAX_BATCH_CALLS: usize = 10_000;
 pub const DEFAULT_PAGE_ITEMS: u32 = 1_000;

@@ -1,11 +1,13 @@
 //! What an operation touches, and the conversions between operations and their parts.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 
-use crate::lease;
-use crate::slot::shard_of;
+use crate::slot::{shard_of, shards_of_prefix};
 use crate::v1::{self, Consistency, Error, ErrorCode, Operation, Outcome};
 use crate::v1::{invalidate_request::Target, operation::Kind, put_request::Expiry};
+use crate::{Touch, lease};
 
 /// The namespace that an empty name stands for.
 pub const DEFAULT_NAMESPACE: &str = "default";
@@ -46,6 +48,9 @@ impl Operation {
                 | Kind::ReadChanges(_)
                 | Kind::Lookup(_)
                 | Kind::TestBloom(_)
+                | Kind::GetElements(_)
+                | Kind::Peek(_)
+                | Kind::ListOverdue(_)
                 | Kind::ReadUsage(_),
             ) => Some(Consistency::Linearizable),
             _ => None,
@@ -57,6 +62,7 @@ impl Operation {
     pub fn is_upkeep(&self) -> bool {
         match &self.kind {
             Some(Kind::RenewLease(_) | Kind::Extend(_) | Kind::SetShare(_)) => true,
+            Some(Kind::Finish(_) | Kind::Inquire(_) | Kind::Forget(_)) => true,
             Some(Kind::SetNamespace(set)) => set.version != 0,
             _ => false,
         }
@@ -70,6 +76,8 @@ impl Operation {
             Kind::Delete(r) => Some((&r.namespace, &r.key)),
             Kind::Increment(r) => Some((&r.namespace, &r.key)),
             Kind::SetTtl(r) => Some((&r.namespace, &r.key)),
+            Kind::GetElements(r) => Some((&r.namespace, &r.key)),
+            Kind::PutElements(r) => Some((&r.namespace, &r.key)),
             _ => None,
         }
     }
@@ -107,9 +115,27 @@ impl Operation {
             Kind::Delete(r) => r.fence.as_deref(),
             Kind::Increment(r) => r.fence.as_deref(),
             Kind::SetTtl(r) => r.fence.as_deref(),
-            Kind::Txn(r) => r.fence.as_deref(),
+            Kind::PutElements(r) => r.fence.as_deref(),
+            Kind::CheckFence(r) => r.fence.as_deref(),
+            _ => self.part()?.fence.as_deref(),
+        }
+    }
+
+    /// Takes the fence off a write of one key.
+    pub fn take_fence(&mut self) -> Option<Box<v1::Fence>> {
+        match self.kind.as_mut()? {
+            Kind::Put(r) => r.fence.take(),
+            Kind::Delete(r) => r.fence.take(),
+            Kind::Increment(r) => r.fence.take(),
+            Kind::SetTtl(r) => r.fence.take(),
+            Kind::PutElements(r) => r.fence.take(),
             _ => None,
         }
+    }
+
+    /// This, and the operations of its part.
+    pub fn with_nested(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.part().into_iter().flat_map(v1::TxnRequest::operations))
     }
 
     /// The lease that the operation names, a transaction's puts aside.
@@ -125,52 +151,47 @@ impl Operation {
         }
     }
 
-    /// The one shard that holds all that this operation names, or `None` if it names only prefixes.
-    pub fn shard<'a>(&'a self, shards: u32) -> Result<Option<u32>, Error> {
-        if let Some((_, key)) = self.key().or_else(|| self.subject())
-            && self.fence().is_none()
-            && self.lease_id().is_none()
-        {
-            return Ok(Some(shard_of(key, shards)));
-        }
-        let (guards, nested): (&[_], [&[_]; 2]) = match &self.kind {
-            Some(Kind::Txn(txn)) => (&txn.guards, [&txn.success, &txn.failure]),
-            Some(Kind::GrantLease(grant)) => return Ok(Some(shard_of(&grant.key, shards))),
-            _ => (&[], [&[], &[]]),
+    /// The one shard that holds all that this operation names, or `None` if it may go to any.
+    pub fn shard(&self, shards: u32) -> Result<Option<u32>, Error> {
+        let own = match &self.kind {
+            Some(Kind::GrantLease(grant)) => Some(&grant.key),
+            _ => self.key().or_else(|| self.subject()).map(|(_, key)| key),
         };
-        let all = || [self].into_iter().chain(nested.into_iter().flatten());
-        let mut first: Option<(u32, &Bytes)> = None;
-        let mut check = |key: &'a Bytes| match (shard_of(key, shards), first) {
-            (shard, None) => {
-                first = Some((shard, key));
-                Ok(())
-            }
-            (shard, Some((own, _))) if shard == own => Ok(()),
-            (_, Some((_, own_key))) => Err(Error::new(
+        let own = own.map(|key| shard_of(key, shards));
+        // An id that names no shard names no lease either, which any shard can say.
+        let of_lease = self.lease_id().map(|id| lease::shard_of(id) % shards);
+        if own.zip(of_lease).is_some_and(|(own, of_lease)| own != of_lease) {
+            let message = "the lease is of another shard; grant one for this key or lock";
+            return Err(Error::new(ErrorCode::CrossShard, message));
+        }
+        let mut found = own.or(of_lease);
+        let mut meet = |named: Range<u32>| match named.len() == 1
+            && *found.get_or_insert(named.start) == named.start
+        {
+            true => Ok(()),
+            false => Err(Error::new(
                 ErrorCode::CrossShard,
-                format!(
-                    "a transaction's keys, and a write and the lock that fences it, must be on \
-                     one shard, but \"{}\" and \"{}\" are not; give them the same {{hash tag}}",
-                    own_key.escape_ascii(),
-                    key.escape_ascii()
-                ),
+                "the call spans shards, so it cannot go on the stream or bring a write id; send \
+                 it as a unary call, or give its keys and locks one {hash tag}",
             )),
         };
-        guards.iter().try_for_each(|guard| check(&guard.key))?;
-        for operation in all() {
-            operation.key().or(operation.subject()).map_or(Ok(()), |(_, key)| check(key))?;
-            operation.fence().map_or(Ok(()), |fence| check(&fence.name))?;
+        let only = |shard: u32| shard..shard + 1;
+        for fence in self.with_nested().filter_map(Self::fence) {
+            meet(only(shard_of(&fence.name, shards)))?;
         }
-        let mut shard = first.map(|(shard, _)| shard);
-        for lease_id in all().filter_map(Self::lease_id) {
-            // An id that names no shard names no lease either, which any shard can say.
-            let of_lease = lease::shard_of(lease_id) % shards;
-            if *shard.get_or_insert(of_lease) != of_lease {
-                let message = "the lease is of another shard; grant one for this key or lock";
-                return Err(Error::new(ErrorCode::CrossShard, message));
+        let Some(part) = self.part() else { return Ok(found) };
+        let is_whole = matches!(self.kind, Some(Kind::Txn(_)));
+        for Touch { key, is_prefix, .. } in self.touches() {
+            match is_prefix {
+                false => meet(only(shard_of(key, shards)))?,
+                true if is_whole => meet(shards_of_prefix(key, shards))?,
+                true => {}
             }
         }
-        Ok(shard.or(matches!(self.kind, Some(Kind::Txn(_))).then_some(0)))
+        for ephemeral in part.operations().filter(|nested| nested.lease_id().is_some()) {
+            ephemeral.shard(shards)?;
+        }
+        Ok(found.or(is_whole.then_some(0)))
     }
 }
 
@@ -182,14 +203,6 @@ impl v1::Filter {
         let is_covered =
             change.kind() == v1::ChangeKind::DeletePrefix && self.key.starts_with(&change.key);
         (is_within || is_covered) && namespace_or_default(&self.namespace) == namespace
-    }
-}
-
-impl v1::TxnRequest {
-    /// The keys of the guards and of both branches.
-    pub fn keys(&self) -> impl Iterator<Item = KeyRef<'_>> {
-        let guarded = self.guards.iter().map(|guard| (guard.namespace.as_str(), &guard.key));
-        guarded.chain(self.success.iter().chain(&self.failure).filter_map(Operation::key))
     }
 }
 
@@ -275,4 +288,15 @@ conversions! {
     SetShare: SetShareRequest => SetShareResponse,
     RaiseRevision: RaiseRevisionRequest => RaiseRevisionResponse,
     LoadBloom: LoadBloomRequest => LoadBloomResponse,
+    GetElements: GetElementsRequest => GetElementsResponse,
+    PutElements: PutElementsRequest => PutElementsResponse,
+    CheckFence: CheckFenceRequest => CheckFenceResponse,
+    Peek: PeekRequest => PeekResponse,
+    Prepare: PrepareRequest => PrepareResponse,
+    Decide: DecideRequest => DecideResponse,
+    Finish: FinishRequest => FinishResponse,
+    Inquire: InquireRequest => InquireResponse,
+    Forget: ForgetRequest => ForgetResponse,
+    ListOverdue: ListOverdueRequest => ListOverdueResponse,
+    Cut: CutRequest => CutResponse,
 }

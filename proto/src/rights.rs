@@ -11,6 +11,15 @@ pub trait Guarded {
     fn check(&self, user: &User) -> Result<(), Error>;
 }
 
+/// A right in a namespace, for a port whose requests are not operations.
+pub struct Needs<'a>(pub Level, pub &'a str);
+
+impl Guarded for Needs<'_> {
+    fn check(&self, user: &User) -> Result<(), Error> {
+        if self.0 == Level::None { Ok(()) } else { user.needs(self.0, self.1) }
+    }
+}
+
 impl Level {
     /// As people write it.
     pub fn word(self) -> &'static str {
@@ -77,10 +86,16 @@ impl Guarded for Operation {
             }
             Kind::ReadUsage(_) => user.needs(Read, EVERYTHING),
 
-            Kind::Txn(r) => {
-                r.guards.iter().try_for_each(|guard| user.needs(Read, &guard.namespace))?;
-                r.success.iter().chain(&r.failure).try_for_each(|operation| operation.check(user))
+            Kind::GetElements(r) => user.needs(Read, &r.namespace),
+
+            Kind::Txn(_) | Kind::Peek(_) | Kind::Prepare(_) | Kind::Decide(_) => {
+                let level = |writes| if writes { Write } else { Read };
+                self.touches().try_for_each(|t| user.needs(level(t.writes), t.namespace))?;
+                self.with_nested().skip(1).try_for_each(|operation| operation.check(user))
             }
+            // A shard keeps each user's attempts apart.
+            Kind::CheckFence(_) | Kind::Finish(_) | Kind::Forget(_) => Ok(()),
+            Kind::PutElements(r) => user.needs(Write, &r.namespace),
             Kind::Put(r) => user.needs(Write, &r.namespace),
             Kind::Delete(r) => user.needs(Write, &r.namespace),
             Kind::Increment(r) => user.needs(Write, &r.namespace),
@@ -106,7 +121,11 @@ impl Guarded for Operation {
 
             Kind::BreakLock(r) => user.needs(Admin, &r.namespace),
             Kind::SetNamespace(r) => r.check(user),
-            Kind::SetShare(_) | Kind::RaiseRevision(_) => user.needs(Admin, EVERYTHING),
+            Kind::SetShare(_)
+            | Kind::RaiseRevision(_)
+            | Kind::Inquire(_)
+            | Kind::ListOverdue(_)
+            | Kind::Cut(_) => user.needs(Admin, EVERYTHING),
         }
     }
 }

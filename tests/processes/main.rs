@@ -35,6 +35,7 @@ mod membership;
 mod mixed;
 mod operations;
 mod overload;
+mod redis;
 mod slow_link;
 mod steady;
 mod watches;

@@ -68,6 +68,7 @@ impl Workload {
                     success,
                     failure: vec![self.single(family)],
                     fence: None,
+                    ..Default::default()
                 }
                 .into()
             }
@@ -138,6 +139,7 @@ impl Workload {
                 ttl_ms: self.ttl_ms(),
                 condition: None,
                 fence: None,
+                ..Default::default()
             }
             .into(),
             _ => self.get(key),

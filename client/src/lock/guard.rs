@@ -87,7 +87,7 @@ impl fmt::Debug for LockGuard {
 }
 
 /// Lets a write through only while a lock is held with one token. Otherwise the write fails with
-/// `StaleToken`. The lock must be on the key's shard: give both the same `{hash tag}`.
+/// `StaleToken`. It is quickest if the lock and the key share a `{hash tag}`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fence(v1::Fence);
 

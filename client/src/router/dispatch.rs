@@ -164,7 +164,8 @@ impl<T> Router<T> {
         };
         let shard = &self.shards[call.shard];
         let floor = shard.floor();
-        if sequence - floor >= MAX_SEQUENCE_SPAN {
+        // A finish may be what the write at the floor waits for, and the shard keeps no outcome of it.
+        if sequence - floor >= MAX_SEQUENCE_SPAN && !call.operation.is_upkeep() {
             return Err(Step::Held);
         }
         // A claim whose outcome is unknown could apply after its release, unless the release

@@ -6,10 +6,12 @@ use super::Router;
 use super::call::{Call, Kind};
 use super::node::Fault;
 
+/// How the message of an unknown outcome begins.
+pub const MAY_HAVE_APPLIED: &str = "the write may or may not have taken effect: ";
+
 /// Turns a refusal that followed an ambiguous attempt into what the caller may conclude.
 pub(super) fn unknown(cause: &Error) -> Error {
-    let message = format!("the write may or may not have taken effect: {cause}");
-    Error::new(ErrorCode::OutcomeUnknown, message)
+    Error::new(ErrorCode::OutcomeUnknown, format!("{MAY_HAVE_APPLIED}{cause}"))
 }
 
 impl<T> Router<T> {
@@ -38,6 +40,8 @@ impl<T> Router<T> {
             let (address, detail) = (self.address(last.node), &last.error);
             let cause = format!("{address} is busy ({detail}); send less at once, or retry later");
             return (ErrorCode::Busy, cause);
+        } else if let Some(last) = last.filter(|_| last_code == Some(ErrorCode::Pinned)) {
+            return (ErrorCode::Busy, format!("{}; see `ringkeep cluster status`", last.error));
         } else if !matches!(call.kind, Kind::LocalRead) && leader.is_none() {
             let faults: String = faults.iter().map(|fault| format!("; tried {fault}")).collect();
             format!(

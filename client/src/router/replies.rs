@@ -14,6 +14,9 @@ const FREE_REDIRECTS: u32 = 2;
 const MAX_RETRY_BACKOFF: Duration = Duration::from_millis(60);
 /// Longer, since each retry adds to the load that caused the refusal.
 const MAX_BUSY_BACKOFF: Duration = Duration::from_millis(500);
+/// Most pins go within this. The wait grows slowly, since those behind in the line wait too.
+const PINNED_BACKOFF: Duration = Duration::from_millis(1);
+const TRIES_PER_PINNED_BACKOFF: u32 = 3;
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(50);
 
 impl<T> Router<T> {
@@ -148,17 +151,29 @@ impl<T> Router<T> {
             return self.finish(slot, error.into());
         }
 
-        let misdirected =
-            !matches!(code, ErrorCode::Busy | ErrorCode::StaleWriteId | ErrorCode::OutOfOrder);
+        let misdirected = !matches!(
+            code,
+            ErrorCode::Busy | ErrorCode::StaleWriteId | ErrorCode::OutOfOrder | ErrorCode::Pinned
+        );
         let redirect = misdirected && call.setbacks <= FREE_REDIRECTS;
         if !redirect {
             let hurries = matches!(call.kind, Kind::Write { sequence, .. } if self.shards[call.shard].holds_up_others(sequence));
             let cap = if code == ErrorCode::Busy && !hurries {
                 MAX_BUSY_BACKOFF
+            } else if code == ErrorCode::Pinned {
+                MAX_RETRY_BACKOFF
+                    .min(PINNED_BACKOFF * (1 + call.setbacks / TRIES_PER_PINNED_BACKOFF))
             } else {
                 MAX_RETRY_BACKOFF
             };
             call.not_before = now + backoff(&mut self.rng, call.setbacks, cap);
+        }
+        // A pin can last for seconds, and the shard's other writes must not wait for this one.
+        if code == ErrorCode::Pinned
+            && !call.may_have_applied()
+            && let Kind::Write { sequence, ordered_in: None, .. } = &mut call.kind
+        {
+            *sequence = self.shards[call.shard].renumber(*sequence, slot);
         }
         let (index, shard) = (call.shard, &self.shards[call.shard]);
         let disproves_guess = shard.leader == Some(from) && id > shard.leader_since;

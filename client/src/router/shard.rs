@@ -9,8 +9,8 @@ use ringkeep_proto::PROBE_NAMESPACE;
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{GetRequest, Operation};
 
-use super::Ids;
 use super::call::Kind;
+use super::{Ids, MAX_SEQUENCE_SPAN};
 use crate::balance::Balancer;
 
 /// Calls as `(serial, slot)`. An entry outlives its call, so check the serial.
@@ -83,6 +83,15 @@ impl Shard {
         if let Some(batch) = ordered_in {
             self.ordered.remove(&(batch, sequence));
         }
+    }
+
+    /// Gives a write that no attempt has applied a new sequence, if it is far behind the others.
+    pub fn renumber(&mut self, sequence: u64, slot: usize) -> u64 {
+        if self.next_sequence - sequence < MAX_SEQUENCE_SPAN / 2 {
+            return sequence;
+        }
+        self.end_write(None, sequence);
+        self.begin_write(None, slot)
     }
 
     pub fn floor(&self) -> u64 {

@@ -95,11 +95,14 @@ async fn a_holder_that_loses_its_lock_is_stopped_and_fenced_off() -> Result<()> 
     let (_cluster, client) = start().await;
     let guard = client.lock("{a}").ttl(HOUR).await?;
     client.put("{a}1", "x").fence(&guard).await?;
-    assert_eq!(code(client.put("{b}1", "x").fence(&guard).await), Some(ErrorCode::CrossShard));
+    client.put("{b}1", "x").fence(&guard).await?;
     assert_eq!(client.break_lock("{a}", Some(guard.token() + 1)).await?, 0);
     assert_eq!(client.break_lock("{a}", None).await?, 1);
     let stale = Some(ErrorCode::StaleToken);
     assert_eq!(code(client.delete("{a}1").fence(&guard).await), stale);
+    assert_eq!(code(client.delete("{b}1").fence(&guard).await), stale);
+    assert_eq!(code(client.batch([Put::new("{b}1", "y").fence(&guard)]).await?.remove(0)), stale);
+    assert_eq!(client.get("{b}1").await?.unwrap().value, "x");
     assert_eq!(code(client.txn().fence(&guard).then(Put::new("{a}1", "y")).await), stale);
     assert_eq!(client.get("{a}1").await?.unwrap().value, "x");
 

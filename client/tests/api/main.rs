@@ -7,6 +7,7 @@ mod locks;
 mod namespaces;
 #[cfg(feature = "tower-sessions")]
 mod sessions;
+mod transactions;
 mod watches;
 
 use std::time::Duration;
@@ -178,8 +179,6 @@ async fn a_transaction_runs_one_branch_atomically() -> Result<()> {
     let broken = client.txn().then(Delete::new("{t}claims")).then(Increment::new("{t}owner", 1));
     assert_eq!(code(broken.await), Some(ErrorCode::NotAnInteger));
     assert_eq!(client.get("{t}claims").await?.unwrap().value, "1");
-    let split = client.txn().then(Put::new("foo", "")).then(Put::new("bar", ""));
-    assert_eq!(code(split.await), Some(ErrorCode::CrossShard));
     Ok(())
 }
 

@@ -6,10 +6,7 @@ use super::{Checked, key, namespace, value, within};
 use crate::bloom::{PAGE_BYTES, Shape};
 use crate::limits::*;
 use crate::v1::invalidate_request::Target;
-use crate::v1::{
-    Error, ErrorCode, InvalidateRequest, NewEntry, Policy, SetNamespaceRequest,
-    StartBloomBuildRequest,
-};
+use crate::v1::{Error, ErrorCode, InvalidateRequest, NewEntry, Policy, SetNamespaceRequest};
 
 pub fn id(field: &str, id: u64) -> Checked {
     match id {
@@ -78,8 +75,7 @@ pub fn invalidation(request: &InvalidateRequest) -> Checked {
     }
 }
 
-pub fn bloom_shape(request: &StartBloomBuildRequest) -> Checked {
-    let StartBloomBuildRequest { capacity, error_rate, .. } = *request;
+pub fn bloom_shape(capacity: u64, error_rate: f64) -> Checked {
     if capacity == 0 {
         return Err(Error::invalid("a filter's capacity must be at least 1"));
     }

@@ -2,14 +2,15 @@
 //! reaches the log.
 
 mod cache;
+mod transactions;
 mod users;
 
 use prost::Message;
 
 use crate::limits::*;
 use crate::v1::{
-    BatchRequest, Condition, Consistency, Error, ErrorCode, Operation, Terms, TxnRequest, WriteId,
-    condition::Test, operation::Kind, put_request::Expiry,
+    BatchRequest, Condition, Consistency, CutStep, Error, ErrorCode, Operation, Terms, TxnRequest,
+    Verdict, WriteId, condition::Test, operation::Kind, put_request::Expiry,
 };
 
 type Checked = Result<(), Error>;
@@ -41,10 +42,27 @@ impl Operation {
             Some(Kind::Delete(delete)) => delete.condition.iter().try_for_each(condition),
             Some(Kind::Increment(add)) => add.initial_ttl_ms.into_iter().try_for_each(ttl),
             Some(Kind::SetTtl(set)) => {
+                if set.ttl_ms.is_some() && set.deadline_us != 0 {
+                    return Err(Error::invalid("give a TTL or a deadline, and not both"));
+                }
                 set.ttl_ms.into_iter().try_for_each(ttl)?;
                 set.condition.iter().try_for_each(condition)
             }
-            Some(Kind::Txn(request)) => txn(request),
+            Some(Kind::GetElements(get)) => transactions::get_elements(get),
+            Some(Kind::PutElements(put)) => transactions::put_elements(put),
+            Some(Kind::CheckFence(_)) => {
+                Err(Error::invalid("check_fence is only for a transaction"))
+            }
+            Some(Kind::Txn(request)) => transactions::txn(request, false),
+            Some(Kind::Peek(peek)) => peek.part.iter().try_for_each(|p| transactions::txn(p, true)),
+            Some(Kind::Prepare(prepare)) => transactions::prepare(prepare),
+            Some(Kind::Decide(decide)) => transactions::decide(decide),
+            Some(Kind::Finish(finish)) if finish.verdict() == Verdict::Undecided => {
+                Err(Error::invalid("a finish needs a verdict"))
+            }
+            Some(Kind::Cut(cut)) if cut.cut == 0 || cut.step() == CutStep::Unspecified => {
+                Err(Error::invalid("a cut needs an id other than 0, and a step"))
+            }
             Some(Kind::ScanShard(scan)) => {
                 namespace(&scan.namespace)?;
                 key(&scan.prefix)?;
@@ -108,8 +126,15 @@ impl Operation {
                 release.entry.iter().try_for_each(cache::entry)
             }
             Some(Kind::Invalidate(request)) => cache::invalidation(request),
-            Some(Kind::StartBloomBuild(start)) => cache::bloom_shape(start),
-            Some(Kind::AddToBloom(add)) => cache::bloom_items(&add.items),
+            Some(Kind::StartBloomBuild(start)) => {
+                cache::bloom_shape(start.capacity, start.error_rate)
+            }
+            Some(Kind::AddToBloom(add)) => {
+                if add.initial_capacity != 0 {
+                    cache::bloom_shape(add.initial_capacity, add.initial_error_rate)?;
+                }
+                cache::bloom_items(&add.items)
+            }
             Some(Kind::TestBloom(test)) => cache::bloom_items(&test.items),
             Some(Kind::FinishBloomBuild(finish)) => cache::id("build", finish.build),
             Some(Kind::SetNamespace(set)) => cache::settings(set),
@@ -127,6 +152,11 @@ impl Operation {
             }
             Some(
                 Kind::Lookup(_)
+                | Kind::Finish(_)
+                | Kind::Inquire(_)
+                | Kind::Forget(_)
+                | Kind::ListOverdue(_)
+                | Kind::Cut(_)
                 | Kind::RaiseRevision(_)
                 | Kind::DeleteBloom(_)
                 | Kind::ReadUsage(_)
@@ -138,6 +168,13 @@ impl Operation {
                 | Kind::DescribeLock(_),
             ) => Ok(()),
         }
+    }
+}
+
+impl TxnRequest {
+    pub fn validate(&self) -> Checked {
+        self.fence.iter().try_for_each(|f| namespace(&f.namespace).and_then(|()| key(&f.name)))?;
+        transactions::txn(self, false)
     }
 }
 
@@ -159,26 +196,6 @@ impl WriteId {
         }
         Ok(())
     }
-}
-
-fn txn(txn: &TxnRequest) -> Checked {
-    let count = txn.guards.len() + txn.success.len() + txn.failure.len();
-    within("transaction", count, MAX_TXN_KEYS, "guards and operations", "split it")?;
-    within("request", txn.encoded_len(), MAX_REQUEST_BYTES, "bytes", "split it")?;
-    for guard in &txn.guards {
-        namespace(&guard.namespace)?;
-        key(&guard.key)?;
-        condition(guard.condition.as_ref().unwrap_or(&Condition::default()))?;
-    }
-    for operation in txn.success.iter().chain(&txn.failure) {
-        if operation.key().is_none() {
-            return Err(Error::invalid(
-                "a transaction holds only get, put, delete, increment and set_ttl",
-            ));
-        }
-        operation.validate()?;
-    }
-    Ok(())
 }
 
 /// Refuses `what` if it has more than `limit` of `unit`.

@@ -101,7 +101,7 @@ impl From<ringkeep_client::Error> for Failure {
             ErrorCode::Unavailable => "unavailable",
             ErrorCode::Busy => "busy",
             ErrorCode::WrongCluster => "wrong_cluster",
-            ErrorCode::CrossShard => "cross_shard",
+            ErrorCode::WrongKind => "wrong_kind",
             ErrorCode::NotAcquired => "not_acquired",
             ErrorCode::LockLost => "lock_lost",
             ErrorCode::LeaseEnded => "lease_ended",

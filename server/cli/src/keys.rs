@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use bytes::Bytes;
-use ringkeep_client::{Client, Condition, ErrorCode, Fence, Record};
+use ringkeep_client::{Client, Condition, ErrorCode, Fence, Kind, Record};
 use ringkeep_proto::limits::MAX_VALUE_BYTES;
 use serde_json::{Value, json};
 
@@ -199,6 +199,9 @@ async fn scan(args: args::Scan, target: &Target, out: Output) -> Result<Exit> {
             let (key, record) = (&item.key, &item.record);
             lines.extend(match (out.json, args.values) {
                 (true, values) => json_line(&Line::shown(Some(key), record, values)),
+                (_, true) if record.kind != Kind::String => {
+                    format!("{}\t({})\n", printable(key), record.kind).into()
+                }
                 (_, true) => format!("{}\t{}\n", printable(key), printable(&record.value)).into(),
                 (_, false) => format!("{}\n", printable(key)).into(),
             });

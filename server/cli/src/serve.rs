@@ -65,6 +65,8 @@ pub async fn run(
     let slow_after = settings.get("slow_after", args.slow_after, parse::duration)?;
     let options = Options {
         http_listen: settings.get("http_listen", args.http_listen, parse::listen)?,
+        resp_listen: settings.get("resp_listen", args.resp_listen, parse::listen)?,
+        resp_advertise: settings.get("resp_advertise", args.resp_advertise, parse::address)?,
         tls_dir,
         insecure: settings.get("insecure", args.insecure, parse::boolean)?.unwrap_or(false),
         max_connections: max_connections.map_or(defaults.max_connections, |most| most as usize),
@@ -93,12 +95,17 @@ pub async fn run(
     };
 
     let fatal = |error: ringkeep_node::Error| Failure::other(error.to_string());
-    let server = Server::start(options).await.map_err(fatal)?;
+    let mut server = Server::start(options).await.map_err(fatal)?;
+    let resp_address = server.take_resp_port().map(|(port, address)| {
+        tracing::info!(%address, "serving Redis clients");
+        tokio::spawn(ringkeep_resp::serve(port));
+        address
+    });
     let (member, cluster_id) = (server.member(), server.cluster_id());
     let (node_id, address) = (HexId(member.node_id).to_string(), member.address);
     let cluster = cluster_id.map(|id| HexId(id).to_string());
     let dashboard = server.http_address().map(|http| format!("{scheme}://{http}/"));
-    let json = json!({ "node_id": node_id, "address": address, "cluster_id": cluster, "dashboard": dashboard });
+    let json = json!({ "node_id": node_id, "address": address, "cluster_id": cluster, "dashboard": dashboard, "resp_address": resp_address });
     dashboard.inspect(|url| tracing::info!(url, "serving the dashboard and metrics"));
     // A node does not stop serving for want of a place to say so.
     let _ = out.result(&json, format_args!("Node {node_id} is listening at {address}"));

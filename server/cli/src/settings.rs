@@ -16,7 +16,7 @@ use crate::parse::{self, Parsed};
 pub const VARIABLE_PREFIX: &str = "RINGKEEP_";
 
 /// As a file spells them.
-const NAMES: [&str; 24] = [
+const NAMES: [&str; 26] = [
     "endpoints",
     "namespace",
     "timeout",
@@ -32,6 +32,8 @@ const NAMES: [&str; 24] = [
     "log_level",
     "log_format",
     "http_listen",
+    "resp_listen",
+    "resp_advertise",
     "insecure",
     "max_connections",
     "move_rate",

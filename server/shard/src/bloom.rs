@@ -16,11 +16,13 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 use crate::layout::{
     BLOOM_PAGES, BLOOMS, Summary, lock_key, numbered_key, prefix_end, split_numbered,
 };
-use crate::{Fault, Table, Written};
+use crate::sweep::delete_range;
+use crate::{Fault, Pairs, Table, Written};
 
 // Changing one of these changes what a log means.
 const MAX_DEAD_BUILDS: usize = 1_024;
-const SWEPT_PAGES: usize = 512;
+/// A page counts as two.
+const SWEPT_KEYS: usize = 1_024;
 
 /// A stored format.
 #[derive(Clone, PartialEq, Message)]
@@ -48,6 +50,11 @@ struct Build {
 }
 
 impl Build {
+    fn empty(id: u64, capacity: u64, error_rate: f64) -> Self {
+        let Shape { pages, hashes } = Shape::of(capacity, error_rate);
+        Self { id, pages, hashes, capacity, error_rate, items: 0 }
+    }
+
     /// The key of an item's page, and each of its bits there as a byte's index and a mask.
     fn locate(&self, item: &[u8]) -> (Bytes, impl Iterator<Item = (usize, u8)> + use<>) {
         let mut hasher = SipHasher13::new();
@@ -103,9 +110,8 @@ pub fn start_build(
     let (key, mut filter) = read(table, &request.namespace, &request.name)?;
     Ok(discard(summary, &[filter.next]).map(|()| {
         let v1::StartBloomBuildRequest { capacity, error_rate, .. } = *request;
-        let (id, Shape { pages, hashes }) =
-            (summary.take_revision(), Shape::of(capacity, error_rate));
-        filter.next = Some(Build { id, pages, hashes, capacity, error_rate, items: 0 });
+        let id = summary.take_revision();
+        filter.next = Some(Build::empty(id, capacity, error_rate));
         table.put(key, filter.encode_to_vec().into());
         let quiet_ms = summary.time_us.saturating_sub(summary.bloom_added_at_us) / 1_000;
         v1::StartBloomBuildResponse { build: id, quiet_ms }.into()
@@ -121,6 +127,12 @@ pub fn add(
     let (key, mut filter) = read(table, &request.namespace, &request.name)?;
     if request.build != 0 && filter.next.is_none_or(|next| next.id != request.build) {
         return Ok(Err(build_ended()));
+    }
+    let (capacity, mut added) = (request.initial_capacity, Vec::new());
+    let created = capacity != 0 && request.build == 0 && filter.live.is_none();
+    if created {
+        let id = summary.next_revision();
+        filter.live = Some(Build::empty(id, capacity, request.initial_error_rate));
     }
     let mut pages: BTreeMap<Bytes, (Vec<u8>, bool)> = BTreeMap::new();
     let live = filter.live.as_mut().filter(|_| request.build == 0);
@@ -141,10 +153,14 @@ pub fn add(
             }
             build.items = build.items.saturating_add(is_new.into());
             *has_changed |= is_new;
+            added.push(is_new);
         }
     }
     pages.retain(|_, (_, has_changed)| *has_changed);
-    if !pages.is_empty() {
+    if created {
+        summary.take_revision();
+    }
+    if created || !pages.is_empty() {
         table.put(key, filter.encode_to_vec().into());
     }
     *written_bytes += pages.len() * PAGE_BYTES;
@@ -152,7 +168,8 @@ pub fn add(
     if request.build == 0 {
         summary.bloom_added_at_us = summary.time_us;
     }
-    Ok(Ok(v1::AddToBloomResponse {}.into()))
+    added.truncate(if capacity == 0 { 0 } else { request.items.len() });
+    Ok(Ok(v1::AddToBloomResponse { added, created }.into()))
 }
 
 /// Bits are only ever set, so what was added since the build started stays.
@@ -184,9 +201,12 @@ pub fn load(
 }
 
 /// Each filter's live build, and then its pages.
-pub fn export(table: &impl Table, mut take: impl FnMut(Kind) -> bool) -> Result<(), Fault> {
+pub fn export<'a>(
+    range: impl Fn(&[u8], &[u8]) -> Result<Pairs<'a>, Fault>,
+    mut take: impl FnMut(Kind) -> bool,
+) -> Result<(), Fault> {
     let malformed = || Fault::Malformed("a Bloom filter cannot be decoded");
-    for pair in table.range(&[BLOOMS], &[BLOOMS + 1])? {
+    for pair in range(&[BLOOMS], &[BLOOMS + 1])? {
         let (key, stored) = pair?;
         let Some(build) = Filter::decode(stored).map_err(|_| malformed())?.live else { continue };
         let end = key.iter().position(|&byte| byte == 0).ok_or_else(malformed)?;
@@ -196,7 +216,7 @@ pub fn export(table: &impl Table, mut take: impl FnMut(Kind) -> bool) -> Result<
             return Ok(());
         }
         let prefix = numbered_key(BLOOM_PAGES, build.id, &[]);
-        for pair in table.range(&prefix, &prefix_end(&prefix))? {
+        for pair in range(&prefix, &prefix_end(&prefix))? {
             let (key, bits) = pair?;
             let number = split_numbered(key)?.1.try_get_u64().map_err(|_| malformed())?;
             if !take(Kind::Page(v1::BloomPage { number, bits })) {
@@ -255,18 +275,12 @@ pub fn test(
 }
 
 pub fn sweep(summary: &mut Summary, table: &mut impl Table) -> Result<(), Fault> {
-    let mut pages_left = SWEPT_PAGES;
-    while let Some(&id) = summary.dead_builds.last().filter(|_| pages_left > 0) {
+    let mut keys_left = SWEPT_KEYS;
+    while let Some(&id) = summary.dead_builds.last().filter(|_| keys_left > 0) {
         let prefix = numbered_key(BLOOM_PAGES, id, &[]);
-        let pages = table.range(&prefix, &prefix_end(&prefix))?.take(pages_left);
-        let keys = pages
-            .map(|pair| Ok(Bytes::copy_from_slice(&pair?.0)))
-            .collect::<Result<Vec<_>, Fault>>()?;
-        if keys.len() < pages_left {
+        if delete_range(table, &prefix, &prefix_end(&prefix), &mut keys_left)? {
             summary.dead_builds.pop();
         }
-        pages_left -= keys.len().max(1);
-        keys.into_iter().for_each(|key| table.delete(key));
     }
     Ok(())
 }

@@ -9,10 +9,11 @@ use ringkeep_proto::v1::{self, Error, ErrorCode, WriteId, invalidate_request::Ta
 use crate::coordination::Coordination;
 use crate::invalidations::Invalidation;
 use crate::layout::{Record, record_key, split_record_key};
+use crate::pins::{Hold, NO_ATTEMPT};
 use crate::records::View;
 use crate::tags::Tags;
 use crate::tickets::Ticket;
-use crate::{Fault, Limits, Shard, Table, Written, sweep};
+use crate::{Fault, Limits, Shard, Table, Written, collections, sweep};
 
 /// Repeats of bulk invalidations in one sweep, which leave all their keys to later sweeps.
 const MAX_BULK_REPEATS: usize = 16;
@@ -30,9 +31,13 @@ impl Shard {
         view: &mut View,
         table: &impl Table,
         key: &[u8],
-    ) -> Result<v1::LookupResponse, Fault> {
+    ) -> Result<Result<v1::LookupResponse, Error>, Fault> {
         let record = table.get(key)?.map(Record::parse).transpose()?;
-        let entry = record.filter(|record| view.is_cached(key, record)).map(|record| {
+        let record = record.filter(|record| view.is_cached(key, record));
+        if let Some(collection) = record.as_ref().filter(|record| record.header.is_some()) {
+            return Ok(Err(collections::wrong_kind(collection)));
+        }
+        let entry = record.map(|record| {
             let stale_ms = record.cached.as_ref().map_or(0, |cached| cached.stale_ms);
             let left_ms =
                 record.life.deadline_us().map(|at_us| (at_us - view.now_us).div_ceil(1_000));
@@ -46,7 +51,7 @@ impl Shard {
         let held = self.coordination.invalidations.is_held(key);
         let ticket = self.coordination.tickets.of(key);
         let loading = ticket.filter(|(_, ticket)| !held && ticket.deadline_us > view.now_us);
-        Ok(v1::LookupResponse { entry, loading: loading.map_or(0, |(id, _)| id), held })
+        Ok(Ok(v1::LookupResponse { entry, loading: loading.map_or(0, |(id, _)| id), held }))
     }
 
     fn deadline_us(&self, ttl_ms: u64) -> u64 {
@@ -61,7 +66,10 @@ impl Shard {
     ) -> Written {
         let key = record_key(&request.namespace, &request.key);
         let v1::LookupResponse { entry, loading, held } =
-            self.lookup(&mut self.step(table).view, table, &key)?;
+            match self.lookup(&mut self.step(table).view, table, &key)? {
+                Ok(found) => found,
+                Err(error) => return Ok(Err(error)),
+            };
         if entry.is_some_and(|entry| entry.version != request.replace_version) {
             return Ok(Ok(v1::TakeTicketResponse::default().into()));
         }
@@ -221,7 +229,9 @@ impl Shard {
         let (limits, mut in_bulk) = (Limits { eager_delete_keys: 0, ..Limits::STANDARD }, 0);
         for (id, owed) in due {
             in_bulk += usize::from(owed.in_bulk);
+            let pins = &self.coordination.attempts.pins;
             if (owed.in_bulk && in_bulk > MAX_BULK_REPEATS)
+                || pins.has((&owed.key, owed.in_bulk), Hold::Shared, NO_ATTEMPT)
                 || self.run(table, &owed, &limits)?.is_err()
             {
                 // To the back of the line, so that it keeps no hold from ending.
@@ -281,14 +291,14 @@ impl Shard {
     ) -> Result<Result<(), Error>, Fault> {
         let mut step = self.step(table);
         step.replace_entry(split_record_key(key)?, Some((entry, tags)))?;
-        let changes = step.into_changes();
+        let changes = step.changes;
         Ok(self.admit_and_commit(table, id, changes))
     }
 
     fn delete_entry(&mut self, table: &mut impl Table, key: &[u8]) -> Result<(), Fault> {
         let mut step = self.step(table);
         step.replace_entry(split_record_key(key)?, None)?;
-        let changes = step.into_changes();
+        let changes = step.changes;
         self.commit(table, changes);
         Ok(())
     }

@@ -72,6 +72,9 @@ pub struct Limits {
     /// What all tickets may be charged; and so may all holds and repeats.
     #[prost(uint32, tag = "9")]
     pub fill_bytes: u32,
+    /// What all prepared transactions may be charged, but for the last; and so may all decisions.
+    #[prost(uint32, tag = "10")]
+    pub transaction_bytes: u32,
 }
 
 impl Limits {
@@ -85,6 +88,7 @@ impl Limits {
         claim_bytes: 56 << 20,
         lock_waiters: 10_000,
         fill_bytes: 16 << 20,
+        transaction_bytes: 16 << 20,
     };
 }
 

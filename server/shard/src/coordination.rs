@@ -7,6 +7,7 @@ use ringkeep_proto::lease;
 use ringkeep_proto::limits::DEFAULT_PAGE_ITEMS;
 use ringkeep_proto::v1::{self, Error, ErrorCode, Outcome, operation::Kind};
 
+use crate::attempts::Attempts;
 use crate::invalidations::Invalidations;
 use crate::layout::{Summary, lock_key};
 use crate::leases::{self, Leases};
@@ -27,14 +28,20 @@ pub struct Coordination {
     locks: Locks,
     pub tickets: Tickets,
     pub invalidations: Invalidations,
+    pub attempts: Attempts,
     pub news: Vec<News>,
 }
 
 impl Coordination {
     pub fn open(table: &impl Table) -> Result<Self, Fault> {
+        let (mut locks, attempts) = (Locks::open(table)?, Attempts::open(table)?);
+        for fence in attempts.all_prepared().flat_map(|prepared| &prepared.fences) {
+            locks.pin(lock_key(&fence.namespace, &fence.name), fence.token);
+        }
         Ok(Self {
             leases: Leases::open(table)?,
-            locks: Locks::open(table)?,
+            locks,
+            attempts,
             tickets: Tickets::open(table)?,
             invalidations: Invalidations::open(table)?,
             news: Vec::new(),
@@ -46,6 +53,7 @@ impl Coordination {
         self.locks.save(table);
         self.tickets.save(table);
         self.invalidations.save(table);
+        self.attempts.save(table);
     }
 
     /// `None` if the write is not about leases or locks.
@@ -80,12 +88,7 @@ impl Coordination {
 
     /// Lease ids can be guessed, so a user may name only the leases that it took.
     pub fn check_user(&self, operation: &v1::Operation) -> Result<(), Error> {
-        let inner = match &operation.kind {
-            Some(Kind::Txn(txn)) => [&txn.success[..], &txn.failure[..]],
-            _ => Default::default(),
-        };
-        let named =
-            inner.into_iter().flatten().chain([operation]).filter_map(v1::Operation::lease_id);
+        let named = operation.with_nested().filter_map(v1::Operation::lease_id);
         let mut owners = named.filter_map(|lease_id| Some(self.leases.live(lease_id)?.user_id));
         match operation.user_id != 0 && owners.any(|owner| owner != operation.user_id) {
             true => Err(Error::new(ErrorCode::PermissionDenied, "the lease is another user's")),
@@ -213,6 +216,15 @@ impl Coordination {
         Err(Error::new(ErrorCode::StaleToken, message))
     }
 
+    pub fn pin_fence(&mut self, fence: &v1::Fence) {
+        self.locks.pin(lock_key(&fence.namespace, &fence.name), fence.token);
+    }
+
+    pub fn unpin_fence(&mut self, fence: &v1::Fence, summary: &mut Summary) {
+        let key = lock_key(&fence.namespace, &fence.name);
+        self.locks.unpin(key, fence.token, summary, &mut self.news);
+    }
+
     pub fn await_grants(&self, request: &v1::AwaitGrantsRequest) -> Result<Vec<v1::Grant>, Error> {
         self.live(request.lease_id)?;
         let grants = self.locks.grants_after(request.lease_id, request.after_revision);
@@ -221,7 +233,7 @@ impl Coordination {
 
     pub fn describe(&self, request: &v1::DescribeLockRequest, now_us: u64) -> Option<v1::Lock> {
         let lock = self.locks.lock(&lock_key(&request.namespace, &request.name))?;
-        Some(self.show(request.name.clone(), lock, now_us))
+        (lock.holders > 0).then(|| self.show(request.name.clone(), lock, now_us))
     }
 
     pub fn list(&self, request: &v1::ListLocksRequest, now_us: u64) -> v1::ListLocksResponse {
@@ -229,7 +241,8 @@ impl Coordination {
         let from = lock_key(&request.namespace, (&request.start_name).max(&request.prefix));
         let limit = if request.limit == 0 { DEFAULT_PAGE_ITEMS } else { request.limit };
         let (mut page, mut bytes) = (v1::ListLocksResponse::default(), 0);
-        for (key, lock) in self.locks.locks_from(from).take_while(|(k, _)| k.starts_with(&prefix)) {
+        let under = self.locks.locks_from(from).take_while(|(key, _)| key.starts_with(&prefix));
+        for (key, lock) in under.filter(|(_, lock)| lock.holders > 0) {
             let name = key.slice(prefix.len() - request.prefix.len()..);
             if page.locks.len() >= limit as usize || bytes >= MAX_PAGE_BYTES {
                 page.next_name = Some(name);

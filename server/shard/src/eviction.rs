@@ -10,9 +10,10 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::namespace_or_default;
-use ringkeep_proto::v1::{Operation, operation::Kind};
+use ringkeep_proto::v1::Operation;
 
 use crate::layout::{Life, Record, namespace_of, prefix_end, record_key};
+use crate::pins::{Hold, NO_ATTEMPT};
 use crate::records::Footprint;
 use crate::sketch::Sketch;
 use crate::sweep::{self, MAX_PASS_BYTES};
@@ -77,6 +78,11 @@ impl Shard {
         for Eviction { record_key, version } in evictions {
             // The namespace may have become a store since the choice was made.
             if self.summary.excess_bytes(namespace_of(record_key)) > 0
+                && !self.coordination.attempts.pins.has(
+                    (record_key, false),
+                    Hold::Shared,
+                    NO_ATTEMPT,
+                )
                 && let Some(record) = table.get(record_key)?.map(Record::parse).transpose()?
                 && record.version == *version
                 && !matches!(record.life, Life::Lease(_))
@@ -92,12 +98,14 @@ impl Shard {
 impl Evictor {
     /// Notes a read that has been answered.
     pub fn note(&mut self, shard: &Shard, read: &Operation) {
-        let (name, key) = match &read.kind {
-            _ if shard.summary.budgets.is_empty() => return,
-            Some(Kind::Get(get)) => (namespace_or_default(&get.namespace), &get.key),
-            Some(Kind::Lookup(lookup)) => (namespace_or_default(&lookup.namespace), &lookup.key),
-            _ => return,
-        };
+        if !shard.summary.budgets.is_empty() {
+            for touch in read.touches().filter(|touch| !touch.is_prefix) {
+                self.note_key(shard, namespace_or_default(touch.namespace), touch.key);
+            }
+        }
+    }
+
+    fn note_key(&mut self, shard: &Shard, name: &str, key: &[u8]) {
         if shard.summary.budgets.get(name).is_some_and(|budget| budget.evicts())
             && self.sketch.add((name, key), shard.summary.size_of(name).keys)
         {

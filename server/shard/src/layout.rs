@@ -15,6 +15,11 @@
 //! | `10` number | that hold or repeat, as in `invalidations.rs` |
 //! | `11` namespace `0` name | that Bloom filter, as in `bloom.rs` |
 //! | `12` build, page | that page of a filter's bits |
+//! | `13` collection, cursor, name | that element's value |
+//! | `14` collection | empty: its elements await the sweep |
+//! | `15` cut, key | what that key held at the cut, as in `cut.rs` |
+//! | `16` user, attempt | that prepared transaction, as in `attempts.rs` |
+//! | `17` user, attempt | its decision, likewise |
 //!
 //! Numbers in keys are big-endian, so that they sort.
 
@@ -22,10 +27,12 @@ use std::collections::BTreeMap;
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
-use ringkeep_proto::namespace_or_default;
+use ringkeep_proto::{namespace_or_default, v1};
 
 use crate::Fault;
+use crate::cut::Cut;
 use crate::namespaces::{Budget, Size};
+use crate::pins::Waiter;
 use crate::tags::Tags;
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -43,6 +50,11 @@ pub const TICKETS: u8 = 9;
 pub const INVALIDATIONS: u8 = 10;
 pub const BLOOMS: u8 = 11;
 pub const BLOOM_PAGES: u8 = 12;
+pub const ELEMENTS: u8 = 13;
+pub const DEAD_COLLECTIONS: u8 = 14;
+pub const COPIES: u8 = 15;
+pub const PREPARED: u8 = 16;
+pub const DECISIONS: u8 = 17;
 
 /// A record whose value is plain bytes.
 const KIND_BYTES: u8 = 1;
@@ -51,6 +63,8 @@ const KIND_EPHEMERAL: u8 = 2;
 /// Filled into a cache. Before its value come a byte for "not found", its stale period (u64), the
 /// length of its tags (u16), and those.
 const KIND_CACHED: u8 = 3;
+/// A hash, set or list. A [`Header`] stands in place of its value.
+const KIND_COLLECTION: u8 = 4;
 const HEADER_BYTES: usize = 17;
 const CACHED_BYTES: usize = 11;
 
@@ -89,6 +103,19 @@ pub struct Summary {
     /// When an item was last added to any filter, or to none.
     #[prost(uint64, tag = "13")]
     pub bloom_added_at_us: u64,
+    /// The id of the latest collection.
+    #[prost(uint64, tag = "14")]
+    pub last_collection: u64,
+    #[prost(bool, tag = "15")]
+    pub has_dead_collections: bool,
+    /// Writes that wait for pins, in the order that they came.
+    #[prost(message, repeated, tag = "16")]
+    pub waiters: Vec<Waiter>,
+    #[prost(message, optional, tag = "17")]
+    pub cut: Option<Cut>,
+    /// Of cuts that have ended.
+    #[prost(bool, tag = "18")]
+    pub has_dead_copies: bool,
 }
 
 /// A bulk delete that is not swept yet. Records under `prefix` older than `revision` are dead.
@@ -151,6 +178,20 @@ pub struct Record {
     pub life: Life,
     pub value: Bytes,
     pub cached: Option<Cached>,
+    pub header: Option<Box<Header>>,
+}
+
+/// What a collection's record holds.
+#[derive(Clone, PartialEq, Message)]
+pub struct Header {
+    #[prost(message, required, tag = "1")]
+    pub collection: v1::Collection,
+    /// Begins the keys of its elements. 0 until it is committed.
+    #[prost(uint64, tag = "2")]
+    pub id: u64,
+    /// Of its elements' names and values.
+    #[prost(uint64, tag = "3")]
+    pub bytes: u64,
 }
 
 /// What a fill adds to a record.
@@ -189,6 +230,11 @@ impl Life {
 }
 
 impl Record {
+    /// What it counts for in a budget, beside its key.
+    pub fn value_bytes(&self) -> u64 {
+        self.header.as_ref().map_or(self.value.len() as u64, |header| header.bytes)
+    }
+
     pub fn is_not_found(&self) -> bool {
         self.cached.as_ref().is_some_and(|cached| cached.not_found)
     }
@@ -199,6 +245,9 @@ impl Record {
         let mut bytes = Vec::with_capacity(HEADER_BYTES + extra + self.value.len());
         let (kind, life) = match (self.life, &self.cached) {
             (Life::Lease(id), _) => (KIND_EPHEMERAL, id),
+            (life, _) if self.header.is_some() => {
+                (KIND_COLLECTION, life.deadline_us().unwrap_or(0))
+            }
             (life, None) => (KIND_BYTES, life.deadline_us().unwrap_or(0)),
             (life, Some(_)) => (KIND_CACHED, life.deadline_us().unwrap_or(0)),
         };
@@ -211,7 +260,10 @@ impl Record {
             bytes.put_u16_le(tags.0.len() as u16);
             bytes.put_slice(&tags.0);
         }
-        bytes.put_slice(&self.value);
+        match &self.header {
+            Some(header) => header.encode_raw(&mut bytes),
+            None => bytes.put_slice(&self.value),
+        }
         bytes.into()
     }
 
@@ -222,8 +274,10 @@ impl Record {
         }
         let (kind, version) = (bytes.get_u8(), bytes.get_u64_le());
         let life = match (kind, bytes.get_u64_le()) {
-            (KIND_BYTES | KIND_CACHED, 0) => Life::Endless,
-            (KIND_BYTES | KIND_CACHED, deadline_us) => Life::Until { deadline_us },
+            (KIND_BYTES | KIND_CACHED | KIND_COLLECTION, 0) => Life::Endless,
+            (KIND_BYTES | KIND_CACHED | KIND_COLLECTION, deadline_us) => {
+                Life::Until { deadline_us }
+            }
             (KIND_EPHEMERAL, id) => Life::Lease(id),
             _ => return Err(Fault::Malformed("a record is of an unknown kind")),
         };
@@ -231,7 +285,10 @@ impl Record {
             KIND_CACHED => Some(Cached::take(&mut bytes).ok_or_else(short)?),
             _ => None,
         };
-        Ok(Self { version, life, value: bytes, cached })
+        let header = (kind == KIND_COLLECTION).then(|| Header::decode(std::mem::take(&mut bytes)));
+        let header =
+            header.transpose().map_err(|_| Fault::Malformed("a collection is undecodable"))?;
+        Ok(Self { version, life, value: bytes, cached, header: header.map(Box::new) })
     }
 }
 

@@ -7,10 +7,14 @@
 //! A [`Table`] may refuse a read with [`Fault::WouldBlock`]. Every step therefore finishes its
 //! reads before its first write, and can be run again on a thread that may wait for the disk.
 
+mod attempts;
 mod bloom;
 mod cache;
+mod changes;
+mod collections;
 mod command;
 mod coordination;
+mod cut;
 mod eviction;
 mod export;
 mod history;
@@ -21,6 +25,7 @@ mod locks;
 mod namespaces;
 mod news;
 mod operations;
+mod pins;
 mod records;
 mod retry;
 mod rows;
@@ -32,6 +37,7 @@ mod tags;
 #[cfg(test)]
 mod tests;
 mod tickets;
+mod transactions;
 mod watch;
 mod watchers;
 mod writes;
@@ -41,17 +47,20 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::v1::{
-    AwaitGrantsResponse, DescribeLockResponse, Error, Operation, Outcome, operation::Kind,
+    AwaitGrantsResponse, Consistency, DescribeLockResponse, Error, ErrorCode, ListOverdueResponse,
+    Operation, Outcome, operation::Kind,
 };
 
 pub use command::{Command, Limits, Write};
 use coordination::Coordination;
+use cut::Copying;
 pub use eviction::{Eviction, Evictor};
 use history::History;
 use layout::{FORMAT_VERSION, SUMMARY_KEY, Summary};
 pub use layout::{is_alike_on_replicas, lock_key, record_key};
 pub use news::{Expiry, News, Timer, TimerId};
 use operations::Step;
+use records::View;
 use retry::RetryTable;
 pub use table::{Fault, Pairs, Table};
 pub use watchers::Watchers;
@@ -138,36 +147,48 @@ impl Shard {
         }
         let limits = command.limits.unwrap_or_default();
         for write in &command.writes[outcomes.len()..] {
-            outcomes.push(self.write_once(table, write, command.shard, &limits)?);
+            let mut table = Copying::new(table, &self.summary)?;
+            let outcome = self.write_once(&mut table, write, command.shard, &limits)?;
+            self.written_bytes += table.finish()?;
+            outcomes.push(outcome);
         }
         self.coordination.expire(&command.expiries, &mut self.summary);
         if command.sweep_keys > 0 || !command.evictions.is_empty() {
             table.await_disk()?;
+            let mut table = Copying::new(table, &self.summary)?;
+            self.evict(&mut table, &command.evictions)?;
+            if command.sweep_keys > 0 {
+                self.sweep(&mut table, command.sweep_keys as usize)?;
+            }
+            table.finish()?;
         }
-        self.evict(table, &command.evictions)?;
-        if command.sweep_keys > 0 {
-            self.sweep_fills(table, command.sweep_keys as usize)?;
-            bloom::sweep(&mut self.summary, table)?;
-            let Self { summary, coordination, history, .. } = self;
-            sweep::run(
-                summary,
-                &mut coordination.leases,
-                history,
-                table,
-                command.sweep_keys as usize,
-            )?;
-            self.retries.expire(self.summary.time_us);
-        }
+        Ok(())
+    }
+
+    fn sweep(&mut self, table: &mut impl Table, max_keys: usize) -> Result<(), Fault> {
+        self.sweep_fills(table, max_keys)?;
+        let Self { summary, coordination, history, retries, .. } = self;
+        bloom::sweep(summary, table)?;
+        sweep::run(summary, coordination, history, table, max_keys)?;
+        collections::sweep(summary, table, max_keys)?;
+        cut::sweep(summary, table)?;
+        retries.expire(summary.time_us);
         Ok(())
     }
 
     /// Answers a read as of cluster time `now_us`, or of the log's time if that is later.
     pub fn read(&self, table: &impl Table, read: &Operation, now_us: u64) -> Result<Read, Fault> {
-        let mut step = Step::new(&self.summary, &self.coordination, table, now_us);
+        let mut step = Step::new(View::new(&self.summary, &self.coordination, now_us), table);
+        step.view.attempt = pins::attempt_of(read);
         let (now_us, mut quiet) = (step.view.now_us, false);
         let outcome = match &read.kind {
-            Some(Kind::Get(_)) => step.run(read)?,
-            Some(Kind::ScanShard(request)) => scan::page(&mut step.view, table, request)?.into(),
+            Some(Kind::Get(_) | Kind::GetElements(_) | Kind::ScanShard(_)) => step.run(read)?,
+            Some(Kind::Peek(request)) => {
+                self.peek(&mut step, read, request.after_position)?.unwrap_or_else(Into::into)
+            }
+            Some(Kind::ListOverdue(_)) => {
+                ListOverdueResponse { attempts: self.coordination.attempts.overdue(now_us) }.into()
+            }
             Some(Kind::AwaitGrants(request)) => match self
                 .coordination
                 .check_user(read)
@@ -197,8 +218,9 @@ impl Shard {
             Some(Kind::Lookup(request)) => {
                 let key = record_key(&request.namespace, &request.key);
                 let response = self.lookup(&mut step.view, table, &key)?;
-                quiet = response.loading != 0 && response.loading == request.wait_while_loading;
-                response.into()
+                let loading = response.as_ref().map_or(0, |response| response.loading);
+                quiet = loading != 0 && loading == request.wait_while_loading;
+                response.map_or_else(Into::into, Into::into)
             }
             Some(Kind::TestBloom(request)) => bloom::test(table, request)?.into(),
             Some(Kind::ReadUsage(request)) => {
@@ -207,6 +229,15 @@ impl Shard {
             }
             _ => Error::invalid("the operation is not a read").into(),
         };
+        // A scan has found out for itself how far it may go.
+        let is_scan = matches!(read.kind, Some(Kind::ScanShard(_)));
+        if (step.view.met_pin || (!is_scan && self.is_pinned(read)))
+            && read.read_consistency() != Some(Consistency::Local)
+        {
+            let refusal = pins::refusal(read);
+            let quiet = refusal.code() == ErrorCode::Pinned;
+            return Ok(Read { outcome: refusal.into(), ahead_of_log: false, quiet });
+        }
         Ok(Read { outcome, ahead_of_log: step.view.ahead_of_log, quiet })
     }
 
@@ -237,12 +268,13 @@ impl Shard {
     /// The cluster time from which a sweep would reclaim something.
     pub fn sweep_due_us(&self) -> Option<u64> {
         let has_ended_lease = self.coordination.leases.next_unswept().is_some();
-        let Summary { tombstones, dead_builds, .. } = &self.summary;
-        let now =
-            (has_ended_lease || !tombstones.is_empty() || !dead_builds.is_empty()).then_some(0);
+        let Summary { tombstones, dead_builds, cut, .. } = &self.summary;
+        let has_dead = self.summary.has_dead_collections || self.summary.has_dead_copies;
+        let now = has_ended_lease || has_dead || !tombstones.is_empty() || !dead_builds.is_empty();
         let Coordination { tickets, invalidations, .. } = &self.coordination;
         [
-            now,
+            now.then_some(0),
+            cut.as_ref().map(|cut| cut.until_us),
             tickets.next_due_us(),
             invalidations.next_due_us(),
             self.summary.next_deadline_us,
@@ -251,6 +283,11 @@ impl Shard {
         .into_iter()
         .flatten()
         .min()
+    }
+
+    /// The cluster time from which a transaction here is overdue, if there is any.
+    pub fn settle_due_us(&self) -> Option<u64> {
+        self.coordination.attempts.next_deadline_us()
     }
 
     /// The latest cluster time that the log has carried.

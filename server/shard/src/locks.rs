@@ -81,6 +81,8 @@ pub struct Locks {
     broken: BTreeSet<ClaimId>,
     /// The unbroken holders that name an owner, by lock, lease, owner, token and claim.
     owned: BTreeSet<(u64, u64, Bytes, u64, u64)>,
+    /// How many prepared transactions are fenced by each lock and token.
+    pins: BTreeMap<(Bytes, u64), u32>,
     charged_bytes: usize,
 }
 
@@ -136,6 +138,9 @@ impl Locks {
             return Err(Error::invalid(message));
         }
         let is_free = lock.is_none_or(|lock| lock.waiters == 0 && fits(&lock, &claim));
+        if hold.is_none() && is_free && self.awaits_fenced_write(&claim.lock_key) {
+            return Err(crate::pins::pinned());
+        }
         let must_wait = hold.is_none() && !is_free;
         if must_wait && !request.wait {
             return Ok(ClaimResponse::default());
@@ -182,7 +187,7 @@ impl Locks {
     /// Grants the lock to as many from the head of its queue as fit.
     fn pass_on(&mut self, key: &Bytes, summary: &mut Summary, news: &mut Vec<News>) -> bool {
         let mut granted = false;
-        while let Some(lock) = self.locks.get(key)
+        while let Some(lock) = self.locks.get(key).filter(|_| !self.awaits_fenced_write(key))
             && let Some((_, &id)) = self.waiting.range(span(lock.number)).next()
             && let Some(first) = self.claims.get(id)
         {
@@ -197,6 +202,28 @@ impl Locks {
             granted = true;
         }
         granted
+    }
+
+    /// Whether a write that an earlier holder fenced may still commit. No grant may come before it.
+    fn awaits_fenced_write(&self, key: &Bytes) -> bool {
+        !self.pins.is_empty()
+            && (self.pins.range((key.clone(), 0)..=(key.clone(), u64::MAX)))
+                .any(|((_, token), _)| !self.is_held(key, *token))
+    }
+
+    pub fn pin(&mut self, key: Bytes, token: u64) {
+        *self.pins.entry((key, token)).or_default() += 1;
+    }
+
+    pub fn unpin(&mut self, key: Bytes, token: u64, summary: &mut Summary, news: &mut Vec<News>) {
+        let pin = (key, token);
+        match self.pins.get_mut(&pin).filter(|count| **count > 1) {
+            Some(count) => *count -= 1,
+            None => drop(self.pins.remove(&pin)),
+        }
+        if self.pass_on(&pin.0, summary, news) {
+            news.push(News::Lock(pin.0));
+        }
     }
 
     /// Marks a holder's claim as broken. It keeps its weight until it is released.

@@ -97,8 +97,13 @@ pub fn recount(summary: &mut Summary, record_key: &[u8], old: Option<u64>, new: 
     }
 }
 
-/// Decides whether the write `id` may grow a namespace by `bytes`.
-pub fn admit(summary: &mut Summary, name: &str, bytes: i64, id: &WriteId) -> Result<(), Error> {
+/// Decides whether the write `id` may grow a namespace by `bytes`, beside those that are `reserved`.
+pub fn admit(
+    summary: &mut Summary,
+    name: &str,
+    (bytes, reserved): (i64, impl FnOnce() -> u64),
+    id: &WriteId,
+) -> Result<(), Error> {
     if summary.sizes.len() >= MAX_NAMESPACES && !summary.sizes.contains_key(name) {
         let message = format!(
             "the shard has keys in {MAX_NAMESPACES} namespaces, which is the limit; use fewer, \
@@ -111,7 +116,9 @@ pub fn admit(summary: &mut Summary, name: &str, bytes: i64, id: &WriteId) -> Res
     };
     let used = summary.sizes.get(name).map_or(0, |size| size.bytes);
     let is_own = |ask: &Ask| (ask.id.client, ask.id.sequence) == (id.client, id.sequence);
-    if bytes <= 0 || used.saturating_add_signed(bytes) <= budget.share_bytes {
+    if bytes <= 0
+        || used.saturating_add_signed(bytes).saturating_add(reserved()) <= budget.share_bytes
+    {
         budget.asking.retain(|ask| !is_own(ask));
         return Ok(());
     }

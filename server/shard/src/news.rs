@@ -31,6 +31,8 @@ pub enum News {
     Lock(Bytes),
     /// The ticket of the record with this [key](crate::record_key) has ended.
     Ticket(Bytes),
+    /// A transaction has let go of its pins.
+    Unpinned,
 }
 
 /// A timer has run out. A stored format.

@@ -1,56 +1,36 @@
 //! What each operation on keys means. A step only reads the table and collects its changes, so a
 //! transaction that fails halfway leaves nothing behind.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::limits::MAX_REQUEST_BYTES;
+use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_TTL_MS};
 use ringkeep_proto::v1::{
-    ChangeKind, Condition, DeleteResponse, Error, ErrorCode, GetResponse, IncrementResponse,
-    NewEntry, Operation, Outcome, PutResponse, SetTtlResponse, TxnRequest, TxnResponse,
-    condition::Test, operation::Kind, put_request::Expiry,
+    CheckFenceResponse, Condition, DeletePrefixResponse, DeleteResponse, Error, ErrorCode,
+    GetResponse, IncrementResponse, NewEntry, Operation, Outcome, PutResponse, SetTtlResponse,
+    TxnRequest, TxnResponse, condition::Test, operation::Kind, put_request::Expiry,
 };
 
-use crate::coordination::Coordination;
-use crate::history::History;
-use crate::layout::{Cached, Life, Record, Summary, namespace_of, record_key};
-use crate::leases;
-use crate::records::{self, Footprint, View};
+use crate::changes::{Change, Changes, Effects};
+use crate::layout::{Cached, Life, Record, record_key};
+use crate::records::{Footprint, View};
 use crate::tags::Tags;
-use crate::{Fault, Table};
+use crate::{Fault, Table, collections, leases, scan};
 
 /// One operation or transaction. All that it changes gets the same revision.
 pub struct Step<'a, T> {
     pub view: View<'a>,
-    coordination: &'a Coordination,
-    table: &'a T,
-    changes: Changes,
-}
-
-#[derive(Default)]
-pub struct Changes {
-    /// Apart from the others, so that an operation on one key builds no tree.
-    latest: Option<(Vec<u8>, Change)>,
-    earlier: BTreeMap<Vec<u8>, Change>,
-    /// New values are held until the commit, and setting a TTL rewrites a value of any size.
-    pub written_bytes: usize,
-}
-
-struct Change {
-    stored: Option<Footprint>,
-    was_alive: bool,
-    new: Option<Record>,
+    pub table: &'a T,
+    pub changes: Changes,
 }
 
 /// A key as the step sees it now.
-struct Found {
-    key: Vec<u8>,
+pub struct Found {
+    pub key: Vec<u8>,
     /// What the table holds, alive or not.
     stored: Option<Footprint>,
     /// Before this step.
     was_alive: bool,
-    live: Option<Record>,
+    pub live: Option<Record>,
 }
 
 impl Found {
@@ -67,105 +47,20 @@ impl Found {
             None => true,
             Some(Test::Present(present)) => self.live.is_some() == *present,
             Some(Test::Version(version)) => self.version() == *version,
-            Some(Test::Value(value)) => self.live.as_ref().is_some_and(|r| r.value == value),
-        }
-    }
-}
-
-impl Change {
-    fn growth(&self, key: &[u8]) -> i64 {
-        let new = self.new.as_ref().map_or(0, |new| Footprint::of(new).bytes(key));
-        new as i64 - self.stored.as_ref().map_or(0, |old| old.bytes(key)) as i64
-    }
-}
-
-impl Changes {
-    fn get(&self, key: &[u8]) -> Option<&Change> {
-        match &self.latest {
-            Some((latest, change)) if latest == key => Some(change),
-            _ => self.earlier.get(key),
-        }
-    }
-
-    fn insert(&mut self, key: Vec<u8>, change: Change) {
-        self.earlier.remove(&key);
-        let before = self.latest.take().filter(|(latest, _)| *latest != key);
-        self.earlier.extend(before);
-        self.latest = Some((key, change));
-    }
-
-    /// By how many bytes each namespace that gets a record would grow.
-    pub fn growth(&self) -> impl Iterator<Item = (&str, i64)> {
-        let mut others: BTreeMap<&str, (i64, bool)> = BTreeMap::new();
-        for (key, change) in &self.earlier {
-            let (bytes, gets_record) = others.entry(namespace_of(key)).or_default();
-            (*bytes, *gets_record) =
-                (*bytes + change.growth(key), *gets_record || change.new.is_some());
-        }
-        let latest = self.latest.as_ref().map(|(key, change)| {
-            let (bytes, gets_record) = others.remove(namespace_of(key)).unwrap_or_default();
-            (namespace_of(key), (bytes + change.growth(key), gets_record || change.new.is_some()))
-        });
-        others
-            .into_iter()
-            .chain(latest)
-            .filter_map(|(name, (bytes, gets))| gets.then_some((name, bytes)))
-    }
-
-    pub fn commit(
-        self,
-        summary: &mut Summary,
-        coordination: &mut Coordination,
-        history: &mut History,
-        table: &mut impl Table,
-    ) {
-        if self.latest.is_none() {
-            return;
-        }
-        let revision = summary.take_revision();
-        for (key, Change { stored, was_alive, new }) in self.earlier.into_iter().chain(self.latest)
-        {
-            // The sweep will not find it now, and a watch must still hear that it expired.
-            if !was_alive
-                && stored.as_ref().is_some_and(|old| !summary.has_deleted(&key, old.version))
-            {
-                history.push(ChangeKind::Expire, revision, &key, &[]);
+            Some(Test::Value(value)) => {
+                self.live.as_ref().is_some_and(|r| r.header.is_none() && r.value == value)
             }
-            match new.as_ref().filter(|new| !new.is_not_found()) {
-                Some(new) => history.push(ChangeKind::Put, revision, &key, &new.value),
-                None if was_alive => history.push(ChangeKind::Delete, revision, &key, &[]),
-                None => {}
-            }
-            if let Some(Record { life: Life::Lease(id), .. }) = new {
-                coordination.leases.note_key(id);
-            }
-            coordination.tickets.end(&key, &mut coordination.news);
-            records::replace(summary, table, key.into(), stored, new.as_ref());
         }
     }
 }
 
 impl<'a, T: Table> Step<'a, T> {
-    pub fn new(
-        summary: &'a Summary,
-        coordination: &'a Coordination,
-        table: &'a T,
-        now_us: u64,
-    ) -> Self {
-        Self {
-            view: View::new(summary, &coordination.leases, now_us),
-            coordination,
-            table,
-            changes: Changes::default(),
-        }
-    }
-
-    pub fn into_changes(self) -> Changes {
-        self.changes
+    pub fn new(view: View<'a>, table: &'a T) -> Self {
+        Self { view, table, changes: Changes::default() }
     }
 
     pub fn run(&mut self, operation: &Operation) -> Result<Outcome, Fault> {
-        if let Some(Err(stale)) = operation.fence().map(|f| self.coordination.check_fence(f)) {
+        if let Some(Err(stale)) = operation.fence().map(|f| self.view.coordination.check_fence(f)) {
             return Ok(stale.into());
         }
         Ok(match &operation.kind {
@@ -178,16 +73,20 @@ impl<'a, T: Table> Step<'a, T> {
                 let previous = self.previous(&found, put.return_previous);
                 let life = match put.expiry {
                     Some(Expiry::TtlMs(ms)) => self.life(Some(ms)),
+                    Some(Expiry::DeadlineUs(deadline_us)) => match self.until(deadline_us) {
+                        Ok(life) => life,
+                        Err(error) => return Ok(error.into()),
+                    },
                     Some(Expiry::KeepTtl(true)) => found.life(),
                     Some(Expiry::KeepTtl(false)) | None => Life::Endless,
-                    Some(Expiry::LeaseId(id)) => match self.coordination.leases.live(id) {
+                    Some(Expiry::LeaseId(id)) => match self.view.coordination.leases.live(id) {
                         Some(_) => Life::Lease(id),
                         None => return Ok(leases::ended().into()),
                     },
                 };
                 let applied = found.meets(&put.condition);
                 let version = match applied {
-                    true => self.set(found, put.value.clone(), life, None),
+                    true => self.set(found, plain(put.value.clone(), life)),
                     false => found.version(),
                 };
                 PutResponse { applied, version, previous }.into()
@@ -213,20 +112,35 @@ impl<'a, T: Table> Step<'a, T> {
                     None => self.life(increment.initial_ttl_ms),
                 };
                 let cached = found.live.as_ref().and_then(|live| live.cached.clone());
-                let version = self.set(found, value.to_string().into(), life, cached);
+                let version =
+                    self.set(found, Record { cached, ..plain(value.to_string().into(), life) });
                 IncrementResponse { value, version }.into()
             }
             Some(Kind::SetTtl(request)) => {
                 let found = self.find(&request.namespace, &request.key)?;
-                let life = self.life(request.ttl_ms);
+                let life = match request.deadline_us {
+                    0 => self.life(request.ttl_ms),
+                    deadline_us => match self.until(deadline_us) {
+                        Ok(life) => life,
+                        Err(error) => return Ok(error.into()),
+                    },
+                };
                 match found.live.clone().filter(|_| found.meets(&request.condition)) {
                     Some(live) => {
-                        let version = self.set(found, live.value, life, live.cached);
+                        let version = self.set(found, Record { life, ..live });
                         SetTtlResponse { applied: true, version }.into()
                     }
                     None => SetTtlResponse { applied: false, version: found.version() }.into(),
                 }
             }
+            Some(Kind::GetElements(get)) => self.get_elements(get)?.unwrap_or_else(Into::into),
+            Some(Kind::PutElements(put)) => self.put_elements(put)?.unwrap_or_else(Into::into),
+            Some(Kind::ScanShard(scan)) => scan::page(&mut self.view, self.table, scan)?.into(),
+            Some(Kind::DeletePrefix(delete)) => {
+                self.changes.clear(record_key(&delete.namespace, &delete.prefix).into());
+                DeletePrefixResponse {}.into()
+            }
+            Some(Kind::CheckFence(_)) => CheckFenceResponse {}.into(),
             Some(Kind::Txn(txn)) => self.txn(txn)?,
             // Skipping it would let this replica drift from those that know the operation.
             _ => return Err(Fault::Malformed("the log holds an operation that is unknown here")),
@@ -234,37 +148,81 @@ impl<'a, T: Table> Step<'a, T> {
     }
 
     fn txn(&mut self, txn: &TxnRequest) -> Result<Outcome, Fault> {
-        let mut succeeded = true;
-        for guard in &txn.guards {
-            succeeded =
-                succeeded && self.find(&guard.namespace, &guard.key)?.meets(&guard.condition);
-        }
-        let (mut outcomes, mut bytes) = (Vec::new(), 0);
-        for operation in if succeeded { &txn.success } else { &txn.failure } {
-            let outcome = self.run(operation)?;
-            if outcome.error().is_some() {
-                return Ok(outcome);
-            }
-            bytes += outcome.encoded_len();
-            if bytes.max(self.changes.written_bytes) > MAX_REQUEST_BYTES {
-                let message = "the values that the transaction returns, or those that it \
-                               writes, are past the limit of 64 MiB; split it";
-                return Ok(Error::new(ErrorCode::LimitExceeded, message).into());
-            }
-            outcomes.push(outcome);
-        }
-        Ok(TxnResponse { succeeded, outcomes }.into())
+        let succeeded = match self.guards_hold(txn)? {
+            Ok(hold) => hold,
+            Err(error) => return Ok(error.into()),
+        };
+        let branch = if succeeded { &txn.success } else { &txn.failure };
+        let mut outcomes = self.branch(branch, MAX_REQUEST_BYTES)?;
+        let error = outcomes.pop_if(|last| last.error().is_some());
+        Ok(error.unwrap_or_else(|| TxnResponse { succeeded, outcomes }.into()))
     }
 
-    fn find(&mut self, namespace: &str, key: &[u8]) -> Result<Found, Fault> {
-        let key = record_key(namespace, key);
+    /// Runs before any change.
+    pub fn guards_hold(&mut self, txn: &TxnRequest) -> Result<Result<bool, Error>, Fault> {
+        for guard in &txn.guards {
+            if !self.find(&guard.namespace, &guard.key)?.meets(&guard.condition) {
+                return Ok(Ok(false));
+            }
+        }
+        for guard in &txn.range_guards {
+            match scan::holds(&mut self.view, self.table, guard)? {
+                Ok(true) => {}
+                other => return Ok(other),
+            }
+        }
+        Ok(Ok(true))
+    }
+
+    /// The outcomes end with the first error.
+    pub fn branch(&mut self, operations: &[Operation], room: usize) -> Result<Vec<Outcome>, Fault> {
+        let (mut outcomes, mut bytes) = (Vec::with_capacity(operations.len()), 0);
+        for operation in operations {
+            let mut outcome = self.run(operation)?;
+            bytes += outcome.encoded_len();
+            if bytes > room || self.changes.written_bytes > MAX_REQUEST_BYTES {
+                outcome = too_large().into();
+            }
+            let has_failed = outcome.error().is_some();
+            outcomes.push(outcome);
+            if has_failed {
+                break;
+            }
+        }
+        Ok(outcomes)
+    }
+
+    /// Makes again the changes that a transaction prepared. Its pins have kept their keys as they
+    /// were, but for sweeps.
+    pub fn redo(&mut self, effects: &Effects) -> Result<(), Fault> {
+        effects.cleared.iter().for_each(|prefix| self.changes.clear(prefix.clone()));
+        for effect in &effects.records {
+            let found = self.find_record(effect.key.to_vec())?;
+            let new = effect.record.clone().map(Record::parse).transpose()?;
+            let leases = &self.view.coordination.leases;
+            // The sweep of an ended lease may be over.
+            let new =
+                new.filter(|new| !matches!(new.life, Life::Lease(id) if leases.live(id).is_none()));
+            let id = new.as_ref().and_then(|new| new.header.as_ref()).map_or(0, |header| header.id);
+            let elements = collections::changes_of(self.table, id, &effect.elements)?;
+            self.change(found, new).elements = elements;
+        }
+        Ok(())
+    }
+
+    pub fn find(&mut self, namespace: &str, key: &[u8]) -> Result<Found, Fault> {
+        self.find_record(record_key(namespace, key))
+    }
+
+    fn find_record(&mut self, key: Vec<u8>) -> Result<Found, Fault> {
         if let Some(change) = self.changes.get(&key) {
             let (stored, live) = (change.stored.clone(), change.new.clone());
             return Ok(Found { stored, was_alive: change.was_alive, live, key });
         }
         let record = self.table.get(&key)?.map(Record::parse).transpose()?;
         let stored = record.as_ref().map(Footprint::of);
-        let live = record.filter(|record| self.view.is_alive(&key, record));
+        let live =
+            record.filter(|r| !self.changes.has_cleared(&key) && self.view.is_alive(&key, r));
         Ok(Found { key, stored, was_alive: live.is_some(), live })
     }
 
@@ -278,17 +236,31 @@ impl<'a, T: Table> Step<'a, T> {
         })
     }
 
-    fn set(&mut self, found: Found, value: Bytes, life: Life, cached: Option<Cached>) -> u64 {
+    fn until(&self, deadline_us: u64) -> Result<Life, Error> {
+        if deadline_us.saturating_sub(self.view.now_us) / 1_000 > MAX_TTL_MS {
+            let message = "the deadline is past the limit of 100 years from now; leave it out for \
+                           a key that stays";
+            return Err(Error::new(ErrorCode::LimitExceeded, message));
+        }
+        Ok(Life::Until { deadline_us })
+    }
+
+    /// Returns the record's new version, or 0 if its deadline has passed.
+    fn set(&mut self, found: Found, record: Record) -> u64 {
+        if record.life.deadline_us().is_some_and(|deadline_us| deadline_us <= self.view.now_us) {
+            self.remove(found);
+            return 0;
+        }
         let version = self.view.summary.next_revision();
-        self.change(found, Some(Record { version, life, value, cached }));
+        self.change(found, Some(Record { version, ..record }));
         version
     }
 
     /// An absent key may still have a "not found" to clear, or a ticket to void.
-    fn remove(&mut self, found: Found) {
+    pub fn remove(&mut self, found: Found) {
         if found.live.is_some()
             || found.stored.as_ref().is_some_and(|stored| stored.not_found)
-            || self.coordination.tickets.of(&found.key).is_some()
+            || self.view.coordination.tickets.of(&found.key).is_some()
         {
             self.change(found, None);
         }
@@ -304,22 +276,36 @@ impl<'a, T: Table> Step<'a, T> {
         match new {
             Some((&NewEntry { ref value, not_found, ttl_ms, stale_ms }, tags)) => {
                 let life = self.life(Some(ttl_ms.saturating_add(stale_ms)));
-                self.set(found, value.clone(), life, Some(Cached { not_found, stale_ms, tags }));
+                let cached = Some(Cached { not_found, stale_ms, tags });
+                self.set(found, Record { cached, ..plain(value.clone(), life) });
             }
             None => self.remove(found),
         }
         Ok(())
     }
 
-    fn change(&mut self, found: Found, new: Option<Record>) {
-        self.changes.written_bytes += new.as_ref().map_or(0, |new| new.value.len());
+    pub fn change(&mut self, found: Found, new: Option<Record>) -> &mut Change {
         let Found { key, stored, was_alive, .. } = found;
-        self.changes.insert(key, Change { stored, was_alive, new });
+        self.changes.insert(key, Change { stored, was_alive, new, elements: Default::default() })
     }
 }
 
+/// It has no version yet.
+pub fn plain(value: Bytes, life: Life) -> Record {
+    Record { version: 0, life, value, cached: None, header: None }
+}
+
+pub fn too_large() -> Error {
+    let message = "the values that the call returns, or those that it writes, are past the limit \
+                   of 64 MiB; split it";
+    Error::new(ErrorCode::LimitExceeded, message)
+}
+
 fn add(counter: Option<&Record>, delta: i64) -> Result<i64, Error> {
-    let Some(Record { value, .. }) = counter else { return Ok(delta) };
+    let Some(record @ Record { value, .. }) = counter else { return Ok(delta) };
+    if record.header.is_some() {
+        return Err(collections::wrong_kind(record));
+    }
     // Only the spelling that an increment writes counts, as in Redis: no "+1", "01" or "-0".
     let number = str::from_utf8(value).ok().and_then(|text| text.parse::<i64>().ok());
     let number =

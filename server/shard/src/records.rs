@@ -4,23 +4,39 @@
 use bytes::Bytes;
 use ringkeep_proto::v1;
 
+use crate::coordination::Coordination;
 use crate::layout::{Life, Record, Summary, user_key_len};
-use crate::leases::Leases;
+use crate::pins::{Attempt, Hold, NO_ATTEMPT};
 use crate::tags::{self, Tags};
-use crate::{Table, namespaces};
+use crate::{Table, collections, namespaces};
 
 /// A shard as seen at one moment.
 pub struct View<'a> {
     pub summary: &'a Summary,
-    leases: &'a Leases,
+    pub coordination: &'a Coordination,
     pub now_us: u64,
     /// See [`crate::Read::ahead_of_log`].
     pub ahead_of_log: bool,
+    /// Whose pins are not in the way.
+    pub attempt: Attempt,
+    /// The answer must wait for a transaction. One that saw a key alive must commit before anyone
+    /// sees it expired.
+    pub met_pin: bool,
+    /// Of the versions of the live records that were looked at.
+    pub fingerprint: u64,
 }
 
 impl<'a> View<'a> {
-    pub fn new(summary: &'a Summary, leases: &'a Leases, now_us: u64) -> Self {
-        Self { summary, leases, now_us: now_us.max(summary.time_us), ahead_of_log: false }
+    pub fn new(summary: &'a Summary, coordination: &'a Coordination, now_us: u64) -> Self {
+        Self {
+            summary,
+            coordination,
+            now_us: now_us.max(summary.time_us),
+            ahead_of_log: false,
+            attempt: NO_ATTEMPT,
+            met_pin: false,
+            fingerprint: 0,
+        }
     }
 
     pub fn is_alive(&mut self, key: &[u8], record: &Record) -> bool {
@@ -35,12 +51,23 @@ impl<'a> View<'a> {
         {
             return false;
         }
-        if let Life::Lease(id) = record.life {
-            return self.leases.live(id).is_some();
+        let has_ended = match record.life {
+            Life::Endless => false,
+            Life::Lease(id) => self.coordination.leases.live(id).is_none(),
+            Life::Until { deadline_us } => {
+                self.ahead_of_log |=
+                    deadline_us <= self.now_us && deadline_us > self.summary.time_us;
+                deadline_us <= self.now_us
+            }
+        };
+        if has_ended {
+            let pins = &self.coordination.attempts.pins;
+            self.met_pin |= pins.has((key, false), Hold::Shared, self.attempt);
+        } else {
+            let mixed = self.fingerprint.rotate_left(23) ^ record.version;
+            self.fingerprint = mixed.wrapping_mul(0x9E37_79B9_7F4A_7C15);
         }
-        let passed = record.life.deadline_us().filter(|&deadline| deadline <= self.now_us);
-        self.ahead_of_log |= passed.is_some_and(|deadline| deadline > self.summary.time_us);
-        passed.is_none()
+        !has_ended
     }
 
     /// A live record as callers see it.
@@ -50,6 +77,8 @@ impl<'a> View<'a> {
             version: record.version,
             ttl_ms: record.life.deadline_us().map(|at| (at - self.now_us).div_ceil(1_000)),
             ephemeral: matches!(record.life, Life::Lease(_)),
+            deadline_us: record.life.deadline_us().unwrap_or(0),
+            collection: record.header.map(|header| Box::new(header.collection)),
         }
     }
 }
@@ -59,7 +88,9 @@ impl<'a> View<'a> {
 pub struct Footprint {
     pub version: u64,
     life: Life,
-    value_bytes: usize,
+    value_bytes: u64,
+    /// 0 unless it is a collection.
+    collection_id: u64,
     tags: Tags,
     pub not_found: bool,
 }
@@ -71,7 +102,8 @@ impl Footprint {
         Self {
             version,
             life,
-            value_bytes: record.value.len(),
+            value_bytes: record.value_bytes(),
+            collection_id: record.header.as_ref().map_or(0, |header| header.id),
             tags,
             not_found: record.is_not_found(),
         }
@@ -79,7 +111,7 @@ impl Footprint {
 
     /// What it counts for in a budget.
     pub fn bytes(&self, key: &[u8]) -> u64 {
-        (user_key_len(key) + self.value_bytes) as u64
+        self.value_bytes.saturating_add(user_key_len(key) as u64)
     }
 }
 
@@ -97,6 +129,11 @@ pub fn replace(
     namespaces::recount(summary, &key, removed, added);
     let [old_tags, new_tags] = both.map(|record| record.map(|record| &record.tags));
     tags::reindex(table, &key, old_tags, new_tags);
+
+    let [old_id, new_id] = both.map(|record| record.map_or(0, |record| record.collection_id));
+    if old_id != 0 && old_id != new_id {
+        collections::discard(summary, table, old_id);
+    }
 
     let [old_life, new_life] = both.map(|f| f.map_or(Life::Endless, |f| f.life));
     if old_life != new_life {

@@ -56,7 +56,7 @@ impl<const TAG: u8, K: RowId, V: Message + Default> Rows<TAG, K, V> {
         for pair in table.range(&[TAG], &[TAG + 1])? {
             let (key, bytes) = pair?;
             let row = V::decode(&bytes[..]).map_err(|_| {
-                Fault::Malformed("a lease, a claim, a ticket or a hold cannot be decoded")
+                Fault::Malformed("a lease, claim, ticket, hold or transaction cannot be decoded")
             })?;
             rows.rows.insert(K::from_key(key)?, (row, true));
         }

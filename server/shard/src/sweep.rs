@@ -6,36 +6,42 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 use ringkeep_proto::v1::{ChangeKind, Error, ErrorCode};
 
+use crate::coordination::Coordination;
 use crate::history::History;
 use crate::layout::{
-    DEADLINES, LEASE_KEYS, Life, Record, Summary, Tombstone, numbered_key, prefix_end,
-    split_numbered,
+    DEADLINES, LEASE_KEYS, Life, Record, Summary, Tombstone, namespace_of, numbered_key,
+    prefix_end, split_numbered,
 };
-use crate::leases::Leases;
+use crate::pins::{Hold, NO_ATTEMPT, Pins};
 use crate::records::{self, Footprint};
 use crate::{Fault, Limits, Table, tags};
 
 /// A pass also ends once it has read this many bytes of records.
 pub const MAX_PASS_BYTES: usize = 32 << 20;
 
+/// It also ends once it has passed over this many that are pinned.
+const MAX_PINNED_KEYS: usize = 1_000;
+/// Of a pass's keys, a value of this size counts as one more.
+const BYTES_PER_KEY: usize = 4 << 10;
+
 pub type Dead = Vec<(Bytes, Footprint)>;
 
 pub fn run(
     summary: &mut Summary,
-    leases: &mut Leases,
+    Coordination { leases, attempts, .. }: &mut Coordination,
     history: &mut History,
     table: &mut impl Table,
     max_keys: usize,
 ) -> Result<(), Fault> {
     if let Some(from_us) = summary.next_deadline_us.filter(|&next| next <= summary.time_us) {
         let (dead, next_deadline_us) =
-            find_indexed(table, DEADLINES, from_us..=summary.time_us, max_keys)?;
+            find_indexed(table, &attempts.pins, DEADLINES, from_us..=summary.time_us, max_keys)?;
         summary.next_deadline_us = next_deadline_us;
         expire(summary, history, table, dead);
     }
     let mut keys_left = max_keys;
     while let Some(id) = leases.next_unswept().filter(|_| keys_left > 0) {
-        let (dead, next_id) = find_indexed(table, LEASE_KEYS, id..=id, keys_left)?;
+        let (dead, next_id) = find_indexed(table, &attempts.pins, LEASE_KEYS, id..=id, keys_left)?;
         keys_left =
             if next_id == Some(id) { 0 } else { keys_left.saturating_sub(dead.len().max(1)) };
         expire(summary, history, table, dead);
@@ -73,9 +79,7 @@ pub fn delete_in_bulk(
     };
     let others = summary.tombstones.iter().filter(|older| survives(older)).count();
     if rest.is_some() && others >= limits.tombstones as usize {
-        let message =
-            "the shard is still sweeping earlier deletes by prefix or tag; try again shortly";
-        return Ok(Err(Error::new(ErrorCode::Busy, message)));
+        return Ok(Err(still_sweeping()));
     }
     summary.revision = revision;
     if tag.is_empty() {
@@ -87,6 +91,43 @@ pub fn delete_in_bulk(
     summary.tombstones.extend(rest);
     reclaim(summary, history, table, &tombstone, dead);
     Ok(Ok(()))
+}
+
+pub fn still_sweeping() -> Error {
+    let message = "the shard is still sweeping earlier deletes by prefix or tag; try again shortly";
+    Error::new(ErrorCode::Busy, message)
+}
+
+/// Kills every record under `prefix` that is older than `revision`, and reads nothing.
+pub fn delete_later(summary: &mut Summary, history: &mut History, prefix: Bytes, revision: u64) {
+    history.push(ChangeKind::DeletePrefix, revision, &prefix, &[]);
+    summary.tombstones.retain(|older| !older.prefix.starts_with(&prefix));
+    if summary.size_of(namespace_of(&prefix)).keys > 0 {
+        let (next_key, tag) = (prefix.clone(), Bytes::new());
+        summary.tombstones.push(Tombstone { prefix, revision, next_key, tag });
+    }
+}
+
+/// Deletes from a range until `keys_left` is used up. Returns whether the range is empty now.
+pub fn delete_range(
+    table: &mut impl Table,
+    from: &[u8],
+    to: &[u8],
+    keys_left: &mut usize,
+) -> Result<bool, Fault> {
+    let (mut keys, mut is_empty) = (Vec::new(), true);
+    for pair in table.range(from, to)? {
+        let (key, value) = pair?;
+        is_empty = *keys_left > 0;
+        if !is_empty {
+            break;
+        }
+        *keys_left = keys_left.saturating_sub(1 + (key.len() + value.len()) / BYTES_PER_KEY);
+        keys.push(Bytes::copy_from_slice(&key));
+    }
+    *keys_left = keys_left.saturating_sub(keys.is_empty().into());
+    keys.into_iter().for_each(|key| table.delete(key));
+    Ok(is_empty)
 }
 
 /// A watch knows which keys a prefix covers, but must be told which had a tag.
@@ -103,18 +144,26 @@ fn reclaim(
     }
 }
 
-/// Returns the records whose deadline or lease is in `dying`, and the index's next number.
+/// Returns the records whose deadline or lease is in `dying`, and the index's next number. Those that
+/// are pinned stay.
 fn find_indexed(
     table: &impl Table,
+    pins: &Pins,
     index: u8,
     dying: RangeInclusive<u64>,
     max_keys: usize,
 ) -> Result<(Dead, Option<u64>), Fault> {
-    let (mut dead, mut bytes) = (Dead::new(), 0);
+    let (mut dead, mut bytes, mut pinned) = (Dead::new(), 0, Vec::new());
     for pair in table.range(&numbered_key(index, *dying.start(), &[]), &[index + 1])? {
         let (number, key) = split_numbered(pair?.0)?;
-        if number > *dying.end() || dead.len() >= max_keys || bytes >= MAX_PASS_BYTES {
-            return Ok((dead, Some(number)));
+        let is_spent =
+            dead.len() >= max_keys || bytes >= MAX_PASS_BYTES || pinned.len() >= MAX_PINNED_KEYS;
+        if number > *dying.end() || is_spent {
+            return Ok((dead, pinned.first().copied().or(Some(number))));
+        }
+        if pins.has((&key, false), Hold::Shared, NO_ATTEMPT) {
+            pinned.push(number);
+            continue;
         }
         let life = if index == DEADLINES {
             Life::Until { deadline_us: number }
@@ -128,7 +177,7 @@ fn find_indexed(
         bytes += record.value.len();
         dead.push((key, Footprint::of(&record)));
     }
-    Ok((dead, None))
+    Ok((dead, pinned.first().copied()))
 }
 
 /// Returns the next records that `tombstone` killed, and what remains of it.

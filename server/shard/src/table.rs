@@ -63,3 +63,25 @@ impl Table for BTreeMap<Bytes, Bytes> {
         self.remove(&key);
     }
 }
+
+/// `pairs` with `changes` made, of which `None` deletes. Both are in key order.
+pub fn overlay<K: Ord>(
+    pairs: impl Iterator<Item = Result<(K, Bytes), Fault>>,
+    changes: impl Iterator<Item = Result<(K, Option<Bytes>), Fault>>,
+) -> impl Iterator<Item = Result<(K, Bytes), Fault>> {
+    let (mut pairs, mut changes) = (pairs.peekable(), changes.peekable());
+    std::iter::from_fn(move || {
+        loop {
+            match (pairs.peek(), changes.peek()) {
+                (Some(Ok((old, _))), Some(Ok((new, _)))) if old < new => return pairs.next(),
+                (Some(Ok((old, _))), Some(Ok((new, _)))) if old == new => drop(pairs.next()),
+                (Some(Err(_)), _) | (_, None) => return pairs.next(),
+                _ => {}
+            }
+            let change = changes.next()?.map(|(key, value)| Some((key, value?)));
+            if let Some(pair) = change.transpose() {
+                return Some(pair);
+            }
+        }
+    })
+}

@@ -1,12 +1,11 @@
 //! Finds the changes that a watch asks for.
 
 use bytes::Bytes;
-use ringkeep_proto::v1::{
-    self, ChangeKind, Filter, ReadChangesRequest, ReadChangesResponse, ShardChange,
-};
+use ringkeep_proto::v1::{self, ChangeKind, ReadChangesRequest, ReadChangesResponse, ShardChange};
 
 use crate::history::{Change, History};
 use crate::layout::{Record, record_key, split_record_key};
+use crate::pins::Span;
 use crate::{Fault, Table};
 
 /// A response ends with the change that takes it past this.
@@ -20,9 +19,8 @@ struct Matcher {
 }
 
 impl Matcher {
-    fn new(filters: &[Filter]) -> Self {
-        let mut filters: Vec<_> =
-            filters.iter().map(|f| (record_key(&f.namespace, &f.key), f.prefix)).collect();
+    fn new(filters: impl Iterator<Item = (Vec<u8>, bool)>) -> Self {
+        let mut filters: Vec<_> = filters.collect();
         filters.sort_unstable_by(|a, b| (&a.0, !a.1).cmp(&(&b.0, !b.1)));
         filters.dedup_by(|(key, _), kept| is_within(key, kept));
         Self { filters }
@@ -41,6 +39,16 @@ fn is_within(key: &[u8], (filter, is_prefix): &(Vec<u8>, bool)) -> bool {
     if *is_prefix { key.starts_with(filter) } else { key == filter }
 }
 
+/// Whether a key of `spans` has been put after a position, or `None` if that is forgotten.
+pub fn was_put(history: &History, after: u64, spans: Vec<Span>) -> Option<bool> {
+    if after == history.latest_position() {
+        return Some(false);
+    }
+    let matcher = Matcher::new(spans.into_iter().map(|span| (span.key.into(), span.is_prefix)));
+    let mut puts = history.after(after).filter(|(_, change)| change.kind == ChangeKind::Put);
+    (after >= history.dropped_position()).then(|| puts.any(|(_, put)| matcher.matches(&put)))
+}
+
 pub fn read(
     history: &History,
     table: &impl Table,
@@ -57,7 +65,8 @@ pub fn read(
     if !(dropped..latest).contains(&after) {
         return Ok(response);
     }
-    let (matcher, mut bytes) = (Matcher::new(&request.filters), 0);
+    let filters = request.filters.iter().map(|f| (record_key(&f.namespace, &f.key), f.prefix));
+    let (matcher, mut bytes) = (Matcher::new(filters), 0);
     let is_wanted = |change: &Change| {
         (request.for_near_cache || change.kind != ChangeKind::InvalidateTag)
             && matcher.matches(change)

@@ -1,13 +1,16 @@
-//! One write's way through a shard: the retry table, what carries it out, and the budget.
+//! One write's way through a shard: the retry table, the pins, what carries it out, and the budget.
 
 use bytes::Bytes;
 use ringkeep_proto::v1::{
-    DeletePrefixResponse, Error, ErrorCode, Operation, Outcome, RaiseRevisionResponse, WriteId,
-    operation::Kind,
+    DeletePrefixResponse, Error, ErrorCode, ForgetResponse, Operation, Outcome,
+    RaiseRevisionResponse, WriteId, operation::Kind,
 };
 
-use crate::operations::{Changes, Step};
-use crate::{Fault, Limits, Shard, Table, Write, bloom, namespaces, record_key};
+use crate::changes::Changes;
+use crate::layout::namespace_of;
+use crate::operations::Step;
+use crate::records::View;
+use crate::{Fault, Limits, Shard, Table, Write, bloom, namespaces, record_key, sweep};
 
 /// Past this, a command's remaining writes are refused as busy. Setting a TTL rewrites the value,
 /// so a small command could otherwise fill any memory. Changing it changes what a log means.
@@ -40,19 +43,23 @@ impl Shard {
         }
         if let Some(outcome) = self.coordination.write(operation, &mut self.summary, shard, limits)
         {
-            self.retries.record(id, outcome.clone());
-            return Ok(outcome);
+            return Ok(self.remember(id, outcome));
         }
         if self.written_bytes >= MAX_COMMAND_WRITTEN_BYTES {
             let message = "the writes before this one rewrote large values; try again";
             return Ok(Error::new(ErrorCode::Busy, message).into());
         }
         let outcome = self.write(table, id, operation, limits)?.unwrap_or_else(Into::into);
+        Ok(self.remember(id, outcome))
+    }
+
+    fn remember(&mut self, id: &WriteId, outcome: Outcome) -> Outcome {
         // After a passing refusal, the same write may still succeed.
         if outcome.error().is_none_or(|error| error.code().is_final()) {
             self.retries.record(id, outcome.clone());
+            self.leave_line(id);
         }
-        Ok(outcome)
+        outcome
     }
 
     fn write(
@@ -62,6 +69,10 @@ impl Shard {
         operation: &Operation,
         limits: &Limits,
     ) -> Written {
+        if let Err(refusal) = self.take_turn(id, operation) {
+            return Ok(Err(refusal));
+        }
+        let user_id = operation.user_id;
         let (summary, written_bytes) = (&mut self.summary, &mut self.written_bytes);
         match &operation.kind {
             Some(Kind::DeletePrefix(request)) => {
@@ -86,21 +97,61 @@ impl Shard {
             }
             Some(Kind::SetNamespace(request)) => Ok(namespaces::set(summary, request)),
             Some(Kind::SetShare(request)) => Ok(Ok(namespaces::set_share(summary, request).into())),
+            Some(Kind::Prepare(request)) => self.prepare(table, (id, operation), request, limits),
+            Some(Kind::Decide(request)) => self.decide(table, (id, operation), request, limits),
+            Some(Kind::Finish(r)) => self.finish(table, (user_id, r.attempt), r.verdict()),
+            Some(Kind::Inquire(r)) => {
+                Ok(Ok(self.inquire((user_id, r.attempt), r.deadline_us).into()))
+            }
+            Some(Kind::Forget(request)) => {
+                self.coordination.attempts.forget((user_id, request.attempt));
+                Ok(Ok(ForgetResponse {}.into()))
+            }
+            Some(Kind::Cut(request)) => Ok(self.cut(request)),
             _ => {
                 let mut step = self.step(table);
                 let outcome = step.run(operation)?;
+                let Step { changes, view, .. } = step;
+                if view.met_pin {
+                    return Ok(Err(self.wait(id, operation)));
+                }
                 if outcome.error().is_some() {
                     return Ok(Ok(outcome));
                 }
-                let changes = step.into_changes();
-                let room = self.retries.check_room(id, &outcome, limits);
-                Ok(room.and_then(|()| self.admit_and_commit(table, id, changes)).map(|()| outcome))
+                Ok((self.retries.check_room(id, &outcome, limits))
+                    .and_then(|()| self.check_tombstones(&changes, limits))
+                    .and_then(|()| self.admit_and_commit(table, id, changes))
+                    .map(|()| outcome))
             }
         }
     }
 
     pub(crate) fn step<'a, T: Table>(&'a self, table: &'a T) -> Step<'a, T> {
-        Step::new(&self.summary, &self.coordination, table, self.summary.time_us)
+        Step::new(View::new(&self.summary, &self.coordination, 0), table)
+    }
+
+    pub(crate) fn check_tombstones(&self, changes: &Changes, limits: &Limits) -> Result<(), Error> {
+        if changes.cleared.is_empty() {
+            return Ok(());
+        }
+        let others = self.summary.tombstones.iter().filter(|old| !changes.has_cleared(&old.prefix));
+        let needed =
+            changes.cleared.iter().filter(|p| self.summary.size_of(namespace_of(p)).keys > 0);
+        match (others.count(), needed.count()) {
+            (_, needed) if needed > Limits::STANDARD.tombstones as usize => {
+                let message = "a transaction deletes at most 64 prefixes on a shard; split it";
+                Err(Error::new(ErrorCode::LimitExceeded, message))
+            }
+            (others, needed) if others > 0 && others + needed > limits.tombstones as usize => {
+                Err(sweep::still_sweeping())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn admit(&mut self, name: &str, bytes: i64, id: &WriteId) -> Result<(), Error> {
+        let reserved = || self.coordination.attempts.reserved_bytes(name);
+        namespaces::admit(&mut self.summary, name, (bytes, reserved), id)
     }
 
     /// Commits, unless a namespace has no room.
@@ -110,15 +161,21 @@ impl Shard {
         id: &WriteId,
         changes: Changes,
     ) -> Result<(), Error> {
-        for (name, bytes) in changes.growth() {
-            namespaces::admit(&mut self.summary, name, bytes, id)?;
-        }
+        changes.growth().try_for_each(|(name, bytes)| self.admit(name, bytes, id))?;
         self.commit(table, changes);
         Ok(())
     }
 
     pub(crate) fn commit(&mut self, table: &mut impl Table, changes: Changes) {
+        if !changes.is_empty() {
+            let revision = self.summary.take_revision();
+            self.commit_at(revision, table, changes);
+        }
+    }
+
+    pub(crate) fn commit_at(&mut self, revision: u64, table: &mut impl Table, changes: Changes) {
         self.written_bytes += changes.written_bytes;
-        changes.commit(&mut self.summary, &mut self.coordination, &mut self.history, table);
+        let Self { summary, coordination, history, .. } = self;
+        changes.commit(revision, summary, (coordination, history), table);
     }
 }

@@ -37,6 +37,7 @@ pub struct Node {
     network: Arc<Network>,
     port: TcpSocket,
     http_port: TcpSocket,
+    resp_port: TcpSocket,
     log: PathBuf,
     process: Option<Process>,
 }
@@ -102,6 +103,7 @@ impl Node {
             network,
             port,
             http_port: reserve_port(),
+            resp_port: reserve_port(),
             log: root.join(format!("node-{index}.log")),
             process: None,
         }
@@ -142,7 +144,7 @@ impl Node {
         command.args(["serve", "--exit-with-stdin", "--data-dir"]).arg(&self.dir);
         command.args(["--listen", &self.listen_address(), "--http-listen", &self.http_address()]);
         command.args(["--advertise", &self.address, "--engine", &self.engine.to_string()]);
-        command.args(&self.flags);
+        command.args(["--resp-listen", &self.resp_address()]).args(&self.flags);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.process_group(0);
         command
@@ -166,6 +168,10 @@ impl Node {
     /// Behind its proxy, if it has one.
     pub fn listen_address(&self) -> String {
         self.port.local_addr().unwrap().to_string()
+    }
+
+    pub fn resp_address(&self) -> String {
+        self.resp_port.local_addr().unwrap().to_string()
     }
 
     pub fn http_address(&self) -> String {

@@ -14,15 +14,15 @@ use ringkeep_client::{Client, ClientBuilder, Tls};
 use crate::harness::{Cluster, PATIENCE, until};
 
 /// A user of a secure cluster.
-struct User {
+pub struct User {
     name: String,
-    password: String,
+    pub password: String,
     dialer: Dialer,
 }
 
 impl User {
     /// Makes it, or gives it a new password, and waits until every node knows.
-    async fn set(cluster: &Cluster, name: &str, rights: &str) -> Self {
+    pub async fn set(cluster: &Cluster, name: &str, rights: &str) -> Self {
         let set = ["user", "set", name, "--new-password", "--json", "--right", rights];
         let made = cluster.command(&set).succeeded().json();
         let password = made["password"].as_str().unwrap().to_owned();

@@ -120,7 +120,9 @@ fn family(operation: &Operation) -> (&str, Bytes) {
         Some(operation::Kind::DeletePrefix(delete)) => {
             return (&delete.namespace, delete.prefix.clone());
         }
-        Some(operation::Kind::Txn(txn)) => txn.keys().next(),
+        Some(operation::Kind::Txn(txn)) => {
+            txn.touches().next().map(|touch| (touch.namespace, touch.key))
+        }
         _ => operation.key(),
     }
     .expect("the workload's operations have keys");

@@ -122,6 +122,7 @@ impl Run<'_> {
                     Some(Expiry::TtlMs(ms)) => Some(self.life(ms)),
                     Some(Expiry::KeepTtl(_)) => old.and_then(|old| old.life),
                     Some(Expiry::LeaseId(_)) | None => None,
+                    Some(Expiry::DeadlineUs(_)) => unreachable!("the workload gives TTLs"),
                 };
                 let version = seen.map(|seen| seen.version);
                 self.set_if(place, applied.then_some((number(&put.value)?, life)), version)

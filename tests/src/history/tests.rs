@@ -34,6 +34,7 @@ fn get(found: Option<(i64, u64, Option<u64>)>, consistency: Consistency) -> (Ope
         version,
         ttl_ms,
         ephemeral: false,
+        ..Default::default()
     });
     let request =
         GetRequest { key: key(0, 0), consistency: consistency.into(), ..Default::default() };

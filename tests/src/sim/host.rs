@@ -37,7 +37,7 @@ pub struct Host {
     pub feature_level: u32,
     pub process: Option<Process>,
     /// Counts starts, so that what a dead process had begun is ignored.
-    run: u64,
+    pub run: u64,
 }
 
 pub struct Process {

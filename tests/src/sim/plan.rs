@@ -39,6 +39,7 @@ pub struct Plan {
     pub watches_per_client: usize,
     pub cache_tasks_per_client: usize,
     pub has_budgets: bool,
+    pub transactions_per_client: usize,
     pub faults: Vec<Fault>,
     pub client_faults: Vec<ClientFault>,
     pub fault_interval: Duration,
@@ -76,6 +77,7 @@ impl Plan {
             watches_per_client: 0,
             cache_tasks_per_client: 0,
             has_budgets: false,
+            transactions_per_client: 0,
             faults: Vec::new(),
             client_faults: Vec::new(),
             fault_interval: ms(1_000),
@@ -89,8 +91,12 @@ impl Plan {
             [(1, 1), (2, 1), (3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 5)];
         let (nodes, replication) = pick(rng, &shapes);
         let (cache_tasks_per_client, has_budgets) = (pick(rng, &[0, 0, 3]), rng.u8(..4) == 0);
+        let transactions_per_client = pick(rng, &[0, 0, 0, 1, 3]);
         // Each workload brings its own writes in flight, which all need a place.
-        let workloads = 1 + u32::from(cache_tasks_per_client > 0) + u32::from(has_budgets);
+        let workloads = 1
+            + u32::from(cache_tasks_per_client > 0)
+            + u32::from(has_budgets)
+            + transactions_per_client as u32;
         let config = Config {
             strict_reads: rng.u8(..8) == 0,
             always_lend: rng.u8(..4) == 0,
@@ -113,6 +119,7 @@ impl Plan {
                 claim_bytes: pick(rng, &[1_500, 1 << 20, 1 << 20]),
                 lock_waiters: pick(rng, &[2, 10_000, 10_000]),
                 fill_bytes: pick(rng, &[1_000, 1 << 20, 1 << 20]),
+                transaction_bytes: pick(rng, &[1_500, 1 << 20, 1 << 20]),
                 ..Limits::STANDARD
             },
             ..Config::new(0, 0, 0)
@@ -130,7 +137,7 @@ impl Plan {
             has_operator,
             rebuild_after_ms: if has_operator { pick(rng, &[0, 2_000]) } else { 0 },
             replication,
-            shards: pick(rng, &[1, 1, 2, 3, 5]),
+            shards: pick(rng, &[1, 1, 2, 3, 5][if transactions_per_client > 0 { 2 } else { 0 }..]),
             config,
             cache_bytes: pick(rng, &[2 << 10, 1 << 20]),
             latency: Duration::from_micros(pick(rng, &[100, 1_000, 8_000])),
@@ -145,6 +152,7 @@ impl Plan {
             watches_per_client: pick(rng, &[0, 1, 1, 3]),
             cache_tasks_per_client,
             has_budgets,
+            transactions_per_client,
             faults,
             client_faults: ClientFault::ALL.into_iter().filter(|_| rng.bool()).collect(),
             fault_interval: pick(rng, &[ms(600), ms(1_500), ms(3_000)]),

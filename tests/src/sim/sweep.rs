@@ -4,6 +4,7 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use ringkeep_proto::v1::{BackupEntry, BackupKey, ExportShardRequest, backup_entry::Kind};
 use ringkeep_storage::Generation;
 
 use super::client::Phase;
@@ -23,6 +24,7 @@ pub const RARE_PATHS: &[&str] = &[
     "ambushes",
     "appends_dropped",
     "applies_paused",
+    "audits",
     "busy_refusals",
     "cache_hits",
     "calls_refused",
@@ -32,12 +34,16 @@ pub const RARE_PATHS: &[&str] = &[
     "changes_refused",
     "claims_broken",
     "claims_over_limit",
+    "conflicts",
+    "cuts_exported",
     "damage_reported",
     "disks_lost_in_a_move",
     "entries_restated",
     "ephemeral_keys_gone",
     "evictions_logged",
     "expiries_logged_for_reads",
+    "failure_branches",
+    "fenced_across_shards",
     "fenced_writes_applied",
     "fenced_writes_refused",
     "fills_on_write",
@@ -48,6 +54,7 @@ pub const RARE_PATHS: &[&str] = &[
     "holders_died",
     "holds_too_long",
     "items_filtered",
+    "keys_pinned_first",
     "lease_expiries_logged",
     "leases_ended_on_disconnect",
     "leases_lapsed",
@@ -61,6 +68,7 @@ pub const RARE_PATHS: &[&str] = &[
     "namespaces_full",
     "partial_cold_starts",
     "queues_full",
+    "ranges_guarded",
     "rebuilds_planned",
     "renewals_ambushed",
     "replicas_removed",
@@ -75,6 +83,8 @@ pub const RARE_PATHS: &[&str] = &[
     "stops_at_a_disk_call",
     "tombstones_full",
     "torn_tails_cut",
+    "transactions_settled",
+    "transfers",
     "waits_for_a_fill",
     "waits_ran_out",
     "wall_clocks_stepped",
@@ -165,6 +175,7 @@ impl Sim {
 
         self.stop_faults();
         self.run_until("every shard serves", RECOVERY_BOUND, |sim| sim.all_groups_serve())?;
+        self.export_cuts()?;
         // A hundred bytes a round trip is less than the clients write, so such moves end only later.
         if self.plan.config.chunk_bytes > 100 {
             self.mend()?;
@@ -210,6 +221,41 @@ impl Sim {
         self.run_until("every call has ended", PATIENCE, |sim| {
             sim.clients.iter().all(|c| c.is_idle())
         })
+    }
+
+    /// A cut can be exported from whoever leads now. One that was replaced is passed over.
+    fn export_cuts(&mut self) -> Checked {
+        for feature in 0..self.features.len() {
+            let Some(cut) = self.features[feature].cut() else { continue };
+            let shards = (0..self.plan.shards).map(|shard| self.export(shard, cut));
+            if let Some(keys) = shards.collect::<Checked<Option<Vec<_>>>>()? {
+                self.features[feature].backup_taken(&keys.concat());
+                self.count("cuts_exported");
+            }
+        }
+        Ok(())
+    }
+
+    fn export(&mut self, shard: u32, cut: u64) -> Checked<Option<Vec<BackupKey>>> {
+        let Some(leader) = self.leader(shard) else { return Ok(None) };
+        let (request, mut exported) = (ExportShardRequest { shard, salvage: false, cut }, None);
+        let started =
+            self.hosts[leader].process.as_mut().map(|process| process.core.start_export(request));
+        let Some(Ok(id)) = started else { return Ok(None) };
+        self.receive(leader, Input::Visit);
+        let life = self.hosts[leader].run;
+        self.run_until("a shard is exported", RECOVERY_BOUND, |sim| {
+            let host = &mut sim.hosts[leader];
+            exported = host.process.as_mut().and_then(|process| process.core.take_export(id));
+            exported.is_some() || host.process.is_none() || host.run != life
+        })?;
+        let chunks = exported.and_then(|chunks| chunks.collect::<Result<Vec<_>, _>>().ok());
+        let key = |entry: BackupEntry| {
+            if let Some(Kind::Key(key)) = entry.kind { Some(key) } else { None }
+        };
+        Ok(chunks.map(|chunks| {
+            chunks.into_iter().flat_map(|chunk| chunk.entries).filter_map(key).collect()
+        }))
     }
 
     fn start_digest(&mut self, group: u32) -> Option<u64> {

@@ -151,7 +151,8 @@ pub struct Dev {
     /// Where the data and the logs go
     #[arg(long, default_value = "ringkeep-dev")]
     pub dir: PathBuf,
-    /// Node i listens on 127.0.0.1 at this port plus i, and for HTTP at 200 more [default: 7400]
+    /// Node i listens on 127.0.0.1 at this port plus i, for Redis clients at 100 more, and for HTTP
+    /// at 200 more [default: 7400]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     pub port: Option<u16>,
     #[command(flatten)]
@@ -171,6 +172,12 @@ pub struct Serve {
     /// Where others reach this node [default: the --listen address]
     #[arg(long, value_name = "HOST:PORT", value_parser = parse::address)]
     pub advertise: Option<String>,
+    /// Where to accept Redis clients
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse::listen)]
+    pub resp_listen: Option<String>,
+    /// Where Redis cluster clients reach that port [default: where it listens]
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse::address)]
+    pub resp_advertise: Option<String>,
     /// Where to serve the dashboard, metrics and health checks
     #[arg(long, value_name = "HOST:PORT", value_parser = parse::listen)]
     pub http_listen: Option<String>,

@@ -137,7 +137,8 @@ async fn copy_all(
     // Survivors first, since looking for a leader can change the backup's map.
     for (shard, source) in (0..).zip(sources) {
         let &Source::Survivor(node_id) = source else { continue };
-        let copied = backup.copy(node_id, ExportShardRequest { shard, salvage: true }).await?;
+        let copied =
+            backup.copy(node_id, ExportShardRequest { shard, salvage: true, cut: 0 }).await?;
         let address = address_of(map, node_id);
         let failed = |error| {
             Failure::unavailable(format!("cannot read shard {shard} at {address}: {error}"))
@@ -145,7 +146,7 @@ async fn copy_all(
         last_entries.push((shard, copied.map_err(failed)?));
     }
     for (shard, _) in (0..).zip(sources).filter(|(_, source)| **source == Source::Leader) {
-        backup.copy_from_leader(shard, LEADER_WAIT).await?;
+        backup.copy_from_leader(shard, 0, LEADER_WAIT).await?;
     }
     Ok(last_entries)
 }

@@ -92,9 +92,9 @@ impl Contents {
 
     fn count(&mut self, entry: Option<Kind>) -> std::result::Result<(), v1::Error> {
         let write: Operation = match entry {
-            Some(Kind::Key(v1::BackupKey { namespace, key, value, .. })) => {
-                self.keys += 1;
-                v1::PutRequest { namespace, key, value, ..Default::default() }.into()
+            Some(Kind::Key(key)) => {
+                self.keys += u64::from(!key.continued);
+                write_of(key, None)
             }
             Some(Kind::Bloom(bloom)) => {
                 self.filters += 1;
@@ -248,6 +248,23 @@ async fn add_users(
     Ok(())
 }
 
+/// The entries of a collection may be written in any order.
+fn write_of(entry: v1::BackupKey, ttl_ms: Option<u64>) -> Operation {
+    let v1::BackupKey { namespace, key, value, collection, elements, .. } = entry;
+    let Some(v1::Collection { kind, runs, .. }) = collection.map(|collection| *collection) else {
+        let expiry = ttl_ms.map(Expiry::TtlMs);
+        return v1::PutRequest { namespace, key, value, expiry, ..Default::default() }.into();
+    };
+    let expire = v1::SetTtlRequest {
+        namespace: namespace.clone(),
+        key: key.clone(),
+        ttl_ms,
+        ..Default::default()
+    };
+    let put = v1::PutElementsRequest { namespace, key, kind, elements, runs, fence: None };
+    v1::TxnRequest { success: vec![put.into(), expire.into()], ..Default::default() }.into()
+}
+
 fn start_of(bloom: &v1::BackupBloom) -> v1::StartBloomBuildRequest {
     let v1::BackupBloom { namespace, name, capacity, error_rate, .. } = bloom.clone();
     v1::StartBloomBuildRequest { namespace, name, capacity, error_rate }
@@ -318,19 +335,16 @@ impl Restore<'_> {
     }
 
     /// A key keeps its deadline, so a session that has run out since the backup stays ended.
-    fn put_of(
-        &mut self,
-        v1::BackupKey { namespace, key, value, deadline_us }: v1::BackupKey,
-    ) -> Option<v1::Call> {
-        let left_ms =
-            (deadline_us != 0).then(|| deadline_us.saturating_sub(self.time_us()) / 1_000);
-        if left_ms == Some(0) {
+    fn put_of(&mut self, entry: v1::BackupKey) -> Option<v1::Call> {
+        let left_ms = |deadline_us: u64| deadline_us.saturating_sub(self.time_us()) / 1_000;
+        let ttl_ms = (entry.deadline_us != 0).then(|| left_ms(entry.deadline_us).min(MAX_TTL_MS));
+        if ttl_ms == Some(0) && !entry.continued {
             self.expired += 1;
             return None;
         }
-        let expiry = left_ms.map(|ms| Expiry::TtlMs(ms.min(MAX_TTL_MS)));
-        let put = v1::PutRequest { namespace, key, value, expiry, ..Default::default() };
-        Some(v1::Call { operation: Some(put.into()), ..Default::default() })
+        // The start of its collection may be there, and must not stay without it.
+        let ttl_ms = ttl_ms.map(|ms| ms.max(1));
+        Some(v1::Call { operation: Some(write_of(entry, ttl_ms)), ..Default::default() })
     }
 
     async fn start_filter(&self, bloom: v1::BackupBloom) -> Result<v1::LoadBloomRequest> {

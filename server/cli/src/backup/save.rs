@@ -1,13 +1,16 @@
-//! `backup`: every shard in turn, each as of one moment, while the cluster serves.
+//! `backup`: every shard in turn, all as of one cut, while the cluster serves.
 
+use std::cell::Cell;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use bytesize::ByteSize;
 use indicatif::ProgressBar;
+use ringkeep_client::Client;
+use ringkeep_client::commit::{self, is_conflict, tend_cut};
 use ringkeep_client::dial::error_of;
 use ringkeep_cluster::address_of;
-use ringkeep_proto::v1::{self, ClusterMap, ExportShardRequest, backup_entry::Kind};
+use ringkeep_proto::v1::{self, ClusterMap, CutStep, ExportShardRequest, backup_entry::Kind};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -23,6 +26,8 @@ use crate::users;
 pub const LEADER_WAIT: Duration = Duration::from_secs(30);
 /// How often a node that is still spooling a shard is checked for life.
 const LIFE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// Of the cut, which lasts a minute.
+const KEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 pub async fn run(
     path: &Path,
@@ -30,20 +35,43 @@ pub async fn run(
     timeout: Option<Duration>,
     out: Output,
 ) -> Result<Exit> {
+    let unchanged = |failure: Failure| failure.and(format!("{path:?} is unchanged."));
+    let found = admin.find(CALL_TIMEOUT).await.map_err(unchanged)?;
+    let (client, shards) =
+        (Client::from_map(found.map.clone(), admin.dialer.clone()), found.map.shard_count());
+    let (patience, cut, next_shard) = (timeout.unwrap_or(LEADER_WAIT), Cell::new(0), Cell::new(0));
+    let tend = |step, on| tend_cut(&client, cut.get(), step, on, CALL_TIMEOUT);
     let save = async {
-        let found = admin.find(CALL_TIMEOUT).await?;
         if restore::is_unfinished(admin, &found).await {
             return Err(Failure::unavailable(restore::UNFINISHED));
         }
         let mut backup = Backup::start(path, admin, &found, Vec::new(), out).await?;
-        for shard in 0..found.map.shard_count() {
-            backup.copy_from_leader(shard, timeout.unwrap_or(LEADER_WAIT)).await?;
+        cut.set(commit::cut(&client, patience).await.map_err(|error| {
+            Failure::from(error)
+                .and("If a majority is lost for good, see `ringkeep cluster recover --help`.")
+        })?);
+        for shard in 0..shards {
+            backup.copy_from_leader(shard, cut.get(), patience).await?;
+            next_shard.set(shard + 1);
+            // Its writes cost more for as long as it has the cut, which ends by itself anyway.
+            let _ = tend(CutStep::End, shard..shard + 1).await;
         }
         backup.finish()
     };
-    let Saved { keys, filters, bytes } = interruptible(save)
-        .await
-        .map_err(|failure| failure.and(format!("{path:?} is unchanged.")))?;
+    let keep = async {
+        loop {
+            sleep(KEEP_INTERVAL).await;
+            // A cut that has ended shows when its shard is copied.
+            if cut.get() != 0 {
+                let _ = tend(CutStep::Keep, next_shard.get()..shards).await;
+            }
+        }
+    };
+    let saved = tokio::select! { saved = interruptible(save) => saved, never = keep => never };
+    if cut.get() != 0 {
+        let _ = tend(CutStep::End, next_shard.get()..shards).await;
+    }
+    let Saved { keys, filters, bytes } = saved.map_err(unchanged)?;
     let text = format!(
         "Saved {} and {} to {path:?} ({}).",
         counted(keys, "key"),
@@ -92,7 +120,12 @@ impl<'a> Backup<'a> {
     }
 
     /// Starts the shard again if its leader changes or dies.
-    pub async fn copy_from_leader(&mut self, shard: u32, patience: Duration) -> Result<()> {
+    pub async fn copy_from_leader(
+        &mut self,
+        shard: u32,
+        cut: u64,
+        patience: Duration,
+    ) -> Result<()> {
         let mut failing_since = None;
         loop {
             let survey = match self.survey.take() {
@@ -101,7 +134,7 @@ impl<'a> Backup<'a> {
             };
             let cause = match survey.leader(shard) {
                 None => "it has no leader; if its majority is lost for good, see `ringkeep cluster recover --help`".into(),
-                Some((leader, _)) => match self.copy(leader, ExportShardRequest { shard, salvage: false }).await? {
+                Some((leader, _)) => match self.copy(leader, ExportShardRequest { shard, salvage: false, cut }).await? {
                     Ok(_) => {
                         self.survey = Some(survey);
                         return Ok(());
@@ -148,7 +181,10 @@ impl<'a> Backup<'a> {
                     return Ok(time_us);
                 };
                 for entry in &chunk.entries {
-                    self.saved.keys += u64::from(matches!(entry.kind, Some(Kind::Key(_))));
+                    self.saved.keys += u64::from(matches!(
+                        entry.kind,
+                        Some(Kind::Key(v1::BackupKey { continued: false, .. }))
+                    ));
                     self.saved.filters += u64::from(matches!(entry.kind, Some(Kind::Bloom(_))));
                 }
                 self.bar.set_position(self.saved.keys);
@@ -161,7 +197,9 @@ impl<'a> Backup<'a> {
         .await;
         write_failure.map_or(Ok(()), |error| Err(unwritable(self.path, error)))?;
         match &copied {
-            Err(error) if error.code().is_denial() => return Err(error.clone().into()),
+            Err(error) if error.code().is_denial() || is_conflict(error) => {
+                return Err(error.clone().into());
+            }
             Err(_) => {
                 self.saved = before;
                 self.writer.rewind(&mark).map_err(|error| unwritable(self.path, error))?;

@@ -10,6 +10,7 @@ use std::process::Stdio;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{self, ChildStdin, Command};
 
+use super::layout::Ports;
 use crate::failure::{Failure, Result};
 use crate::serve::{ORPHAN_GRACE, Tuned};
 use crate::settings::VARIABLE_PREFIX;
@@ -20,6 +21,7 @@ const MAX_LOG_TAIL_BYTES: u64 = 16 << 10;
 pub struct Child {
     pub number: usize,
     pub address: String,
+    pub resp_address: String,
     pub http_address: String,
     pub pid: u32,
     pub log: PathBuf,
@@ -40,7 +42,7 @@ impl Child {
     pub fn spawn(
         dir: &Path,
         number: usize,
-        (address, http_address): (String, String),
+        Ports { grpc: address, resp: resp_address, http: http_address }: Ports,
         log: File,
         engine: &str,
         tuned: Tuned,
@@ -48,7 +50,8 @@ impl Child {
         let data_dir = dir.join(format!("node-{number}"));
         let Tuned { memory_bytes, strict_reads, log_level, .. } = tuned;
         let flags = format!(
-            "--listen {address} --http-listen {http_address} --engine {engine} --memory {}KiB \
+            "--listen {address} --resp-listen {resp_address} --http-listen {http_address} \
+             --engine {engine} --memory {}KiB \
              --strict-reads={strict_reads} --log-level {log_level}",
             memory_bytes >> 10
         );
@@ -72,7 +75,18 @@ impl Child {
             .spawn()?;
         let (pid, lifeline) = (process.id().unwrap_or_default(), process.stdin.take());
         let log = log_path(dir, number);
-        Ok(Self { number, address, http_address, pid, log, command, log_start, process, lifeline })
+        Ok(Self {
+            number,
+            address,
+            resp_address,
+            http_address,
+            pid,
+            log,
+            command,
+            log_start,
+            process,
+            lifeline,
+        })
     }
 
     /// Waits for the line that the node prints once it listens.

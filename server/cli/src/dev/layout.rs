@@ -15,6 +15,7 @@ const FILE: &str = "dev.toml";
 const FORMAT: u32 = 1;
 const DEFAULT_NODES: u16 = 3;
 const DEFAULT_PORT: u16 = 7400;
+const RESP_PORT_OFFSET: u16 = 100;
 const HTTP_PORT_OFFSET: u16 = 200;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +26,13 @@ pub struct Layout {
     pub engine: String,
     pub shards: u32,
     pub replicas: u32,
+}
+
+/// One node's addresses.
+pub struct Ports {
+    pub grpc: String,
+    pub resp: String,
+    pub http: String,
 }
 
 /// What the user asked for this time.
@@ -59,18 +67,23 @@ impl Layout {
         if self.port == 0 || self.port.checked_add(HTTP_PORT_OFFSET + self.nodes - 1).is_none() {
             let Self { nodes, port, .. } = self;
             return Err(format!(
-                "there are not {nodes} ports from {port} on, and from 200 above it; choose another --port"
+                "there are not {nodes} ports from {port} on, and from 100 and 200 above it; choose another --port"
             ));
         }
         Ok(())
     }
 
-    pub fn addresses(&self) -> Vec<String> {
-        (0..self.nodes).map(|i| format!("127.0.0.1:{}", self.port + i)).collect()
+    pub fn ports(&self) -> impl Iterator<Item = Ports> + use<> {
+        let at = |port: u16| format!("127.0.0.1:{port}");
+        (self.port..self.port + self.nodes).map(move |port| Ports {
+            grpc: at(port),
+            resp: at(port + RESP_PORT_OFFSET),
+            http: at(port + HTTP_PORT_OFFSET),
+        })
     }
 
-    pub fn http_addresses(&self) -> Vec<String> {
-        (0..self.nodes).map(|i| format!("127.0.0.1:{}", self.port + HTTP_PORT_OFFSET + i)).collect()
+    pub fn addresses(&self) -> Vec<String> {
+        self.ports().map(|ports| ports.grpc).collect()
     }
 
     /// The layout in `dir`, if it has one and the wish agrees with it.
@@ -133,7 +146,7 @@ mod tests {
     fn replicas_fit_the_nodes_and_ports_fit_their_range() {
         let with = |nodes, port| Layout::new(&Wish { nodes: Some(nodes), port, ..Wish::default() });
         assert_eq!([1, 2, 3, 7].map(|nodes| with(nodes, None).unwrap().replicas), [1, 1, 3, 3]);
-        assert_eq!(with(2, Some(65_334)).unwrap().http_addresses()[1], "127.0.0.1:65535");
+        assert_eq!(with(2, Some(65_334)).unwrap().ports().last().unwrap().http, "127.0.0.1:65535");
         assert!(with(3, Some(65_334)).is_err());
     }
 

@@ -106,7 +106,7 @@ async fn locked(path: &Path, patience: Duration) -> io::Result<Option<File>> {
 
 async fn check_ports(layout: &Layout, resuming: bool) -> Result<()> {
     let began = Instant::now();
-    for address in [layout.addresses(), layout.http_addresses()].concat() {
+    for address in layout.ports().flat_map(|ports| [ports.grpc, ports.resp, ports.http]) {
         while let Err(error) = TcpListener::bind(&address) {
             if resuming && began.elapsed() < RELEASE_WAIT {
                 sleep(POLL_INTERVAL).await;
@@ -132,8 +132,7 @@ async fn supervise(
     out: Output,
 ) -> Result<Exit> {
     let addresses = layout.addresses();
-    let ports = addresses.iter().cloned().zip(layout.http_addresses());
-    for (number, (ports, log)) in ports.zip(logs).enumerate() {
+    for (number, (ports, log)) in layout.ports().zip(logs).enumerate() {
         let child = Child::spawn(dir, number, ports, log, &layout.engine, tuned);
         children
             .push(child.map_err(|error| Failure::other(format!("cannot run a node: {error}")))?);
@@ -204,6 +203,7 @@ fn announce(
     let addresses: Vec<_> = children.iter().map(|child| child.address.as_str()).collect();
     let endpoints = addresses.join(",");
     let dashboard = format!("http://{}/", children[0].http_address);
+    let redis_url = format!("redis://{}", children[0].resp_address);
     let node = |child: &Child| {
         let log = child.log.to_string_lossy();
         json!({ "node": child.number, "address": child.address, "pid": child.pid, "log": log })
@@ -215,6 +215,7 @@ fn announce(
         "dir": dir.to_string_lossy(),
         "endpoints": endpoints,
         "dashboard": dashboard,
+        "redis_url": redis_url,
         "nodes": Vec::from_iter(children.iter().map(node)),
     });
 
@@ -231,6 +232,7 @@ fn announce(
          {program} put greeting hello\n  \
          {program} get greeting\n  \
          {program} cluster status\n\n\
+         Redis clients connect to {redis_url}\n\
          The dashboard is at {dashboard}\n\
          Ctrl-C stops the cluster, and keeps its data.",
         if created { "" } else { ", with its earlier data" },

@@ -8,6 +8,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
 use indicatif::ProgressBar;
+use ringkeep_client::Kind;
 use serde_json::json;
 
 use super::is_standard_stream;
@@ -16,7 +17,7 @@ use crate::args::Read;
 use crate::draft::Draft;
 use crate::failure::{Exit, Failure, Result};
 use crate::keys::Pages;
-use crate::output::{Output, counted, json_line, print_while_read};
+use crate::output::{Output, counted, json_line, print_while_read, printable};
 use crate::signal::interruptible;
 use crate::target::Target;
 
@@ -72,6 +73,13 @@ async fn copy(
         items.retain(|item| !item.record.ephemeral);
         let mut lines = Vec::new();
         for item in &items {
+            if item.record.kind != Kind::String {
+                let (key, kind) = (printable(&item.key), item.record.kind);
+                let message = format!(
+                    "the key \"{key}\" holds a {kind}, and an export has only strings; use `ringkeep backup`"
+                );
+                return Err(Failure::refused("wrong_kind", message));
+            }
             lines.extend(json_line(&Line::exported(&item.key, &item.record)));
         }
         if !write(&lines)? {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use bytes::Bytes;
-use ringkeep_client::Record;
+use ringkeep_client::{Kind, Record};
 use ringkeep_proto::v1::{Operation, PutRequest, put_request::Expiry};
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,9 @@ pub struct Line<'a> {
     version: Option<u64>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     ephemeral: bool,
+    /// Unset for a string.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kind: Option<String>,
 }
 
 impl<'a> Line<'a> {
@@ -40,10 +43,11 @@ impl<'a> Line<'a> {
             _ => (None, bytes.map(|bytes| BASE64_STANDARD.encode(bytes))),
         };
         let (key, key_base64) = split(key);
-        let (value, value_base64) = split(with_value.then_some(&record.value));
+        let kind = (record.kind != Kind::String).then(|| record.kind.to_string());
+        let (value, value_base64) = split((with_value && kind.is_none()).then_some(&record.value));
         let ttl_ms = record.ttl.map(|ttl| ttl.as_millis());
         let (version, ephemeral) = (Some(record.version), record.ephemeral);
-        Self { key, key_base64, value, value_base64, ttl_ms, version, ephemeral }
+        Self { key, key_base64, value, value_base64, ttl_ms, version, ephemeral, kind }
     }
 
     /// As a file holds it. A version or a lease means nothing in another cluster.

@@ -76,6 +76,7 @@ pub struct Env {
     pub spools: usize,
     /// The groups in which this node, as leader, is bringing a learner up to date.
     pub lessons: usize,
+    pub next_lesson_at: Duration,
     /// When the snapshot chunks pulled so far are paid for.
     pub pulled_until: Duration,
     /// By id: how many chunks each finished export has.

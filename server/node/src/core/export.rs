@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::v1::{self, BackupEntry, ErrorCode, ExportShardResponse};
+use ringkeep_proto::v1::{self, BackupEntry, ErrorCode, ExportShardRequest, ExportShardResponse};
 use ringkeep_shard::Command;
 use ringkeep_storage::{Cache, Disk};
 
@@ -22,7 +22,7 @@ const CACHE_BYTES: u64 = 1 << 20;
 /// Applies `entries` to a copy of the state first. Returns the number of chunks.
 pub fn write(
     disk: &dyn Disk,
-    id: u64,
+    (id, cut): (u64, u64),
     unsaved: &Unsaved,
     entries: Vec<Bytes>,
 ) -> Result<Result<u64, v1::Error>, Error> {
@@ -42,7 +42,7 @@ pub fn write(
     let (revision, time_us) = (shard.revision(), shard.time_us());
     let mut chunk = ExportShardResponse { entries: Vec::new(), revision, time_us };
     let (mut offset, mut bytes, mut chunks, mut written) = (0, 0, 1, Ok(()));
-    shard.export(&table, |kind| {
+    let exported = shard.export(&table, cut, |kind| {
         let entry = BackupEntry { kind: Some(kind) };
         bytes += entry.encoded_len();
         chunk.entries.push(entry);
@@ -53,10 +53,8 @@ pub fn write(
         }
         written.is_ok()
     })?;
-    Ok(written
-        .and_then(|()| spool::append(&*file, &mut offset, &chunk))
-        .map(|()| chunks)
-        .map_err(refusal))
+    let written = written.and_then(|()| spool::append(&*file, &mut offset, &chunk));
+    Ok(exported.and(written.map(|()| chunks).map_err(refusal)))
 }
 
 /// An export's spool, which is removed with this. Its methods wait for the disk.
@@ -91,14 +89,15 @@ impl Drop for Exported {
 
 impl Core {
     /// Returns an id for [`Self::take_export`], which must be asked until it answers.
-    pub fn start_export(&mut self, shard: u32, salvage: bool) -> Result<u64, v1::Error> {
+    pub fn start_export(&mut self, request: ExportShardRequest) -> Result<u64, v1::Error> {
+        let shard = request.shard;
         let absent =
             || v1::Error::new(ErrorCode::NotLeader, "this node has no replica of the shard");
         let id = self.env.rng.u64(..);
         self.touched.insert(shard);
         self.replicas.get_mut(&shard).ok_or_else(absent)?.start_export(
             id,
-            salvage,
+            request,
             &mut self.env,
         )?;
         Ok(id)

@@ -70,6 +70,7 @@ pub(super) enum Work {
         unsaved: Unsaved,
         entries: Vec<Bytes>,
         id: u64,
+        cut: u64,
     },
     PlanRebuild {
         map: Arc<ClusterMap>,
@@ -171,9 +172,13 @@ impl Job {
                     ForReplica::Spooled { snapshot_id, end },
                 )
             }
-            Work::Export { unsaved, entries, id } => {
-                let exported =
-                    ForReplica::Exported(export::write(&*storage.spool, id, &unsaved, entries)?);
+            Work::Export { unsaved, entries, id, cut } => {
+                let exported = ForReplica::Exported(export::write(
+                    &*storage.spool,
+                    (id, cut),
+                    &unsaved,
+                    entries,
+                )?);
                 Finished::Replica(unsaved.group, Some(unsaved.state.generation()), exported)
             }
             Work::PlanRebuild { map, overdue, returned, down } => {

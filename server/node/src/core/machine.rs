@@ -173,7 +173,7 @@ impl Machine {
                         let busy = v1::Error::new(ErrorCode::Busy, message);
                         output.replies.push((read.caller, read.operation, busy.into()));
                     } else {
-                        self.parked.park(read, &self.shard);
+                        self.parked.park(read, found.outcome.error().is_some(), &self.shard);
                     }
                 }
                 (Task::Read(read), Some(found)) => {

@@ -105,6 +105,7 @@ impl Core {
             pending_calls: 0,
             spools: 0,
             lessons: 0,
+            next_lesson_at: now.mono,
             pulled_until: now.mono,
             exports: BTreeMap::new(),
             counters: BTreeMap::new(),
@@ -324,6 +325,13 @@ impl Core {
     /// Whether this node leads shard 0, and some namespace has settings.
     pub fn divides_budgets(&self) -> bool {
         self.replicas.get(&0).is_some_and(Replica::leads_with_budgets)
+    }
+
+    /// The shards that this node leads, and that have a transaction which is overdue at this time.
+    pub fn shards_to_settle(&self, time_us: u64) -> Vec<u32> {
+        let overdue =
+            self.replicas.iter().filter(|(_, replica)| replica.leads_with_overdue(time_us));
+        overdue.map(|(&shard, _)| shard).collect()
     }
 
     pub fn usage(&self) -> Usage {

@@ -1,4 +1,4 @@
-//! Reads that have nothing to tell yet: for a grant, another holder, a fill, or a change.
+//! Reads that have nothing to tell yet: for a grant, another holder, a fill, a change, or a pin.
 //!
 //! They live with the machine, which wakes them right after the entry that concerns them. So a
 //! watch on a quiet key keeps up with the history however fast other keys change.
@@ -23,6 +23,7 @@ pub struct Parked {
     by_lease: BTreeMap<u64, Vec<u64>>,
     by_lock: BTreeMap<Bytes, Vec<u64>>,
     by_ticket: BTreeMap<Bytes, Vec<u64>>,
+    by_pin: Vec<u64>,
     watchers: Watchers,
     /// No change up to here concerns a parked watch.
     position: u64,
@@ -38,11 +39,12 @@ impl Parked {
     }
 
     /// Takes a read that `shard` has just found quiet.
-    pub fn park(&mut self, read: Read, shard: &Shard) {
+    pub fn park(&mut self, read: Read, is_pinned: bool, shard: &Shard) {
         self.position = shard.latest_position();
         self.last_number += 1;
         let number = self.last_number;
         match &read.operation.kind {
+            _ if is_pinned => self.by_pin.push(number),
             Some(Kind::AwaitGrants(request)) => {
                 self.by_lease.entry(request.lease_id).or_default().push(number);
             }
@@ -72,6 +74,7 @@ impl Parked {
                 News::Lease(id) => self.by_lease.remove(id),
                 News::Lock(key) => self.by_lock.remove(key),
                 News::Ticket(key) => self.by_ticket.remove(key),
+                News::Unpinned => Some(std::mem::take(&mut self.by_pin)),
                 News::Started(..) | News::Stopped(_) => None,
             };
             woken.extend(numbers.into_iter().flatten());

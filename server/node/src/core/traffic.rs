@@ -80,7 +80,7 @@ impl Traffic {
         took: Duration,
         now: Now,
     ) {
-        let subject = call.key().or_else(|| call.subject());
+        let subject = call.with_nested().find_map(Operation::key).or_else(|| call.subject());
         let (namespace, key) =
             subject.map_or(("", &[][..]), |(n, key)| (namespace_or_default(n), key));
         let Some(kind) =
@@ -95,6 +95,15 @@ impl Traffic {
         match &outcome.kind {
             Some(outcome::Kind::Get(got)) => self.count_read(namespace, got.record.is_some()),
             Some(outcome::Kind::Lookup(got)) => self.count_read(namespace, got.entry.is_some()),
+            Some(outcome::Kind::Peek(v1::PeekResponse { vote: Some(vote), .. })) => {
+                for (read, found) in call.with_nested().skip(1).zip(&vote.success) {
+                    if let (Some((name, _)), Some(outcome::Kind::Get(got))) =
+                        (read.key(), &found.kind)
+                    {
+                        self.count_read(namespace_or_default(name), got.record.is_some());
+                    }
+                }
+            }
             _ => {}
         }
         let key = &key[..key.len().min(MAX_SHOWN_KEY_BYTES)];

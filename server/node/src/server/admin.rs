@@ -26,14 +26,21 @@ pub struct AdminService {
     dialer: Dialer,
     member: Member,
     engine: EngineKind,
+    resp_address: String,
     started_at: Instant,
     exports: Arc<Semaphore>,
 }
 
 impl AdminService {
-    pub fn new(node: Handle, dialer: Dialer, member: Member, engine: EngineKind) -> Self {
+    pub fn new(
+        node: Handle,
+        dialer: Dialer,
+        member: Member,
+        engine: EngineKind,
+        resp_address: String,
+    ) -> Self {
         let exports = Arc::new(Semaphore::new(MAX_EXPORTS));
-        Self { node, dialer, member, engine, started_at: Instant::now(), exports }
+        Self { node, dialer, member, engine, resp_address, started_at: Instant::now(), exports }
     }
 
     pub async fn report(&self, with_traffic: bool) -> Result<StatusResponse, Error> {
@@ -57,6 +64,7 @@ impl AdminService {
             version: env!("CARGO_PKG_VERSION").into(),
             feature_level: FEATURE_LEVEL,
             engine: self.engine.to_string(),
+            resp_address: self.resp_address.clone(),
             uptime_ms: self.started_at.elapsed().as_millis() as u64,
             ..from_core.await?
         })
@@ -132,14 +140,14 @@ impl Admin for AdminService {
         &self,
         request: Request<ExportShardRequest>,
     ) -> Answer<Self::ExportShardStream> {
-        let ExportShardRequest { shard, salvage } = request.into_inner();
+        let request = request.into_inner();
         let busy = |_| Error::new(ErrorCode::Busy, "this node is sending other backups");
         let place = self.exports.clone().try_acquire_owned().map_err(busy)?;
         let (node, (sender, chunks)) = (self.node.clone(), mpsc::channel(1));
         // On a task of its own, so that the spool is removed even if the caller has gone.
         tokio::spawn(async move {
             let spooled = async {
-                let id = node.visit(move |core, _| Ok(core.start_export(shard, salvage))).await??;
+                let id = node.visit(move |core, _| Ok(core.start_export(request))).await??;
                 loop {
                     tokio::time::sleep(TICK / 10).await;
                     if let Some(exported) =

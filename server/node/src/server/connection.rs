@@ -92,6 +92,8 @@ fn shed_error(reply: &Reply) -> Error {
         Some(
             Kind::Get(_)
                 | Kind::ScanShard(_)
+                | Kind::GetElements(_)
+                | Kind::Peek(_)
                 | Kind::AwaitGrants(_)
                 | Kind::DescribeLock(_)
                 | Kind::ListLocks(_)

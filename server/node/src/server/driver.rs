@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use ringkeep_client::dial::Dialer;
@@ -48,6 +49,9 @@ pub struct Parts {
     pub lock: DirLock,
 }
 
+/// Cluster time less monotonic time, wrapping. Until the first is known, the wall clock stands in.
+type TimeOffset = Arc<AtomicU64>;
+
 /// How the services reach the driver.
 #[derive(Clone)]
 pub struct Handle {
@@ -55,6 +59,7 @@ pub struct Handle {
     inputs: mpsc::Sender<Input>,
     meta: watch::Receiver<Option<Meta>>,
     closing: watch::Sender<bool>,
+    time_offset_us: TimeOffset,
 }
 
 pub fn stopping() -> v1::Error {
@@ -81,6 +86,11 @@ impl Handle {
     /// `None` until it is durable that the node has joined a cluster.
     pub fn meta(&self) -> Option<Meta> {
         self.meta.borrow().clone()
+    }
+
+    pub fn cluster_time_us(&self) -> u64 {
+        let mono_us = ringkeep_client::monotonic().as_micros() as u64;
+        mono_us.wrapping_add(self.time_offset_us.load(Relaxed))
     }
 
     pub fn map(&self) -> Option<Arc<ClusterMap>> {
@@ -132,6 +142,7 @@ struct Driver {
     connections: HashMap<ConnectionId, Outbox>,
     meta: watch::Sender<Option<Meta>>,
     published_version: u64,
+    time_offset_us: TimeOffset,
 }
 
 /// The task ends when `stop` fires or is dropped, or with the error that stopped the node.
@@ -145,7 +156,9 @@ pub fn spawn(
     let (meta, meta_receiver) = watch::channel(core.meta());
     let published_version = core.map().map_or(0, |map| map.version);
     let workers = Workers::start(wal, storage, lock, sender.clone())?;
+    let time_offset_us = TimeOffset::default();
     let mut driver = Driver {
+        time_offset_us: time_offset_us.clone(),
         core,
         workers,
         transport: Transport::new(dialer),
@@ -164,7 +177,13 @@ pub fn spawn(
         result
     });
     Ok((
-        Handle { id: node_id, inputs: sender, meta: meta_receiver, closing: Default::default() },
+        Handle {
+            id: node_id,
+            inputs: sender,
+            meta: meta_receiver,
+            closing: Default::default(),
+            time_offset_us,
+        },
         task,
     ))
 }
@@ -225,6 +244,8 @@ impl Driver {
             }
         }
         let cluster_time_us = self.core.cluster_time_us().unwrap_or(0);
+        let time_us = self.core.cluster_time_us().unwrap_or(now.wall_us);
+        self.time_offset_us.store(time_us.wrapping_sub(now.mono.as_micros() as u64), Relaxed);
         for (id, replies) in effects.replies {
             if let Some(outbox) = self.connections.get(&id) {
                 outbox.send(replies, cluster_time_us);

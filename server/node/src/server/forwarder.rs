@@ -68,6 +68,10 @@ impl Forwarder {
         self.forwarded_bytes.available_permits() == MAX_FORWARDED_BYTES
     }
 
+    pub fn begin_work(&self) -> Option<SemaphorePermit<'_>> {
+        self.forwarded_bytes.try_acquire().ok()
+    }
+
     pub fn admit<R: Guarded + Message>(
         &self,
         request: Request<R>,

@@ -110,7 +110,7 @@ impl Caller {
 
 pub struct Gate {
     node: Handle,
-    checks_callers: bool,
+    pub checks_callers: bool,
     passwords: Passwords,
     pub refusals: AtomicU64,
 }
@@ -129,7 +129,15 @@ pub async fn guard(
     let authorization = request.headers().get(AUTHORIZATION).cloned();
     let admitted = match visitor.wait_at_gate() {
         Ok(_waiting) if need == Need::Nothing => return next.run(request).await,
-        Ok(_waiting) => gate.admit(need, &visitor, authorization).await,
+        Ok(_waiting) => {
+            match authorization.filter(|_| gate.checks_callers).map(login_of).transpose() {
+                Ok(login) => {
+                    let login = login.as_ref().map(|(name, password)| (&name[..], &password[..]));
+                    gate.admit(need, &visitor, login).await
+                }
+                Err(error) => Err(error),
+            }
+        }
         Err(error) => Err(error),
     };
     match admitted {
@@ -144,21 +152,44 @@ pub async fn guard(
     }
 }
 
+/// A name and a password.
+fn login_of(header: HeaderValue) -> Result<(String, String), Error> {
+    let parts = header.to_str().ok().and_then(|text| text.split_once(' '));
+    let encoded = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
+    let decoded = encoded.and_then(|(_, encoded)| BASE64_STANDARD.decode(encoded).ok());
+    let text = decoded.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();
+    let (name, password) = text.split_once(':').ok_or_else(|| {
+        unauthenticated("the authorization header must be \"Basic \" and NAME:PASSWORD in base64")
+    })?;
+    Ok((name.into(), password.into()))
+}
+
 impl Gate {
     pub fn new(node: Handle, checks_callers: bool) -> Arc<Self> {
         Arc::new(Self { node, checks_callers, passwords: Passwords::new(), refusals: 0.into() })
+    }
+
+    /// For a port on which a connection logs in once.
+    pub async fn admit_any_user(
+        &self,
+        visitor: &Visitor,
+        login: Option<(&str, &str)>,
+    ) -> Result<Caller, Error> {
+        let admitted = self.admit(Need::AnyUser, visitor, login).await;
+        self.refusals.fetch_add((admitted.is_err() && login.is_some()).into(), Relaxed);
+        admitted
     }
 
     async fn admit(
         &self,
         need: Need,
         visitor: &Visitor,
-        header: Option<HeaderValue>,
+        login: Option<(&str, &str)>,
     ) -> Result<Caller, Error> {
         // A password outranks a certificate, so a node can pass a user's request on as it came.
-        let caller = match (header, visitor.bearer) {
+        let caller = match (login, visitor.bearer) {
             _ if !self.checks_callers => Caller::Node,
-            (Some(header), _) => self.log_in(&header, visitor).await?,
+            (Some(login), _) => self.log_in(login, visitor).await?,
             (None, Some(Bearer::Node)) => Caller::Node,
             (None, Some(Bearer::Administrator)) => Caller::Administrator,
             (None, None) => {
@@ -184,17 +215,12 @@ impl Gate {
         Ok(caller)
     }
 
-    async fn log_in(&self, header: &HeaderValue, visitor: &Visitor) -> Result<Caller, Error> {
+    async fn log_in(
+        &self,
+        (name, password): (&str, &str),
+        visitor: &Visitor,
+    ) -> Result<Caller, Error> {
         let wrong = || unauthenticated("the user's name or password is wrong");
-        let parts = header.to_str().ok().and_then(|text| text.split_once(' '));
-        let encoded = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
-        let decoded = encoded.and_then(|(_, encoded)| BASE64_STANDARD.decode(encoded).ok());
-        let text = decoded.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();
-        let (name, password) = text.split_once(':').ok_or_else(|| {
-            unauthenticated(
-                "the authorization header must be \"Basic \" and NAME:PASSWORD in base64",
-            )
-        })?;
         // A node that was removed no longer hears of changes to the users.
         let meta = self.node.meta().filter(|meta| meta.map.member(self.node.id).is_some());
         let meta = meta.ok_or_else(|| {

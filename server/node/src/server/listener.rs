@@ -195,6 +195,10 @@ pub struct Socket {
 }
 
 impl Socket {
+    pub fn visitor(&self) -> Arc<Visitor> {
+        self.visitor.clone()
+    }
+
     fn io(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn Io>> {
         if let Some(Poll::Ready(verdict)) =
             self.expelled.as_mut().map(|e| Pin::new(e).poll(context))
@@ -213,7 +217,7 @@ impl Connected for Socket {
     type ConnectInfo = Arc<Visitor>;
 
     fn connect_info(&self) -> Arc<Visitor> {
-        self.visitor.clone()
+        self.visitor()
     }
 }
 

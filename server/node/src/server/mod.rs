@@ -1,6 +1,7 @@
 //! Runs the core on real sockets, disks and clocks.
 
 mod admin;
+mod broadcast;
 mod budgets;
 mod cache;
 mod connection;
@@ -11,6 +12,7 @@ mod edits;
 mod forwarder;
 mod gate;
 mod grpc;
+mod host;
 mod http;
 mod kv;
 mod listener;
@@ -18,6 +20,7 @@ mod local;
 mod options;
 mod passwords;
 mod relay;
+mod settler;
 mod survey;
 mod tls;
 mod transport;
@@ -36,11 +39,15 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use self::admin::AdminService;
+use self::broadcast::Broadcast;
 use self::driver::{Handle, now};
 use self::forwarder::Forwarder;
+pub use self::gate::Caller;
 use self::gate::Gate;
+pub use self::host::{Host, Port};
 pub use self::http::paths as http_paths;
 use self::listener::Doors;
+pub use self::listener::{Socket, Visitor};
 pub use self::local::LocalCluster;
 pub use self::options::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES, Options};
 pub use self::survey::survey;
@@ -66,6 +73,7 @@ const FAREWELL_TIMEOUT: Duration = Duration::from_millis(100);
 pub struct Server {
     member: Member,
     http_address: Option<SocketAddr>,
+    resp_port: Option<(Port, SocketAddr)>,
     node: Handle,
     forwarder: Arc<Forwarder>,
     stop: tokio::sync::oneshot::Sender<()>,
@@ -82,6 +90,7 @@ struct Services {
     gate: Arc<Gate>,
     admin: Arc<AdminService>,
     forwarder: Arc<Forwarder>,
+    broadcast: Arc<Broadcast>,
 }
 
 impl Server {
@@ -93,10 +102,12 @@ impl Server {
             options.tls_dir.as_deref().map(Certificates::load).transpose()?.map(Arc::new);
         let (listener, bound) = options.bind(&options.listen).await?;
         let address = options.address(bound)?;
-        let http = match &options.http_listen {
-            Some(address) => Some(options.bind(address).await?),
-            None => None,
+        let bind = async |address: &Option<String>| match address {
+            Some(address) => options.bind(address).await.map(Some),
+            None => Ok(None),
         };
+        let (http, resp) = (bind(&options.http_listen).await?, bind(&options.resp_listen).await?);
+        let resp_address = resp.as_ref().map(|&(_, bound)| options.resp_address(&address, bound));
 
         let recovering = options.clone();
         let (member, parts) = tokio::task::spawn_blocking(move || open(&recovering, address))
@@ -107,6 +118,7 @@ impl Server {
         let (node, driver) = driver::spawn(parts, dialer.clone(), stopped)?;
         let forwarder = Forwarder::start(node.clone(), dialer.clone());
         tokio::spawn(budgets::divide(forwarder.clone()));
+        tokio::spawn(settler::keep_settling(forwarder.clone()));
         if let Some(certificates) = certificates.clone() {
             let node = node.clone();
             tokio::spawn(async move {
@@ -121,7 +133,9 @@ impl Server {
                 dialer.clone(),
                 member.clone(),
                 options.engine,
+                resp_address.unwrap_or_default(),
             )),
+            broadcast: Broadcast::new(node.clone(), dialer.clone()),
             forwarder: forwarder.clone(),
             node: node.clone(),
             dialer,
@@ -133,7 +147,11 @@ impl Server {
             services.serve(listener, http::routes(&services, is_for_this_machine), true);
             bound
         });
-        Ok(Self { member, http_address, node, forwarder, stop, driver, grpc })
+        let resp_port = resp.map(|(listener, bound)| {
+            let connections = services.doors.clone().open(listener, services.closing());
+            (Port { connections, host: Host(services.clone()) }, bound)
+        });
+        Ok(Self { member, http_address, resp_port, node, forwarder, stop, driver, grpc })
     }
 
     pub fn member(&self) -> Member {
@@ -142,6 +160,12 @@ impl Server {
 
     pub fn http_address(&self) -> Option<SocketAddr> {
         self.http_address
+    }
+
+    /// The port for Redis clients and its address, for `ringkeep-resp` to serve.
+    #[doc(hidden)]
+    pub fn take_resp_port(&mut self) -> Option<(Port, SocketAddr)> {
+        self.resp_port.take()
     }
 
     /// `None` until the node has joined a cluster.
@@ -192,18 +216,20 @@ async fn hand_over(node: &Handle) {
 }
 
 impl Services {
+    fn closing(&self) -> impl Future<Output = ()> + use<> {
+        let node = self.node.clone();
+        async move { node.closing().await }
+    }
+
     /// Ends once the node is closing, and the port's calls are over.
     fn serve(&self, listener: TcpListener, routes: axum::Router, is_http: bool) -> JoinHandle<()> {
-        let closing = || {
-            let node = self.node.clone();
-            async move { node.closing().await }
-        };
         let server = tonic::transport::Server::builder()
             .accept_http1(is_http)
             .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
             .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
             .http2_keepalive_timeout(Some(KEEPALIVE_INTERVAL));
-        let (incoming, closing) = (self.doors.clone().open(listener, closing()), closing());
+        let (incoming, closing) =
+            (self.doors.clone().open(listener, self.closing()), self.closing());
         tokio::spawn(async move {
             if let Err(error) = server.serve_with_incoming_shutdown(routes, incoming, closing).await
             {

@@ -34,6 +34,11 @@ pub struct Options {
     pub cluster_id: Option<u64>,
     /// Where to serve the dashboard, metrics and health checks.
     pub http_listen: Option<String>,
+    /// Where to accept Redis clients. See [`Server::take_resp_port`](super::Server::take_resp_port).
+    pub resp_listen: Option<String>,
+    /// How cluster clients reach that port, if not where it listens. For all interfaces, that is
+    /// on the advertised host.
+    pub resp_advertise: Option<String>,
     /// Holds `ca.pem`, `cert.pem` and `key.pem`. With it, every port uses TLS and checks its callers.
     pub tls_dir: Option<PathBuf>,
     /// Listen beyond loopback even without TLS.
@@ -61,6 +66,8 @@ impl Options {
             strict_reads: false,
             cluster_id: None,
             http_listen: None,
+            resp_listen: None,
+            resp_advertise: None,
             tls_dir: None,
             insecure: false,
             max_connections: 10_000,
@@ -117,6 +124,15 @@ impl Options {
             Member { node_id: 1, address, zone: self.zone.clone(), weight: self.weight, state: 0 };
         ringkeep_cluster::validate_member(&member).map_err(|e| Error::Settings(e.to_string()))?;
         Ok(member.address)
+    }
+
+    /// What to advertise for the Redis port, of a node at `address`.
+    pub(super) fn resp_address(&self, address: &str, bound: SocketAddr) -> String {
+        let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+        self.resp_advertise.clone().unwrap_or_else(|| match bound.ip().is_unspecified() {
+            true => format!("{host}:{}", bound.port()),
+            false => bound.to_string(),
+        })
     }
 
     pub(super) fn check_membership(&self, node: &Member, map: &ClusterMap) -> Result<(), Error> {

@@ -10,17 +10,19 @@ use futures_util::StreamExt;
 use prost::Message;
 use ringkeep_client::dial::{Dialer, root_cause};
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
-use ringkeep_proto::v1::Error;
+use ringkeep_proto::v1::{Error, ErrorCode};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::broadcast::Broadcast;
 use super::driver::{Handle, Input};
 use super::edits;
 use crate::core::{Edit, Lane};
 use crate::wire::{
-    EditRequest, EditResponse, PeerBatch, SendResponse, peer_client::PeerClient, peer_server::Peer,
+    EditRequest, EditResponse, PeerBatch, PublishRequest, PublishResponse, SendResponse,
+    peer_client::PeerClient, peer_server::Peer,
 };
 
 /// The largest entry or snapshot chunk, with what may share its batch.
@@ -146,7 +148,7 @@ impl Link {
     }
 }
 
-pub struct PeerService(pub Handle);
+pub struct PeerService(pub Handle, pub Arc<Broadcast>);
 
 #[tonic::async_trait]
 impl Peer for PeerService {
@@ -172,6 +174,18 @@ impl Peer for PeerService {
             received = receive => received,
             () = node.stopped() => Err(Status::unavailable("it is stopping")),
         }
+    }
+
+    async fn publish(
+        &self,
+        request: Request<PublishRequest>,
+    ) -> Result<Response<PublishResponse>, Status> {
+        let PublishRequest { cluster_id, publication } = request.into_inner();
+        if self.0.member_of()?.map.cluster_id != cluster_id {
+            return Err(Error::new(ErrorCode::WrongNode, "this node is of another cluster").into());
+        }
+        let receivers = publication.map_or(0, |publication| self.1.receive(&publication));
+        Ok(Response::new(PublishResponse { receivers }))
     }
 
     async fn edit(&self, request: Request<EditRequest>) -> Result<Response<EditResponse>, Status> {

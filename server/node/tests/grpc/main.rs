@@ -57,7 +57,13 @@ async fn every_unary_call_works_through_every_node() {
     for (client, channel) in (1..).zip(&channels) {
         let mut kv = kv(channel);
         let version = ok(kv.put(put("k/a", "text")).await).version;
-        let record = Record { value: "text".into(), version, ttl_ms: None, ephemeral: false };
+        let record = Record {
+            value: "text".into(),
+            version,
+            ttl_ms: None,
+            ephemeral: false,
+            ..Default::default()
+        };
         assert_eq!(ok(kv.get(get("k/a")).await).record, Some(record));
         let ttl =
             SetTtlRequest { key: "k/a".into(), ttl_ms: Some(MAX_TTL_MS), ..Default::default() };
@@ -78,11 +84,8 @@ async fn every_unary_call_works_through_every_node() {
             Code::FailedPrecondition,
             ErrorCode::NotAnInteger,
         );
-        refused(
-            kv.txn(txn(vec![get("foo").into(), get("bar").into()])).await,
-            invalid,
-            ErrorCode::CrossShard,
-        );
+        let across = txn(vec![add("foo", 2).into(), add("bar", 3).into(), get("foo").into()]);
+        assert_eq!(ok(kv.txn(across).await).outcomes.len(), 3);
         refused(
             kv.delete_prefix(DeletePrefixRequest::default()).await,
             invalid,

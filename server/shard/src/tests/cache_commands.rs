@@ -84,6 +84,7 @@ impl Args<'_> {
                 name,
                 items: list(self.next()?),
                 build: self.or_default("build")?,
+                ..Default::default()
             }
             .into(),
             "bloom_finish" => {

@@ -167,6 +167,7 @@ fn stored_entries_tickets_holds_filters_and_budgets_are_stable() {
             name: "f".into(),
             items: vec!["item".into()],
             build: 0,
+            ..Default::default()
         }
         .into(),
         SetNamespaceRequest { namespace: namespace(), settings, version: 0 }.into(),
@@ -328,8 +329,14 @@ fn a_damaged_table_gives_faults_and_never_a_panic() {
 fn a_record_that_parses_is_written_back_the_same() {
     let cached = Some(Cached { not_found: false, stale_ms: 2, tags: Tags::pack(&["t".into()]) });
     let stored = [None, cached].map(|cached| {
-        Record { version: 9, life: Life::Until { deadline_us: 1 }, value: "value".into(), cached }
-            .to_bytes()
+        Record {
+            version: 9,
+            life: Life::Until { deadline_us: 1 },
+            value: "value".into(),
+            cached,
+            header: None,
+        }
+        .to_bytes()
     });
     for seed in seeds(20_000) {
         let bytes = mutate(&mut Rng::with_seed(seed), &stored[seed as usize % 2]);

@@ -69,7 +69,13 @@ impl Model {
     fn show(&self, live: &Live, omit_value: bool) -> Record {
         let value = if omit_value { Bytes::new() } else { live.value.clone() };
         let ttl_ms = live.deadline_us.map(|us| (us - self.time_us).div_ceil(1_000));
-        Record { value, version: live.version, ttl_ms, ephemeral: false }
+        Record {
+            value,
+            version: live.version,
+            ttl_ms,
+            deadline_us: live.deadline_us.unwrap_or(0),
+            ..Default::default()
+        }
     }
 
     fn step(&mut self, operation: &Operation, version: u64) -> Result<Outcome, ErrorCode> {

@@ -92,7 +92,14 @@ impl Workload {
             }
             24..26 => InvalidateRequest { namespace, target, repeat_after_ms }.into(),
             26 => StartBloomBuildRequest { namespace, name, capacity: 9, error_rate: 0.1 }.into(),
-            27..29 => AddToBloomRequest { namespace, name, items: vec![key], build: 0 }.into(),
+            27..29 => AddToBloomRequest {
+                namespace,
+                name,
+                items: vec![key],
+                build: 0,
+                ..Default::default()
+            }
+            .into(),
             29 => FinishBloomBuildRequest { namespace, name, build: id }.into(),
             30 => SetNamespaceRequest { namespace, settings, version: 0 }.into(),
             _ => DeleteBloomRequest { namespace, name }.into(),
@@ -188,6 +195,7 @@ impl Workload {
                 success: (0..self.rng.usize(..10)).map(|_| self.single()).collect(),
                 failure: (0..self.rng.usize(..4)).map(|_| self.single()).collect(),
                 fence: None,
+                ..Default::default()
             }
             .into(),
             5..=11 if self.has_locks => self.coordination(),
@@ -224,7 +232,15 @@ impl Workload {
         match self.rng.u8(..9) {
             0 => self.get().into(),
             1 => DeleteRequest { namespace, key, condition, return_previous, fence: None }.into(),
-            2 => SetTtlRequest { namespace, key, ttl_ms, condition, fence: None }.into(),
+            2 => SetTtlRequest {
+                namespace,
+                key,
+                ttl_ms,
+                condition,
+                fence: None,
+                ..Default::default()
+            }
+            .into(),
             3 | 4 => {
                 let delta = self.pick(&[0, 1, -1, i64::MAX, i64::MIN]);
                 IncrementRequest { namespace, key, delta, initial_ttl_ms: ttl_ms, fence: None }

@@ -116,7 +116,15 @@ impl<'a> Args<'a> {
             }
             "set_ttl" => {
                 let (ttl_ms, condition) = (self.named("ttl")?, self.condition()?);
-                SetTtlRequest { namespace, key, ttl_ms, condition, fence: None }.into()
+                SetTtlRequest {
+                    namespace,
+                    key,
+                    ttl_ms,
+                    condition,
+                    fence: None,
+                    ..Default::default()
+                }
+                .into()
             }
             "scan" => ScanShardRequest {
                 namespace,

@@ -36,6 +36,7 @@ pub enum Command {
     Unwatch(Id),
     Call(Operation),
     CallShard(u32, Operation),
+    CallWithin(Duration, u32, Operation),
 }
 
 #[derive(Clone, Copy)]
@@ -111,7 +112,10 @@ impl Sim {
         commands: impl IntoIterator<Item = Command>,
     ) {
         for command in commands {
-            if !matches!(command, Command::Call(_) | Command::CallShard(..)) {
+            if !matches!(
+                command,
+                Command::Call(_) | Command::CallShard(..) | Command::CallWithin(..)
+            ) {
                 self.note(|| format!("client {index} asks {command:?}"));
             }
             self.show(index, Seen::Command(&command));
@@ -127,6 +131,10 @@ impl Sim {
                 Command::Unwatch(id) => client.feeds.close(id),
                 Command::CallShard(shard, operation) => {
                     let call = Call { ticket: (), operation, shard, timeout: DEFAULT_TIMEOUT };
+                    self.start_call(index, call, |()| Caller::Application);
+                }
+                Command::CallWithin(timeout, shard, operation) => {
+                    let call = Call { ticket: (), operation, shard, timeout };
                     self.start_call(index, call, |()| Caller::Application);
                 }
                 Command::Call(call) => {

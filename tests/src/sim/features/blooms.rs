@@ -67,9 +67,14 @@ impl Feature for Blooms {
         self.tasks.act(scene, commands, |stage| {
             let (namespace, name) = (CACHE_NAMESPACE.to_owned(), Bytes::from(NAME));
             let operation = match *stage {
-                Stage::Add(item) => {
-                    AddToBloomRequest { namespace, name, items: items([item]), build: 0 }.into()
+                Stage::Add(item) => AddToBloomRequest {
+                    namespace,
+                    name,
+                    items: items([item]),
+                    build: 0,
+                    ..Default::default()
                 }
+                .into(),
                 Stage::Test(ref added) => TestBloomRequest {
                     namespace,
                     name,
@@ -80,9 +85,14 @@ impl Feature for Blooms {
                     StartBloomBuildRequest { namespace, name, capacity: 100, error_rate: 0.01 }
                         .into()
                 }
-                Stage::List { build, below } => {
-                    AddToBloomRequest { namespace, name, items: items(0..below), build }.into()
+                Stage::List { build, below } => AddToBloomRequest {
+                    namespace,
+                    name,
+                    items: items(0..below),
+                    build,
+                    ..Default::default()
                 }
+                .into(),
                 Stage::Finish { build } => {
                     FinishBloomBuildRequest { namespace, name, build }.into()
                 }

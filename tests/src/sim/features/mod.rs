@@ -11,11 +11,12 @@ pub mod locks;
 mod membership;
 mod replicas;
 mod tasks;
+mod transactions;
 mod watches;
 
 use fastrand::Rng;
 use ringkeep_node::core::{Core, Effects};
-use ringkeep_proto::v1::Operation;
+use ringkeep_proto::v1::{BackupKey, Operation};
 
 use super::client::{Command, Scene, Seen};
 use super::{Checked, Plan};
@@ -48,6 +49,13 @@ pub trait Feature {
         Ok(())
     }
 
+    /// A cut that the feature has made, to be exported once the faults are over.
+    fn cut(&self) -> Option<u64> {
+        None
+    }
+
+    fn backup_taken(&mut self, _keys: &[BackupKey]) {}
+
     /// What must still happen before the run may end.
     fn awaited(&self) -> Option<String> {
         None
@@ -78,6 +86,7 @@ pub fn all(plan: &Plan, rng: &mut Rng) -> Vec<Box<dyn Feature>> {
         Box::new(cache::Cache::new(plan, rng)),
         Box::new(blooms::Blooms::new(plan, rng)),
         Box::new(budgets::Budgets::new(plan, rng)),
+        Box::new(transactions::Transactions::new(plan, rng)),
         Box::new(consensus::Consensus::default()),
         Box::new(membership::Membership::default()),
         Box::new(replicas::Replicas::default()),

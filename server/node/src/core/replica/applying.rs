@@ -40,6 +40,7 @@ pub struct Seen {
     pub bytes: u64,
     pub dirty_bytes: usize,
     pub sweep_due_us: Option<u64>,
+    settle_due_us: Option<u64>,
     pub time_us: u64,
     pub has_budgets: bool,
     /// The replica had a vote as of `index`.
@@ -56,6 +57,7 @@ impl Seen {
             bytes: machine.size.1,
             dirty_bytes: machine.store.dirty_bytes(),
             sweep_due_us: machine.shard.sweep_due_us(),
+            settle_due_us: machine.shard.settle_due_us(),
             time_us: machine.shard.time_us(),
             has_budgets: machine.shard.has_budgets(),
             is_voter: machine.applied.roster.as_ref().is_some_and(|r| r.has_voter(replica_id)),
@@ -159,6 +161,11 @@ impl Applier {
 impl Replica {
     pub fn leads_with_budgets(&self) -> bool {
         self.is_caught_up_leader() && self.applier.seen.has_budgets
+    }
+
+    pub fn leads_with_overdue(&self, time_us: u64) -> bool {
+        self.applier.seen.settle_due_us.is_some_and(|due| due <= time_us)
+            && self.is_caught_up_leader()
     }
 
     pub fn ask_checkpoint(&mut self) {

@@ -1,6 +1,6 @@
 //! Seals a replica's state for a backup.
 
-use ringkeep_proto::v1::{Error, ErrorCode};
+use ringkeep_proto::v1::{Error, ErrorCode, ExportShardRequest};
 use ringkeep_shard::Command;
 
 use super::Replica;
@@ -13,6 +13,7 @@ pub enum Export {
     /// Waits for the leader's entry at this index and term, which follows all that was acknowledged.
     Asked {
         id: u64,
+        cut: u64,
         after: Option<(u64, u64)>,
     },
     Writing {
@@ -21,11 +22,16 @@ pub enum Export {
 }
 
 impl Replica {
-    pub fn start_export(&mut self, id: u64, salvage: bool, env: &mut Env) -> Result<(), Error> {
+    pub fn start_export(
+        &mut self,
+        id: u64,
+        request: ExportShardRequest,
+        env: &mut Env,
+    ) -> Result<(), Error> {
         if self.export.is_some() {
             return Err(Error::new(ErrorCode::Busy, "another backup is reading the shard"));
         }
-        let after = match salvage {
+        let after = match request.salvage {
             true => None,
             false if self.raw.raft.lead_transferee.is_some() => return Err(self.not_leader()),
             false => {
@@ -34,7 +40,7 @@ impl Replica {
                 Some((index, self.raw.raft.term))
             }
         };
-        self.export = Some(Export::Asked { id, after });
+        self.export = Some(Export::Asked { id, cut: request.cut, after });
         Ok(())
     }
 
@@ -49,12 +55,12 @@ impl Replica {
     }
 
     pub(super) fn write_export(&mut self, unsaved: Unsaved, env: &mut Env) {
-        let Some(Export::Asked { id, after }) = self.export else { return };
+        let Some(Export::Asked { id, cut, after }) = self.export else { return };
         let index = unsaved.checkpoint.index;
         let unapplied = self.log().entries_after(index).take_while(|_| after.is_none());
         let entries = unapplied.map(|entry| entry.data.clone()).collect();
         self.export = Some(Export::Writing { id });
-        env.effects.jobs.push(Job(Work::Export { unsaved, entries, id }));
+        env.effects.jobs.push(Job(Work::Export { unsaved, entries, id, cut }));
     }
 
     pub(super) fn exported(&mut self, result: Result<u64, Error>, env: &mut Env) {

@@ -31,7 +31,7 @@ impl Replica {
                     lead.bindings.disconnected.remove(&id.0);
                 }
             }
-            News::Lease(_) | News::Lock(_) | News::Ticket(_) => {}
+            News::Lease(_) | News::Lock(_) | News::Ticket(_) | News::Unpinned => {}
         }
     }
 

@@ -1,5 +1,7 @@
 //! Keeps Raft's configuration at the latest roster in the log, and moves the group when it leads.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use raft::eraftpb::{ConfChangeSingle, ConfChangeType, ConfChangeV2};
 use raft::{INVALID_ID, ProgressState};
@@ -13,6 +15,10 @@ use crate::wire::{Amendment, Checkpoint, Entry, FinishedMove, Roster, Seat};
 
 /// Groups that one node, as their leader, brings a new replica up to date in at once.
 const MAX_LESSONS: usize = 2;
+/// It starts them this far apart, or small shards would move in a burst that halves the write rate.
+/// With many shards, each is a smaller part, and the gaps for all of them add up to the second span.
+const LESSON_GAP: Duration = Duration::from_millis(350);
+const LESSON_GAPS: Duration = Duration::from_secs(6);
 /// A replica this close to the end of the log can vote or lead without holding writes up.
 const MAX_LAG_ENTRIES: u64 = 64;
 
@@ -178,8 +184,8 @@ impl Replica {
         }) else {
             return;
         };
-        let (may_teach, condition) =
-            (env.lessons < MAX_LESSONS, |seat: &Seat| self.condition(seat, env));
+        let may_teach = env.lessons < MAX_LESSONS && env.now.mono >= env.next_lesson_at;
+        let condition = |seat: &Seat| self.condition(seat, env);
         match self.roster().step_toward(placement, self.id(), may_teach, condition) {
             Step::Wait => {}
             Step::HandOver => self.step_aside(env),
@@ -187,7 +193,11 @@ impl Replica {
                 let (voters, learners) = (roster.voters.len(), roster.learners.len());
                 tracing::debug!(group = self.group, voters, learners, "changing the roster");
                 env.count("rosters_logged");
-                env.lessons += usize::from(learners > self.roster().learners.len());
+                if learners > self.roster().learners.len() {
+                    env.lessons += 1;
+                    env.next_lesson_at =
+                        env.now.mono + LESSON_GAP.min(LESSON_GAPS / map.shard_count());
+                }
                 let index =
                     self.amend(&Amendment { roster: Some(roster.clone()), meta: Bytes::new() });
                 self.follow_rosters(vec![Logged { index, term: self.raw.raft.term, roster }], env);

@@ -80,10 +80,10 @@ impl Writes {
     fn push(&mut self, caller: Caller, id: WriteId, operation: Operation, bytes: usize) {
         let ordinary_bytes = if operation.is_upkeep() { 0 } else { bytes + WRITE_OVERHEAD_BYTES };
         self.ordinary_bytes += ordinary_bytes;
+        self.since_sweep = self.since_sweep.saturating_add(operation.weight() as u32);
         let write = Write { id: Some(id), operation: Some(operation) };
         self.queued.push_back(Queued { caller, write, bytes, ordinary_bytes });
         self.queued_bytes += bytes;
-        self.since_sweep = self.since_sweep.saturating_add(1);
     }
 
     fn take_committed(&mut self, index: u64) -> Option<Proposal> {

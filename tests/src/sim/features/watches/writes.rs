@@ -42,7 +42,7 @@ impl Writes {
                 }
             }
             (Some(operation::Kind::Txn(txn)), _) if is_unknown => {
-                self.unknown.extend(txn.keys().map(|(_, key)| key.clone()));
+                self.unknown.extend(txn.touches().map(|touch| touch.key.clone()));
             }
             (_, got) => {
                 let Some(("", key)) = call.operation.key() else { return };

@@ -1,0 +1,385 @@
+//! One transaction, through all of its attempts.
+//!
+//! An attempt waits for others' pins only while all its own are on lower shards, so no two wait for
+//! each other. It first tries every shard at once without waiting, and after a conflict goes in order.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use prost::Message;
+use ringkeep_proto::limits::{DEFAULT_PAGE_ITEMS, MAX_PAGE_BYTES, MAX_REQUEST_BYTES, MAX_TXN_KEYS};
+use ringkeep_proto::slot::{shard_of, shards_of_prefix};
+use ringkeep_proto::v1::{self, Error, ErrorCode, Operation, Outcome, TxnRequest, TxnResponse};
+use ringkeep_proto::{Touch, v1::Verdict};
+
+use super::parts::{Parts, Votes, room_after};
+use super::{Shards, all_of, call, conflict, is_conflict};
+use crate::router::MAY_HAVE_APPLIED;
+
+/// Outlasts a failover. It is also how long a dead client's pins stay.
+const MIN_PIN_TTL: Duration = Duration::from_secs(2);
+const MAX_PIN_TTL: Duration = Duration::from_secs(30);
+/// A shard that takes longer is finished by its node.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
+/// The conflicts after which a reader or a closure takes pins first.
+const OPTIMISTIC_TRIES: u32 = 2;
+const MAX_BACKOFF: Duration = Duration::from_millis(100);
+
+pub struct Coordinator<S> {
+    shards: S,
+    began: Duration,
+    deadline: Duration,
+    /// The pins that were taken ahead of the reads.
+    attempt: Option<Attempt>,
+    conflicts: u32,
+    /// What earlier runs touched, by namespace, key and whether that is a prefix: whether they wrote.
+    touched: BTreeMap<(String, Bytes, bool), bool>,
+}
+
+struct Attempt {
+    id: u64,
+    primary: u32,
+    /// Those that were sent a prepare.
+    shards: BTreeSet<u32>,
+    deadline_us: Option<u64>,
+}
+
+/// Before its decision, no failure of a transaction is ambiguous.
+fn uncommitted(error: Error) -> Error {
+    if !error.code().is_ambiguous() {
+        return error;
+    }
+    Error::new(ErrorCode::Unavailable, error.message.trim_start_matches(MAY_HAVE_APPLIED))
+}
+
+impl<S: Shards> Coordinator<S> {
+    pub fn new(shards: S, timeout: Duration) -> Self {
+        let began = shards.now();
+        let deadline = began.saturating_add(timeout);
+        Self { shards, began, deadline, attempt: None, conflicts: 0, touched: BTreeMap::new() }
+    }
+
+    pub fn has_pins(&self) -> bool {
+        self.attempt.is_some()
+    }
+
+    /// Runs a valid request, however many attempts that takes.
+    pub async fn run(&self, request: TxnRequest) -> Result<TxnResponse, Error> {
+        let only_reads = request.only_reads();
+        let mut parts = Parts::split(request, self.shards.count())?;
+        for conflicts in 0.. {
+            let result = if only_reads && conflicts < OPTIMISTIC_TRIES {
+                self.peek_twice(&parts).await
+            } else if parts.by_shard.len() <= 1 {
+                return self.run_on_one_shard(&mut parts).await.map_err(|error| match only_reads {
+                    true => uncommitted(error),
+                    false => error,
+                });
+            } else {
+                let in_order = conflicts > 0 || parts.by_shard.len() == 2;
+                self.commit_parts(&parts, None, in_order).await
+            };
+            match result {
+                Err(error) if is_conflict(&error) => self.back_off(conflicts).await?,
+                Err(error) if only_reads => return Err(uncommitted(error)),
+                result => return result,
+            }
+        }
+        Err(conflict())
+    }
+
+    /// Makes valid reads, each on its shard. They are not of one instant, so [`Self::commit`] must
+    /// guard what they found. With pins it fails rather than wait for another's.
+    pub async fn read(&mut self, reads: Vec<(u32, Operation)>) -> Result<Vec<Outcome>, Error> {
+        let Some(attempt) = self.attempt.as_ref().map(|attempt| attempt.id) else {
+            let outcomes = self.shards.call_all(reads, self.deadline).await;
+            return outcomes.iter().find_map(Outcome::error).cloned().map_or(Ok(outcomes), Err);
+        };
+        self.note(reads.iter().filter_map(|(_, read)| read.touch()));
+        let peek = |(shard, read)| {
+            let part = Some(TxnRequest { success: vec![read], ..Default::default() });
+            (shard, v1::PeekRequest { part, attempt, after_position: None }.into())
+        };
+        let peeks =
+            self.shards.call_all(reads.into_iter().map(peek).collect(), self.deadline).await;
+        let outcome = |peek: v1::PeekResponse| {
+            let outcome = peek.vote.and_then(|mut vote| vote.success.pop()).unwrap_or_default();
+            outcome.error().cloned().map_or(Ok(outcome), Err)
+        };
+        all_of(peeks)?.into_iter().map(outcome).collect()
+    }
+
+    /// As [`Self::read`], for every key with a prefix. They are in byte order.
+    pub async fn list(
+        &mut self,
+        namespace: &str,
+        prefix: &Bytes,
+        omit_values: bool,
+    ) -> Result<Vec<v1::Item>, Error> {
+        let shards = shards_of_prefix(prefix, self.shards.count());
+        let page = |start_key| v1::ScanShardRequest {
+            namespace: namespace.into(),
+            prefix: prefix.clone(),
+            start_key,
+            limit: DEFAULT_PAGE_ITEMS,
+            max_bytes: MAX_PAGE_BYTES,
+            omit_values,
+            consistency: 0,
+        };
+        Operation::from(page(Bytes::new())).validate()?;
+        let (mut items, mut bytes) = (Vec::new(), 0);
+        let mut next: Vec<_> = shards.map(|shard| (shard, Bytes::new())).collect();
+        while !next.is_empty() {
+            let shards: Vec<_> = next.iter().map(|&(shard, _)| shard).collect();
+            let reads = next.drain(..).map(|(shard, from)| (shard, page(from).into())).collect();
+            for (shard, outcome) in shards.into_iter().zip(self.read(reads).await?) {
+                bytes += outcome.encoded_len();
+                let page = v1::ScanShardResponse::try_from(outcome)?;
+                next.extend(page.next_key.map(|from| (shard, from)));
+                items.extend(page.items);
+            }
+            if items.len() > MAX_TXN_KEYS || bytes > MAX_REQUEST_BYTES {
+                let message = "a transaction or script can list at most 10,000 keys or 64 MiB; \
+                               give a longer prefix";
+                return Err(Error::new(ErrorCode::LimitExceeded, message));
+            }
+        }
+        items.sort_by(|a, b| a.key.cmp(&b.key));
+        Ok(items)
+    }
+
+    /// Runs a valid request whose guards are what was read. If one fails, that is a conflict.
+    pub async fn commit(&mut self, request: TxnRequest) -> Result<Vec<Outcome>, Error> {
+        let is_guarded = !request.guards.is_empty() || !request.range_guards.is_empty();
+        if is_guarded || self.attempt.is_some() {
+            self.note(request.touches());
+        }
+        let response = match self.attempt.take() {
+            None => self.run(request).await?,
+            Some(attempt) => {
+                let only_reads = request.only_reads();
+                let parts = Parts::split(request, self.shards.count())?;
+                let result = self.commit_parts(&parts, Some(attempt), false).await;
+                result.map_err(|error| if only_reads { uncommitted(error) } else { error })?
+            }
+        };
+        if response.succeeded { Ok(response.outcomes) } else { Err(conflict()) }
+    }
+
+    /// Gets ready to read again after a conflict. After a few, it first pins all that was touched,
+    /// waiting its turn, so the next run cannot lose unless it touches more.
+    pub async fn retry(&mut self) -> Result<(), Error> {
+        loop {
+            self.release().await;
+            self.back_off(self.conflicts.saturating_sub(OPTIMISTIC_TRIES)).await?;
+            self.conflicts += 1;
+            if self.conflicts < OPTIMISTIC_TRIES {
+                return Ok(());
+            }
+            match self.pin_touched().await {
+                Err(error) if is_conflict(&error) => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// Lets go of the pins of a transaction that will not commit.
+    pub async fn release(&mut self) {
+        if let Some(attempt) = self.attempt.take() {
+            self.finish(&attempt, Verdict::Aborted).await;
+        }
+    }
+
+    /// Adds to what is pinned after a few conflicts. A commit notes all that it names.
+    pub fn note<'a>(&mut self, touches: impl Iterator<Item = Touch<'a>>) {
+        for Touch { namespace, key, is_prefix, writes } in touches {
+            if self.touched.len() < 2 * MAX_TXN_KEYS {
+                *self.touched.entry((namespace.into(), key.clone(), is_prefix)).or_default() |=
+                    writes;
+            }
+        }
+    }
+
+    async fn pin_touched(&mut self) -> Result<(), Error> {
+        let (mut by_shard, count) = (BTreeMap::<u32, Vec<_>>::new(), self.shards.count());
+        for ((namespace, key, is_prefix), &writes) in &self.touched {
+            let (touch, own) =
+                (Touch { namespace, key, is_prefix: *is_prefix, writes }, shard_of(key, count));
+            for shard in if *is_prefix { shards_of_prefix(key, count) } else { own..own + 1 } {
+                by_shard.entry(shard).or_default().push(touch.to_pin());
+            }
+        }
+        let Some(&primary) = by_shard.keys().next_back() else { return Ok(()) };
+        let mut attempt = self.new_attempt(primary);
+        for (shard, pins) in by_shard {
+            let request = v1::PrepareRequest { pins, wait: true, ..Default::default() };
+            if let Err(error) = self.prepare(&mut attempt, vec![(shard, request)]).await {
+                self.finish(&attempt, Verdict::Aborted).await;
+                return Err(error);
+            }
+        }
+        self.attempt = Some(attempt);
+        Ok(())
+    }
+
+    async fn run_on_one_shard(&self, parts: &mut Parts) -> Result<TxnResponse, Error> {
+        let (shard, part) = parts.by_shard.pop_first().unwrap_or_default();
+        let TxnResponse { succeeded, outcomes } =
+            call(&self.shards, shard, part, self.deadline).await?;
+        let (success, failure) = if succeeded { (outcomes, vec![]) } else { (vec![], outcomes) };
+        parts.merge([(shard, v1::Vote { guards_hold: succeeded, success, failure })].into())
+    }
+
+    /// If no shard's answer has changed between two rounds, all held at the moment between them.
+    async fn peek_twice(&self, parts: &Parts) -> Result<TxnResponse, Error> {
+        let peek = |(&shard, part): (&u32, &TxnRequest), after_position| {
+            (shard, v1::PeekRequest { part: Some(part.clone()), attempt: 0, after_position }.into())
+        };
+        let calls = parts.by_shard.iter().map(|part| peek(part, None)).collect();
+        let first: Vec<v1::PeekResponse> =
+            all_of(self.shards.call_all(calls, self.deadline).await)?;
+        if first.len() > 1 {
+            let again =
+                parts.by_shard.iter().zip(&first).map(|(p, seen)| peek(p, Some(seen.position)));
+            let second: Vec<v1::PeekResponse> =
+                all_of(self.shards.call_all(again.collect(), self.deadline).await)?;
+            let has_held = |(then, now): (&v1::PeekResponse, v1::PeekResponse)| {
+                then.fingerprint == now.fingerprint && now.was_put == Some(false)
+            };
+            if !first.iter().zip(second).all(has_held) {
+                return Err(conflict());
+            }
+        }
+        let votes = first.into_iter().map(|peek| peek.vote.unwrap_or_default());
+        parts.merge(parts.by_shard.keys().copied().zip(votes).collect())
+    }
+
+    async fn commit_parts(
+        &self,
+        parts: &Parts,
+        pinned: Option<Attempt>,
+        in_order: bool,
+    ) -> Result<TxnResponse, Error> {
+        let (highest, may_wait) = (parts.by_shard.keys().next_back().copied(), pinned.is_none());
+        let mut attempt = pinned.unwrap_or_else(|| self.new_attempt(highest.unwrap_or(0)));
+        let (result, verdict) = match self.decide(&mut attempt, parts, in_order, may_wait).await {
+            // Only the primary knows, and the nodes will ask it.
+            Err(error) if error.code().is_ambiguous() => return Err(error),
+            Err(error) => (Err(error), Verdict::Aborted),
+            Ok((response, false)) => (Ok(response), Verdict::Aborted),
+            Ok((response, true)) => {
+                attempt.shards.remove(&attempt.primary);
+                let verdict = if response.succeeded { Verdict::Success } else { Verdict::Failure };
+                (Ok(response), verdict)
+            }
+        };
+        let has_decision = verdict != Verdict::Aborted && !attempt.shards.is_empty();
+        if self.finish(&attempt, verdict).await && has_decision {
+            self.shards.note_finished(attempt.primary, attempt.id);
+        }
+        result
+    }
+
+    /// Returns the response, and whether the primary has committed.
+    async fn decide(
+        &self,
+        attempt: &mut Attempt,
+        parts: &Parts,
+        in_order: bool,
+        may_wait: bool,
+    ) -> Result<(TxnResponse, bool), Error> {
+        let (primary, mut votes) = (attempt.primary, Votes::new());
+        let others: Vec<_> =
+            parts.by_shard.iter().filter(|&(&shard, _)| shard != primary).collect();
+        for round in others.chunks(if in_order { 1 } else { usize::MAX }) {
+            let request = |&(&shard, part): &(&u32, &TxnRequest)| {
+                (
+                    shard,
+                    v1::PrepareRequest {
+                        part: Some(part.clone()),
+                        wait: in_order,
+                        ..Default::default()
+                    },
+                )
+            };
+            let requests = round.iter().map(request).collect();
+            votes.extend(self.prepare(attempt, requests).await?);
+            if votes.values().any(|vote| !vote.guards_hold) && parts.ends_at_failed_guard() {
+                return Ok((TxnResponse::default(), false));
+            }
+        }
+        let request = v1::DecideRequest {
+            attempt: attempt.id,
+            part: parts.by_shard.get(&primary).cloned(),
+            participants: attempt
+                .shards
+                .iter()
+                .copied()
+                .filter(|&shard| shard != primary)
+                .collect(),
+            deadline_us: attempt.deadline_us.unwrap_or(0),
+            guards_hold: votes.values().all(|vote| vote.guards_hold),
+            success_room: room_after(votes.values().flat_map(|vote| &vote.success)),
+            failure_room: room_after(votes.values().flat_map(|vote| &vote.failure)),
+            wait: may_wait,
+            forget: self.shards.take_finished(primary),
+        };
+        let v1::DecideResponse { vote } =
+            call(&self.shards, primary, request, self.deadline).await?;
+        votes.insert(primary, vote.unwrap_or_default());
+        // The primary commits exactly if the branch has no error on any shard.
+        Ok((parts.merge(votes)?, true))
+    }
+
+    fn new_attempt(&self, primary: u32) -> Attempt {
+        let id = self.shards.random().max(1);
+        Attempt { id, primary, shards: BTreeSet::new(), deadline_us: None }
+    }
+
+    async fn prepare(
+        &self,
+        attempt: &mut Attempt,
+        requests: Vec<(u32, v1::PrepareRequest)>,
+    ) -> Result<Votes, Error> {
+        // An attempt that ran out of time gives the next one more.
+        let ttl = (2 * (self.shards.now() - self.began)).clamp(MIN_PIN_TTL, MAX_PIN_TTL);
+        let (ttl_ms, id, primary) = (ttl.as_millis() as u32, attempt.id, attempt.primary);
+        let shards: Vec<u32> = requests.iter().map(|&(shard, _)| shard).collect();
+        attempt.shards.extend(&shards);
+        let call = |(shard, request)| {
+            (shard, v1::PrepareRequest { attempt: id, primary, ttl_ms, ..request }.into())
+        };
+        let outcomes =
+            self.shards.call_all(requests.into_iter().map(call).collect(), self.deadline).await;
+        let prepared: Vec<v1::PrepareResponse> = all_of(outcomes).map_err(uncommitted)?;
+        let deadlines = prepared.iter().map(|prepared| prepared.deadline_us);
+        attempt.deadline_us = deadlines.chain(attempt.deadline_us).min();
+        Ok(shards
+            .into_iter()
+            .zip(prepared.into_iter().map(|p| p.vote.unwrap_or_default()))
+            .collect())
+    }
+
+    /// Returns whether every shard has finished.
+    async fn finish(&self, attempt: &Attempt, verdict: Verdict) -> bool {
+        let request = v1::FinishRequest { attempt: attempt.id, verdict: verdict.into() };
+        let calls = attempt.shards.iter().map(|&shard| (shard, request.into())).collect();
+        let outcomes = self.shards.call_all(calls, self.shards.now() + FINISH_TIMEOUT).await;
+        outcomes.iter().all(|outcome| outcome.error().is_none())
+    }
+
+    async fn back_off(&self, conflicts: u32) -> Result<(), Error> {
+        if conflicts > 0 {
+            let most = MAX_BACKOFF.min(Duration::from_millis(1 << conflicts.min(16)));
+            self.shards
+                .sleep(Duration::from_micros(self.shards.random() % most.as_micros() as u64))
+                .await;
+        }
+        let message = "timed out: the transaction kept meeting others; allow more time, or have \
+                       fewer work on the same keys";
+        (self.shards.now() < self.deadline)
+            .then_some(())
+            .ok_or_else(|| Error::new(ErrorCode::Busy, message))
+    }
+}

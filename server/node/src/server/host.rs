@@ -1,0 +1,94 @@
+//! What a node lends to a port whose protocol is served from another crate.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringkeep_client::Client;
+use ringkeep_cluster::Survey;
+use ringkeep_proto::rights::Needs;
+use ringkeep_proto::v1::{ClusterMap, Error, Level, StatusRequest};
+use tokio::sync::SemaphorePermit;
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::Services;
+use super::broadcast::Receiver;
+use super::gate::Caller;
+use super::listener::{Socket, Visitor};
+use crate::wire::Publication;
+
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Port {
+    /// Past their TLS handshakes. It ends when the node is closing.
+    pub connections: ReceiverStream<io::Result<Socket>>,
+    pub host: Host,
+}
+
+#[derive(Clone)]
+pub struct Host(pub(super) Services);
+
+impl Host {
+    pub fn node_id(&self) -> u64 {
+        self.0.node.id
+    }
+
+    pub fn checks_callers(&self) -> bool {
+        self.0.gate.checks_callers
+    }
+
+    /// Identifies a connection by a user's name and password, or else by its certificate.
+    pub async fn admit(
+        &self,
+        visitor: &Visitor,
+        login: Option<(&str, &str)>,
+    ) -> Result<Caller, Error> {
+        self.0.gate.admit_any_user(visitor, login).await
+    }
+
+    /// Decides by the user's rights as they are now. `Level::None` needs only a valid login.
+    pub fn permit(&self, caller: &Caller, level: Level, namespace: &str) -> Result<(), Error> {
+        match caller {
+            Caller::User(_) => caller.permit(self.0.node.meta().as_ref(), &Needs(level, namespace)),
+            Caller::Node | Caller::Administrator => Ok(()),
+        }
+    }
+
+    /// It has every right, so [`Self::permit`] comes first.
+    pub fn client(&self) -> Result<&Client, Error> {
+        self.0.forwarder.own_client()
+    }
+
+    /// A node that stops waits a moment for the work that holds one of these.
+    pub fn begin_work(&self) -> Option<SemaphorePermit<'_>> {
+        self.0.forwarder.begin_work()
+    }
+
+    pub fn cluster_time_us(&self) -> u64 {
+        self.0.node.cluster_time_us()
+    }
+
+    /// The clients' connections on all ports, and the most that there may be.
+    pub fn occupancy(&self) -> (usize, usize) {
+        self.0.doors.occupancy()
+    }
+
+    pub async fn survey(&self) -> Result<(Arc<ClusterMap>, Survey), Error> {
+        let (map, request) = (self.0.node.member_of()?.map, StatusRequest::default());
+        let survey = super::survey(&self.0.dialer, &map, request, SURVEY_TIMEOUT).await?;
+        Ok((map, survey))
+    }
+
+    /// Only the first call counts.
+    pub fn receive_with(&self, receiver: Receiver) {
+        let _ = self.0.broadcast.receiver.set(receiver);
+    }
+
+    pub async fn publish(&self, publication: Publication) -> Result<u64, Error> {
+        self.0.broadcast.publish(publication).await
+    }
+
+    pub async fn closing(&self) {
+        self.0.node.closing().await;
+    }
+}

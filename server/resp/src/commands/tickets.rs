@@ -1,0 +1,140 @@
+//! Cache-aside that neither stampedes nor goes stale, by the fill tickets of the gRPC API.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use ringkeep_proto::v1::{self, Error, Operation, Outcome, invalidate_request::Target};
+
+use super::locks::number;
+use crate::call::{Answer, Call, syntax_error, unknown_option, word};
+use crate::reply::{OK, Reply};
+use crate::session::Session;
+
+async fn send<T: TryFrom<Outcome, Error = Error>>(
+    call: &Call,
+    request: impl Into<Operation>,
+) -> Answer<T> {
+    Ok(call.client()?.forward(request.into()).await.try_into()?)
+}
+
+fn subject(call: &Call) -> (String, Bytes) {
+    (call.namespace(), call.args[1].clone())
+}
+
+pub fn get(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        let (ttl_ms, mut tags, mut args) =
+            (number("TTL", &call.args[2])?, Vec::new(), call.args[3..].iter());
+        let (mut wait_ms, began, mut wait_while_loading) =
+            (ttl_ms.saturating_mul(2), Instant::now(), 0);
+        while let Some(option) = args.next() {
+            match &word(option)[..] {
+                b"WAIT" => wait_ms = number("wait", args.next().ok_or_else(syntax_error)?)?,
+                b"TAG" => tags.push(args.next().ok_or_else(syntax_error)?.clone()),
+                _ => return Err(unknown_option(option)),
+            }
+        }
+        let answer =
+            |verdict, detail: Reply| Ok(Reply::Array(vec![Reply::status(verdict), detail]));
+        loop {
+            let (namespace, key) = subject(&call);
+            let v1::LookupResponse { entry, loading, held } =
+                send(&call, v1::LookupRequest { namespace, key, wait_while_loading }).await?;
+            let ((namespace, key), replace_version) =
+                (subject(&call), entry.as_ref().map_or(0, |entry| entry.version));
+            match entry.filter(|entry| entry.fresh_ms.is_none_or(|ms| ms > 0)) {
+                Some(entry) if entry.not_found => return answer("ABSENT", Reply::Nil),
+                Some(entry) => return answer("HIT", entry.value.into()),
+                None if held => return answer("BYPASS", Reply::Nil),
+                None if loading == 0 => {
+                    let take = v1::TakeTicketRequest {
+                        namespace,
+                        key,
+                        ttl_ms,
+                        tags: tags.clone(),
+                        replace_version,
+                    };
+                    if let v1::TakeTicketResponse { ticket: ticket @ 1.., .. } =
+                        send(&call, take).await?
+                    {
+                        return answer("LOAD", ticket.into());
+                    }
+                }
+                None if began.elapsed() >= Duration::from_millis(wait_ms) => {
+                    return answer("BUSY", Reply::Nil);
+                }
+                None => wait_while_loading = loading,
+            }
+        }
+    })
+}
+
+/// With a TTL and no value, it stores that the row does not exist. With neither, it gives up.
+pub fn fill(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        let entry = |ttl: &Bytes, value: Option<&Bytes>| {
+            let (ttl_ms, not_found) = (number("TTL", ttl)?, value.is_none());
+            Answer::Ok(v1::NewEntry {
+                value: value.cloned().unwrap_or_default(),
+                not_found,
+                ttl_ms,
+                stale_ms: 0,
+            })
+        };
+        let entry = match &call.args[3..] {
+            [] => None,
+            [ttl] => Some(entry(ttl, None)?),
+            [ttl, value] => Some(entry(ttl, Some(value))?),
+            _ => return Err(call.wrong_arity()),
+        };
+        let ((namespace, key), ticket) = (subject(&call), number("ticket", &call.args[2])?);
+        let v1::FillResponse { stored } =
+            send(&call, v1::FillRequest { namespace, key, ticket, entry }).await?;
+        Ok(stored.into())
+    })
+}
+
+pub fn extend(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        let ((namespace, key), id, ttl_ms) = (
+            subject(&call),
+            number("ticket or hold", &call.args[2])?,
+            number("TTL", &call.args[3])?,
+        );
+        let v1::ExtendResponse { extended } =
+            send(&call, v1::ExtendRequest { namespace, key, id, ttl_ms }).await?;
+        Ok(extended.into())
+    })
+}
+
+pub fn hold(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        let ((namespace, key), ttl_ms) = (subject(&call), number("TTL", &call.args[2])?);
+        let v1::HoldResponse { hold } =
+            send(&call, v1::HoldRequest { namespace, key, ttl_ms, ..Default::default() }).await?;
+        Ok(hold.into())
+    })
+}
+
+pub fn release(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        let ((namespace, key), hold) = (subject(&call), number("hold", &call.args[2])?);
+        let release = v1::ReleaseHoldRequest { namespace, key, hold, ..Default::default() };
+        send::<v1::ReleaseHoldResponse>(&call, release).await.map(|_| OK)
+    })
+}
+
+pub fn invalidate(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        let target = Some(match &word(&call.args[1])[..] {
+            b"TAG" => Target::Tag(call.args[2].clone()),
+            b"PREFIX" => Target::Prefix(call.args[2].clone()),
+            _ => return Err(unknown_option(&call.args[1])),
+        });
+        let request =
+            v1::InvalidateRequest { namespace: call.namespace(), target, repeat_after_ms: 0 };
+        call.client()?.forward_invalidate(request).await?;
+        Ok(OK)
+    })
+}

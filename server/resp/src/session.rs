@@ -1,0 +1,130 @@
+//! What a connection remembers between commands, and what becomes of each request.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use ringkeep_node::Visitor;
+use ringkeep_proto::v1::ErrorCode;
+
+use crate::Shared;
+use crate::call::{Answer, Call, Origin, Stop, error};
+use crate::commands::multi::{Queue, Watched};
+use crate::hub::Subscriber;
+use crate::reply::Reply;
+use crate::table::{self, Place, Run};
+
+pub struct Session {
+    pub id: u64,
+    pub visitor: Arc<Visitor>,
+    pub origin: Arc<Origin>,
+    pub is_resp3: bool,
+    pub has_quit: bool,
+    pub name: Bytes,
+    /// Its name and version.
+    pub library: [Bytes; 2],
+    pub user: String,
+    /// Between `MULTI` and its end.
+    pub queue: Option<Queue>,
+    pub watched: Vec<Watched>,
+    pub watched_bytes: usize,
+    pub subscriber: Option<Subscriber>,
+}
+
+pub enum Turn {
+    /// It may run in one transaction with its neighbours.
+    Batch(Call),
+    /// It runs after those before it have ended.
+    Alone(Call),
+    Answer(Reply),
+    HangUp,
+}
+
+impl Session {
+    pub async fn open(shared: Arc<Shared>, visitor: Arc<Visitor>) -> Result<Self, Reply> {
+        let caller = match shared.host.admit(&visitor, None).await {
+            Err(error) if error.code() == ErrorCode::Busy => {
+                return Err(Reply::Error(format!("ERR max number of clients reached: {error}")));
+            }
+            admitted => admitted.ok(),
+        };
+        Ok(Self {
+            id: shared.last_connection_id.fetch_add(1, Relaxed) + 1,
+            visitor,
+            origin: Arc::new(Origin { shared, caller, namespace: Default::default() }),
+            is_resp3: false,
+            has_quit: false,
+            name: Bytes::new(),
+            library: Default::default(),
+            user: "default".into(),
+            queue: None,
+            watched: Vec::new(),
+            watched_bytes: 0,
+            subscriber: None,
+        })
+    }
+
+    pub fn is_stranger(&self) -> bool {
+        self.origin.caller.is_none()
+    }
+
+    /// RESP2 cannot tell a message from a reply, so it allows few commands then.
+    pub fn only_listens(&self) -> bool {
+        !self.is_resp3 && self.subscriber.as_ref().is_some_and(|own| own.count() > 0)
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        let queued = self.queue.as_ref().map_or(0, |queue| queue.bytes);
+        queued + self.watched_bytes + self.subscriber.as_ref().map_or(0, Subscriber::held_bytes)
+    }
+
+    /// `None` if it has fallen too far behind.
+    pub async fn next_message(&mut self) -> Option<Reply> {
+        match &mut self.subscriber {
+            Some(subscriber) => subscriber.next_message().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn take(&mut self, args: Vec<Bytes>) -> Turn {
+        // A web page can make a browser send HTTP to this port, with commands in its body.
+        if args[0].eq_ignore_ascii_case(b"POST") || args[0].eq_ignore_ascii_case(b"Host:") {
+            return Turn::HangUp;
+        }
+        let call = match self.check(args) {
+            Ok(call) => call,
+            Err(stop) => {
+                self.queue.iter_mut().for_each(Queue::spoil);
+                return Turn::Answer(stop.into());
+            }
+        };
+        if let Some(queue) = self.queue.as_mut().filter(|_| call.command.place != Place::Control) {
+            return Turn::Answer(queue.push(call));
+        }
+        match call.command.run {
+            Run::Draft(_) => Turn::Batch(call),
+            _ => Turn::Alone(call),
+        }
+    }
+
+    fn check(&self, args: Vec<Bytes>) -> Answer<Call> {
+        let origin = self.queue.as_ref().map_or(&self.origin, |queue| &queue.origin);
+        let call = table::call(args, origin.clone())?;
+        if self.only_listens() && !call.command.is_for_listeners() {
+            return Err(error(format_args!(
+                "Can't execute '{}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context",
+                call.command.name
+            )));
+        }
+        Ok(call)
+    }
+
+    pub async fn run(&mut self, call: Call) -> Reply {
+        let answer: Result<_, Stop> = match call.command.run {
+            Run::Now(run) | Run::NowOrDraft(run, _) => run(self, &call),
+            Run::Later(run) | Run::LaterOrDraft(run, _) => run(self, call).await,
+            Run::Draft(_) => unreachable!("the engine runs those"),
+        };
+        answer.unwrap_or_else(Into::into)
+    }
+}

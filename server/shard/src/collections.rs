@@ -1,0 +1,223 @@
+//! Hashes, sets and lists. A collection is a record with a [`Header`], and a key for each element.
+//! So a change costs its elements, and a delete costs one record: the elements are swept later.
+
+use std::collections::BTreeMap;
+
+use bytes::{Buf, Bytes};
+use ringkeep_proto::collection::{CURSORS, cursor_of};
+use ringkeep_proto::limits::MAX_REQUEST_BYTES;
+use ringkeep_proto::v1::{self, Element, Error, ErrorCode};
+
+use crate::changes::ElementChange;
+use crate::layout::{
+    DEAD_COLLECTIONS, ELEMENTS, Header, Life, Record, Summary, numbered_key, prefix_end,
+    split_numbered,
+};
+use crate::operations::{Step, plain, too_large};
+use crate::sweep::delete_range;
+use crate::table::overlay;
+use crate::{Fault, Pairs, Table, Written};
+
+// Changing one of these changes what a log means.
+const MAX_PAGE_BYTES: usize = 4 << 20;
+/// In a sweep, beyond its keys.
+const SWEPT_ELEMENTS: usize = 512;
+
+/// An element's cursor and name.
+type Place = (u64, Bytes);
+type ElementChanges = BTreeMap<Place, ElementChange>;
+
+fn place_of(name: &Bytes) -> Place {
+    (cursor_of(name), name.clone())
+}
+
+fn element_key(id: u64, (cursor, name): &Place) -> Bytes {
+    [&[ELEMENTS][..], &id.to_be_bytes(), &cursor.to_be_bytes(), name].concat().into()
+}
+
+fn stored(table: &impl Table, id: u64, place: &Place) -> Result<Option<Bytes>, Fault> {
+    if id == 0 { Ok(None) } else { table.get(&element_key(id, place)) }
+}
+
+/// Where a collection's elements are in the table.
+pub fn range_of(id: u64) -> (Bytes, Vec<u8>) {
+    let prefix = numbered_key(ELEMENTS, id, &[]);
+    let end = prefix_end(&prefix);
+    (prefix, end)
+}
+
+/// The elements in pairs from that range.
+pub fn split(pairs: Pairs) -> impl Iterator<Item = Result<(Place, Bytes), Fault>> {
+    pairs.map(|pair| {
+        let (key, value) = pair?;
+        let mut name = split_numbered(key)?.1;
+        let cursor =
+            name.try_get_u64().map_err(|_| Fault::Malformed("an element has no cursor"))?;
+        Ok(((cursor, name), value))
+    })
+}
+
+pub fn wrong_kind(record: &Record) -> Error {
+    let kind = record.header.as_ref().map_or("string", |header| header.collection.kind().word());
+    let message = format!("the key holds a {kind}; use an operation for that, or delete the key");
+    Error::new(ErrorCode::WrongKind, message)
+}
+
+impl<T: Table> Step<'_, T> {
+    pub fn get_elements(&mut self, request: &v1::GetElementsRequest) -> Written {
+        let found = self.find(&request.namespace, &request.key)?;
+        let (mut response, none) = (v1::GetElementsResponse::default(), ElementChanges::new());
+        if let Some(header) = found.live.as_ref().and_then(|live| live.header.as_ref()) {
+            let changed = self.changes.get(&found.key).map_or(&none, |change| &change.elements);
+            let mut bytes = 0;
+            for name in &request.names {
+                let place = place_of(name);
+                let value = match changed.get(&place) {
+                    Some(change) => change.new.clone(),
+                    None => stored(self.table, header.id, &place)?,
+                };
+                bytes += name.len() + value.as_ref().map_or(0, Bytes::len);
+                if bytes > MAX_REQUEST_BYTES {
+                    return Ok(Err(too_large()));
+                }
+                // Copied, so that the retry table never keeps a log entry alive.
+                response.elements.push(Element { name: Bytes::copy_from_slice(name), value });
+            }
+            if request.limit > 0 {
+                (response.elements, response.next_cursor) =
+                    page(self.table, header.id, changed, request)?;
+            }
+        }
+        response.record = found.live.map(|live| self.view.show(live, true));
+        Ok(Ok(response.into()))
+    }
+
+    pub fn put_elements(&mut self, request: &v1::PutElementsRequest) -> Written {
+        let found = self.find(&request.namespace, &request.key)?;
+        let (mut header, life) = match &found.live {
+            None => (Header::default(), Life::Endless),
+            Some(Record { header: Some(header), life, .. })
+                if header.collection.kind == request.kind =>
+            {
+                (Header::clone(header), *life)
+            }
+            Some(other) => return Ok(Err(wrong_kind(other))),
+        };
+        let (mut changes, mut written_bytes) = (ElementChanges::new(), 0);
+        let earlier = self.changes.get(&found.key).map(|change| &change.elements);
+        for Element { name, value } in &request.elements {
+            let place = place_of(name);
+            let size =
+                |value: &Option<Bytes>| value.as_ref().map(|v| (name.len() + v.len()) as u64);
+            let (is_stored, old) = match changes.get(&place).or_else(|| earlier?.get(&place)) {
+                Some(change) => (change.is_stored, size(&change.new)),
+                None => {
+                    let old = size(&stored(self.table, header.id, &place)?);
+                    (old.is_some(), old)
+                }
+            };
+            let (new, length) = (size(value), &mut header.collection.length);
+            // The counts were read from the table, so they may be anything.
+            *length =
+                length.saturating_add(new.is_some().into()).saturating_sub(old.is_some().into());
+            header.bytes =
+                header.bytes.saturating_add(new.unwrap_or(0)).saturating_sub(old.unwrap_or(0));
+            written_bytes += name.len() + value.as_ref().map_or(0, Bytes::len);
+            let [name, value] =
+                [Some(name), value.as_ref()].map(|b| b.map(|b| Bytes::copy_from_slice(b)));
+            changes.insert(
+                (place.0, name.unwrap_or_default()),
+                ElementChange { is_stored, new: value },
+            );
+        }
+        if header.collection.length == 0 {
+            self.remove(found);
+            return Ok(Ok(v1::PutElementsResponse { version: 0 }.into()));
+        }
+        (header.collection.kind, header.collection.runs) = (request.kind, request.runs.clone());
+        let (version, header) = (self.view.summary.next_revision(), Some(Box::new(header)));
+        let record = Record { version, header, ..plain(Bytes::new(), life) };
+        self.change(found, Some(record)).elements.extend(changes);
+        self.changes.written_bytes += written_bytes;
+        Ok(Ok(v1::PutElementsResponse { version }.into()))
+    }
+}
+
+/// Elements that share a cursor stay on one page, so that the next can start at a cursor.
+fn page(
+    table: &impl Table,
+    id: u64,
+    changed: &ElementChanges,
+    request: &v1::GetElementsRequest,
+) -> Result<(Vec<Element>, u64), Fault> {
+    let from = request.cursor.min(CURSORS);
+    let stored = split(table.range(&element_key(id, &(from, Bytes::new())), &range_of(id).1)?);
+    let changed = changed.range((from, Bytes::new())..);
+    let (mut elements, mut bytes, mut last) = (Vec::new(), 0, from);
+    for next in overlay(stored, changed.map(|(at, change)| Ok((at.clone(), change.new.clone())))) {
+        let ((cursor, name), value) = next?;
+        if cursor > last && (elements.len() >= request.limit as usize || bytes >= MAX_PAGE_BYTES) {
+            return Ok((elements, cursor));
+        }
+        (bytes, last) = (bytes + name.len() + value.len(), cursor);
+        elements.push(Element { name, value: Some(value) });
+    }
+    Ok((elements, 0))
+}
+
+/// The changes that make these of collection `id`.
+pub fn changes_of(
+    table: &impl Table,
+    id: u64,
+    elements: &[Element],
+) -> Result<ElementChanges, Fault> {
+    let change = |Element { name, value }: &Element| {
+        let place = place_of(name);
+        let is_stored = stored(table, id, &place)?.is_some();
+        Ok((place, ElementChange { is_stored, new: value.clone() }))
+    };
+    elements.iter().map(change).collect()
+}
+
+pub fn commit(
+    summary: &mut Summary,
+    table: &mut impl Table,
+    header: &mut Header,
+    elements: ElementChanges,
+) {
+    if header.id == 0 {
+        summary.last_collection = summary.last_collection.saturating_add(1);
+        header.id = summary.last_collection;
+    }
+    for (place, ElementChange { is_stored, new }) in elements {
+        let key = element_key(header.id, &place);
+        match (is_stored, new) {
+            (false, Some(value)) => table.put_new(key, value),
+            (true, Some(value)) => table.put(key, value),
+            (true, None) => table.delete(key),
+            (false, None) => {}
+        }
+    }
+}
+
+pub fn discard(summary: &mut Summary, table: &mut impl Table, id: u64) {
+    table.put_new(numbered_key(DEAD_COLLECTIONS, id, &[]), Bytes::new());
+    summary.has_dead_collections = true;
+}
+
+pub fn sweep(summary: &mut Summary, table: &mut impl Table, max_keys: usize) -> Result<(), Fault> {
+    if !summary.has_dead_collections {
+        return Ok(());
+    }
+    let mut left = max_keys + SWEPT_ELEMENTS;
+    let dead = table.range(&[DEAD_COLLECTIONS], &[DEAD_COLLECTIONS + 1])?.take(left);
+    for id in dead.map(|pair| Ok(split_numbered(pair?.0)?.0)).collect::<Result<Vec<_>, Fault>>()? {
+        let (from, to) = range_of(id);
+        if !delete_range(table, &from, &to, &mut left)? {
+            return Ok(());
+        }
+        table.delete(numbered_key(DEAD_COLLECTIONS, id, &[]));
+    }
+    summary.has_dead_collections = left == 0;
+    Ok(())
+}

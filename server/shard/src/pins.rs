@@ -1,0 +1,269 @@
+//! Which keys prepared transactions hold, and the line of writes that wait for them.
+//!
+//! A write that meets a pin is refused for now, and its client sends it again. Meanwhile it has a
+//! place in the line, and no transaction that came later may pin what it needs. So none starves.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+use bytes::Bytes;
+use prost::{Enumeration, Message};
+use ringkeep_proto::v1::{Error, ErrorCode, Operation, WriteId, operation::Kind};
+
+use crate::Shard;
+use crate::layout::record_key;
+
+// Changing one of these changes what a log means.
+const MAX_WAITERS: usize = 128;
+const WAITER_PATIENCE_US: u64 = 250_000;
+/// A waiter with more keys, or longer ones, waits for a prefix of them.
+const MAX_WAITER_SPANS: usize = 4;
+const MAX_WAITER_KEY_BYTES: usize = 256;
+
+/// A user's id, and the number that its client drew.
+pub type Attempt = (u64, u64);
+pub const NO_ATTEMPT: Attempt = (0, 0);
+
+/// Each keeps out all that the one before it does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Enumeration)]
+#[repr(i32)]
+pub enum Hold {
+    /// Keeps out writes.
+    Shared = 0,
+    /// And other pins.
+    Exclusive = 1,
+    /// And reads: the write may have been committed already.
+    Staged = 2,
+}
+
+/// A record's key or a prefix of those, and how it is held or wanted. A stored format.
+#[derive(Clone, PartialEq, Message)]
+pub struct Span {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub key: Bytes,
+    #[prost(bool, tag = "2")]
+    pub is_prefix: bool,
+    #[prost(enumeration = "Hold", tag = "3")]
+    pub hold: i32,
+}
+
+/// A stored format.
+#[derive(Clone, PartialEq, Message)]
+pub struct Waiter {
+    #[prost(fixed64, tag = "1")]
+    client: u64,
+    #[prost(uint64, tag = "2")]
+    sequence: u64,
+    #[prost(uint64, tag = "3")]
+    until_us: u64,
+    #[prost(message, repeated, tag = "4")]
+    spans: Vec<Span>,
+}
+
+impl Span {
+    fn overlaps(&self, (key, is_prefix): (&[u8], bool)) -> bool {
+        self.key == key
+            || (self.is_prefix && key.starts_with(&self.key))
+            || (is_prefix && self.key.starts_with(key))
+    }
+
+    fn place(&self) -> (&[u8], bool) {
+        (&self.key, self.is_prefix)
+    }
+
+    fn writes(&self) -> bool {
+        self.hold() != Hold::Shared
+    }
+}
+
+#[derive(Default)]
+pub struct Pins {
+    keys: BTreeMap<Bytes, Vec<(Attempt, Hold)>>,
+    prefixes: Vec<(Attempt, Span)>,
+}
+
+impl Pins {
+    pub fn is_empty(&self) -> bool {
+        self.keys.is_empty() && self.prefixes.is_empty()
+    }
+
+    pub fn insert(&mut self, attempt: Attempt, spans: &[Span]) {
+        for span in spans {
+            match span.is_prefix {
+                true => self.prefixes.push((attempt, span.clone())),
+                false => {
+                    self.keys.entry(span.key.clone()).or_default().push((attempt, span.hold()))
+                }
+            }
+        }
+    }
+
+    pub fn remove(&mut self, attempt: Attempt, spans: &[Span]) {
+        self.prefixes.retain(|(holder, _)| *holder != attempt);
+        for span in spans {
+            if let Some(holders) = self.keys.get_mut(&span.key) {
+                holders.retain(|(holder, _)| *holder != attempt);
+                if holders.is_empty() {
+                    self.keys.remove(&span.key);
+                }
+            }
+        }
+    }
+
+    /// Whether any attempt but `own` has at least this hold on a key, or on part of a prefix.
+    pub fn has(&self, place: (&[u8], bool), least: Hold, own: Attempt) -> bool {
+        let counts = |&(holder, hold): &(Attempt, Hold)| holder != own && hold >= least;
+        let (key, is_prefix) = place;
+        let within =
+            |pinned: &Bytes| if is_prefix { pinned.starts_with(key) } else { pinned == key };
+        self.keys_from(key)
+            .take_while(|(pinned, _)| within(pinned))
+            .any(|(_, h)| h.iter().any(counts))
+            || self
+                .prefixes
+                .iter()
+                .any(|(h, span)| counts(&(*h, span.hold())) && span.overlaps(place))
+    }
+
+    /// The first key under `prefix`, from `from` on, that a prepared write may change.
+    pub fn first_staged<'a>(&'a self, prefix: &[u8], from: &'a [u8]) -> Option<&'a [u8]> {
+        let mut prefixes = self.prefixes.iter().map(|(_, span)| span);
+        if prefixes.any(|span| span.hold() == Hold::Staged && span.overlaps((prefix, true))) {
+            return Some(from);
+        }
+        let mut under = self.keys_from(from).take_while(|(key, _)| key.starts_with(prefix));
+        let staged = under.find(|(_, holders)| holders.iter().any(|(_, h)| *h == Hold::Staged));
+        staged.map(|(key, _)| &key[..])
+    }
+
+    fn keys_from(
+        &self,
+        key: &[u8],
+    ) -> impl Iterator<Item = (&Bytes, &Vec<(Attempt, Hold)>)> + use<'_> {
+        self.keys.range::<[u8], _>((Bound::Included(key), Bound::Unbounded))
+    }
+}
+
+pub fn spans_of(operation: &Operation) -> Vec<Span> {
+    let span = |touch: ringkeep_proto::Touch| Span {
+        key: record_key(touch.namespace, touch.key).into(),
+        is_prefix: touch.is_prefix,
+        hold: if touch.writes { Hold::Exclusive } else { Hold::Shared }.into(),
+    };
+    operation.touches().map(span).collect()
+}
+
+pub fn attempt_of(operation: &Operation) -> Attempt {
+    let number = match &operation.kind {
+        Some(Kind::Peek(peek)) => peek.attempt,
+        Some(Kind::Prepare(prepare)) => prepare.attempt,
+        Some(Kind::Decide(decide)) => decide.attempt,
+        _ => 0,
+    };
+    if number == 0 { NO_ATTEMPT } else { (operation.user_id, number) }
+}
+
+fn may_wait(operation: &Operation) -> bool {
+    match &operation.kind {
+        Some(Kind::Peek(_)) => false,
+        Some(Kind::Prepare(prepare)) => prepare.wait,
+        Some(Kind::Decide(decide)) => decide.wait,
+        _ => true,
+    }
+}
+
+pub fn pinned() -> Error {
+    let message = "a transaction has pinned a key or lock of the call; if that lasts, a shard of \
+                   that transaction has no leader";
+    Error::new(ErrorCode::Pinned, message)
+}
+
+pub fn conflict() -> Error {
+    Error::new(ErrorCode::Conflict, "the transaction has met another, or has run out of time")
+}
+
+/// What an operation gets that has met a pin.
+pub fn refusal(operation: &Operation) -> Error {
+    if may_wait(operation) { pinned() } else { conflict() }
+}
+
+impl Shard {
+    pub(crate) fn is_pinned(&self, operation: &Operation) -> bool {
+        let (pins, own) = (&self.coordination.attempts.pins, attempt_of(operation));
+        let takes_pins = matches!(operation.kind, Some(Kind::Prepare(_)));
+        let for_reads = if takes_pins { Hold::Exclusive } else { Hold::Staged };
+        !pins.is_empty()
+            && spans_of(operation).iter().any(|span| {
+                pins.has(span.place(), if span.writes() { Hold::Shared } else { for_reads }, own)
+            })
+    }
+
+    /// Refuses a write that a pin, an earlier waiter or a backup's pause is in the way of.
+    pub(crate) fn take_turn(&mut self, id: &WriteId, operation: &Operation) -> Result<(), Error> {
+        let (now_us, own) = (self.summary.time_us, attempt_of(operation));
+        if self.summary.is_paused() && (own != NO_ATTEMPT || operation.touches().next().is_some()) {
+            // A transaction must let go of its pins, which the pause waits for.
+            return Err(if own == NO_ATTEMPT { pinned() } else { conflict() });
+        }
+        let waiters = &mut self.summary.waiters;
+        waiters.retain(|waiter| waiter.until_us > now_us);
+        let place = waiters.iter().position(|waiter| waiter.is_for(id));
+        let ahead = &waiters[..place.unwrap_or(waiters.len())];
+        let must_yield = !ahead.is_empty()
+            && matches!(operation.kind, Some(Kind::Prepare(_)))
+            && !self.coordination.attempts.is_prepared(own)
+            && spans_of(operation).iter().any(|span| ahead.iter().any(|w| w.is_hindered_by(span)));
+        if must_yield || self.is_pinned(operation) {
+            return Err(self.wait(id, operation));
+        }
+        Ok(())
+    }
+
+    /// Only once the write is over: one that waits for the disk takes its turn again.
+    pub(crate) fn leave_line(&mut self, id: &WriteId) {
+        self.summary.waiters.retain(|waiter| !waiter.is_for(id));
+    }
+
+    /// Gives the write a place in the line, if it may wait.
+    pub(crate) fn wait(&mut self, id: &WriteId, operation: &Operation) -> Error {
+        let until_us = self.summary.time_us.saturating_add(WAITER_PATIENCE_US);
+        let waiters = &mut self.summary.waiters;
+        match waiters.iter().position(|waiter| waiter.is_for(id)) {
+            Some(place) => waiters[place].until_us = until_us,
+            None if may_wait(operation) && waiters.len() < MAX_WAITERS => {
+                let (WriteId { client, sequence, .. }, spans) = (*id, outline(spans_of(operation)));
+                waiters.push(Waiter { client, sequence, until_us, spans });
+            }
+            None => {}
+        }
+        refusal(operation)
+    }
+}
+
+impl Waiter {
+    fn is_for(&self, id: &WriteId) -> bool {
+        (self.client, self.sequence) == (id.client, id.sequence)
+    }
+
+    fn is_hindered_by(&self, pin: &Span) -> bool {
+        self.spans.iter().any(|span| (span.writes() || pin.writes()) && span.overlaps(pin.place()))
+    }
+}
+
+/// A few short spans that cover all of `spans`.
+fn outline(mut spans: Vec<Span>) -> Vec<Span> {
+    spans.sort_by(|a, b| (&a.key, b.is_prefix, b.hold).cmp(&(&b.key, a.is_prefix, a.hold)));
+    spans.dedup_by(|later, kept| later.place() == kept.place());
+    if let [first, .., last] = &spans[..]
+        && spans.len() > MAX_WAITER_SPANS
+    {
+        let common = first.key.iter().zip(&last.key).take_while(|(a, b)| a == b).count();
+        let hold = spans.iter().map(|span| span.hold).max().unwrap_or_default();
+        spans = vec![Span { key: first.key.slice(..common), is_prefix: true, hold }];
+    }
+    for span in spans.iter_mut().filter(|span| span.key.len() > MAX_WAITER_KEY_BYTES) {
+        (span.key, span.is_prefix) =
+            (Bytes::copy_from_slice(&span.key[..MAX_WAITER_KEY_BYTES]), true);
+    }
+    spans
+}

@@ -1,0 +1,91 @@
+//! Many clients on the same keys, through every node.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use super::wire::encode;
+use super::{connect, start};
+use crate::harness::run;
+
+#[test]
+fn fifty_clients_run_one_script_on_one_key_and_none_starves() {
+    const SCRIPT: &str =
+        "local n = (redis.call('get', KEYS[1]) or 0) + 1 redis.call('set', KEYS[1], n) return n";
+    const CALLS: usize = 40;
+    run(async {
+        let cluster = start().await;
+        let wires = Vec::from_iter((0..50).map(|n| connect(&cluster, n)));
+        let (began, client) = (std::time::Instant::now(), |mut wire: super::Wire| {
+            thread::spawn(move || {
+                Vec::from_iter((0..CALLS).map(|_| wire.call(&["EVAL", SCRIPT, "1", "n"]).number()))
+            })
+        });
+        let clients: Vec<_> = wires.into_iter().map(client).collect();
+        let seen: Vec<_> = clients.into_iter().map(|client| client.join().unwrap()).collect();
+        let overtaken =
+            seen.iter().flat_map(|own| own.windows(2)).map(|pair| pair[1] - pair[0] - 1).max();
+        println!(
+            "{} scripts in {:.1?}; a call was overtaken by at most {overtaken:?}",
+            50 * CALLS,
+            began.elapsed()
+        );
+        let mut all = seen.concat();
+        all.sort_unstable();
+        assert!(all.into_iter().eq(1..=50 * CALLS as i64));
+    });
+}
+
+#[test]
+fn readers_and_backups_see_whole_transactions_and_pipelines_in_order() {
+    run(async {
+        let (cluster, restored, stop) = (start().await, start().await, AtomicBool::new(false));
+        let keys = Vec::from_iter((0..12).map(|n| format!("account{n}")));
+        let audit = |wire: &mut super::Wire| {
+            let found = wire
+                .call(&[&["MGET".into(), "first".into(), "then".into()], &keys[..]].concat())
+                .items;
+            let numbers =
+                Vec::from_iter(found.iter().map(|value| value.text().parse::<i64>().unwrap_or(0)));
+            assert!(
+                numbers[0] >= numbers[1] && numbers[2..].iter().sum::<i64>() == 0,
+                "{numbers:?}"
+            );
+            numbers[1]
+        };
+        let file = cluster.path("backup");
+        thread::scope(|scope| {
+            for n in 0..6 {
+                let (mut wire, mut rng, keys, stop) =
+                    (connect(&cluster, n), fastrand::Rng::with_seed(n as u64), &keys, &stop);
+                scope.spawn(move || {
+                    while !stop.load(Relaxed) {
+                        let [from, to] = [(); 2].map(|()| rng.choice(keys).unwrap());
+                        match n {
+                            0 => ["first", "then"].iter().for_each(|key| _ = wire.call(&["INCR", key]).number()),
+                            _ => wire.expect(&format!("MULTI => +OK\nDECR {from} => +QUEUED\nINCR {to} => +QUEUED\nEXEC => [:...")),
+                        }
+                    }
+                });
+            }
+            let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                let mut wire = connect(&cluster, 0);
+                while audit(&mut wire) < 100 {}
+                cluster.command(&["backup", &file]).succeeded();
+            }));
+            stop.store(true, Relaxed);
+            checked.unwrap();
+        });
+        restored.command(&["restore", &file]).succeeded();
+        assert!(audit(&mut connect(&restored, 0)) >= 100);
+
+        // All are sent before any reply is read.
+        let mut wire = connect(&cluster, 1);
+        wire.send(
+            &(0..5_000)
+                .flat_map(|n| encode(&["INCR", &format!("p{}", n % 50)]))
+                .collect::<Vec<_>>(),
+        )
+        .unwrap();
+        (0..5_000).for_each(|n| assert_eq!(wire.read().number(), n / 50 + 1));
+    });
+}

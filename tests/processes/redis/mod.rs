@@ -1,0 +1,21 @@
+//! The Redis port. The tests that need Valkey or Python's clients are `tests/faults tools`.
+
+mod abuse;
+mod commands;
+mod contention;
+mod differential;
+mod stock_clients;
+mod wire;
+
+use ringkeep_storage::EngineKind::Fjall;
+
+use self::wire::Wire;
+use crate::harness::{Cluster, Spec};
+
+async fn start() -> Cluster {
+    Cluster::start(Spec::standard(Fjall)).await
+}
+
+fn connect(cluster: &Cluster, node: usize) -> Wire {
+    Wire::connect(&cluster.nodes[node % cluster.nodes.len()].resp_address())
+}

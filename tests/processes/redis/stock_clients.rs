@@ -1,0 +1,111 @@
+//! Valkey's command line, and the Python libraries of `tests/clients`.
+
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use ringkeep_storage::EngineKind::Fjall;
+use tokio::time::sleep;
+
+use super::{connect, start};
+use crate::harness::{Cluster, Output, Spec, output_of, run};
+use crate::operations::User;
+
+fn python(script: &str, cluster: &Cluster) -> Command {
+    let mut command = Command::new("python3");
+    command.arg("-B").arg(format!("{}/../../tests/clients/{script}", env!("CARGO_MANIFEST_DIR")));
+    command.args(cluster.nodes.iter().map(|node| node.resp_address()));
+    command
+}
+
+fn cli(cluster: &Cluster, args: &[&str]) -> Output {
+    let address = cluster.nodes[0].resp_address();
+    let (host, port) = address.split_once(':').unwrap();
+    output_of(Command::new("valkey-cli").args(["-h", host, "-p", port]).args(args))
+}
+
+#[test]
+#[ignore = "needs Python's clients; run `tests/faults tools`"]
+fn with_tools_libraries_and_the_command_line_work_unchanged() {
+    run(async {
+        let cluster = start().await;
+        output_of(&mut python("libraries.py", &cluster)).succeeded();
+        connect(&cluster, 0).expect("FLUSHALL => +OK\nRPUSH l a b c => :3\nEVAL \"for i = 1, 999 do redis.call('set', i, i) end\" 0 => nil");
+        assert_eq!(cli(&cluster, &["--scan"]).succeeded().stdout.lines().count(), 1_000);
+        let biggest = cli(&cluster, &["--bigkeys"]).succeeded().stdout;
+        assert!(
+            biggest.contains("Sampled 1000 keys") && biggest.contains("\"l\" has 3 items"),
+            "{biggest}"
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs Python's clients; run `tests/faults tools`"]
+fn with_tools_lock_recipes_never_have_two_holders_while_nodes_are_killed() {
+    run(async {
+        let mut cluster = start().await;
+        let mut recipes =
+            python("lock_recipes.py", &cluster).stdin(Stdio::piped()).spawn().unwrap();
+        for node in [0, 1, 2, 0, 1, 2] {
+            sleep(Duration::from_secs(2)).await;
+            cluster.nodes[node].kill();
+            sleep(Duration::from_secs(2)).await;
+            cluster.nodes[node].start();
+        }
+        // This closes its input, which ends it.
+        assert!(recipes.wait().unwrap().success());
+    });
+}
+
+#[test]
+#[ignore = "needs Valkey; run `tests/faults tools`"]
+fn with_tools_the_port_has_tls_and_users_with_their_rights() {
+    run(async {
+        let cluster = Cluster::start(Spec { secure: true, ..Spec::single(Fjall) }).await;
+        let (reader, ca) = (
+            User::set(&cluster, "reader", "read:default").await,
+            cluster.path("certs/client/ca.pem"),
+        );
+        let writer = User::set(&cluster, "default", "write:default").await;
+        let says = |login: &[&str], command: &[&str], expected: &str| {
+            let output = cli(
+                &cluster,
+                &[&["--tls", "--cacert", &ca, "--no-auth-warning"], login, command].concat(),
+            );
+            assert!(
+                format!("{}{}", output.stderr, output.stdout).contains(expected),
+                "{command:?}: {output:?}"
+            );
+        };
+        let (reader, writer) =
+            (["--user", "reader", "--pass", &reader.password], ["-3", "-a", &writer.password]);
+        says(&[], &["PING"], "NOAUTH");
+        says(&[], &["HELLO", "3"], "NOAUTH");
+        says(&[], &["AUTH", "reader", "wrong password"], "WRONGPASS");
+        says(&writer, &["SET", "a", "kept"], "OK");
+        says(&writer, &["-n", "1", "GET", "a"], "NOPERM");
+        says(&writer, &["COPY", "a", "a", "DB", "1"], "NOPERM");
+        says(&writer, &["FLUSHALL"], "NOPERM");
+        says(&reader, &["EVAL_RO", "return redis.call('del', 'a')", "0"], "NOPERM");
+        // Whatever the node itself calls a write is closed to the reader.
+        for command in writing_commands(&cluster, &ca, &reader) {
+            says(&reader, &command.iter().map(String::as_str).collect::<Vec<_>>(), "NOPERM");
+        }
+        says(&reader, &["GET", "a"], "kept");
+    });
+}
+
+/// Each command that writes, with as many arguments as it needs.
+fn writing_commands(cluster: &Cluster, ca: &str, login: &[&str]) -> Vec<Vec<String>> {
+    let all =
+        cli(cluster, &[&["--tls", "--cacert", ca, "--json"], login, &["COMMAND"]].concat()).json();
+    let writes = all.as_array().unwrap().iter().filter(|command| command[2][0] == "write");
+    let call = |command: &serde_json::Value| {
+        let mut args = vec!["a".to_owned(); command[1].as_i64().unwrap().unsigned_abs() as usize];
+        args[0] = command[0].as_str().unwrap().into();
+        args
+    };
+    let calls: Vec<_> = writes.map(call).collect();
+    assert!(calls.len() > 60);
+    calls
+}

@@ -1,0 +1,122 @@
+//! Checks strict serializability. An account's value lists every transfer that has changed it, so
+//! each read shows the order of the writes before it. The order of all transactions exists exactly if
+//! those orders, and that of real time, have no cycle.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+
+use crate::sim::Checked;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Account {
+    pub balance: i16,
+    /// Their places in the ledger.
+    pub transfers: Vec<u16>,
+}
+
+impl Account {
+    pub fn parse(mut value: &[u8]) -> Self {
+        let balance = value.try_get_i16().unwrap_or(0);
+        Self { balance, transfers: std::iter::from_fn(|| value.try_get_u16().ok()).collect() }
+    }
+
+    pub fn to_bytes(&self) -> Bytes {
+        let mut value = self.balance.to_be_bytes().to_vec();
+        self.transfers.iter().for_each(|&transfer| value.put_u16(transfer));
+        value.into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Unknown,
+    Refused,
+    Committed { by: Duration },
+}
+
+#[derive(Debug)]
+pub struct Entry {
+    pub began: Duration,
+    pub fate: Fate,
+    /// By account.
+    pub reads: BTreeMap<usize, Account>,
+    /// It writes every account that it reads, or none.
+    pub writes: bool,
+}
+
+/// `last` is every account after all transactions have ended. Returns those that took effect.
+pub fn check(entries: &[Entry], last: &BTreeMap<usize, Account>) -> Checked<BTreeSet<usize>> {
+    let applied: BTreeSet<usize> =
+        last.values().flat_map(|a| &a.transfers).map(|&t| t.into()).collect();
+    let mut later: BTreeMap<usize, BTreeSet<usize>> = BTreeMap::new();
+    for (id, entry) in entries.iter().enumerate() {
+        let is_applied =
+            if entry.writes { applied.contains(&id) } else { entry.fate != Fate::Refused };
+        match (entry.fate, is_applied) {
+            (Fate::Refused, true) => {
+                return Err(format!("transfer {id} was refused, and took effect"));
+            }
+            (Fate::Committed { .. }, false) => return Err(format!("transfer {id} is lost")),
+            (_, false) => continue,
+            (_, true) => later.entry(id).or_default(),
+        };
+        for (account, seen) in &entry.reads {
+            let order = &last[account].transfers;
+            let next = order.get(seen.transfers.len()).map(|&next| usize::from(next));
+            if !order.starts_with(&seen.transfers) || (entry.writes && next != Some(id)) {
+                return Err(format!(
+                    "transaction {id} saw {seen:?} in account {account}, which ends as {order:?}"
+                ));
+            }
+            if let Some(&writer) = seen.transfers.last() {
+                later.entry(writer.into()).or_default().insert(id);
+            }
+            later.entry(id).or_default().extend(next.filter(|&next| next != id));
+        }
+    }
+    let ids: Vec<usize> = later.keys().copied().collect();
+    for (&id, after) in &mut later {
+        if let Fate::Committed { by } = entries[id].fate {
+            after.extend(ids.iter().filter(|&&other| entries[other].began > by));
+        }
+    }
+    let mut earlier: BTreeMap<usize, usize> = ids.iter().map(|&id| (id, 0)).collect();
+    later.values().flatten().for_each(|id| *earlier.entry(*id).or_default() += 1);
+    while let Some((id, _)) = earlier.extract_if(.., |_, count| *count == 0).next() {
+        later[&id].iter().for_each(|next| _ = earlier.entry(*next).and_modify(|count| *count -= 1));
+    }
+    match earlier.keys().next() {
+        Some(&id) => {
+            Err(format!("no serial order has a place for transaction {id}: {:?}", entries[id]))
+        }
+        None => Ok(applied),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_torn_read_a_stale_read_and_half_a_transfer_are_found() {
+        let (old, new) = (Account::default(), Account { balance: 0, transfers: vec![0] });
+        let entry = |began, by, reads: [&Account; 2], writes| Entry {
+            began: Duration::from_secs(began),
+            fate: Fate::Committed { by: Duration::from_secs(by) },
+            reads: reads.into_iter().cloned().enumerate().collect(),
+            writes,
+        };
+        let verdict = |read, last: [&Account; 2]| {
+            check(
+                &[entry(0, 5, [&old, &old], true), read],
+                &last.into_iter().cloned().enumerate().collect(),
+            )
+        };
+        assert!(verdict(entry(4, 9, [&old, &old], false), [&new, &new]).is_ok());
+        assert!(verdict(entry(4, 9, [&new, &old], false), [&new, &new]).is_err());
+        assert!(verdict(entry(6, 9, [&old, &old], false), [&new, &new]).is_err());
+        assert!(verdict(entry(1, 2, [&old, &old], false), [&new, &old]).is_err());
+    }
+}
