@@ -8,8 +8,9 @@ FROM debian:bookworm-slim
 RUN useradd --system --uid 7400 ringkeep && install -d -o ringkeep /data /certs
 COPY --from=build /source/target/release/ringkeep /usr/local/bin/
 USER ringkeep
-ENV RINGKEEP_DATA_DIR=/data RINGKEEP_LISTEN=0.0.0.0:7400 RINGKEEP_HTTP_LISTEN=0.0.0.0:7600
+ENV RINGKEEP_DATA_DIR=/data RINGKEEP_LISTEN=0.0.0.0:7400 \
+    RINGKEEP_RESP_LISTEN=0.0.0.0:7500 RINGKEEP_HTTP_LISTEN=0.0.0.0:7600
 VOLUME /data
-EXPOSE 7400 7600
+EXPOSE 7400 7500 7600
 ENTRYPOINT ["ringkeep"]
 CMD ["serve"]

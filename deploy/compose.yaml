@@ -17,17 +17,17 @@ services:
   node1:
     <<: *node
     command: serve --insecure --advertise node1:7400
-    ports: ["127.0.0.1:7400:7400", "127.0.0.1:7600:7600"]
+    ports: ["127.0.0.1:7400:7400", "127.0.0.1:7500:7500", "127.0.0.1:7600:7600"]
     volumes: ["node1:/data"]
   node2:
     <<: *node
     command: serve --insecure --advertise node2:7400
-    ports: ["127.0.0.1:7401:7400", "127.0.0.1:7601:7600"]
+    ports: ["127.0.0.1:7401:7400", "127.0.0.1:7501:7500", "127.0.0.1:7601:7600"]
     volumes: ["node2:/data"]
   node3:
     <<: *node
     command: serve --insecure --advertise node3:7400
-    ports: ["127.0.0.1:7402:7400", "127.0.0.1:7602:7600"]
+    ports: ["127.0.0.1:7402:7400", "127.0.0.1:7502:7500", "127.0.0.1:7602:7600"]
     volumes: ["node3:/data"]
   init:
     <<: *node

@@ -1,4 +1,4 @@
-//! A system's three processes. They die, and their data goes, when the [`Cluster`] is dropped.
+//! A system's processes. They die, and their data goes, when the [`Cluster`] is dropped.
 
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpListener};
@@ -14,7 +14,6 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::Options;
 use crate::systems::{CacheAside, Store, System};
 
-const MEMBERS: usize = 3;
 /// Long enough for a slow recovery of the large case.
 const START_TIMEOUT: Duration = Duration::from_secs(600);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
@@ -24,7 +23,7 @@ pub struct Member {
     pub name: String,
     pub data_dir: PathBuf,
     pub client_address: SocketAddr,
-    /// For systems that keep their own traffic on a second port.
+    /// For a system's own traffic, or for its Redis clients.
     pub peer_address: SocketAddr,
     /// For systems that vote on a third.
     #[cfg_attr(not(feature = "zookeeper"), expect(dead_code))]
@@ -61,7 +60,7 @@ impl Cluster {
     pub async fn launch(system: &'static dyn System, options: &Options) -> Result<Self> {
         let dir = TempDir::with_prefix_in("compare-", &options.dir)?;
         // All are held at once, so that they differ.
-        let ports = (0..3 * MEMBERS).map(|_| TcpListener::bind("127.0.0.1:0"));
+        let ports = (0..3 * system.copies()).map(|_| TcpListener::bind("127.0.0.1:0"));
         let ports = ports.collect::<Result<Vec<_>, _>>()?;
         let mut members = Vec::new();
         for (index, own) in ports.chunks(3).enumerate() {

@@ -126,7 +126,7 @@ async fn compare(options: &Options, report: &mut Report) {
     let rounds = (0..options.rounds).map(|_| short.clone()).filter(|cases| !cases.is_empty());
     for (round, cases) in (1..).zip(rounds.chain(long.into_iter().map(|case| vec![case]))) {
         for &system in &systems {
-            let cases: Vec<_> = cases.iter().copied().filter(|case| (case.suits)(system)).collect();
+            let cases: Vec<_> = cases.iter().copied().filter(|case| case.suits(system)).collect();
             if cases.is_empty() {
                 continue;
             }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use ringkeep_client::{Client, Fence, Increment, Put};
 use tokio::time::sleep;
 
-// The {hash tag} puts the lock and the keys on one shard, which a fenced write needs.
+// The {hash tag} puts the lock and the keys on one shard, so a fenced write is one log entry.
 const LOCK: &str = "{report}";
 const NEXT_TICK: &str = "{report}:next-tick";
 const RUNS: &str = "{report}:runs";

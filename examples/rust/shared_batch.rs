@@ -46,7 +46,7 @@ async fn try_part(
     part: u32,
     effort: Duration,
 ) -> ringkeep_client::Result<bool> {
-    // The {hash tag} puts a part's lock and result on one shard, which a fenced write needs.
+    // The {hash tag} puts a part's lock and result on one shard, where fencing is quickest.
     let name = format!("{{{batch}:{part}}}");
     let result_key = format!("{name}:result");
     let Some(guard) = client.lock(name).ttl(TTL).try_acquire().await? else { return Ok(false) };

@@ -10,17 +10,16 @@ use crate::Options;
 use crate::cluster::Cluster;
 use crate::load::{self, Action};
 use crate::report::{Figure, Unit};
+use crate::systems::Use;
 
 const LOADERS: u64 = 1_024;
 const VALUES_PER_PROGRESS_LINE: u64 = 1_000_000;
 const SAMPLE: u64 = 1_000;
 const SAMPLE_READERS: u64 = 64;
 
-pub const CASE: Case = Case {
-    long: true,
-    suits: |system| system.can_exceed_memory(),
-    ..Case::new("large", |cluster, options| Box::pin(run(cluster, options)))
-};
+pub const CASE: Case = Case::new("large", |cluster, options| Box::pin(run(cluster, options)))
+    .needs(Use::MoreThanMemory)
+    .long();
 
 async fn run(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
     let (count, store) = (options.large_count, cluster.connect().await?);

@@ -14,25 +14,27 @@ use crate::Options;
 use crate::cluster::Cluster;
 use crate::load::{self, Caller, DRAIN_TIMEOUT, Measurement};
 use crate::report::{Figure, Unit};
-use crate::systems::Contender;
+use crate::systems::{Contender, Use};
 
 /// Long enough that callers who are all let in at once are seen to overlap.
 const TRIAL_HOLD: Duration = Duration::from_millis(20);
 const TRIAL_CALLERS: usize = 16;
 
-pub const SEPARATE_64: Case = Case::of_locks("locks-64", |cluster, options| {
+pub const SEPARATE_64: Case = Case::new("locks-64", |cluster, options| {
     Box::pin(async move {
         let measured = measure(cluster, options, 64, 1).await?;
         Ok(vec![Figure::rate("acquire and release, 64 callers on separate locks", measured)])
     })
-});
+})
+.needs(Use::Locks);
 
-pub const HAND_OFFS_16: Case = Case::of_locks("hand-offs-16", |cluster, options| {
+pub const HAND_OFFS_16: Case = Case::new("hand-offs-16", |cluster, options| {
     Box::pin(async move {
         let measured = measure(cluster, options, 1, 16).await?;
         Ok(vec![Figure::rate("hand-offs of one lock, 16 callers", measured)])
     })
-});
+})
+.needs(Use::Locks);
 
 pub const WAITERS: Case =
     Case::new("waiters", |cluster, options| Box::pin(waiters(cluster, options))).only_ringkeep();

@@ -22,10 +22,9 @@ const TAKERS: usize = 256;
 const MEASURED_TTLS: u32 = 2;
 const PREFIX: &str = "held-";
 
-pub const CASE: Case = Case {
-    long: true,
-    ..Case::new("locks-held", |cluster, options| Box::pin(run(cluster, options))).only_ringkeep()
-};
+pub const CASE: Case = Case::new("locks-held", |cluster, options| Box::pin(run(cluster, options)))
+    .only_ringkeep()
+    .long();
 
 async fn run(cluster: &mut Cluster, _: &Options) -> Result<Vec<Figure>> {
     let client = ringkeep::connect(cluster.members()).await?;

@@ -5,7 +5,9 @@ mod idle;
 mod large;
 mod locks;
 mod locks_held;
+mod redis_protocol;
 mod throughput;
+mod transfers;
 mod watches;
 
 use anyhow::Result;
@@ -14,7 +16,7 @@ use futures_util::future::LocalBoxFuture;
 use crate::Options;
 use crate::cluster::Cluster;
 use crate::report::Figure;
-use crate::systems::System;
+use crate::systems::{System, Use};
 
 /// In the order in which they run. Those that leave background work behind come late.
 pub const ALL: &[Case] = &[
@@ -24,7 +26,9 @@ pub const ALL: &[Case] = &[
     locks::HAND_OFFS_16,
     locks::WAITERS,
     locks::SEPARATE_64,
+    transfers::CASE,
     throughput::PUT_256,
+    redis_protocol::CASE,
     watches::CASE,
     locks_held::CASE,
     large::CASE,
@@ -43,36 +47,34 @@ pub struct Case {
     pub name: &'static str,
     /// Runs only when named, once, and on a cluster of its own.
     pub long: bool,
-    /// Whether it runs on a system.
-    pub suits: fn(&dyn System) -> bool,
+    needs: Use,
+    is_for_peers: bool,
     pub run: Run,
 }
 
 impl Case {
-    /// A short case for every system.
-    const fn new(name: &'static str, run: Run) -> Self {
-        Self {
-            name,
-            long: false,
-            suits: |system| !system.is_only_for_locks() && !system.is_only_for_caching(),
-            run,
-        }
+    pub fn suits(&self, system: &dyn System) -> bool {
+        system.uses().contains(&self.needs) && (self.is_for_peers || system.is_ringkeep())
     }
 
-    const fn of_locks(name: &'static str, run: Run) -> Self {
-        Self { suits: |system| !system.is_only_for_caching(), ..Self::new(name, run) }
+    /// A short case on plain keys.
+    const fn new(name: &'static str, run: Run) -> Self {
+        Self { name, long: false, needs: Use::Keys, is_for_peers: true, run }
     }
 
     const fn of_caching(name: &'static str, run: Run) -> Self {
-        Self {
-            name,
-            long: true,
-            suits: |system| system.is_ringkeep() || system.is_only_for_caching(),
-            run,
-        }
+        Self::new(name, run).needs(Use::Caching).long()
+    }
+
+    const fn needs(self, needs: Use) -> Self {
+        Self { needs, ..self }
+    }
+
+    const fn long(self) -> Self {
+        Self { long: true, ..self }
     }
 
     const fn only_ringkeep(self) -> Self {
-        Self { suits: |system| system.is_ringkeep(), ..self }
+        Self { is_for_peers: false, ..self }
     }
 }

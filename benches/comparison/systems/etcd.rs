@@ -14,7 +14,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, async_trait};
 use tonic_prost::ProstCodec;
 
-use super::{Contender, Store, System};
+use super::{ChangeBoth, Contender, Store, System, Use};
 use crate::Options;
 use crate::cluster::Member;
 
@@ -51,8 +51,53 @@ struct RangeResponse {
 
 #[derive(Message)]
 struct KeyValue {
+    #[prost(int64, tag = "3")]
+    mod_revision: i64,
     #[prost(bytes = "bytes", tag = "5")]
     value: Bytes,
+}
+
+#[derive(Message)]
+struct TxnRequest {
+    #[prost(message, repeated, tag = "1")]
+    compare: Vec<Compare>,
+    #[prost(message, repeated, tag = "2")]
+    success: Vec<RequestOp>,
+}
+
+/// For equality, since `result` is left unset.
+#[derive(Message)]
+struct Compare {
+    #[prost(int32, tag = "2")]
+    target: i32,
+    #[prost(bytes = "bytes", tag = "3")]
+    key: Bytes,
+    #[prost(int64, tag = "6")]
+    mod_revision: i64,
+}
+
+const TARGET_MOD_REVISION: i32 = 2;
+
+#[derive(Message)]
+struct RequestOp {
+    #[prost(message, optional, tag = "1")]
+    range: Option<RangeRequest>,
+    #[prost(message, optional, tag = "2")]
+    put: Option<PutRequest>,
+}
+
+#[derive(Message)]
+struct TxnResponse {
+    #[prost(bool, tag = "2")]
+    succeeded: bool,
+    #[prost(message, repeated, tag = "3")]
+    responses: Vec<ResponseOp>,
+}
+
+#[derive(Message)]
+struct ResponseOp {
+    #[prost(message, optional, tag = "1")]
+    range: Option<RangeResponse>,
 }
 
 #[derive(Message)]
@@ -107,6 +152,10 @@ pub struct Etcd;
 impl System for Etcd {
     fn name(&self) -> &'static str {
         "etcd"
+    }
+
+    fn uses(&self) -> &'static [Use] {
+        &[Use::Keys, Use::MoreThanMemory, Use::Locks, Use::Transactions]
     }
 
     fn arguments(&self, member: &Member, all: &[Member], _: &Options) -> Result<Vec<OsString>> {
@@ -171,6 +220,33 @@ impl Store for Client {
         let mut range: RangeResponse =
             self.call("/etcdserverpb.KV/Range", RangeRequest { key }).await?;
         Ok(range.kvs.pop().map(|found| found.value))
+    }
+
+    async fn change_both(&self, keys: [Bytes; 2], change: ChangeBoth) -> Result<()> {
+        let txn = |compare, success| {
+            self.call::<TxnResponse>("/etcdserverpb.KV/Txn", TxnRequest { compare, success })
+        };
+        loop {
+            let reads =
+                keys.clone().map(|key| RequestOp { range: Some(RangeRequest { key }), put: None });
+            let read = txn(Vec::new(), reads.into()).await?.responses.into_iter();
+            let found: Vec<_> = read.filter_map(|response| response.range?.kvs.pop()).collect();
+            let Ok(found) = <[KeyValue; 2]>::try_from(found) else { bail!("a key is absent") };
+            let compares = keys.clone().into_iter().zip(&found).map(|(key, found)| Compare {
+                target: TARGET_MOD_REVISION,
+                key,
+                mod_revision: found.mod_revision,
+            });
+            let compares = compares.collect();
+            let pairs = keys.clone().into_iter().zip(change(found.map(|found| found.value))?);
+            let puts = pairs.map(|(key, value)| RequestOp {
+                range: None,
+                put: Some(PutRequest { key, value }),
+            });
+            if txn(compares, puts.collect()).await?.succeeded {
+                return Ok(());
+            }
+        }
     }
 
     async fn contender(&self, name: &str) -> Result<Box<dyn Contender>> {

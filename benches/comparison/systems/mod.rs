@@ -25,14 +25,27 @@ pub const ALL: &[&dyn System] = &[
     &ringkeep::Ringkeep { engine: "sled" },
     &etcd::Etcd,
     #[cfg(feature = "valkey")]
-    &valkey::Valkey,
+    &valkey::Valkey::Replicated,
+    #[cfg(feature = "valkey")]
+    &valkey::Valkey::SyncedAlone,
     #[cfg(feature = "zookeeper")]
     &zookeeper::ZooKeeper { session_per_caller: false },
     #[cfg(feature = "zookeeper")]
     &zookeeper::ZooKeeper { session_per_caller: true },
 ];
 
-/// How to run a system with three copies and its default durability.
+/// What a case asks of a system.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Use {
+    Keys,
+    MoreThanMemory,
+    Locks,
+    Transactions,
+    Caching,
+    RedisProtocol,
+}
+
+/// How to run a system.
 #[async_trait]
 pub trait System: Sync {
     /// For `--systems` and the table.
@@ -43,19 +56,12 @@ pub trait System: Sync {
         false
     }
 
-    /// True for a second way to take another entry's locks.
-    fn is_only_for_locks(&self) -> bool {
-        false
-    }
+    /// The cases that it is measured on.
+    fn uses(&self) -> &'static [Use];
 
-    /// True for a peer that promises too little to be compared on anything else.
-    fn is_only_for_caching(&self) -> bool {
-        false
-    }
-
-    /// Whether it can keep more data than it has memory.
-    fn can_exceed_memory(&self) -> bool {
-        true
+    /// How many processes it is.
+    fn copies(&self) -> usize {
+        3
     }
 
     /// How long it is under a load before that load is measured.
@@ -79,6 +85,11 @@ pub trait System: Sync {
 
     /// One attempt to make a client.
     async fn connect(&self, members: &[Member]) -> Result<Arc<dyn Store>>;
+
+    /// Where `member` serves Redis clients.
+    fn redis_address(&self, member: &Member) -> SocketAddr {
+        member.client_address
+    }
 
     /// A client of its own, used as a cache before a database.
     async fn cache(&self, _addresses: &[SocketAddr]) -> Result<Arc<dyn CacheAside>> {
@@ -117,6 +128,8 @@ pub trait CacheAside: Send + Sync {
     async fn usage(&self) -> Result<(u64, u64)>;
 }
 
+pub type ChangeBoth = fn([Bytes; 2]) -> Result<[Bytes; 2]>;
+
 /// One client, shared by all callers.
 #[async_trait]
 pub trait Store: Send + Sync {
@@ -126,7 +139,15 @@ pub trait Store: Send + Sync {
     async fn get(&self, key: Bytes) -> Result<Option<Bytes>>;
 
     /// One caller's use of a lock, which excludes every other contender for `name`.
-    async fn contender(&self, name: &str) -> Result<Box<dyn Contender>>;
+    async fn contender(&self, _name: &str) -> Result<Box<dyn Contender>> {
+        bail!("it is not measured on locks")
+    }
+
+    /// Reads two keys that are present, and replaces both unless either has changed since. It goes
+    /// on until that succeeds.
+    async fn change_both(&self, _keys: [Bytes; 2], _change: ChangeBoth) -> Result<()> {
+        bail!("it is not measured on transactions")
+    }
 }
 
 /// Takes a lock by its system's standard recipe.

@@ -13,7 +13,7 @@ use ringkeep_client::{Cache, Client, Policy};
 use ringkeep_proto::CACHE_NAMESPACE;
 use tonic::async_trait;
 
-use super::{CacheAside, Contender, Store, System};
+use super::{CacheAside, ChangeBoth, Contender, Store, System, Use};
 use crate::Options;
 use crate::cluster::{self, Member};
 
@@ -53,12 +53,28 @@ impl System for Ringkeep {
         true
     }
 
+    fn uses(&self) -> &'static [Use] {
+        &[
+            Use::Keys,
+            Use::MoreThanMemory,
+            Use::Locks,
+            Use::Transactions,
+            Use::Caching,
+            Use::RedisProtocol,
+        ]
+    }
+
+    fn redis_address(&self, member: &Member) -> SocketAddr {
+        member.peer_address
+    }
+
     fn arguments(&self, member: &Member, _: &[Member], options: &Options) -> Result<Vec<OsString>> {
         let listen = member.client_address.to_string();
         let flags = ["serve", "--listen", &listen, "--engine", self.engine, "--memory", MEMORY];
         let mut arguments = vec![binary(options)?];
         arguments.extend(flags.map(OsString::from));
         arguments.extend(["--data-dir".into(), member.data_dir.clone().into()]);
+        arguments.extend(["--resp-listen".into(), self.redis_address(member).to_string().into()]);
         Ok(arguments)
     }
 
@@ -152,6 +168,20 @@ impl Store for Client {
 
     async fn get(&self, key: Bytes) -> Result<Option<Bytes>> {
         Ok(Client::get(self, key).await?.map(|record| record.value))
+    }
+
+    async fn change_both(&self, keys: [Bytes; 2], change: ChangeBoth) -> Result<()> {
+        let keys = &keys;
+        self.transact(|txn| async move {
+            let found = txn.get_many(keys.clone()).await?.into_iter().flatten();
+            let values: Vec<_> = found.map(|record| record.value).collect();
+            let values = values.try_into().ok().context("a key is absent")?;
+            for (key, value) in keys.iter().zip(change(values)?) {
+                txn.put(key.clone(), value);
+            }
+            Ok(())
+        })
+        .await
     }
 
     async fn contender(&self, name: &str) -> Result<Box<dyn Contender>> {

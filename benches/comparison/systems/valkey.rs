@@ -1,5 +1,4 @@
-//! Valkey with its default settings, as a primary and two replicas, under plain cache-aside: get,
-//! load, and set with a TTL; delete after a write.
+//! Valkey. As a cache it gets plain cache-aside: get, load, and set with a TTL; delete after a write.
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -13,14 +12,20 @@ use redis::aio::MultiplexedConnection;
 use redis::{Cmd, FromRedisValue, InfoDict, cmd};
 use tonic::async_trait;
 
-use super::{CacheAside, Store, System};
+use super::{CacheAside, Store, System, Use};
 use crate::Options;
 use crate::cluster::Member;
 
 const TTL_SECONDS: u64 = 300;
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Valkey;
+#[derive(PartialEq)]
+pub enum Valkey {
+    /// A primary and two asynchronous replicas, with default settings and so no log.
+    Replicated,
+    /// One process with `appendfsync always`.
+    SyncedAlone,
+}
 
 struct Connection(MultiplexedConnection);
 
@@ -48,11 +53,21 @@ impl Connection {
 #[async_trait]
 impl System for Valkey {
     fn name(&self) -> &'static str {
-        "valkey"
+        match self {
+            Self::Replicated => "valkey",
+            Self::SyncedAlone => "valkey-fsync-alone",
+        }
     }
 
-    fn is_only_for_caching(&self) -> bool {
-        true
+    fn uses(&self) -> &'static [Use] {
+        match self {
+            Self::Replicated => &[Use::Caching],
+            Self::SyncedAlone => &[Use::RedisProtocol],
+        }
+    }
+
+    fn copies(&self) -> usize {
+        if *self == Self::SyncedAlone { 1 } else { 3 }
     }
 
     fn arguments(&self, member: &Member, all: &[Member], _: &Options) -> Result<Vec<OsString>> {
@@ -60,6 +75,9 @@ impl System for Valkey {
         let (port, primary) = (member.client_address.port(), all[0].client_address.port());
         let mut flags =
             format!("valkey-server --bind 127.0.0.1 --port {port} --repl-diskless-sync-delay 0");
+        if *self != Self::Replicated {
+            flags += " --appendonly yes --appendfsync always";
+        }
         if port != primary {
             flags += &format!(" --replicaof 127.0.0.1 {primary}");
         }

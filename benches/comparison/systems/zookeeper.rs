@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tonic::async_trait;
 use zookeeper_client::{Acls, Client, CreateMode, CreateOptions, Error, LockPrefix};
 
-use super::{Contender, Store, System};
+use super::{Contender, Store, System, Use};
 use crate::Options;
 use crate::cluster::Member;
 
@@ -49,12 +49,8 @@ impl System for ZooKeeper {
         if self.session_per_caller { "zookeeper-sessions" } else { "zookeeper" }
     }
 
-    fn is_only_for_locks(&self) -> bool {
-        self.session_per_caller
-    }
-
-    fn can_exceed_memory(&self) -> bool {
-        false
+    fn uses(&self) -> &'static [Use] {
+        if self.session_per_caller { &[Use::Locks] } else { &[Use::Keys, Use::Locks] }
     }
 
     fn warm_up(&self, options: &Options) -> Duration {

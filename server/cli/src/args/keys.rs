@@ -48,7 +48,7 @@ pub struct Condition {
 
 #[derive(Args)]
 pub struct Fencing {
-    /// Only while lock NAME is held with TOKEN; give NAME and KEY the same {hash tag}
+    /// Only while lock NAME is held with TOKEN
     #[arg(long, value_name = "NAME=TOKEN")]
     #[arg(value_parser = OsStringValueParser::new().try_map(parse::fence))]
     pub fence: Option<(Bytes, u64)>,

@@ -204,6 +204,81 @@ fn stored_entries_tickets_holds_filters_and_budgets_are_stable() {
     assert_eq!(Vec::from_iter(stored), wanted.map(|pair| pair.replace(' ', "")));
 }
 
+/// A hash, the elements of a deleted one, a prepared attempt, a decision, and a cut with a copy.
+fn with_transactions() -> Replica {
+    let elements = |key: &'static str| {
+        let elements = vec![Element { name: "f".into(), value: Some("v".into()) }];
+        let kind = CollectionKind::Hash.into();
+        Operation::from(PutElementsRequest {
+            key: key.into(),
+            kind,
+            elements,
+            ..Default::default()
+        })
+    };
+    let cut = |step: CutStep| CutRequest { cut: 5, step: step.into(), pause_ms: 1 }.into();
+    let part = Some(TxnRequest { success: vec![elements("h")], ..Default::default() });
+    let operations = [
+        elements("h"),
+        elements("gone"),
+        cut(CutStep::Pause),
+        cut(CutStep::Resume),
+        DeleteRequest { key: "gone".into(), ..Default::default() }.into(),
+        PrepareRequest { attempt: 1, primary: 2, part, ttl_ms: 1, ..Default::default() }.into(),
+        DecideRequest {
+            attempt: 3,
+            participants: vec![4],
+            deadline_us: 99,
+            guards_hold: true,
+            success_room: Some(9),
+            ..Default::default()
+        }
+        .into(),
+    ];
+    let (writes, limits, mut replica) =
+        (writes(operations), Some(Limits::STANDARD), Replica::default());
+    let outcomes = replica.apply(&Command { time_us: 16, writes, limits, ..Default::default() });
+    assert_eq!(outcomes.iter().find_map(Outcome::error), None);
+    replica
+}
+
+#[test]
+fn stored_collections_transactions_and_cuts_are_stable() {
+    let mut replica = with_transactions();
+    let stored = replica.save().iter().filter(|(key, _)| ![1, 7].contains(&key[0]));
+    let stored = stored.map(|(key, value)| format!("{}={}", hex(key), hex(value)));
+    let wanted = ["WANTED"];
+    assert_eq!(Vec::from_iter(stored), wanted.map(|pair| pair.replace(' ', "")));
+}
+
+#[test]
+fn damaged_collections_transactions_and_cuts_give_faults_and_never_a_panic() {
+    let (intact, mut faults) = (with_transactions().save().clone(), 0);
+    let operations: [Operation; _] = [
+        FinishRequest { attempt: 1, verdict: Verdict::Success.into() }.into(),
+        DeleteRequest { key: "h".into(), ..Default::default() }.into(),
+    ];
+    let mut writes = writes(operations);
+    writes.iter_mut().for_each(|write| write.id.as_mut().unwrap().client = 8);
+    let limits = Some(Limits::STANDARD);
+    let command = Command { time_us: 17, writes, limits, sweep_keys: 9, ..Default::default() };
+    let page = GetElementsRequest { key: "h".into(), limit: 9, ..Default::default() }.into();
+    for (seed, (key, value)) in seeds(5_000).zip(intact.iter().cycle()) {
+        let (mut table, rng) = (intact.clone(), &mut Rng::with_seed(seed));
+        match rng.bool() {
+            true => table.insert(mutate(rng, key), value.clone()),
+            false => table.insert(key.clone(), mutate(rng, value)),
+        };
+        let used = Shard::open(&table).and_then(|mut shard| {
+            shard.read(&table, &page, 17)?;
+            shard.apply(&mut table, &command, &mut Vec::new())?;
+            shard.export(&table, 5, |_| true).map(drop)
+        });
+        faults += u32::from(used.is_err());
+    }
+    assert!(faults > 500, "{faults}");
+}
+
 fn writes(operations: impl IntoIterator<Item = Operation>) -> Vec<Write> {
     let write = |(sequence, operation)| {
         let id = WriteId { client: 7, sequence, expires_at_us: 99, ..Default::default() };

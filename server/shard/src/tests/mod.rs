@@ -3,6 +3,7 @@
 mod cache_commands;
 mod caches;
 mod changes;
+mod commit_commands;
 mod formats;
 mod lock_commands;
 mod model;
@@ -39,6 +40,11 @@ fn end_all(shard: &Shard) -> Command {
         sweep_keys: 999,
         ..Default::default()
     }
+}
+
+fn size_of_record(key: &[u8], record: &Record) -> u64 {
+    let elements = record.header.as_ref().map_or(0, |header| header.bytes);
+    (user_key_len(key) + record.value.len()) as u64 + elements
 }
 
 #[derive(Default)]
@@ -78,15 +84,14 @@ impl Replica {
     /// The counts and the indexes must follow from the records alone.
     fn check_bookkeeping(&self) {
         let summary = &self.shard.summary;
-        let bytes = self.records().map(|(key, record)| user_key_len(key) + record.value.len());
-        assert_eq!(self.shard.bytes(), bytes.sum::<usize>() as u64);
+        let bytes = self.records().map(|(key, record)| size_of_record(key, &record));
+        assert_eq!(self.shard.bytes(), bytes.sum::<u64>());
         assert_eq!(self.shard.keys(), self.records().count() as u64);
         assert!(self.records().all(|(_, record)| record.version <= summary.revision));
         let (mut sizes, mut tagged) = (BTreeMap::<String, Size>::new(), BTreeSet::new());
         for (key, record) in self.records() {
             let size = sizes.entry(namespace_of(key).into()).or_default();
-            (size.keys, size.bytes) =
-                (size.keys + 1, size.bytes + (user_key_len(key) + record.value.len()) as u64);
+            (size.keys, size.bytes) = (size.keys + 1, size.bytes + size_of_record(key, &record));
             let own = record.cached.iter().flat_map(|cached| cached.tags.iter());
             tagged.extend(own.map(|tag| tags::index_key(key, tag)));
         }

@@ -9,7 +9,7 @@
 //! | `sweep KEYS` | Logs an entry without writes |
 //! | `limits`, `restart`, `dump` | Sets the limits; saves and reopens; shows what is stored |
 //!
-//! `lock_commands.rs` and `cache_commands.rs` have the rest.
+//! The files named `*_commands.rs` have the rest.
 //! Times are in milliseconds, and versions in microseconds.
 
 use std::collections::BTreeMap;
@@ -37,6 +37,7 @@ macro_rules! scripts {
 
 scripts!(conditions, ttl, increments, transactions, scans, prefix_delete, expiry, retries);
 scripts!(locks, fences, leases, tickets, holds, tags, blooms, budgets);
+scripts!(collections, commits, cuts);
 
 struct Runner {
     replica: Replica,
@@ -84,7 +85,9 @@ impl<'a> Args<'a> {
     }
 
     fn operation(&mut self, name: &str) -> Result<Operation> {
-        if let Some(operation) = self.coordination(name)?.or(self.caching(name)?) {
+        if let Some(operation) =
+            self.coordination(name)?.or(self.caching(name)?).or(self.on_elements(name)?)
+        {
             return Ok(operation);
         }
         let (namespace, key) = (self.or_default("ns")?, self.bytes()?);
@@ -196,6 +199,8 @@ impl Runner {
             text += &format!("\n  {} v{}", name(key), record.version);
             text.extend(record.life.deadline_us().map(|us| format!(" until {}ms", us / 1_000)));
         }
+        let elements = self.replica.tagged(crate::layout::ELEMENTS).count();
+        text.extend((elements > 0).then(|| format!("\n  {elements} elements")));
         for tombstone in &shard.summary.tombstones {
             let (prefix, next) = (name(&tombstone.prefix), name(&tombstone.next_key));
             text += &format!("\n  tombstone {prefix} v{}, goes on at {next}", tombstone.revision);
@@ -257,7 +262,15 @@ impl goldenscript::Runner for Runner {
                 let txn = std::mem::take(&mut self.txn);
                 output = Some(self.execute(txn.into(), &mut args)?);
             }
-            name => output = Some(self.execute(args.operation(name)?, &mut args)?),
+            "export" => {
+                output =
+                    Some(super::commit_commands::export(&self.replica, args.next()?.parse()?)?);
+            }
+            name => {
+                let step = args.committing(name, &mut self.txn)?;
+                let operation = step.map_or_else(|| args.operation(name), Ok)?;
+                output = Some(self.execute(operation, &mut args)?);
+            }
         }
         args.0.reject_next()?;
         Ok(output.map_or_else(String::new, |output| format!("{command} → {output}\n")))
@@ -298,8 +311,8 @@ fn show(outcome: &Outcome) -> String {
         }
         Kind::DeletePrefix(_) => "done".into(),
         Kind::Error(error) => format!("{:?}: {error}", error.code()),
-        other => {
-            super::cache_commands::show(other).unwrap_or_else(|| super::lock_commands::show(other))
-        }
+        other => super::cache_commands::show(other)
+            .or_else(|| super::commit_commands::show(other))
+            .unwrap_or_else(|| super::lock_commands::show(other)),
     }
 }
