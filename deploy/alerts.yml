@@ -67,3 +67,9 @@ groups:
         labels: { severity: page }
         annotations:
           summary: "{{ $labels.instance }} cannot use its certificate files, and would not start again. Its log says why."
+      - alert: RingkeepFollowerLags
+        expr: max by (follower) (ringkeep_follower_lag_seconds) > 30
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "The cache is stale: the follower {{ $labels.follower }} lags or is not running. The dashboard says why."

@@ -42,6 +42,8 @@ pub struct BloomInfo {
     pub items: u64,
     /// The size of its bits.
     pub bytes: u64,
+    /// It was made by [`BloomFilter::rebuild_vouched`].
+    pub needs_vouching: bool,
 }
 
 fn chunks(items: impl IntoIterator<Item = impl IntoBytes>) -> impl Iterator<Item = Vec<Bytes>> {
@@ -64,15 +66,40 @@ impl BloomFilter {
     ///
     /// `error_rate` is a share, such as 0.01. A later rebuild makes this one fail with `StaleToken`.
     pub async fn rebuild(&self, capacity: u64, error_rate: f64) -> Result<BloomBuild> {
-        let (namespace, name) = (self.client.wire_namespace(), self.name.clone());
-        let request = v1::StartBloomBuildRequest { namespace, name, capacity, error_rate };
-        let started: v1::StartBloomBuildResponse =
-            self.client.forward(request.into()).await.try_into()?;
-        tokio::time::sleep(
-            self.longest_write.saturating_sub(Duration::from_millis(started.quiet_ms)),
-        )
-        .await;
+        let started = self.start(capacity, error_rate, false).await?;
+        let quiet = Duration::from_millis(started.quiet_ms);
+        tokio::time::sleep(self.longest_write.saturating_sub(quiet)).await;
         Ok(BloomBuild { filter: self.clone(), id: started.build })
+    }
+
+    /// As [`rebuild`](Self::rebuild), for a program that adds items only after their commits, as
+    /// `ringkeep follow` does. The filter calls nothing absent unless it is [vouched](Self::vouch) for.
+    pub async fn rebuild_vouched(&self, capacity: u64, error_rate: f64) -> Result<BloomBuild> {
+        Ok(BloomBuild {
+            filter: self.clone(),
+            id: self.start(capacity, error_rate, true).await?.build,
+        })
+    }
+
+    async fn start(
+        &self,
+        capacity: u64,
+        error_rate: f64,
+        needs_vouching: bool,
+    ) -> Result<v1::StartBloomBuildResponse> {
+        let (namespace, name) = (self.client.wire_namespace(), self.name.clone());
+        let request =
+            v1::StartBloomBuildRequest { namespace, name, capacity, error_rate, needs_vouching };
+        Ok(self.client.forward(request.into()).await.try_into()?)
+    }
+
+    /// Lets a filter that needs vouching call items absent for this long.
+    pub async fn vouch(&self, span: Duration) -> Result<()> {
+        let (namespace, name) = (self.client.wire_namespace(), self.name.clone());
+        let ttl_ms = span.as_millis().try_into().unwrap_or(u32::MAX);
+        let request = v1::VouchForBloomRequest { namespace, name, ttl_ms };
+        v1::VouchForBloomResponse::try_from(self.client.forward(request.into()).await)?;
+        Ok(())
     }
 
     /// Adds an item. Do it before its row is committed, so that no reader is told "absent" after.
@@ -118,11 +145,8 @@ impl BloomFilter {
 
     /// `None` if it has not been built.
     pub async fn info(&self) -> Result<Option<BloomInfo>> {
-        let show = |v1::BloomInfo { capacity, error_rate, items, bytes }| BloomInfo {
-            capacity,
-            error_rate,
-            items,
-            bytes,
+        let show = |v1::BloomInfo { capacity, error_rate, items, bytes, needs_vouching }| {
+            BloomInfo { needs_vouching, capacity, error_rate, items, bytes }
         };
         Ok(self.test(Vec::new()).await?.info.map(show))
     }

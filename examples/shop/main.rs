@@ -1,7 +1,7 @@
 //! A small shop, of which any number of instances can share one database and one cluster.
 //! `examples/shop/run` starts two.
 //!
-//! Usage: shop DATABASE-FILE HOST:PORT
+//! Usage: shop SQLITE-FILE|POSTGRES-URL HOST:PORT
 
 mod catalog;
 mod database;
@@ -18,7 +18,9 @@ use crate::database::Database;
 #[tokio::main]
 async fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [file, listen] = &arguments[..] else { bail!("usage: shop DATABASE-FILE HOST:PORT") };
+    let [file, listen] = &arguments[..] else {
+        bail!("usage: shop SQLITE-FILE|POSTGRES-URL HOST:PORT")
+    };
     let endpoints = std::env::var("RINGKEEP_ENDPOINTS").unwrap_or("127.0.0.1:7400".into());
     let client = Client::connect(endpoints.split(',')).await?;
 

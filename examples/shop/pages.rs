@@ -64,8 +64,8 @@ async fn page(session: &Session, body: String) -> Result<Html<String>, Failure> 
 }
 
 async fn front(State(catalog): State<Catalog>, session: Session) -> Result<Html<String>, Failure> {
-    let line = |Product { id, name, stock }| {
-        format!("<li><a href=/products/{id}>{}</a>: {stock} left", encode_text(&name))
+    let line = |Product { id, name, price, stock }| {
+        format!("<li><a href=/products/{id}>{}</a>: €{price}, {stock} left", encode_text(&name))
     };
     let lines: String = catalog.products().await?.into_iter().map(line).collect();
     page(&session, format!("<ul>{lines}</ul>")).await
@@ -76,9 +76,11 @@ async fn product(
     Path(id): Path<u32>,
     session: Session,
 ) -> Result<Html<String>, Failure> {
-    let Product { name, stock, .. } = catalog.product(id).await?.ok_or_else(no_such_product)?;
+    let Product { name, price, stock, .. } =
+        catalog.product(id).await?.ok_or_else(no_such_product)?;
     let buy = button(&format!("/products/{id}/buy"), "Buy");
-    page(&session, format!("<h2>{}</h2><p>{stock} left</p>{buy}", encode_text(&name))).await
+    page(&session, format!("<h2>{}</h2><p>€{price}, {stock} left</p>{buy}", encode_text(&name)))
+        .await
 }
 
 async fn buy(

@@ -5,6 +5,7 @@ pub mod bloom;
 mod codec;
 pub mod collection;
 mod error;
+pub mod follower;
 pub mod lease;
 pub mod limits;
 mod map;

@@ -112,6 +112,7 @@ impl Guarded for Operation {
             Kind::AddToBloom(r) => user.needs(Write, &r.namespace),
             Kind::LoadBloom(r) => user.needs(Write, &r.namespace),
             Kind::FinishBloomBuild(r) => user.needs(Write, &r.namespace),
+            Kind::VouchForBloom(r) => user.needs(Write, &r.namespace),
             Kind::DeleteBloom(r) => user.needs(Write, &r.namespace),
             Kind::GrantLease(_)
             | Kind::RenewLease(_)

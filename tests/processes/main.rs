@@ -28,6 +28,7 @@ mod damage;
 mod durability;
 mod expiry;
 mod failover;
+mod following;
 mod full_disk;
 mod harness;
 mod locks;

@@ -2,7 +2,6 @@
 
 mod etcd;
 pub mod ringkeep;
-#[cfg(feature = "valkey")]
 mod valkey;
 #[cfg(feature = "zookeeper")]
 mod zookeeper;
@@ -24,9 +23,7 @@ pub const ALL: &[&dyn System] = &[
     &ringkeep::Ringkeep { engine: "fjall" },
     &ringkeep::Ringkeep { engine: "sled" },
     &etcd::Etcd,
-    #[cfg(feature = "valkey")]
     &valkey::Valkey::Replicated,
-    #[cfg(feature = "valkey")]
     &valkey::Valkey::SyncedAlone,
     #[cfg(feature = "zookeeper")]
     &zookeeper::ZooKeeper { session_per_caller: false },

@@ -158,6 +158,7 @@ impl Operation {
                 | Kind::ListOverdue(_)
                 | Kind::Cut(_)
                 | Kind::RaiseRevision(_)
+                | Kind::VouchForBloom(_)
                 | Kind::DeleteBloom(_)
                 | Kind::ReadUsage(_)
                 | Kind::RenewLease(_)

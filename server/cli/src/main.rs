@@ -11,9 +11,11 @@ mod confirm;
 mod dev;
 mod draft;
 mod failure;
+mod follow;
 mod keys;
 mod lock;
 mod locks;
+mod log;
 mod namespaces;
 mod output;
 mod parse;
@@ -121,7 +123,8 @@ async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
         Command::Locks { command } => locks::run(command, &target, out).await,
         Command::Namespace(command) => namespaces::run(command, &target, out).await,
         Command::Supervise(args) => lock::supervisor::run(args, out).await,
-        Command::Import { file } => transfer::import::run(&file, &target, out).await,
+        Command::Follow(args) => follow::run(args, &settings, &target, out).await,
+        Command::Import(args) => transfer::import(args, &target, out).await,
         Command::Export { file, prefix, read } => {
             transfer::export::run(&file, prefix, &read, &target, out).await
         }

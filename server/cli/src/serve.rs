@@ -11,8 +11,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::sync::oneshot;
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::args::{Serve, Tuning};
 use crate::failure::{Exit, Failure, Result};
@@ -82,7 +80,7 @@ pub async fn run(
         ..defaults
     };
     let log_format = settings.get("log_format", args.log_format, parse::log_format)?;
-    log_to_stderr(tuned.log_level, log_format.unwrap_or(LogFormat::Text));
+    crate::log::to_stderr(tuned.log_level, log_format.unwrap_or(LogFormat::Text));
     allow_open_files(options.max_connections);
     let scheme = if options.tls_dir.is_some() { "https" } else { "http" };
     exit_on_panic();
@@ -132,22 +130,6 @@ fn allow_open_files(connections: usize) {
             "too few open files are allowed; raise the limit, or lower --max-connections"
         );
     }
-}
-
-fn log_to_stderr(level: LevelFilter, format: LogFormat) {
-    let libraries = level.min(LevelFilter::WARN);
-    let layer = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
-        .with_target(false)
-        // It would report a closed standard error there, with `eprintln!`, which panics.
-        .log_internal_errors(false);
-    let layer = match format {
-        LogFormat::Text => layer.boxed(),
-        LogFormat::Json => layer.with_ansi(false).json().flatten_event(true).boxed(),
-    };
-    let filter = Targets::new().with_target("ringkeep", level).with_default(libraries);
-    tracing_subscriber::registry().with(filter).with(layer).init();
 }
 
 /// A panic is a broken invariant. Tokio would end only the task, and leave half a node serving.

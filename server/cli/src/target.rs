@@ -46,6 +46,11 @@ impl Target {
         })
     }
 
+    /// `None` unless one was named.
+    pub fn namespace(&self) -> Option<&str> {
+        Some(&self.namespace[..]).filter(|name| !name.is_empty())
+    }
+
     pub fn timeout_or(&self, default: Duration) -> Duration {
         self.timeout.unwrap_or(default)
     }

@@ -189,6 +189,20 @@ function showContents(now) {
   fill("locks", table(header, held, error ?? "No lock is held."), ...rest);
 }
 
+/** @param {Overview} now */
+function showFollowers(now) {
+  const rows = now.followers.map((follower) => [
+    follower.name,
+    follower.lag_ms ? duration(follower.lag_ms * 1000) : "none",
+    count(follower.rows),
+    count(follower.gaps),
+    follower.problem || "following",
+    follower.last_gap,
+  ]);
+  byId("followers-section").hidden = rows.length === 0;
+  fill("followers", table(["Name", "Lag", "Rows", "Gaps", "State", "Last gap"], rows, ""));
+}
+
 /** @param {string} health @param {string[]} notes */
 function showVerdict(health, notes) {
   fill("health", health);
@@ -202,7 +216,7 @@ function show(now) {
   const { cluster_id: id, health, problems, warnings, next_steps: steps, shards, replicas, keys } = now.report;
   showVerdict(health, [...problems, ...warnings, ...steps]);
   fill("summary", `Cluster ${id}: ${shards.length} shards × ${replicas}, ${count(keys)} keys. ${now.margin}`);
-  for (const part of [showTraffic, showNodes, showShards, showContents]) part(now);
+  for (const part of [showTraffic, showNodes, showShards, showFollowers, showContents]) part(now);
   previous = now;
 }
 

@@ -60,6 +60,7 @@ interface Overview {
     }[];
   };
   ring: { addresses: string[]; nodes: number[]; shards: number[] };
+  followers: { name: string; lag_ms: number; problem: string; rows: number; gaps: number; last_gap: string }[];
   contents: {
     error?: string;
     namespaces?: { name: string; policy: string; max_bytes: number; keys: number; bytes: number }[];

@@ -141,7 +141,7 @@ impl Connection<'_> {
             // What is left after a failure, or a large reply, waits until there is room.
             while !units.is_empty() {
                 let ran = self.wire.writing_during(lanes::submit(self.shared, units)).await;
-                ran.replies.iter().for_each(|reply| self.send(reply));
+                self.deliver(ran.replies).await?;
                 units = ran.rest;
                 while !units.is_empty()
                     && (self.wire.output.len() >= MAX_UNSENT_BYTES || !self.fits())
@@ -160,8 +160,24 @@ impl Connection<'_> {
             true => self.wire.watching_during(running).await?,
             false => self.wire.writing_during(running).await,
         };
-        self.send(&reply);
+        self.deliver(vec![reply]).await?;
         if self.session.has_quit { Err(Closed) } else { Ok(()) }
+    }
+
+    /// If the node has no room to keep the replies, the client must take them as they come.
+    async fn deliver(&mut self, replies: Vec<Reply>) -> Result<(), Closed> {
+        let bytes = replies.iter().map(Reply::size).sum();
+        let has_room = self.fits_with(bytes);
+        self.wire.output.reserve(if has_room { bytes } else { 0 });
+        for reply in replies {
+            self.send(&reply);
+            while !has_room && self.wire.output.len() > READ_BYTES {
+                timeout(CROWDED_PATIENCE, self.wire.write_or_rest())
+                    .await
+                    .map_err(|_| Closed)??;
+            }
+        }
+        Ok(())
     }
 
     fn send(&mut self, reply: &Reply) {
@@ -170,9 +186,13 @@ impl Connection<'_> {
 
     /// Whether the node has room for what this holds, and for the value that is on its way.
     fn fits(&mut self) -> bool {
+        self.fits_with(0)
+    }
+
+    fn fits_with(&mut self, more: usize) -> bool {
         let input =
             self.parser.held_bytes() + self.parser.awaited_bytes().max(self.wire.input.len());
-        self.share.resize(input + self.session.held_bytes() + self.wire.output.len())
+        self.share.resize(input + self.session.held_bytes() + self.wire.output.len() + more)
     }
 
     /// Sends replies and messages until there are requests to take.

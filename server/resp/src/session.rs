@@ -91,8 +91,16 @@ impl Session {
         if args[0].eq_ignore_ascii_case(b"POST") || args[0].eq_ignore_ascii_case(b"Host:") {
             return Turn::HangUp;
         }
+        let is_exec = args[0].eq_ignore_ascii_case(b"EXEC");
         let call = match self.check(args) {
             Ok(call) => call,
+            Err(Stop::Refused(cause)) if is_exec => {
+                (self.queue, self.watched, self.watched_bytes) = Default::default();
+                let cause = cause.trim_start_matches("ERR ");
+                return Turn::Answer(Reply::Error(format!(
+                    "EXECABORT Transaction discarded because of: {cause}"
+                )));
+            }
             Err(stop) => {
                 self.queue.iter_mut().for_each(Queue::spoil);
                 return Turn::Answer(stop.into());

@@ -47,12 +47,15 @@ struct Build {
     error_rate: f64,
     #[prost(uint64, tag = "6")]
     items: u64,
+    /// Set if it needs vouching.
+    #[prost(uint64, optional, tag = "7")]
+    vouched_until_us: Option<u64>,
 }
 
 impl Build {
     fn empty(id: u64, capacity: u64, error_rate: f64) -> Self {
         let Shape { pages, hashes } = Shape::of(capacity, error_rate);
-        Self { id, pages, hashes, capacity, error_rate, items: 0 }
+        Self { id, pages, hashes, capacity, error_rate, items: 0, vouched_until_us: None }
     }
 
     /// The key of an item's page, and each of its bits there as a byte's index and a mask.
@@ -111,7 +114,8 @@ pub fn start_build(
     Ok(discard(summary, &[filter.next]).map(|()| {
         let v1::StartBloomBuildRequest { capacity, error_rate, .. } = *request;
         let id = summary.take_revision();
-        filter.next = Some(Build::empty(id, capacity, error_rate));
+        let vouched_until_us = request.needs_vouching.then_some(0);
+        filter.next = Some(Build { vouched_until_us, ..Build::empty(id, capacity, error_rate) });
         table.put(key, filter.encode_to_vec().into());
         let quiet_ms = summary.time_us.saturating_sub(summary.bloom_added_at_us) / 1_000;
         v1::StartBloomBuildResponse { build: id, quiet_ms }.into()
@@ -200,7 +204,7 @@ pub fn load(
     Ok(Ok(v1::LoadBloomResponse {}.into()))
 }
 
-/// Each filter's live build, and then its pages.
+/// Each filter's live build, and then its pages. One that needs vouching would lack later rows.
 pub fn export<'a>(
     range: impl Fn(&[u8], &[u8]) -> Result<Pairs<'a>, Fault>,
     mut take: impl FnMut(Kind) -> bool,
@@ -208,7 +212,8 @@ pub fn export<'a>(
     let malformed = || Fault::Malformed("a Bloom filter cannot be decoded");
     for pair in range(&[BLOOMS], &[BLOOMS + 1])? {
         let (key, stored) = pair?;
-        let Some(build) = Filter::decode(stored).map_err(|_| malformed())?.live else { continue };
+        let live = Filter::decode(stored).map_err(|_| malformed())?.live;
+        let Some(build) = live.filter(|live| live.vouched_until_us.is_none()) else { continue };
         let end = key.iter().position(|&byte| byte == 0).ok_or_else(malformed)?;
         let namespace = str::from_utf8(&key[1..end]).map_err(|_| malformed())?.into();
         let (Build { capacity, error_rate, items, .. }, name) = (build, key.slice(end + 1..));
@@ -242,6 +247,19 @@ pub fn finish_build(
     }))
 }
 
+pub fn vouch(
+    summary: &Summary,
+    table: &mut impl Table,
+    request: &v1::VouchForBloomRequest,
+) -> Written {
+    let (key, mut filter) = read(table, &request.namespace, &request.name)?;
+    if let Some(until_us) = filter.live.as_mut().and_then(|live| live.vouched_until_us.as_mut()) {
+        *until_us = summary.time_us.saturating_add(u64::from(request.ttl_ms) * 1_000);
+        table.put(key, filter.encode_to_vec().into());
+    }
+    Ok(Ok(v1::VouchForBloomResponse {}.into()))
+}
+
 pub fn delete(
     summary: &mut Summary,
     table: &mut impl Table,
@@ -257,20 +275,25 @@ pub fn delete(
 pub fn test(
     table: &impl Table,
     request: &v1::TestBloomRequest,
+    now_us: u64,
 ) -> Result<v1::TestBloomResponse, Fault> {
     let Some(build) = read(table, &request.namespace, &request.name)?.1.live else {
         return Ok(v1::TestBloomResponse { absent: vec![false; request.items.len()], info: None });
     };
     let is_absent = |item: &Bytes| {
+        if build.vouched_until_us.is_some_and(|until_us| until_us <= now_us) {
+            return Ok(false);
+        }
         let (key, mut bits) = build.locate(item);
         Ok(read_page(table, &key)?
             .is_none_or(|page| bits.any(|(index, mask)| page[index] & mask == 0)))
     };
     let Build { capacity, error_rate, items, .. } = build;
+    let needs_vouching = build.vouched_until_us.is_some();
     let bytes = build.pages.saturating_mul(PAGE_BYTES as u64);
     Ok(v1::TestBloomResponse {
         absent: request.items.iter().map(is_absent).collect::<Result<_, Fault>>()?,
-        info: Some(v1::BloomInfo { capacity, error_rate, items, bytes }),
+        info: Some(v1::BloomInfo { capacity, error_rate, items, bytes, needs_vouching }),
     })
 }
 

@@ -222,7 +222,9 @@ impl Shard {
                 quiet = loading != 0 && loading == request.wait_while_loading;
                 response.map_or_else(Into::into, Into::into)
             }
-            Some(Kind::TestBloom(request)) => bloom::test(table, request)?.into(),
+            Some(Kind::TestBloom(request)) => {
+                bloom::test(table, request, now_us.max(self.summary.time_us))?.into()
+            }
             Some(Kind::ReadUsage(request)) => {
                 namespaces::usage(&self.summary, self.coordination.namespaces(), request, now_us)
                     .into()

@@ -89,6 +89,7 @@ impl Shard {
             Some(Kind::StartBloomBuild(request)) => bloom::start_build(summary, table, request),
             Some(Kind::AddToBloom(request)) => bloom::add(summary, table, request, written_bytes),
             Some(Kind::FinishBloomBuild(request)) => bloom::finish_build(summary, table, request),
+            Some(Kind::VouchForBloom(request)) => bloom::vouch(summary, table, request),
             Some(Kind::DeleteBloom(request)) => bloom::delete(summary, table, request),
             Some(Kind::LoadBloom(request)) => bloom::load(table, request, written_bytes),
             Some(Kind::RaiseRevision(request)) => {

@@ -132,6 +132,11 @@ impl Cluster {
         ringkeep(&[args, tls, &["--endpoints", &self.endpoints()]].concat())
     }
 
+    /// What `ringkeep bench` reaches a second.
+    pub fn bench_puts(&self) -> f64 {
+        self.command(&["bench", "--json"]).succeeded().json()["put"]["per_second"].as_f64().unwrap()
+    }
+
     pub fn node_id(&self, node: usize) -> u64 {
         let mut members = self.map.members.iter();
         members.find(|member| member.address == self.nodes[node].address).unwrap().node_id

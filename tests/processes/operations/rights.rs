@@ -69,7 +69,10 @@ const OPERATIONS: &[(Need, &str)] = &[
     (Read, "get scan_shard describe_lock list_locks read_changes lookup test_bloom"),
     (Write, "put delete increment set_ttl txn delete_prefix claim"),
     (Write, "take_ticket fill extend hold release_hold invalidate"),
-    (Write, "start_bloom_build add_to_bloom finish_bloom_build delete_bloom load_bloom"),
+    (
+        Write,
+        "start_bloom_build add_to_bloom finish_bloom_build delete_bloom load_bloom vouch_for_bloom",
+    ),
     (Admin, "break_lock set_namespace"),
     (ReadAll, "read_usage"),
     (AdminAll, "set_share raise_revision"),

@@ -209,3 +209,17 @@ fn locks_tickets_and_filters_are_those_of_grpc() {
         );
     });
 }
+
+#[test]
+fn a_list_of_one_rotates_onto_itself() {
+    run(async {
+        let cluster = start().await;
+        let mut wire = connect(&cluster, 0);
+        // Apart, so that each is stored before the next.
+        for line in
+            ["LPUSH l a b => :2", "RPOP l => a", "RPOPLPUSH l l => b", "LRANGE l 0 -1 => [b]"]
+        {
+            wire.expect(line);
+        }
+    });
+}

@@ -4,7 +4,9 @@ mod abuse;
 mod commands;
 mod contention;
 mod differential;
+mod import;
 mod stock_clients;
+mod valkey;
 mod wire;
 
 use ringkeep_storage::EngineKind::Fjall;

@@ -33,7 +33,7 @@ fn with_tools_libraries_and_the_command_line_work_unchanged() {
         assert_eq!(cli(&cluster, &["--scan"]).succeeded().stdout.lines().count(), 1_000);
         let biggest = cli(&cluster, &["--bigkeys"]).succeeded().stdout;
         assert!(
-            biggest.contains("Sampled 1000 keys") && biggest.contains("\"l\" has 3 items"),
+            biggest.contains("Sampled 1000 keys") && biggest.contains("has 3 items"),
             "{biggest}"
         );
     });

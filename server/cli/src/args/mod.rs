@@ -1,5 +1,6 @@
 //! The command line's grammar and help. Scripts depend on every spelling here.
 
+mod integrations;
 mod keys;
 mod locks;
 mod namespaces;
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+pub use self::integrations::*;
 pub use self::keys::*;
 pub use self::locks::*;
 pub use self::namespaces::*;
@@ -102,11 +104,12 @@ pub enum Command {
     /// A part of `lock`, which starts it
     #[command(hide = true)]
     Supervise(Supervise),
-    /// Write the records of a JSON Lines file, after checking all of them
-    Import {
-        /// Lines such as {"key": "k", "value": "v", "ttl_ms": 1000}; - is standard input
-        file: PathBuf,
-    },
+    /// Invalidate the cache whenever MySQL, MariaDB or PostgreSQL changes, until Ctrl-C
+    ///
+    /// Run several copies: one leads, and the others stand by.
+    Follow(Follow),
+    /// Write the records of a JSON Lines file, or copy a live Redis or Valkey; safe to repeat
+    Import(Import),
     /// Save a namespace's records as JSON Lines
     Export {
         /// Replaced only once the export is complete; - is standard output

@@ -30,6 +30,7 @@ use crate::failure::{Exit, Failure, Result};
 use crate::output::{Output, counted, printable, timestamp};
 use crate::signal::interruptible;
 use crate::target::Target;
+use crate::transfer::writer::write_all;
 use crate::users;
 
 const MARKER_NAMESPACE: &str = "_restore";
@@ -267,7 +268,7 @@ fn write_of(entry: v1::BackupKey, ttl_ms: Option<u64>) -> Operation {
 
 fn start_of(bloom: &v1::BackupBloom) -> v1::StartBloomBuildRequest {
     let v1::BackupBloom { namespace, name, capacity, error_rate, .. } = bloom.clone();
-    v1::StartBloomBuildRequest { namespace, name, capacity, error_rate }
+    v1::StartBloomBuildRequest { namespace, name, capacity, error_rate, needs_vouching: false }
 }
 
 struct Restore<'a> {
@@ -315,7 +316,7 @@ impl Restore<'_> {
                     Kind::Namespace(_) => {}
                 }
                 if batch.len() >= BATCH_KEYS || bytes >= BATCH_BYTES {
-                    flying.push(put_all(self.client, std::mem::take(&mut batch)));
+                    flying.push(write_all(self.client, std::mem::take(&mut batch)));
                     bytes = 0;
                 }
                 if flying.len() >= BATCHES_IN_FLIGHT {
@@ -327,7 +328,7 @@ impl Restore<'_> {
             return Err(Failure::other(format!("{path:?} was replaced after it was checked")));
         }
         self.finish_filter(filter).await?;
-        flying.push(put_all(self.client, batch));
+        flying.push(write_all(self.client, batch));
         while let Some(written) = flying.next().await {
             self.bar.inc(written?);
         }
@@ -382,13 +383,5 @@ impl Restore<'_> {
         let v1::FinishBloomBuildResponse {} =
             self.client.forward(finish.into()).await.try_into()?;
         Ok(())
-    }
-}
-
-async fn put_all(client: &Client, calls: Vec<v1::Call>) -> Result<u64> {
-    let outcomes = client.forward_batch(v1::BatchRequest { calls }).await?.outcomes;
-    match outcomes.iter().find_map(v1::Outcome::error) {
-        Some(error) => Err(error.clone().into()),
-        None => Ok(outcomes.len() as u64),
     }
 }

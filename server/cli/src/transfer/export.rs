@@ -8,16 +8,18 @@ use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
 use indicatif::ProgressBar;
-use ringkeep_client::Kind;
+use ringkeep_client::{Client, Kind};
 use serde_json::json;
 
+use super::elements::Elements;
+use super::entry::pieces;
 use super::is_standard_stream;
-use super::line::Line;
+use super::line::{self, Line};
 use crate::args::Read;
 use crate::draft::Draft;
 use crate::failure::{Exit, Failure, Result};
 use crate::keys::Pages;
-use crate::output::{Output, counted, json_line, print_while_read, printable};
+use crate::output::{Output, counted, json_line, print_while_read};
 use crate::signal::interruptible;
 use crate::target::Target;
 
@@ -36,19 +38,20 @@ pub async fn run(
     // Standard output may hide behind another name, and then has no room for a summary either.
     if is_standard_stream(path) || path == Path::new("/dev/stdout") {
         let bar = if io::stdout().is_terminal() { ProgressBar::hidden() } else { progress() };
-        return copy(pages, bar, print_while_read).await.map(|_| Exit::Done);
+        return copy(&client, pages, bar, print_while_read).await.map(|_| Exit::Done);
     }
     let write_to =
         |mut file: &File, lines: &[u8]| file.write_all(lines).map(|()| true).map_err(unwritable);
     let count = if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
         // A pipe or a device must be written to, not replaced.
         let stream = File::options().write(true).open(path).map_err(unwritable)?;
-        copy(pages, progress(), |lines| write_to(&stream, lines)).await?
+        copy(&client, pages, progress(), |lines| write_to(&stream, lines)).await?
     } else {
         let replace = async {
             let draft = Draft::beside(path).map_err(unwritable)?;
             let count =
-                copy(pages, progress(), |lines| write_to(draft.file.as_file(), lines)).await;
+                copy(&client, pages, progress(), |lines| write_to(draft.file.as_file(), lines))
+                    .await;
             let count = count.map_err(|failure| failure.and(format!("{path:?} is unchanged.")))?;
             draft.publish().map_err(unwritable)?;
             Ok(count)
@@ -63,6 +66,7 @@ pub async fn run(
 
 /// Returns how many records there were. `write` says whether it wants more.
 async fn copy(
+    client: &Client,
     mut pages: Pages<'_>,
     bar: ProgressBar,
     write: impl Fn(&[u8]) -> Result<bool>,
@@ -73,19 +77,31 @@ async fn copy(
         items.retain(|item| !item.record.ephemeral);
         let mut lines = Vec::new();
         for item in &items {
-            if item.record.kind != Kind::String {
-                let (key, kind) = (printable(&item.key), item.record.kind);
-                let message = format!(
-                    "the key \"{key}\" holds a {kind}, and an export has only strings; use `ringkeep backup`"
-                );
-                return Err(Failure::refused("wrong_kind", message));
+            if item.record.kind == Kind::String {
+                lines.extend(json_line(&Line::exported(&item.key, &item.record)));
+                count += 1;
+                continue;
             }
-            lines.extend(json_line(&Line::exported(&item.key, &item.record)));
+            let (mut elements, mut is_first) = (Elements::new(client, item.key.clone()), true);
+            while let Some(page) = elements.next().await? {
+                for piece in pieces(page) {
+                    lines.extend(json_line(&line::of_piece(
+                        &item.key,
+                        elements.kind,
+                        &piece,
+                        elements.ttl_ms,
+                        is_first,
+                    )));
+                    (count, is_first) = (count + 1, false);
+                }
+                if !write(&std::mem::take(&mut lines))? {
+                    return Ok(count);
+                }
+            }
         }
         if !write(&lines)? {
             break;
         }
-        count += items.len() as u64;
         bar.set_position(count);
     }
     Ok(count)

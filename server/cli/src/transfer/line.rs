@@ -1,14 +1,17 @@
-//! A record as JSON. UTF-8 goes in `key` and `value`, other bytes in `key_base64` and
-//! `value_base64`.
+//! A record as JSON. UTF-8 goes in `key`, `value`, `hash`, `set` and `list`, and other bytes in the
+//! same fields with `_base64`.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
 
 use base64::prelude::*;
 use bytes::Bytes;
 use ringkeep_client::{Kind, Record};
-use ringkeep_proto::v1::{Operation, PutRequest, put_request::Expiry};
+use ringkeep_proto::v1::CollectionKind;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
+use super::entry::{Content, Entry, Item};
+use crate::output::set_bytes;
 use crate::parse::Parsed;
 
 const EXAMPLE: &str = r#"write one object a line, such as {"key": "k", "value": "v"}"#;
@@ -56,12 +59,33 @@ impl<'a> Line<'a> {
     }
 }
 
-/// A record that has come in, and is within the limits.
-#[derive(Debug, PartialEq)]
-pub struct Entry {
-    pub key: Bytes,
-    pub value: Bytes,
-    pub ttl: Option<Duration>,
+/// A piece of a collection, as a file holds it.
+pub fn of_piece(
+    key: &[u8],
+    kind: CollectionKind,
+    items: &[Item],
+    ttl_ms: Option<u64>,
+    is_first: bool,
+) -> Value {
+    let is_text =
+        items.iter().all(|(name, value)| str::from_utf8(name).and(str::from_utf8(value)).is_ok());
+    let spell = |bytes: &Bytes| {
+        if is_text { String::from_utf8_lossy(bytes).into() } else { BASE64_STANDARD.encode(bytes) }
+    };
+    let mut line = match (is_first, ttl_ms) {
+        (false, _) => json!({ "continued": true }),
+        (true, Some(ttl_ms)) => json!({ "ttl_ms": ttl_ms }),
+        (true, None) => json!({}),
+    };
+    set_bytes(&mut line, "key", key);
+    line[format!("{}{}", kind.word(), if is_text { "" } else { "_base64" })] = match kind {
+        CollectionKind::Hash => {
+            items.iter().map(|(name, value)| (spell(name), spell(value))).collect()
+        }
+        CollectionKind::List => items.iter().map(|(_, value)| spell(value)).collect(),
+        _ => items.iter().map(|(name, _)| spell(name)).collect(),
+    };
+    line
 }
 
 /// An unknown field is refused: a misspelled `ttl_ms` would make a key that never expires.
@@ -72,30 +96,89 @@ struct Fields {
     key_base64: Option<String>,
     value: Option<String>,
     value_base64: Option<String>,
+    hash: Option<BTreeMap<String, String>>,
+    hash_base64: Option<BTreeMap<String, String>>,
+    set: Option<Vec<String>>,
+    set_base64: Option<Vec<String>>,
+    list: Option<Vec<String>>,
+    list_base64: Option<Vec<String>>,
+    #[serde(default)]
+    continued: bool,
     ttl_ms: Option<serde_json::Number>,
 }
 
+/// The collection on the last line: its key, its kind, and how many items it has so far.
+pub type Open = Option<(Bytes, CollectionKind, u64)>;
+
+impl Fields {
+    fn take_collection(&mut self) -> Parsed<Option<(CollectionKind, Vec<Item>)>> {
+        let pairs = |hash: BTreeMap<_, _>| Vec::from_iter(hash);
+        let members = |set: Vec<_>| set.into_iter().map(|member| (member, String::new())).collect();
+        let items = |list: Vec<_>| list.into_iter().map(|item| (String::new(), item)).collect();
+        let all = [
+            (CollectionKind::Hash, false, self.hash.take().map(pairs)),
+            (CollectionKind::Hash, true, self.hash_base64.take().map(pairs)),
+            (CollectionKind::Set, false, self.set.take().map(members)),
+            (CollectionKind::Set, true, self.set_base64.take().map(members)),
+            (CollectionKind::List, false, self.list.take().map(items)),
+            (CollectionKind::List, true, self.list_base64.take().map(items)),
+        ];
+        let mut given =
+            all.into_iter().filter_map(|(kind, is_base64, items)| Some((kind, is_base64, items?)));
+        let Some((kind, is_base64, items)) = given.next() else { return Ok(None) };
+        if given.next().is_some() || self.value.is_some() || self.value_base64.is_some() {
+            return Err("there is more than one of value, hash, set and list; keep one".into());
+        }
+        if items.is_empty() {
+            return Err(format!(
+                "the {} is empty, which no key can be; leave the line out",
+                kind.word()
+            ));
+        }
+        let read = |text| {
+            if is_base64 { bytes(kind.word(), None, Some(text)) } else { Ok(Bytes::from(text)) }
+        };
+        let items = items.into_iter().map(|(name, value)| Ok((read(name)?, read(value)?)));
+        Ok(Some((kind, items.collect::<Parsed<_>>()?)))
+    }
+}
+
 impl Entry {
-    pub fn parse(text: &str) -> Parsed<Self> {
+    /// It is within the limits.
+    pub fn parse(text: &str, open: &mut Open) -> Parsed<Self> {
         // Serde would also fill the fields from an array, by position.
         if !text.trim_start().starts_with('{') {
             return Err(format!("this is not a JSON object; {EXAMPLE}"));
         }
-        let fields: Fields = serde_json::from_str(text).map_err(|error| explain(&error))?;
-        let key = bytes("key", fields.key, fields.key_base64)?;
-        let value = bytes("value", fields.value, fields.value_base64)?;
+        let mut fields: Fields = serde_json::from_str(text).map_err(|error| explain(&error))?;
+        let (collection, key) =
+            (fields.take_collection()?, bytes("key", fields.key, fields.key_base64)?);
+        let is_open = |(last, kind, _): &(Bytes, _, _)| {
+            *last == key && collection.as_ref().is_some_and(|(own, _)| own == kind)
+        };
+        let items_before = match open.take().filter(is_open) {
+            _ if !fields.continued => 0,
+            Some((.., count)) if fields.ttl_ms.is_none() => count,
+            _ => return Err(
+                "a continued line must have no ttl_ms, and follow one with the same key and kind"
+                    .into(),
+            ),
+        };
+        let content = match collection {
+            None => Content::String(bytes("value", fields.value, fields.value_base64)?),
+            Some((kind, items)) => {
+                *open = Some((key.clone(), kind, items_before + items.len() as u64));
+                Content::Piece { kind, items, items_before }
+            }
+        };
         let ttl_ms = fields.ttl_ms.map(|number| {
             // Tools that have only floats write 1000.0. One too large saturates, and is refused.
             let whole = number.as_f64().filter(|ms| ms.fract() == 0.0 && *ms >= 0.0);
             let refuse = || format!("ttl_ms is {number}; give a positive whole number, or none");
             whole.map(|ms| ms as u64).ok_or_else(refuse)
         });
-        let ttl_ms = ttl_ms.transpose()?;
-        let expiry = ttl_ms.map(Expiry::TtlMs);
-        let put =
-            PutRequest { key: key.clone(), value: value.clone(), expiry, ..Default::default() };
-        Operation::from(put).validate().map_err(|error| error.message)?;
-        Ok(Self { key, value, ttl: ttl_ms.map(Duration::from_millis) })
+        let entry = Self { key, content, ttl_ms: ttl_ms.transpose()? };
+        entry.check_limits().map(|()| entry).map_err(|error| error.message)
     }
 }
 
@@ -112,12 +195,12 @@ fn bytes(name: &str, text: Option<String>, base64: Option<String>) -> Parsed<Byt
 
 /// Serde's message, kept short, and without its line number, which is always 1.
 fn explain(error: &serde_json::Error) -> String {
-    const MAX_CHARS: usize = 200;
+    const MAX_CHARS: usize = 240;
     let (message, column) = (error.to_string(), error.column());
     let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
     let cause = crate::output::printable(cause.chars().take(MAX_CHARS).collect::<String>());
     let remedy = if error.is_data() {
-        "a record has a key and a value, which are strings, and may have a number ttl_ms"
+        "a record has a key; a value, hash, set or list, all of strings; and may have a number ttl_ms"
     } else {
         EXAMPLE
     };

@@ -1,11 +1,30 @@
 //! `import` and `export`, and the JSON Lines format that they share.
 
+mod elements;
+mod entry;
 pub mod export;
-pub mod import;
+mod file;
 pub mod line;
 mod reader;
+mod redis;
+pub mod writer;
 
 use std::path::Path;
+
+use crate::args::Import;
+use crate::failure::{Exit, Failure, Result};
+use crate::output::Output;
+use crate::target::Target;
+
+pub async fn import(args: Import, target: &Target, out: Output) -> Result<Exit> {
+    match args.source.to_str().filter(|source| source.contains("://")) {
+        Some(url) => redis::run(url, &args, target, out).await,
+        None if args.redis_password_file.is_some() || args.redis_ca.is_some() => {
+            Err(Failure::usage("--redis-password-file and --redis-ca need a redis:// URL"))
+        }
+        None => file::run(&args.source, args.dry_run, target, out).await,
+    }
+}
 
 /// Whether a file argument stands for standard input or output.
 fn is_standard_stream(path: &Path) -> bool {

@@ -4,7 +4,8 @@ use std::io::{self, BufRead, Read};
 
 use ringkeep_proto::limits::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
 
-use super::line::Entry;
+use super::entry::Entry;
+use super::line::Open;
 use crate::parse::Parsed;
 
 /// The largest record with every byte written as `\u0000`, and room for the rest.
@@ -15,11 +16,12 @@ pub struct Reader<R> {
     line: Vec<u8>,
     number: u64,
     ended: bool,
+    open: Open,
 }
 
 impl<R: BufRead> Reader<R> {
     pub fn new(input: R) -> Self {
-        Self { input, line: Vec::new(), number: 0, ended: false }
+        Self { input, line: Vec::new(), number: 0, ended: false, open: None }
     }
 
     /// The next record or bad line. Blank lines are skipped, and a line that is too long is the
@@ -37,10 +39,10 @@ impl<R: BufRead> Reader<R> {
             let text = str::from_utf8(&self.line).map(|text| text.trim_start_matches('\u{feff}'));
             let entry = match text.map(str::trim_end) {
                 _ if self.ended => {
-                    Err("it is longer than any record can be; keep a value within 8 MiB".into())
+                    Err("it is longer than any record can be; keep a value within 8 MiB, and continue a large collection on more lines".into())
                 }
                 Ok("") => continue,
-                Ok(text) => Entry::parse(text),
+                Ok(text) => Entry::parse(text, &mut self.open),
                 Err(_) => Err("it is not UTF-8; save the file as UTF-8, and put binary data in \
                                key_base64 or value_base64"
                     .into()),
@@ -53,8 +55,7 @@ impl<R: BufRead> Reader<R> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
+    use super::super::entry::Content;
     use super::*;
 
     fn read(input: impl BufRead) -> Vec<Parsed<Entry>> {
@@ -67,8 +68,12 @@ mod tests {
         let a = r#"{"key": " a ", "value": "é\r\n", "ttl_ms": 1000.0}"#;
         let b = r#"{"key_base64": "/wA=", "value": "", "ttl_ms": null}"#;
         let expected = [
-            Entry { key: " a ".into(), value: "é\r\n".into(), ttl: Some(Duration::from_secs(1)) },
-            Entry { key: vec![255, 0].into(), value: "".into(), ttl: None },
+            Entry {
+                key: " a ".into(),
+                content: Content::String("é\r\n".into()),
+                ttl_ms: Some(1_000),
+            },
+            Entry { key: vec![255, 0].into(), content: Content::String("".into()), ttl_ms: None },
         ];
         let messy = format!("\u{feff}\r\n {a} \r\n\t\r\n\u{feff}{b}");
         assert_eq!(read(messy.as_bytes()), expected.map(Ok));
@@ -93,6 +98,10 @@ mod tests {
             (br#"{"key": "k", "value": "", "ttl_ms": 1.5}"#, "positive whole"),
             (br#"{"key": "k", "value": "", "ttl_ms": 1e30}"#, "100 years"),
             (b"{\"key\": \"\xe9\", \"value\": \"\"}", "not UTF-8"),
+            (br#"{"key": "k", "value": "", "set": ["a"]}"#, "keep one"),
+            (br#"{"key": "k", "list": []}"#, "empty"),
+            (br#"{"key": "k", "hash_base64": {"!": ""}}"#, "hash_base64 is not base64"),
+            (br#"{"key": "k", "list": ["a"], "continued": true}"#, "follow one"),
             (long_key.as_bytes(), "8 KiB"),
         ] {
             let error = read(&[b"\n\n", line].concat()[..]).remove(0).unwrap_err();

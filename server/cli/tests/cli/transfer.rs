@@ -74,3 +74,35 @@ fn a_failed_export_leaves_the_old_file() {
     assert_eq!(fs::read_to_string(dir.join("old")).unwrap(), "precious");
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
 }
+
+#[test]
+fn every_kind_goes_out_as_it_came_in() {
+    let cluster = Cluster::new(1);
+    let numbers = |range: std::ops::Range<u32>| Vec::from_iter(range.map(|n| n.to_string()));
+    let records = [
+        json!({ "key": "a", "hash": { "name": "Zoë", "": "" } }),
+        json!({ "key": "b", "hash_base64": { "/w==": "gIE=" } }),
+        json!({ "key": "c", "set": ["only"] }),
+        json!({ "key": "d", "list": numbers(0..1_000) }),
+        json!({ "key": "d", "list": numbers(1_000..1_500), "continued": true }),
+        json!({ "key": "e", "list": ["z", "a", "z"] }),
+    ];
+    let earlier = [
+        json!({ "key": "a", "value": "replaced" }),
+        json!({ "key": "c", "set": ["replaced"], "ttl_ms": 9_000_000 }),
+    ];
+    cluster
+        .command("import -")
+        .feed(lines(earlier.into_iter().chain(records.clone())).as_bytes())
+        .ok();
+    assert!(cluster.run("export -").ok() == lines(records));
+
+    let timed = lines([json!({ "key": "t", "set": ["a"], "ttl_ms": 9_000_000 })]);
+    cluster.command("import - --dry-run -n other").feed(timed.as_bytes()).ok();
+    assert_eq!(cluster.run("export - -n other").ok(), "");
+    cluster.command("import - -n other").feed(timed.as_bytes()).ok();
+    assert!(matches!(
+        cluster.run("export - -n other").json(0)["ttl_ms"].as_u64(),
+        Some(8_000_000..=9_000_000)
+    ));
+}

@@ -66,6 +66,10 @@ impl Blooms for CacheService {
         self.0.forward(request).await
     }
 
+    async fn vouch(&self, request: Request<VouchForBloomRequest>) -> Answer<VouchForBloomResponse> {
+        self.0.forward(request).await
+    }
+
     async fn test(&self, request: Request<TestBloomRequest>) -> Answer<TestBloomResponse> {
         self.0.forward(request).await
     }

@@ -78,7 +78,7 @@ pub fn add_or_test(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
 
 pub fn info(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        let v1::BloomInfo { capacity, error_rate, items, bytes } =
+        let v1::BloomInfo { capacity, error_rate, items, bytes, .. } =
             test_items(&call, &[]).await?.info.ok_or_else(|| error("not found"))?;
         let fields: [(&[u8], _, Reply); _] = [
             (b"CAPACITY", "Capacity", capacity.into()),

@@ -156,7 +156,8 @@ impl List {
     pub fn remove(&mut self, ranges: impl IntoIterator<Item = Range<u64>>) -> Answer<()> {
         let (mut kept, mut from) = (Vec::new(), 0);
         for range in ranges.into_iter().filter(|range| !range.is_empty()) {
-            let is_all = range.end - range.start == self.len();
+            // Saving then deletes the key. A list of one may be rotating, and get its item back first.
+            let is_all = range.end - range.start == self.len() && self.len() > 1;
             if !is_all
                 && self.changes.len() as u64 + (range.end - range.start) > MAX_ELEMENTS as u64
             {

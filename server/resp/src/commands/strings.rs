@@ -209,10 +209,14 @@ pub fn delifeq(draft: &mut Draft, call: &Call) -> Answer {
 
 pub fn getex(draft: &mut Draft, call: &Call) -> Answer {
     let (options, key) = (Options::parse(&call.args[2..], &[b"PERSIST"])?, call.key(1));
+    let expiry = match options.ttl {
+        Some(Ttl::Set(form, text)) => Some(form.parse(draft, call, text)?),
+        _ => None,
+    };
     let Some(value) = draft.string(&key)? else { return Ok(Reply::Nil) };
-    match options.ttl {
-        Some(Ttl::Set(form, text)) => expire_or_delete(draft, key, form.parse(draft, call, text)?),
-        Some(_) => _ = expiry::remove(draft, &key)?,
+    match expiry {
+        Some(expiry) => expire_or_delete(draft, key, expiry),
+        None if options.ttl.is_some() => _ = expiry::remove(draft, &key)?,
         None => {}
     }
     Ok(value.into())

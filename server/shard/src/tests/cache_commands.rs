@@ -77,7 +77,15 @@ impl Args<'_> {
                 InvalidateRequest { namespace, target, repeat_after_ms }.into()
             }
             "bloom_start" => {
-                StartBloomBuildRequest { namespace, name, capacity: 10, error_rate: 0.01 }.into()
+                let needs_vouching = self.or_default("needs_vouching")?;
+                StartBloomBuildRequest {
+                    namespace,
+                    name,
+                    capacity: 10,
+                    error_rate: 0.01,
+                    needs_vouching,
+                }
+                .into()
             }
             "bloom_add" => AddToBloomRequest {
                 namespace,
@@ -91,6 +99,9 @@ impl Args<'_> {
                 FinishBloomBuildRequest { namespace, name, build: self.number()? }.into()
             }
             "bloom_test" => TestBloomRequest { namespace, name, items: list(self.next()?) }.into(),
+            "bloom_vouch" => {
+                VouchForBloomRequest { namespace, name, ttl_ms: self.next()?.parse()? }.into()
+            }
             "bloom_delete" => DeleteBloomRequest { namespace, name }.into(),
             "namespace" => {
                 let policy = if self.next()? == "cache" { Policy::Cache } else { Policy::Store };
@@ -164,6 +175,7 @@ pub fn show(outcome: &Kind) -> Option<String> {
         Kind::Invalidate(_)
         | Kind::AddToBloom(_)
         | Kind::FinishBloomBuild(_)
+        | Kind::VouchForBloom(_)
         | Kind::SetShare(_) => "done".into(),
         _ => return None,
     })

@@ -160,6 +160,7 @@ fn stored_entries_tickets_holds_filters_and_budgets_are_stable() {
             name: "f".into(),
             capacity: 1,
             error_rate: 0.25,
+            needs_vouching: false,
         }
         .into(),
         AddToBloomRequest {
@@ -247,7 +248,23 @@ fn stored_collections_transactions_and_cuts_are_stable() {
     let mut replica = with_transactions();
     let stored = replica.save().iter().filter(|(key, _)| ![1, 7].contains(&key[0]));
     let stored = stored.map(|(key, value)| format!("{}={}", hex(key), hex(value)));
-    let wanted = ["WANTED"];
+    let wanted = [
+        // The summary, with the last collection's id and the cut.
+        "00 = 0801 1010 1814 2001 2803 40808040 4803 520f 0a0764656661756c74 1204 0801 1003 7002 7801 \
+         8a0112 090500000000000000 1012 1810 30908ece1c",
+        // A collection's record has its header in place of a value.
+        "02 64656661756c74 00 68 = 04 1000000000000000 0000000000000000 0a0408011001 1001 1802",
+        "0d 0000000000000001 000020544b23b823 66 = 76",
+        "0d 0000000000000002 000020544b23b823 66 = 76",
+        "0e 0000000000000002 =",
+        "0f 0000000000000012 0264656661756c7400676f6e65 = 01 04 1100000000000000 0000000000000000 \
+         0a0408011001 1002 1802",
+        // The prepared attempt, with its pin and its write; and the decision.
+        "10 0000000000000000 0000000000000001 = 0802 10f807 1a0e 0a0a0264656661756c740068 1802 2814 \
+         3233 1231 0a0a0264656661756c740068 121b 04 1400000000000000 0000000000000000 \
+         0a0408011001 1001 1802 1a06 0a0166 120176 3a00 4209 0a0764656661756c74",
+        "11 0000000000000000 0000000000000003 = 0802 1063 1a0104",
+    ];
     assert_eq!(Vec::from_iter(stored), wanted.map(|pair| pair.replace(' ', "")));
 }
 

@@ -91,7 +91,14 @@ impl Workload {
                 ReleaseHoldRequest { namespace, key, hold: id, entry, repeat_after_ms }.into()
             }
             24..26 => InvalidateRequest { namespace, target, repeat_after_ms }.into(),
-            26 => StartBloomBuildRequest { namespace, name, capacity: 9, error_rate: 0.1 }.into(),
+            26 => StartBloomBuildRequest {
+                namespace,
+                name,
+                capacity: 9,
+                error_rate: 0.1,
+                needs_vouching: false,
+            }
+            .into(),
             27..29 => AddToBloomRequest {
                 namespace,
                 name,

@@ -4,26 +4,18 @@
 mod templates;
 
 use std::collections::BTreeMap;
-use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use fastrand::Rng;
 
+use super::valkey::Valkey;
 use super::wire::{Value, Wire, encode};
 use super::{connect, start};
-use crate::harness::{reserve_port, run, settings, until};
+use crate::harness::{run, settings};
 
 const CONNECTIONS: usize = 4;
 /// How far two servers' TTLs may be apart, since each runs a pipeline in its turn.
 const TTL_SLACK_MS: i64 = 60_000;
-
-struct Valkey(Child);
-
-impl Drop for Valkey {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
 
 /// Takes out of a reply what the command leaves open.
 fn settle(name: &str, reply: &mut Value) {
@@ -131,20 +123,10 @@ fn compare(
 }
 
 async fn compare_all(commands: usize) {
-    let (cluster, reserved, seed) = (start().await, reserve_port(), settings::seed());
-    let address = reserved.local_addr().unwrap();
-    let mut server = Command::new("valkey-server");
-    server.args(["--bind", "127.0.0.1", "--port", &address.port().to_string(), "--save", ""]);
-    let _valkey = Valkey(
-        server
-            .current_dir(cluster.scratch(""))
-            .stdout(Stdio::null())
-            .spawn()
-            .expect("valkey-server on PATH"),
-    );
-    until("Valkey listens", async || std::net::TcpStream::connect(address).is_ok()).await;
+    let (cluster, valkey, seed) =
+        (start().await, Valkey::start("--port {port}").await, settings::seed());
     let spawn = |n| {
-        let wires = [connect(&cluster, n), Wire::connect(&address.to_string())];
+        let wires = [connect(&cluster, n), Wire::connect(&valkey.address)];
         thread::spawn(move || {
             compare(wires, n, seed.wrapping_add(n as u64), commands / CONNECTIONS)
         })

@@ -5,6 +5,7 @@ use fastrand::Rng;
 
 /// A word with `$` is a hole, `a|b` is a choice, and `x?` may be left out with the rest of its group,
 /// whose words are joined by commas. `x*` comes one to four times.
+/// `LSET` gets no huge index, since Valkey cuts that to 32 bits and sets another item.
 const TEMPLATES: &str = "
     append $s $v; decr $s; decrby $s $i; delifeq $s $v; get $s; getdel $s; getrange $s $i $i; getset $s $v
     getex $s ex,$t|px,$tms|exat,$at|pxat,$atms|persist? persist|ex,$t|nx??; incr $s; incrby $s $i; incrbyfloat $s $f
@@ -23,7 +24,7 @@ const TEMPLATES: &str = "
     spop $e 0|-1|x|1000; srandmember $e $n?; sscan $e 0 count 1000 match,$p? count,0??; sinter $e*; sunion $e*; sdiff $e*
     sinterstore $e $e*; sunionstore $e $e*; sdiffstore $e $e*; sintercard 2|2|1|0|3 $e $e limit,$i?
     lpush $l $m*; rpush $l $m*; rpush $l $m*; lpushx $l $m; rpushx $l $m*; lpop $l $i??; rpop $l $i??; llen $l
-    lindex $l $i; lset $l $i $v; lrange $l $i $i; lrange $l 0 -1; ltrim $l 0|1|$i -1|-2|$i; lrem $l $i $m; rpoplpush $l $l
+    lindex $l $i; lset $l $n|100 $v; lrange $l $i $i; lrange $l 0 -1; ltrim $l 0|1|$i -1|-2|$i; lrem $l $i $m; rpoplpush $l $l
     linsert $l before|after $m $v; lmove $l $l left|right left|right; lpos $l $m rank,$i? count,$i? maxlen,$i?
     lmpop 2|2|1|0 $l $l left|right count,$i?
     multi; exec; exec; discard??; watch $k*; unwatch; ping $v?; echo $v; eval $lua 1 $s $v $i";

@@ -8,7 +8,7 @@ use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use ringkeep_proto::META_GROUP;
-use ringkeep_proto::v1::{Error, ErrorCode, ReplicaStatus, StatusResponse};
+use ringkeep_proto::v1::{Error, ErrorCode, FollowerStatus, ReplicaStatus, StatusResponse};
 
 use crate::server::Services;
 
@@ -21,6 +21,7 @@ struct Scrape {
     /// Each with its name and help.
     gauges: Vec<(&'static str, &'static str, f64)>,
     refusals: u64,
+    followers: Vec<(String, FollowerStatus)>,
 }
 
 pub async fn render(services: &Services) -> Result<String, Error> {
@@ -64,7 +65,8 @@ pub async fn render(services: &Services) -> Result<String, Error> {
 
     let (mut registry, mut output) = (Registry::with_prefix("ringkeep"), String::new());
     let refusals = services.gate.refusals.load(Relaxed);
-    registry.register_collector(Box::new(Scrape { status, gauges, refusals }));
+    let followers = super::followers::list(services).await;
+    registry.register_collector(Box::new(Scrape { status, gauges, refusals, followers }));
     text::encode(&mut output, &registry)
         .map_err(|error| Error::new(ErrorCode::Unavailable, error.to_string()))?;
     Ok(output)
@@ -108,6 +110,32 @@ impl Scrape {
             }
         }
         Ok(())
+    }
+
+    fn followers(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        let help = "The age of the oldest commit that a follower may not have handled.";
+        let mut family =
+            encoder.encode_descriptor("follower_lag_seconds", help, None, MetricType::Gauge)?;
+        for (name, status) in &self.followers {
+            family
+                .encode_family(&[("follower", name)])?
+                .encode_gauge(&(status.lag_ms as f64 / 1e3))?;
+        }
+        let series = |read: fn(&FollowerStatus) -> u64| {
+            self.followers
+                .iter()
+                .map(move |(name, status)| (vec![("follower", name.clone())], read(status)))
+        };
+        counters(
+            encoder,
+            ("follower_rows", "Changed rows that a follower has handled."),
+            series(|s| s.rows),
+        )?;
+        counters(
+            encoder,
+            ("follower_gaps", "Times that it invalidated all that a rule covers."),
+            series(|s| s.gaps),
+        )
     }
 
     fn traffic(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
@@ -160,6 +188,7 @@ impl Collector for Scrape {
             events,
         )?;
         self.replicas(&mut encoder)?;
+        self.followers(&mut encoder)?;
         self.traffic(&mut encoder)
     }
 }

@@ -1,5 +1,6 @@
 //! The HTTP port: health checks, metrics and the dashboard. Nothing here changes anything.
 
+mod followers;
 mod metrics;
 mod overview;
 

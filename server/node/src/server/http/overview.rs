@@ -39,7 +39,11 @@ async fn gather(services: &Services) -> Result<Value, Error> {
     let (map, now) = (services.node.member_of()?.map, crate::server::now());
     let client = services.forwarder.own_client()?.with_timeout(ASK_TIMEOUT);
     let asked = survey(&services.dialer, &map, StatusRequest { with_traffic: true }, ASK_TIMEOUT);
-    let (survey, contents) = tokio::join!(asked, contents(&client, &map));
+    let (survey, contents, followers) =
+        tokio::join!(asked, contents(&client, &map), super::followers::list(services));
+    let follower = |(name, v1::FollowerStatus { lag_ms, problem, rows, gaps, last_gap })| json!({ "name": name, "lag_ms": lag_ms, "problem": problem, "rows": rows, "gaps": gaps, "last_gap": last_gap });
+    let followers: Vec<_> =
+        followers.into_iter().map::<_, fn((String, _)) -> _>(follower).collect();
     let survey = survey?;
     let report = assess(&map, &survey);
     Ok(json!({
@@ -48,6 +52,7 @@ async fn gather(services: &Services) -> Result<Value, Error> {
         "report": report,
         "activity": Activity::of(&map, &survey),
         "ring": ring(&map),
+        "followers": followers,
         "contents": contents.unwrap_or_else(|error| json!({ "error": error.message })),
     }))
 }

@@ -35,7 +35,8 @@ impl Writes {
                 let mut last = BTreeMap::new();
                 let branch = if done.succeeded { &txn.success } else { &txn.failure };
                 for (step, outcome) in branch.iter().zip(&done.outcomes) {
-                    last.extend(step.key().map(|(_, key)| key).zip(effect(call, step, outcome)));
+                    let key = step.key().filter(|(namespace, _)| namespace.is_empty());
+                    last.extend(key.map(|(_, key)| key).zip(effect(call, step, outcome)));
                 }
                 for (key, (version, put)) in last.into_iter().filter_map(|(k, e)| Some((k, e?))) {
                     self.puts.insert((version, key.clone()), Put { replaced: None, ..put });

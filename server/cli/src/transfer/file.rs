@@ -1,42 +1,34 @@
-//! `import`: checks every line first, then writes in concurrent batches.
-//!
-//! Of two records with one key, the later wins. A batch keeps its writes to a key in order, and
-//! waits for any earlier batch that shares a key with it.
+//! `import FILE`: checks every line first, and then writes them.
 
-use std::collections::{HashSet, VecDeque};
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::Path;
 
-use bytes::Bytes;
-use futures_util::StreamExt;
-use futures_util::stream::FuturesOrdered;
-use indicatif::ProgressBar;
-use ringkeep_client::{Client, Put};
 use serde_json::json;
 
 use super::is_standard_stream;
-use super::line::Entry;
 use super::reader::Reader;
+use super::writer::Writer;
 use crate::failure::{Exit, Failure, Kind, Result};
 use crate::output::{Output, counted};
 use crate::signal::interruptible;
 use crate::target::Target;
 
-const MAX_BATCH_RECORDS: usize = 1_024;
-/// A batch closes with the record that takes it past this.
-const MAX_BATCH_BYTES: usize = 2 << 20;
-const MAX_BATCHES_IN_FLIGHT: usize = 4;
 const MAX_REPORTED_LINES: usize = 5;
 const READ_BUFFER_BYTES: usize = 256 << 10;
 
-pub async fn run(path: &Path, target: &Target, out: Output) -> Result<Exit> {
+pub async fn run(path: &Path, is_dry_run: bool, target: &Target, out: Output) -> Result<Exit> {
     let (file, total) = check(path, out)?;
+    if is_dry_run {
+        let text = format!("Would import {}. This was a dry run.", counted(total, "record"));
+        return out
+            .result(&json!({ "imported": total, "dry_run": true }), text)
+            .map(|()| Exit::Done);
+    }
     let client = target.connect().await?;
-    let bar = out.progress("Importing", Some(total));
-    let mut written = 0;
-    let outcome = interruptible(write(&client, file, &mut written, &bar)).await;
-    drop(bar);
+    let mut writer = Writer::new(client.clone(), out.progress("Importing", Some(total)));
+    let outcome = interruptible(write(&mut writer, file)).await;
+    let written = writer.end();
     let outcome = outcome.and_then(|()| if written == total { Ok(()) } else { Err(changed()) });
     outcome.map_err(|failure| {
         // Batches were in flight, so even after a refusal some of their records may be written.
@@ -113,50 +105,11 @@ fn changed() -> Failure {
     Failure::other("the file changed after it was checked")
 }
 
-async fn write(client: &Client, file: File, written: &mut u64, bar: &ProgressBar) -> Result<()> {
-    let mut reader = Reader::new(BufReader::with_capacity(READ_BUFFER_BYTES, file));
-    let mut flying = FuturesOrdered::new();
-    let mut flying_keys = VecDeque::<HashSet<Bytes>>::new();
-    loop {
-        let batch = next_batch(&mut reader)?;
-        let keys: HashSet<_> = batch.iter().map(|entry| entry.key.clone()).collect();
-        while (batch.is_empty()
-            || flying.len() == MAX_BATCHES_IN_FLIGHT
-            || flying_keys.iter().any(|earlier| !earlier.is_disjoint(&keys)))
-            && let Some(count) = flying.next().await
-        {
-            let count: Result<u64> = count;
-            *written += count?;
-            flying_keys.pop_front();
-            bar.set_position(*written);
-        }
-        if batch.is_empty() {
-            return Ok(());
-        }
-        flying.push_back(send(client, batch));
-        flying_keys.push_back(keys);
-    }
-}
-
-fn next_batch(reader: &mut Reader<BufReader<File>>) -> Result<Vec<Entry>> {
+async fn write(writer: &mut Writer, file: File) -> Result<()> {
     let unreadable = |error| Failure::other(format!("cannot read the file again: {error}"));
-    let (mut batch, mut bytes) = (Vec::new(), 0);
-    while batch.len() < MAX_BATCH_RECORDS
-        && bytes < MAX_BATCH_BYTES
-        && let Some(entry) = reader.next().map_err(unreadable)?
-    {
-        let entry = entry.map_err(|why| changed().and(why))?;
-        bytes += entry.key.len() + entry.value.len();
-        batch.push(entry);
+    let mut reader = Reader::new(BufReader::with_capacity(READ_BUFFER_BYTES, file));
+    while let Some(entry) = reader.next().map_err(unreadable)? {
+        writer.push(entry.map_err(|why| changed().and(why))?).await?;
     }
-    Ok(batch)
-}
-
-async fn send(client: &Client, batch: Vec<Entry>) -> Result<u64> {
-    let puts = batch.into_iter().map(|Entry { key, value, ttl }| match ttl {
-        Some(ttl) => Put::new(key, value).ttl(ttl),
-        None => Put::new(key, value),
-    });
-    let outcomes = client.batch(puts).await?;
-    Ok(outcomes.into_iter().try_fold(0, |count, outcome| outcome.map(|_| count + 1))?)
+    writer.flush().await
 }

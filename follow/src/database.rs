@@ -1,0 +1,112 @@
+//! What the follower needs of a database.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use futures_util::stream::BoxStream;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::Problem;
+use crate::rules::Rules;
+use crate::server::Product;
+use crate::value::Cell;
+
+/// For a connection, and for a question that the database answers at once when it is well.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A place in a log, between two transactions. A stored format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Position {
+    /// Which log it is.
+    pub origin: String,
+    /// A binlog's name, and when it was created: names come again after a reset.
+    pub file: String,
+    pub file_created: u32,
+    pub offset: u64,
+}
+
+/// Orders the places of one log: the number of the file, and the offset.
+pub type Place = (u64, u64);
+
+pub fn place(file: &str, offset: u64) -> Place {
+    (file.rsplit('.').next().and_then(|number| number.parse().ok()).unwrap_or(0), offset)
+}
+
+/// A cell for each of a rule's columns.
+pub type Image = Vec<Cell>;
+
+/// Rules go by their index.
+#[derive(Debug, PartialEq)]
+pub enum Event {
+    /// The changes that follow are of this commit, in the database's own terms.
+    Commit(String),
+    Row {
+        rule: usize,
+        old: Option<Image>,
+        new: Option<Image>,
+    },
+    /// Any of the rule's rows may have changed, for this reason.
+    Gap {
+        rule: usize,
+        cause: String,
+    },
+    Reached(Position),
+}
+
+#[derive(Default)]
+pub struct Inspection {
+    pub problems: Vec<Problem>,
+    /// For each rule, text that differs after any change that the log does not tell of.
+    pub shapes: Vec<String>,
+}
+
+pub struct Log {
+    pub start: Position,
+    /// Why it does not start at the position that was asked for.
+    pub gap: Option<String>,
+    pub events: BoxStream<'static, Result<Vec<Event>>>,
+}
+
+#[async_trait]
+pub trait Database: Send + Sync {
+    async fn inspect(&self) -> Result<Inspection>;
+
+    /// Every commit before the log's start is visible when this returns. The database may drop what
+    /// lies before the offset in `stored`.
+    async fn open(&self, from: Option<Position>, stored: watch::Receiver<u64>) -> Result<Log>;
+
+    /// Where the log ends now. It fails if the log is known to be no longer read.
+    async fn end(&self) -> Result<Place>;
+
+    /// A log has a commit a little before other sessions see it. One that loaded its row in between
+    /// would cache the old value after the invalidation.
+    async fn are_visible(&self, commits: &[String]) -> Result<bool>;
+
+    async fn count_rows(&self, rule: usize) -> Result<u64>;
+
+    /// The rows of a snapshot that is taken after this call.
+    async fn list_rows(&self, rule: usize) -> Result<BoxStream<'static, Result<Vec<Image>>>>;
+}
+
+pub async fn connect(rules: &Arc<Rules>) -> Result<Arc<dyn Database>> {
+    // Two providers are linked, and the database clients take whichever is the default.
+    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+    let connecting = async {
+        Ok(match rules.server.product {
+            Product::Postgres => Arc::new(crate::postgres::Postgres::connect(rules.clone()).await?)
+                as Arc<dyn Database>,
+            Product::Mysql => Arc::new(crate::mysql::Mysql::connect(rules.clone()).await?),
+        })
+    };
+    promptly(connecting).await.with_context(|| rules.server.unreachable())
+}
+
+pub async fn promptly<T>(question: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(ANSWER_TIMEOUT, question)
+        .await
+        .ok()
+        .context("the database does not answer")?
+}

@@ -1,0 +1,255 @@
+//! What MySQL or MariaDB says of its settings and the rules' tables, and what is amiss there.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use mysql_async::Conn;
+use mysql_async::prelude::Queryable;
+
+use super::Server;
+use crate::Problem;
+use crate::database::Inspection;
+use crate::rules::Rule;
+use crate::value::Spelling;
+
+const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE variable_name IN ('log_bin', 'binlog_format', \
+    'binlog_row_image', 'binlog_row_metadata', 'gtid_mode', 'sync_binlog', 'log_bin_compress', \
+    'binlog_transaction_compression')";
+const COLUMNS: &str = "SELECT column_name, CONCAT(data_type), character_set_name, character_octet_length, privileges \
+    FROM information_schema.columns WHERE table_schema = ? AND table_name = ? ORDER BY ordinal_position";
+const IS_TABLE: &str = "SELECT table_type <> 'VIEW' FROM information_schema.tables WHERE table_schema = ? AND table_name = ?";
+const PARENTS: &str = "SELECT k.referenced_table_schema, k.referenced_table_name, k.referenced_column_name, \
+        r.delete_rule NOT IN ('RESTRICT', 'NO ACTION'), r.update_rule NOT IN ('RESTRICT', 'NO ACTION') \
+    FROM information_schema.referential_constraints r JOIN information_schema.key_column_usage k USING (constraint_name) \
+    WHERE r.constraint_schema = ? AND r.table_name = ? AND k.table_schema = ? AND k.table_name = ? \
+        AND k.referenced_table_name IS NOT NULL";
+/// As a replica's, which both products then allow to ask for the log.
+const PROBE_REPLICATION: &str = "SHOW BINLOG EVENTS IN 'no such file' LIMIT 0";
+const ER_SPECIFIC_ACCESS_DENIED: u16 = 1227;
+
+pub struct Table {
+    is_table: bool,
+    columns: Vec<Column>,
+}
+
+pub struct Column {
+    pub name: String,
+    pub type_name: String,
+    pub charset: Option<String>,
+    max_bytes: Option<u64>,
+    privileges: String,
+}
+
+/// A column whose changes reach a rule's table through foreign keys.
+#[derive(PartialEq)]
+pub struct Cascade {
+    pub schema: String,
+    pub table: String,
+    pub column: String,
+    pub on_delete: bool,
+    pub on_update: bool,
+}
+
+pub fn quoted(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}
+
+pub fn table_name(rule: &Rule) -> String {
+    format!("{}.{}", quoted(&rule.schema), quoted(&rule.table))
+}
+
+impl Column {
+    pub fn is_number(&self) -> bool {
+        matches!(
+            &self.type_name[..],
+            "tinyint" | "smallint" | "mediumint" | "int" | "bigint" | "decimal" | "year"
+        )
+    }
+
+    pub fn spelling(&self) -> Spelling {
+        match &self.type_name[..] {
+            "char" | "varchar" | "binary" | "varbinary" | "enum" | "date" | "uuid" => {
+                Spelling::AsIs
+            }
+            name if self.is_number() || name.ends_with("text") || name.ends_with("blob") => {
+                Spelling::AsIs
+            }
+            "datetime" | "timestamp" => Spelling::Timestamp,
+            _ => Spelling::None,
+        }
+    }
+
+    /// 0 unless all its values have one length.
+    pub fn fixed_bytes(&self) -> usize {
+        match &self.type_name[..] {
+            "uuid" => 16,
+            "binary" => self.max_bytes.unwrap_or(0) as usize,
+            _ => 0,
+        }
+    }
+}
+
+impl Table {
+    /// One that is absent, or hidden from the user, has no columns.
+    pub async fn read(conn: &mut Conn, schema: &str, name: &str) -> Result<Self> {
+        let column = |(name, type_name, charset, max_bytes, privileges)| Column {
+            name,
+            type_name,
+            charset,
+            max_bytes,
+            privileges,
+        };
+        let columns = conn.exec_map(COLUMNS, (schema, name), column).await?;
+        Ok(Self {
+            is_table: conn.exec_first(IS_TABLE, (schema, name)).await? == Some(true),
+            columns,
+        })
+    }
+
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name.eq_ignore_ascii_case(name))
+    }
+
+    fn problems(&self, rule: &Rule, user: &str) -> Vec<Problem> {
+        let (table, mut problems) = (table_name(rule), Vec::new());
+        // MariaDB shows foreign keys only to a user with some right other than SELECT.
+        let grant = format!("GRANT SELECT, REFERENCES ON {}.* TO {user};", quoted(&rule.schema));
+        let Some(first) = self.columns.first() else {
+            return vec![
+                Problem::error(format!("there is no table {table}, or the user may not see it"))
+                    .fix(grant),
+            ];
+        };
+        if !self.is_table {
+            return vec![Problem::error(format!("{table} is a view; follow the tables behind it"))];
+        }
+        if !["select", "references"].iter().all(|right| first.privileges.contains(right)) {
+            problems.push(
+                Problem::error(format!("the user may not read {table} and its foreign keys"))
+                    .fix(grant),
+            );
+        }
+        for name in &rule.columns {
+            match self.column(name) {
+                None => problems.push(Problem::no_column(
+                    rule,
+                    name,
+                    self.columns.iter().map(|c| &c.name[..]),
+                )),
+                Some(column) if column.spelling() == Spelling::None => {
+                    problems.push(Problem::no_spelling(name, &column.type_name))
+                }
+                Some(_) => {}
+            }
+        }
+        problems
+    }
+}
+
+impl Cascade {
+    pub async fn all_into(conn: &mut Conn, rule: &Rule) -> Result<Vec<Self>> {
+        let (mut all, mut children) = (Vec::new(), vec![(rule.schema.clone(), rule.table.clone())]);
+        while let Some((schema, table)) = children.pop() {
+            let cascade = |(schema, table, column, on_delete, on_update)| Self {
+                schema,
+                table,
+                column,
+                on_delete,
+                on_update,
+            };
+            for parent in
+                conn.exec_map(PARENTS, (&schema, &table, &schema, &table), cascade).await?
+            {
+                if (parent.on_delete || parent.on_update) && !all.contains(&parent) {
+                    children.push((parent.schema.clone(), parent.table.clone()));
+                    all.push(parent);
+                }
+            }
+        }
+        Ok(all)
+    }
+}
+
+pub async fn inspect(server: &Server, conn: &mut Conn) -> Result<Inspection> {
+    let account: String = conn.query_first("SELECT CURRENT_USER()").await?.unwrap_or_default();
+    let (name, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
+    let user = format!("{}@{}", quoted(name), quoted(host));
+    let variables: HashMap<String, String> = conn.query(VARIABLES).await?.into_iter().collect();
+    let mut problems = setting_problems(&variables, server.is_mariadb);
+
+    let probes = match server.is_mariadb {
+        true => ["SHOW SLAVE HOSTS", "SHOW BINARY LOGS"],
+        false => [PROBE_REPLICATION, "SHOW BINARY LOGS"],
+    };
+    for probe in probes {
+        match conn.query_drop(probe).await {
+            Err(mysql_async::Error::Server(error)) if error.code == ER_SPECIFIC_ACCESS_DENIED => {
+                let fix = format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {user};");
+                problems.push(Problem::error("the user may not read the binlog").fix(fix));
+                break;
+            }
+            Ok(()) | Err(mysql_async::Error::Server(_)) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    for (index, rule) in server.rules.all.iter().enumerate() {
+        let mut own = Table::read(conn, &rule.schema, &rule.table).await?.problems(rule, &user);
+        own.extend(Cascade::all_into(conn, rule).await?.first().map(|parent| {
+            Problem::warning(format!(
+                "the binlog leaves out what a foreign key's cascade does to {}, so a delete from {}, or a \
+                 change of its key, invalidates all that the rule covers",
+                rule.table, parent.table
+            ))
+        }));
+        problems.extend(own.into_iter().map(|problem| problem.of(index, rule)));
+    }
+    // The binlog tells of every change to a schema.
+    Ok(Inspection { problems, shapes: vec![String::new(); server.rules.all.len()] })
+}
+
+fn setting_problems(variables: &HashMap<String, String>, is_mariadb: bool) -> Vec<Problem> {
+    let set = |name: &str, value: &str| match is_mariadb {
+        true => format!("SET GLOBAL {name} = {value}; -- and put {name} = {value} in my.cnf"),
+        false => format!("SET PERSIST {name} = {value};"),
+    };
+    let differs =
+        |name: &str, wanted: &str| variables.get(name).is_some_and(|value| value != wanted);
+    let mut problems = Vec::new();
+    if !variables.contains_key("binlog_row_metadata") {
+        problems.push(Problem::error("the server is older than MySQL 8.0 or MariaDB 10.5"));
+    }
+    if differs("log_bin", "ON") {
+        let fix =
+            "-- put log_bin and server_id = 1 in my.cnf, under [mysqld], and restart the server";
+        problems.push(Problem::error("the binlog is off").fix(fix));
+    }
+    if differs("gtid_mode", "ON") {
+        let modes = ["OFF", "OFF_PERMISSIVE", "ON_PERMISSIVE", "ON"].into_iter();
+        let steps = modes
+            .skip_while(|mode| differs("gtid_mode", mode))
+            .skip(1)
+            .map(|mode| set("gtid_mode", mode));
+        let fix = Vec::from_iter([set("enforce_gtid_consistency", "ON")].into_iter().chain(steps))
+            .join("\n");
+        let message = "gtid_mode is not ON, and only a GTID tells when a commit is visible; with replicas, \
+                       take each step on every server before the next";
+        problems.push(Problem::error(message).fix(fix));
+    }
+    let coarse = "changes invalidate all that their rules cover";
+    for (name, wanted, harm) in [
+        ("binlog_format", "ROW", coarse),
+        ("binlog_row_metadata", "FULL", coarse),
+        ("binlog_row_image", "FULL", coarse),
+        ("log_bin_compress", "OFF", coarse),
+        ("binlog_transaction_compression", "OFF", "a transaction is unpacked whole in memory"),
+        ("sync_binlog", "1", "a power cut can hide changes from the follower"),
+    ] {
+        if differs(name, wanted) {
+            problems.push(
+                Problem::warning(format!("{name} is not {wanted}, so {harm}"))
+                    .fix(set(name, wanted)),
+            );
+        }
+    }
+    problems
+}

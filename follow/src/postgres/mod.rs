@@ -1,0 +1,283 @@
+//! PostgreSQL, through a logical replication slot and a publication, both named after the follower.
+
+mod catalog;
+mod pgoutput;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use pgwire_replication::{Lsn, ReplicationClient, ReplicationConfig, ReplicationEvent, TlsConfig};
+use tokio::sync::watch;
+use tokio_postgres::config::SslMode;
+use tokio_postgres::{Client, Config, SimpleQueryMessage};
+use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
+use tokio_rustls::rustls::{ClientConfig, RootCertStore};
+
+use self::catalog::{Table, quoted, table_name};
+use self::pgoutput::Decoder;
+use crate::database::{Database, Event, Image, Inspection, Log, Place, Position, promptly};
+use crate::rules::Rules;
+use crate::server::Server;
+
+/// So that a value's text does not depend on the server's or the role's settings.
+const OPTIONS: &str = "-c DateStyle=ISO -c TimeZone=UTC -c bytea_output=hex -c row_security=off";
+/// Rows that have been read and not decoded, each of which may be large.
+const BUFFERED_MESSAGES: usize = 128;
+const POLL: Duration = Duration::from_millis(50);
+
+pub struct Postgres {
+    rules: Arc<Rules>,
+    client: Client,
+    /// Of the slot and the publication. It needs no quoting.
+    name: String,
+}
+
+async fn connect(server: &Server) -> Result<Client> {
+    let mut roots = RootCertStore::empty();
+    match &server.tls_ca {
+        Some(path) => CertificateDer::pem_file_iter(path)?
+            .try_for_each(|cert| anyhow::Ok(roots.add(cert?)?))?,
+        None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
+    }
+    let tls = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    let mut config = Config::new();
+    config.host(&server.host).port(server.port).user(&server.user).password(&server.password);
+    config.dbname(&server.database).options(OPTIONS).application_name("ringkeep");
+    config.ssl_mode(if server.uses_tls { SslMode::Require } else { SslMode::Disable });
+    let (client, connection) = config.connect(MakeRustlsConnect::new(tls)).await?;
+    tokio::spawn(connection);
+    Ok(client)
+}
+
+impl Postgres {
+    pub async fn connect(rules: Arc<Rules>) -> Result<Self> {
+        Ok(Self {
+            client: connect(&rules.server).await?,
+            name: format!("ringkeep_{}", rules.name),
+            rules,
+        })
+    }
+
+    /// The one value of a query with at most one row, as text.
+    async fn ask(&self, query: &str) -> Result<Option<String>> {
+        Ok(self.client.simple_query(query).await?.into_iter().find_map(|message| match message {
+            SimpleQueryMessage::Row(row) => row.get(0).map(Into::into),
+            _ => None,
+        }))
+    }
+
+    async fn ask_slot(&self, expression: &str) -> Result<Option<String>> {
+        self.ask(&format!(
+            "SELECT {expression} FROM pg_replication_slots WHERE slot_name = '{}'",
+            self.name
+        ))
+        .await
+    }
+
+    /// How far the slot is confirmed, if it can be read.
+    async fn slot_offset(&self) -> Result<Option<u64>> {
+        let text =
+            self.ask_slot("CASE WHEN wal_status <> 'lost' THEN confirmed_flush_lsn END").await?;
+        Ok(text.map(|text| Lsn::parse(&text)).transpose()?.map(Lsn::as_u64))
+    }
+
+    async fn renew_slot(&self) -> Result<u64> {
+        self.ask_slot("pg_drop_replication_slot(slot_name)").await?;
+        tracing::info!(
+            "creating the slot {}, which waits for the transactions in progress",
+            self.name
+        );
+        self.ask(&format!(
+            "SELECT pg_create_logical_replication_slot('{}', 'pgoutput')",
+            self.name
+        ))
+        .await?;
+        // A commit before the slot's start may still be invisible.
+        let last = self.ask("SELECT txid_current()").await?.unwrap_or_default().parse::<u64>()?;
+        while self
+            .ask(&format!("SELECT 1 WHERE txid_snapshot_xmin(txid_current_snapshot()) > {last}"))
+            .await?
+            .is_none()
+        {
+            tokio::time::sleep(POLL).await;
+        }
+        self.slot_offset().await?.context("the new slot is gone")
+    }
+
+    fn replication(&self, start: u64) -> ReplicationConfig {
+        let Server { host, port, user, password, database, uses_tls, tls_ca, .. } =
+            &self.rules.server;
+        let tls = TlsConfig::verify_full(tls_ca.clone()).with_sni_hostname(host);
+        ReplicationConfig::new(host, user, password, database, &self.name, &self.name[..])
+            .with_port(*port)
+            .with_tls(if *uses_tls { tls } else { TlsConfig::disabled() })
+            .with_options(OPTIONS)
+            .with_application_name("ringkeep")
+            .with_start_lsn(Lsn(start))
+            .with_status_interval(Duration::from_secs(1))
+            .with_buffer_size(BUFFERED_MESSAGES)
+    }
+}
+
+#[async_trait]
+impl Database for Postgres {
+    async fn inspect(&self) -> Result<Inspection> {
+        catalog::inspect(&self.client, &self.rules, &self.name).await
+    }
+
+    async fn open(&self, from: Option<Position>, stored: watch::Receiver<u64>) -> Result<Log> {
+        let mut session = ReplicationClient::connect_gated(self.replication(0)).await?;
+        let system = promptly(async { Ok(session.identify_system().await?) }).await?;
+        // The log cannot be decoded from before its publication was made.
+        let publication = self
+            .ask(&format!("SELECT oid FROM pg_publication WHERE pubname = '{}'", self.name))
+            .await?;
+        let origin =
+            format!("{}/{}/{}", system.system_id, system.timeline, publication.unwrap_or_default());
+
+        // This copy has the lock, so whoever has the slot is an earlier leader.
+        promptly(async {
+            while self.ask_slot("pg_terminate_backend(active_pid)").await?.is_some() {
+                tokio::time::sleep(POLL).await;
+            }
+            Ok(())
+        })
+        .await?;
+        let resumed = match (from, self.slot_offset().await?) {
+            (None, _) => Err("this is its first start"),
+            (Some(from), _) if from.origin != origin || from.offset > system.xlogpos.0 => {
+                Err("the server, its timeline or the publication is another")
+            }
+            (_, None) => Err("the replication slot was lost"),
+            (Some(from), Some(confirmed)) if confirmed > from.offset => {
+                Err("the replication slot was moved on")
+            }
+            (Some(from), _) => Ok(from.offset),
+        };
+        let offset = match resumed {
+            Ok(offset) => offset,
+            Err(_) => self.renew_slot().await?,
+        };
+        let mut tables = Vec::new();
+        for rule in &self.rules.all {
+            tables.push(
+                Table::read(&self.client, rule, &self.name)
+                    .await?
+                    .unwrap_or_default()
+                    .spellings(rule),
+            );
+        }
+        let mut client = ReplicationClient::connect(self.replication(offset)).await?;
+        promptly(async { Ok(client.wait_started().await?) }).await?;
+
+        let start = Position { origin, offset, ..Position::default() };
+        let decoder = Decoder::new(self.rules.clone(), tables);
+        let reader =
+            Reader { client, decoder, stored, position: start.clone(), is_in_commit: false };
+        let events = stream::try_unfold(reader, async |mut reader| {
+            Ok(reader.next().await?.map(|events| (events, reader)))
+        });
+        Ok(Log { start, gap: resumed.err().map(Into::into), events: events.boxed() })
+    }
+
+    async fn end(&self) -> Result<Place> {
+        let end = self.ask_slot("CASE WHEN active THEN pg_current_wal_flush_lsn() END").await?;
+        Ok((0, Lsn::parse(&end.context("the server has dropped the replication connection")?)?.0))
+    }
+
+    async fn are_visible(&self, commits: &[String]) -> Result<bool> {
+        let snapshot = self.ask("SELECT txid_current_snapshot()").await?.unwrap_or_default();
+        // The first in progress, the first not begun, and those in progress. The log has 32 bits of each.
+        let ids = snapshot
+            .split([':', ','])
+            .filter(|id| !id.is_empty())
+            .map(|id| Ok(id.parse::<u64>()? as u32));
+        let ids = ids.collect::<Result<Vec<_>>>()?;
+        ensure!(ids.len() >= 2, "the snapshot {snapshot:?} cannot be read");
+        let in_progress: HashSet<_> = ids[2..].iter().collect();
+        commits.iter().try_fold(true, |all, id| {
+            let id: u32 = id.parse()?;
+            Ok(all && (id.wrapping_sub(ids[1]) as i32) < 0 && !in_progress.contains(&id))
+        })
+    }
+
+    async fn count_rows(&self, rule: usize) -> Result<u64> {
+        let query = format!("SELECT count(*) FROM {}", table_name(&self.rules.all[rule]));
+        Ok(connect(&self.rules.server).await?.query_one(&query, &[]).await?.try_get::<_, i64>(0)?
+            as u64)
+    }
+
+    async fn list_rows(&self, rule: usize) -> Result<BoxStream<'static, Result<Vec<Image>>>> {
+        let (client, rule) = (connect(&self.rules.server).await?, &self.rules.all[rule]);
+        let spellings =
+            Table::read(&client, rule, &self.name).await?.unwrap_or_default().spellings(rule);
+        let columns = Vec::from_iter(rule.columns.iter().map(|name| quoted(name))).join(", ");
+        // Outside a transaction, so that the table is not locked against changes of its schema for long.
+        let declare = format!(
+            "DECLARE listed CURSOR WITH HOLD FOR SELECT {columns} FROM {}",
+            table_name(rule)
+        );
+        client.batch_execute(&declare).await?;
+        let pages = stream::try_unfold((client, spellings), async |(client, spellings)| {
+            let mut rows = Vec::new();
+            for message in client.simple_query("FETCH 5000 FROM listed").await? {
+                if let SimpleQueryMessage::Row(row) = message {
+                    let cells = spellings
+                        .iter()
+                        .enumerate()
+                        .map(|(at, spelling)| spelling.apply(row.get(at).map(str::as_bytes)));
+                    rows.push(cells.collect());
+                }
+            }
+            Ok((!rows.is_empty()).then_some((rows, (client, spellings))))
+        });
+        Ok(pages.boxed())
+    }
+}
+
+struct Reader {
+    client: ReplicationClient,
+    decoder: Decoder,
+    stored: watch::Receiver<u64>,
+    position: Position,
+    is_in_commit: bool,
+}
+
+impl Reader {
+    async fn next(&mut self) -> Result<Option<Vec<Event>>> {
+        loop {
+            let received = tokio::select! {
+                biased;
+                Ok(()) = self.stored.changed() => {
+                    self.client.update_applied_lsn(Lsn(*self.stored.borrow_and_update()));
+                    continue;
+                }
+                received = self.client.recv() => received?,
+            };
+            let reached = match received {
+                None => return Ok(None),
+                Some(ReplicationEvent::XLogData { data, .. }) => {
+                    return self.decoder.decode(data).map(Some);
+                }
+                Some(ReplicationEvent::Begin { xid, .. }) => {
+                    self.is_in_commit = true;
+                    return Ok(Some(vec![Event::Commit(xid.to_string())]));
+                }
+                Some(ReplicationEvent::Commit { end_lsn, .. }) => end_lsn,
+                // Other tables' changes. Passing them lets the server drop its log.
+                Some(ReplicationEvent::KeepAlive { wal_end, .. }) if !self.is_in_commit => wal_end,
+                Some(_) => continue,
+            };
+            self.is_in_commit = false;
+            if reached.0 > self.position.offset {
+                self.position.offset = reached.0;
+                return Ok(Some(vec![Event::Reached(self.position.clone())]));
+            }
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Copies one server's keys. Each is read as it is at that moment, so the whole is no snapshot.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use indicatif::ProgressBar;
+use redis::{Cmd, Value, cmd, pipe};
+use ringkeep_proto::limits::{MAX_TTL_MS, MAX_VALUE_BYTES};
+use ringkeep_proto::v1::CollectionKind::{self, Hash, List, Set};
+
+use super::source::Server;
+use crate::failure::Result;
+use crate::transfer::entry::{Content, Entry, Item, pieces};
+use crate::transfer::writer::Writer;
+
+const SCANNED_KEYS: usize = 1_000;
+const PAGE_ITEMS: u64 = 500;
+/// Of the values that are asked for at once, where a collection counts for the second.
+const ASKED_BYTES: usize = 8 << 20;
+const COLLECTION_BYTES: usize = 64 << 10;
+const TOO_LARGE: &str = "too large";
+
+#[derive(Default)]
+pub struct Tally {
+    /// By kind.
+    pub copied: BTreeMap<String, u64>,
+    pub skipped: BTreeMap<String, u64>,
+    pub bytes: u64,
+}
+
+pub struct Copier {
+    /// Unset in a dry run.
+    pub writer: Option<Writer>,
+    pub bar: ProgressBar,
+    pub tally: Tally,
+}
+
+/// A key, and its kind unless it is a string.
+type Wanted = (Bytes, Option<CollectionKind>);
+
+/// For a list, the cursor is an index.
+fn read(key: &[u8], kind: Option<CollectionKind>, cursor: u64) -> Cmd {
+    let mut command = cmd(match kind {
+        None => "GET",
+        Some(List) => "LRANGE",
+        Some(Hash) => "HSCAN",
+        Some(_) => "SSCAN",
+    });
+    match kind {
+        None => command.arg(key),
+        Some(List) => command.arg(key).arg(cursor).arg(cursor + PAGE_ITEMS - 1),
+        Some(_) => command.arg(key).arg(cursor).arg("COUNT").arg(PAGE_ITEMS),
+    };
+    command
+}
+
+/// The key has been replaced since its kind was asked. It is left to the next copy, as a new key is.
+fn has_other_kind(reply: &Value) -> bool {
+    matches!(reply, Value::ServerError(error) if error.code() == "WRONGTYPE")
+}
+
+/// The items, and the next cursor or 0.
+fn page(
+    server: &Server,
+    kind: CollectionKind,
+    cursor: u64,
+    reply: Value,
+) -> Result<(Vec<Item>, u64)> {
+    let (next, all): (u64, Vec<Value>) = match kind {
+        _ if has_other_kind(&reply) => (0, Vec::new()),
+        List => server.parse(reply).map(|all: Vec<_>| {
+            (if all.len() as u64 == PAGE_ITEMS { cursor + PAGE_ITEMS } else { 0 }, all)
+        })?,
+        _ => server.parse(reply)?,
+    };
+    let all = all
+        .into_iter()
+        .map(|one| server.parse::<Vec<u8>>(one).map(Bytes::from))
+        .collect::<Result<Vec<_>>>()?;
+    let items = match kind {
+        Hash => {
+            all.as_chunks().0.iter().map(|[name, value]| (name.clone(), value.clone())).collect()
+        }
+        List => all.into_iter().map(|item| (Bytes::new(), item)).collect(),
+        _ => all.into_iter().map(|member| (member, Bytes::new())).collect(),
+    };
+    Ok((items, next))
+}
+
+impl Copier {
+    pub async fn copy(&mut self, server: &mut Server) -> Result<()> {
+        let (checks_fields, mut cursor) = (server.has_expiring_fields().await?, 0u64);
+        loop {
+            let keys: Vec<Vec<u8>>;
+            (cursor, keys) =
+                server.ask(cmd("SCAN").arg(cursor).arg("COUNT").arg(SCANNED_KEYS)).await?;
+            let mut sizing = pipe();
+            keys.iter().for_each(|key| _ = sizing.cmd("TYPE").arg(key).cmd("STRLEN").arg(key));
+            let (mut replies, mut wanted, mut bytes) =
+                (server.ask_all(&sizing).await?.into_iter(), Vec::new(), 0);
+            self.bar.inc(keys.len() as u64);
+            for key in keys {
+                let (kind, length) =
+                    replies.next().zip(replies.next()).ok_or_else(|| server.odd())?;
+                let length = if let Value::Int(length) = length {
+                    length as usize
+                } else {
+                    COLLECTION_BYTES
+                };
+                let kind = server.parse::<String>(kind)?;
+                match [Hash, Set, List].into_iter().find(|known| known.word() == kind) {
+                    _ if kind == "none" => continue,
+                    _ if length > MAX_VALUE_BYTES => self.skip(TOO_LARGE),
+                    None if kind != "string" => self.skip(&kind),
+                    kind => {
+                        wanted.push((key.into(), kind));
+                        bytes += length;
+                    }
+                }
+                if bytes >= ASKED_BYTES {
+                    self.copy_keys(server, std::mem::take(&mut wanted), checks_fields).await?;
+                    bytes = 0;
+                }
+            }
+            self.copy_keys(server, wanted, checks_fields).await?;
+            if cursor == 0 {
+                break;
+            }
+        }
+        if let Some(writer) = &mut self.writer { writer.flush().await } else { Ok(()) }
+    }
+
+    async fn copy_keys(
+        &mut self,
+        server: &mut Server,
+        wanted: Vec<Wanted>,
+        checks_fields: bool,
+    ) -> Result<()> {
+        let mut reading = pipe();
+        wanted.iter().for_each(|(key, kind)| {
+            _ = reading.add_command(read(key, *kind, 0)).cmd("PTTL").arg(&key[..])
+        });
+        let mut replies = server.ask_all(&reading).await?.into_iter();
+        for (key, kind) in wanted {
+            let (reply, ttl) = replies.next().zip(replies.next()).ok_or_else(|| server.odd())?;
+            let ttl_ms = match server.parse::<i64>(ttl)? {
+                -1 => None,
+                ..=0 => continue,
+                ms => Some(MAX_TTL_MS.min(ms as u64)),
+            };
+            let entry = Entry { key, content: Content::Absent, ttl_ms };
+            match kind {
+                Some(kind) => {
+                    self.copy_collection(server, entry, kind, reply, checks_fields && kind == Hash)
+                        .await?
+                }
+                None if reply == Value::Nil || has_other_kind(&reply) => {}
+                None => {
+                    let entry = Entry {
+                        content: Content::String(server.parse::<Vec<u8>>(reply)?.into()),
+                        ..entry
+                    };
+                    if entry.check_limits().is_err() {
+                        self.skip(TOO_LARGE);
+                        continue;
+                    }
+                    self.count("string", entry.size());
+                    self.write(entry).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `absent` deletes the key.
+    async fn copy_collection(
+        &mut self,
+        server: &mut Server,
+        absent: Entry,
+        kind: CollectionKind,
+        mut reply: Value,
+        checks_fields: bool,
+    ) -> Result<()> {
+        let (mut cursor, mut items_before, mut bytes) = (0, 0, 0);
+        loop {
+            let items;
+            (items, cursor) = page(server, kind, cursor, reply)?;
+            for items in pieces(items) {
+                let (count, mut obstacle) = (items.len() as u64, None);
+                if checks_fields {
+                    let names = Vec::from_iter(items.iter().map(|(name, _)| &name[..]));
+                    let ttls: Vec<i64> = server
+                        .ask(cmd("HPTTL").arg(&absent.key[..]).arg("FIELDS").arg(count).arg(names))
+                        .await?;
+                    obstacle =
+                        ttls.iter().any(|&ttl| ttl >= 0).then_some("hash with expiring fields");
+                }
+                let entry = Entry {
+                    content: Content::Piece { kind, items, items_before },
+                    ..absent.clone()
+                };
+                if let Some(obstacle) = obstacle.or(entry.check_limits().err().map(|_| TOO_LARGE)) {
+                    self.skip(obstacle);
+                    // Half a collection is worse than none.
+                    return if items_before > 0 { self.write(absent).await } else { Ok(()) };
+                }
+                (items_before, bytes) = (items_before + count, bytes + entry.size());
+                self.write(entry).await?;
+            }
+            if cursor == 0 {
+                break;
+            }
+            let next = server
+                .ask_all(pipe().add_command(read(&absent.key, Some(kind), cursor)))
+                .await?
+                .pop();
+            reply = next.ok_or_else(|| server.odd())?;
+        }
+        if items_before > 0 {
+            self.count(kind.word(), bytes);
+        }
+        Ok(())
+    }
+
+    async fn write(&mut self, entry: Entry) -> Result<()> {
+        if let Some(writer) = &mut self.writer { writer.push(entry).await } else { Ok(()) }
+    }
+
+    fn count(&mut self, kind: &str, bytes: usize) {
+        *self.tally.copied.entry(kind.into()).or_default() += 1;
+        self.tally.bytes += bytes as u64;
+    }
+
+    fn skip(&mut self, kind: &str) {
+        *self.tally.skipped.entry(kind.into()).or_default() += 1;
+    }
+}

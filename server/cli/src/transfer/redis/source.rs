@@ -1,0 +1,176 @@
+//! Connections to the Redis that is copied. No message quotes its URL, which may hold a password.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::time::Duration;
+
+use redis::aio::{ConnectionLike, MultiplexedConnection};
+use redis::{AsyncConnectionConfig, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, InfoDict};
+use redis::{IntoConnectionInfo, Pipeline, RedisError, TlsCertificates, Value, cmd};
+
+use crate::args::Import;
+use crate::failure::{Failure, Result};
+use crate::settings::read_password;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A host and a port.
+pub type Address = (String, u16);
+
+pub struct Source {
+    info: ConnectionInfo,
+    given: Address,
+    authority: Option<Vec<u8>>,
+}
+
+pub struct Server {
+    connection: MultiplexedConnection,
+    address: Address,
+}
+
+fn failed((host, port): &Address, error: RedisError) -> Failure {
+    Failure::unavailable(format!("cannot read Redis at {host}:{port}: {error}"))
+}
+
+impl Source {
+    pub fn new(url: &str, args: &Import) -> Result<Self> {
+        let misspelled = || {
+            Failure::usage(
+                "write the URL as redis://[USER:PASSWORD@]HOST:PORT/DB, or with rediss:// for TLS, and percent-encode its password",
+            )
+        };
+        let mut info = url.into_connection_info().map_err(|_| misspelled())?;
+        info.redis.protocol = redis::ProtocolVersion::RESP2;
+        let given = match &info.addr {
+            ConnectionAddr::Tcp(..) if args.redis_ca.is_some() => {
+                return Err(Failure::usage("--redis-ca needs a rediss:// URL"));
+            }
+            ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
+                (host.clone(), *port)
+            }
+            _ => return Err(misspelled()),
+        };
+        let unreadable = |path: &std::path::Path, error| {
+            Failure::usage(format!("cannot read {path:?}: {error}"))
+        };
+        if let Some(path) = &args.redis_password_file {
+            info.redis.password = Some(
+                File::open(path)
+                    .and_then(read_password)
+                    .map_err(|error| unreadable(path, error))?,
+            );
+        }
+        let authority = args
+            .redis_ca
+            .as_ref()
+            .map(|path| fs::read(path).map_err(|error| unreadable(path, error)));
+        // Two providers are linked, and the Redis client takes whichever is the default.
+        let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+        Ok(Self { info, given, authority: authority.transpose()? })
+    }
+
+    pub fn database(&self) -> i64 {
+        self.info.redis.db
+    }
+
+    pub async fn connect(&self, address: &Address) -> Result<Server> {
+        let mut info = self.info.clone();
+        if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
+            &mut info.addr
+        {
+            (*host, *port) = address.clone();
+        }
+        let connecting = async {
+            let client = match self.authority.clone() {
+                root_cert @ Some(_) => redis::Client::build_with_tls(
+                    info,
+                    TlsCertificates { client_tls: None, root_cert },
+                ),
+                None => redis::Client::open(info),
+            };
+            let config = AsyncConnectionConfig::new()
+                .set_connection_timeout(CONNECT_TIMEOUT)
+                .set_response_timeout(REPLY_TIMEOUT);
+            client?.get_multiplexed_async_connection_with_config(&config).await
+        };
+        Ok(Server {
+            connection: connecting.await.map_err(|error| failed(address, error))?,
+            address: address.clone(),
+        })
+    }
+
+    /// Each with its ranges of slots, of which a standalone server has none.
+    pub async fn primaries(&self) -> Result<BTreeMap<Address, Vec<(u16, u16)>>> {
+        let mut server = self.connect(&self.given).await?;
+        let info: InfoDict = server.ask(cmd("INFO").arg("cluster")).await?;
+        if info.get("cluster_enabled") != Some(1) {
+            return Ok([(self.given.clone(), Vec::new())].into());
+        }
+        let mut primaries = BTreeMap::<_, Vec<_>>::new();
+        for range in server.ask::<Vec<Vec<Value>>>(cmd("CLUSTER").arg("SLOTS")).await? {
+            let [first, last, Value::Array(primary), ..] = &range[..] else {
+                return Err(server.odd());
+            };
+            let [host, port, ..] = &primary[..] else { return Err(server.odd()) };
+            // A node that does not know its own host means the one that was asked.
+            let host =
+                server.parse::<Option<String>>(host.clone())?.filter(|host| !host.is_empty());
+            let address = (host.unwrap_or(self.given.0.clone()), server.parse(port.clone())?);
+            let slots = primaries.entry(address).or_default();
+            slots.push((server.parse(first.clone())?, server.parse(last.clone())?));
+            slots.sort();
+        }
+        let covered: u32 = primaries
+            .values()
+            .flatten()
+            .map(|&(first, last)| u32::from(last.saturating_sub(first)) + 1)
+            .sum();
+        match covered == ringkeep_proto::slot::SLOTS {
+            true => Ok(primaries),
+            false => Err(Failure::unavailable("some slots of the Redis cluster have no primary")),
+        }
+    }
+}
+
+impl Server {
+    pub async fn ask<T: FromRedisValue>(&mut self, command: &Cmd) -> Result<T> {
+        command
+            .query_async(&mut self.connection)
+            .await
+            .map_err(|error| failed(&self.address, error))
+    }
+
+    /// A reply may be an error.
+    pub async fn ask_all(&mut self, pipeline: &Pipeline) -> Result<Vec<Value>> {
+        if pipeline.is_empty() {
+            return Ok(Vec::new());
+        }
+        let replies = self.connection.req_packed_commands(pipeline, 0, pipeline.len()).await;
+        replies.map_err(|error| failed(&self.address, error))
+    }
+
+    pub fn parse<T: FromRedisValue>(&self, reply: Value) -> Result<T> {
+        reply
+            .extract_error()
+            .and_then(redis::from_owned_redis_value)
+            .map_err(|error| failed(&self.address, error))
+    }
+
+    pub fn odd(&self) -> Failure {
+        failed(&self.address, (redis::ErrorKind::TypeError, "a reply has an unknown shape").into())
+    }
+
+    pub async fn count_keys(&mut self) -> Result<u64> {
+        self.ask(&cmd("DBSIZE")).await
+    }
+
+    /// Whether any hash has fields with deadlines of their own, in Redis's words or in Valkey's.
+    pub async fn has_expiring_fields(&mut self) -> Result<bool> {
+        let info: String = self.ask(cmd("INFO").arg("keyspace")).await?;
+        let mut fields = info.split([',', '\r', '\n']).filter_map(|field| field.split_once('='));
+        Ok(fields.any(|(name, count)| {
+            matches!(name, "subexpiry" | "keys_with_volatile_items") && count != "0"
+        }))
+    }
+}

@@ -1,0 +1,24 @@
+//! The statuses that followers of databases have written.
+
+use std::time::Duration;
+
+use ringkeep_proto::follower::{NAMESPACE, STATUS_PREFIX};
+use ringkeep_proto::v1::FollowerStatus;
+
+use crate::server::Services;
+
+const MAX_FOLLOWERS: u32 = 256;
+const ASK_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// Each with its name, which needs no escaping. None while a shard is without a leader.
+pub async fn list(services: &Services) -> Vec<(String, FollowerStatus)> {
+    let Ok(client) = services.forwarder.own_client() else { return Vec::new() };
+    let client = client.with_namespace(NAMESPACE).with_timeout(ASK_TIMEOUT);
+    let page = client.scan(STATUS_PREFIX).page_size(MAX_FOLLOWERS).await;
+    let follower = |item: ringkeep_client::Item| {
+        let name = str::from_utf8(&item.key).ok()?.strip_prefix(STATUS_PREFIX)?;
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        is_plain.then(|| (name.into(), FollowerStatus::aged(&item.record.value, item.record.ttl)))
+    };
+    page.into_iter().flat_map(|page| page.items).filter_map(follower).collect()
+}

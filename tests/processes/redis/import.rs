@@ -1,0 +1,126 @@
+//! `ringkeep import redis://`, from a real Valkey.
+
+use std::time::Instant;
+
+use serde_json::json;
+
+use super::valkey::Valkey;
+use super::wire::Wire;
+use super::{connect, start};
+use crate::harness::{ringkeep, run, until};
+
+#[test]
+#[ignore = "needs Valkey; run `tests/faults tools`"]
+fn with_tools_a_secured_server_is_copied_but_for_what_we_lack() {
+    run(async {
+        let cluster = start().await;
+        let certs = cluster.path("theirs");
+        ringkeep(&["certs", &certs, "localhost"]).succeeded();
+        let [ca, cert, key] =
+            ["ca", "cert", "key"].map(|name| format!("{certs}/node-localhost/{name}.pem"));
+        let valkey = Valkey::start(&format!(
+            "--port {{port}} --tls-port {{other}} --tls-cert-file {cert} --tls-key-file {key} --tls-auth-clients no --requirepass s@cret"
+        ))
+        .await;
+        let mut theirs = Wire::connect(&valkey.address);
+        theirs.expect(
+            r#"AUTH s@cret => +OK
+               SELECT 3 => +OK
+               SET "s\xff" "\x00\xfe" EX 9000 => +OK
+               EVAL "for i = 1, 2600 do for c, k in pairs({rpush = 'l', sadd = 'e'}) do redis.call(c, k, i) end redis.call('hset', 'h', i, -i) end" 0 => nil
+               EXPIRE l 9000 => :1
+               XADD x 1-1 a b => 1-1
+               ZADD z 1 a => :1
+               SETRANGE large 9000000 x => :9000001
+               HSETEX brief EX 9000 FIELDS 1 a b => :1"#,
+        );
+        let url = |password| format!("rediss://:{password}@localhost:{}/3", valkey.other_port);
+        let import = |more: &[&str]| {
+            cluster.command(
+                &[&["import", &url("s%40cret"), "--json", "--redis-ca", &ca], more].concat(),
+            )
+        };
+        let refused = cluster.command(&["import", &url("wrong"), "--redis-ca", &ca]);
+        assert!(refused.code == Some(3) && !refused.stderr.contains(":wrong"), "{refused:?}");
+        cluster.command(&["import", &url("s%40cret")]).assert_failed(3, "certificate");
+
+        let mut ours = connect(&cluster, 0);
+        let (dry, skipped) = (
+            import(&["--dry-run"]),
+            json!({ "stream": 1, "zset": 1, "too large": 1, "hash with expiring fields": 1 }),
+        );
+        assert_eq!((&dry.json()["skipped"], &dry.json()["imported"]), (&skipped, &json!(4)));
+        ours.expect("SELECT 3 => +OK\nDBSIZE => :0\nSADD e stray => :1");
+        for _ in 0..2 {
+            let copied = import(&[]);
+            copied.assert_failed(3, "partial");
+            assert_eq!(
+                copied.json()["kinds"],
+                json!({ "string": 1, "hash": 1, "set": 1, "list": 1 })
+            );
+        }
+        assert_eq!(ours.say("DBSIZE").number(), 4);
+        for read in
+            [r#"GET "s\xff""#, "LRANGE l 0 -1", "SMEMBERS e", "HVALS h", "HGET h 77", "TTL h"]
+        {
+            let [mut ours, mut theirs] = [ours.say(read), theirs.say(read)];
+            [&mut ours, &mut theirs]
+                .into_iter()
+                .filter(|_| !read.starts_with('L'))
+                .for_each(|reply| reply.items.sort());
+            assert!(ours == theirs, "{read}");
+        }
+        assert!(
+            ["TTL l", r#"TTL "s\xff""#]
+                .iter()
+                .all(|ttl| (8_000..=9_000).contains(&ours.say(ttl).number()))
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs Valkey; run `tests/faults tools`"]
+fn with_tools_every_primary_of_a_cluster_is_copied() {
+    run(async {
+        let (cluster, flags) =
+            (start().await, "--port {port} --cluster-enabled yes --cluster-port {other}");
+        let nodes = [Valkey::start(flags).await, Valkey::start(flags).await];
+        let mut wires = [0, 1].map(|n| Wire::connect(&nodes[n].address));
+        wires[0].expect("CLUSTER ADDSLOTSRANGE 0 8191 => +OK");
+        let url = format!("redis://{}", nodes[0].address);
+        cluster.command(&["import", &url]).assert_failed(3, "no primary");
+        let meet =
+            format!("CLUSTER MEET {} {}", nodes[0].address.replace(':', " "), nodes[0].other_port);
+        wires[1].expect(&format!("CLUSTER ADDSLOTSRANGE 8192 16383 => +OK\n{meet} => +OK"));
+        for wire in &mut wires {
+            until("the Valkey cluster forms", async || {
+                wire.say("CLUSTER INFO").text().contains("state:ok")
+            })
+            .await;
+            // Each takes the keys of its own slots.
+            (0..100).for_each(|n| drop(wire.say(&format!("SET k{n} {n}"))));
+        }
+        assert_eq!(
+            cluster.command(&["import", &url, "--json"]).succeeded().json()["imported"],
+            100
+        );
+        connect(&cluster, 0).expect("DBSIZE => :100\nMGET k1 k2 k3 => [1 2 3]");
+    });
+}
+
+#[test]
+#[ignore = "measures; run `tests/faults integrations`"]
+fn at_scale_an_import_has_half_the_rate_of_puts() {
+    run(async {
+        let (cluster, valkey) =
+            (start().await, Valkey::start("--port {port} --enable-debug-command yes").await);
+        Wire::connect(&valkey.address).expect("DEBUG POPULATE 1000000 key 100 => +OK");
+        let (puts, began) = (cluster.bench_puts(), Instant::now());
+        let copied = cluster
+            .command(&["import", &format!("redis://{}", valkey.address), "--json"])
+            .succeeded();
+        let rate = 1e6 / began.elapsed().as_secs_f64();
+        println!("import: {rate:.0} keys a second, {:.2} times {puts:.0} puts", rate / puts);
+        assert!(copied.json()["imported"].as_u64() >= Some(1_000_000) && rate >= puts / 2.0);
+    });
+}
