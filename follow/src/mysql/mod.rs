@@ -198,23 +198,20 @@ impl Database for Mysql {
         let (sender, mut receiver) = mpsc::channel(1);
         tokio::spawn(async move {
             let listed = async {
-                let mut pages = conn.query_stream::<Row, _>(query).await?.chunks(LISTED_ROWS);
-                while let Some(rows) = pages.next().await {
-                    let image = |row: mysql_async::Result<Row>| {
-                        let cells =
-                            row?.unwrap().into_iter().zip(&spellings).map(|(value, spelling)| {
-                                match &value {
-                                    Value::Bytes(text) => spelling.apply(Some(text)),
-                                    _ => spelling.apply(None),
-                                }
-                            });
-                        Ok(cells.collect())
-                    };
-                    sender
-                        .send(rows.into_iter().map(image).collect())
-                        .await
-                        .ok()
-                        .context("no one reads")?;
+                let (mut rows, mut page) = (conn.query_iter(query).await?, Vec::new());
+                while let Some(row) = rows.next().await? {
+                    let cells = row.unwrap().into_iter().zip(&spellings);
+                    page.push(Image::from_iter(cells.map(|(value, spelling)| match &value {
+                        Value::Bytes(text) => spelling.apply(Some(text)),
+                        _ => spelling.apply(None),
+                    })));
+                    if page.len() == LISTED_ROWS {
+                        let full = std::mem::take(&mut page);
+                        sender.send(Ok(full)).await.ok().context("no one reads")?;
+                    }
+                }
+                if !page.is_empty() {
+                    sender.send(Ok(page)).await.ok().context("no one reads")?;
                 }
                 anyhow::Ok(())
             };

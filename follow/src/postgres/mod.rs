@@ -44,6 +44,7 @@ async fn connect(server: &Server) -> Result<Client> {
             .try_for_each(|cert| anyhow::Ok(roots.add(cert?)?))?,
         None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
     }
+    #[expect(deprecated, reason = "the other database clients take the default provider too")]
     let tls = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
     let mut config = Config::new();
     config.host(&server.host).port(server.port).user(&server.user).password(&server.password);

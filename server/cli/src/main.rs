@@ -77,6 +77,9 @@ fn explain_usage(error: &clap::Error) -> Exit {
 }
 
 fn start(cli: Cli, out: Output) -> Result<Exit> {
+    // Two providers are linked, and the database and Redis clients take whichever is the default.
+    #[expect(deprecated, reason = "the nodes use ring too")]
+    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
     let runtime = runtime(matches!(cli.command, Command::Serve(_) | Command::Bench(_)))?;
     let result = runtime.block_on(run(cli, out));
     // A name lookup that hangs must not hold up the exit.

@@ -65,8 +65,6 @@ impl Source {
             .redis_ca
             .as_ref()
             .map(|path| fs::read(path).map_err(|error| unreadable(path, error)));
-        // Two providers are linked, and the Redis client takes whichever is the default.
-        let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
         Ok(Self { info, given, authority: authority.transpose()? })
     }
 
