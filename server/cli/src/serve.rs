@@ -1,6 +1,6 @@
 //! `serve`: one node, in a process that stops on a signal and never outlives a panic.
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{panic, process, thread};

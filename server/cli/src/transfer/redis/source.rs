@@ -88,6 +88,7 @@ impl Source {
                 None => redis::Client::open(info),
             };
             let config = AsyncConnectionConfig::new()
+                .set_tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true))
                 .set_connection_timeout(CONNECT_TIMEOUT)
                 .set_response_timeout(REPLY_TIMEOUT);
             client?.get_multiplexed_async_connection_with_config(&config).await
@@ -105,7 +106,7 @@ impl Source {
         if info.get("cluster_enabled") != Some(1) {
             return Ok([(self.given.clone(), Vec::new())].into());
         }
-        let mut primaries = BTreeMap::<_, Vec<_>>::new();
+        let mut primaries = BTreeMap::<_, Vec<(u16, u16)>>::new();
         for range in server.ask::<Vec<Vec<Value>>>(cmd("CLUSTER").arg("SLOTS")).await? {
             let [first, last, Value::Array(primary), ..] = &range[..] else {
                 return Err(server.odd());
