@@ -23,8 +23,8 @@ const PARENTS: &str = "SELECT k.referenced_table_schema, k.referenced_table_name
     FROM information_schema.referential_constraints r JOIN information_schema.key_column_usage k USING (constraint_name) \
     WHERE r.constraint_schema = ? AND r.table_name = ? AND k.table_schema = ? AND k.table_name = ? \
         AND k.referenced_table_name IS NOT NULL";
-/// As a replica's, which both products then allow to ask for the log.
-const PROBE_REPLICATION: &str = "SHOW BINLOG EVENTS IN 'no such file' LIMIT 0";
+/// On MySQL, each needs one of the two rights for replication.
+const PROBES: [&str; 2] = ["SHOW BINLOG EVENTS IN 'no such file' LIMIT 0", "SHOW BINARY LOGS"];
 const ER_SPECIFIC_ACCESS_DENIED: u16 = 1227;
 
 pub struct Table {
@@ -177,20 +177,9 @@ pub async fn inspect(server: &Server, conn: &mut Conn) -> Result<Inspection> {
     let variables: HashMap<String, String> = conn.query(VARIABLES).await?.into_iter().collect();
     let mut problems = setting_problems(&variables, server.is_mariadb);
 
-    let probes = match server.is_mariadb {
-        true => ["SHOW SLAVE HOSTS", "SHOW BINARY LOGS"],
-        false => [PROBE_REPLICATION, "SHOW BINARY LOGS"],
-    };
-    for probe in probes {
-        match conn.query_drop(probe).await {
-            Err(mysql_async::Error::Server(error)) if error.code == ER_SPECIFIC_ACCESS_DENIED => {
-                let fix = format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {user};");
-                problems.push(Problem::error("the user may not read the binlog").fix(fix));
-                break;
-            }
-            Ok(()) | Err(mysql_async::Error::Server(_)) => {}
-            Err(error) => return Err(error.into()),
-        }
+    if !may_read_binlog(conn, server.is_mariadb).await? {
+        let fix = format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {user};");
+        problems.push(Problem::error("the user may not read the binlog").fix(fix));
     }
     for (index, rule) in server.rules.all.iter().enumerate() {
         let mut own = Table::read(conn, &rule.schema, &rule.table).await?.problems(rule, &user);
@@ -205,6 +194,25 @@ pub async fn inspect(server: &Server, conn: &mut Conn) -> Result<Inspection> {
     }
     // The binlog tells of every change to a schema.
     Ok(Inspection { problems, shapes: vec![String::new(); server.rules.all.len()] })
+}
+
+async fn may_read_binlog(conn: &mut Conn, is_mariadb: bool) -> Result<bool> {
+    for probe in PROBES {
+        match conn.query_drop(probe).await {
+            Err(mysql_async::Error::Server(error)) if error.code == ER_SPECIFIC_ACCESS_DENIED => {
+                return Ok(false);
+            }
+            Ok(()) | Err(mysql_async::Error::Server(_)) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    // There, no statement needs the right that the stream does.
+    let gives_it = |grant: &String| {
+        let rights = grant.strip_prefix("GRANT ").and_then(|rest| rest.split_once(" ON *.* "));
+        let mut rights = rights.into_iter().flat_map(|(rights, _)| rights.split(", "));
+        rights.any(|right| matches!(right, "REPLICATION SLAVE" | "ALL PRIVILEGES"))
+    };
+    Ok(!is_mariadb || conn.query("SHOW GRANTS").await?.iter().any(gives_it))
 }
 
 fn setting_problems(variables: &HashMap<String, String>, is_mariadb: bool) -> Vec<Problem> {

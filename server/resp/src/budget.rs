@@ -7,17 +7,22 @@ const FREE_BYTES: usize = 32 << 10;
 const MAX_BYTES: usize = 256 << 20;
 
 #[derive(Default)]
-pub struct Budget(AtomicUsize);
+pub struct Budget {
+    bytes: AtomicUsize,
+    /// Shares whose last resize was refused.
+    waiting: AtomicUsize,
+}
 
 /// One connection's part.
 pub struct Share<'a> {
     budget: &'a Budget,
     bytes: usize,
+    is_waiting: bool,
 }
 
 impl Budget {
     pub fn share(&self) -> Share<'_> {
-        Share { budget: self, bytes: 0 }
+        Share { budget: self, bytes: 0, is_waiting: false }
     }
 }
 
@@ -27,9 +32,19 @@ impl Share<'_> {
         let (old, new) = (self.bytes, bytes.saturating_sub(FREE_BYTES));
         let resized =
             |all: usize| Some(all - old + new).filter(|&all| new < old || all <= MAX_BYTES);
-        let fits = old == new || self.budget.0.fetch_update(Relaxed, Relaxed, resized).is_ok();
+        let fits = old == new || self.budget.bytes.fetch_update(Relaxed, Relaxed, resized).is_ok();
         self.bytes = if fits { new } else { old };
+        match (std::mem::replace(&mut self.is_waiting, !fits), !fits) {
+            (false, true) => drop(self.budget.waiting.fetch_add(1, Relaxed)),
+            (true, false) => drop(self.budget.waiting.fetch_sub(1, Relaxed)),
+            _ => {}
+        }
         fits
+    }
+
+    /// Whether it holds memory while some connection waits for room.
+    pub fn is_in_the_way(&self) -> bool {
+        !self.is_empty() && self.budget.waiting.load(Relaxed) > 0
     }
 
     pub fn is_empty(&self) -> bool {
@@ -52,8 +67,9 @@ mod tests {
         let budget = Budget::default();
         let (mut large, mut small) = (budget.share(), budget.share());
         assert!(large.resize(MAX_BYTES + FREE_BYTES));
-        assert!(small.resize(FREE_BYTES) && !small.resize(FREE_BYTES + 1));
+        assert!(small.resize(FREE_BYTES) && !large.is_in_the_way());
+        assert!(!small.resize(FREE_BYTES + 1) && large.is_in_the_way() && !small.is_in_the_way());
         drop(large);
-        assert!(small.resize(MAX_BYTES));
+        assert!(small.resize(MAX_BYTES) && !small.is_in_the_way());
     }
 }

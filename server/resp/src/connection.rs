@@ -28,7 +28,7 @@ const MAX_BATCH_COMMANDS: usize = 1_000;
 const MAX_BATCH_BYTES: usize = 1 << 20;
 /// With more replies than this unsent, it takes no more requests.
 const MAX_UNSENT_BYTES: usize = MAX_REQUEST_BYTES;
-/// For a connection that holds memory and moves no bytes; and for one while the node has no room.
+/// For a connection that holds or awaits memory and moves no bytes; and for one that is in the way.
 const PATIENCE: Duration = Duration::from_secs(30);
 const CROWDED_PATIENCE: Duration = Duration::from_secs(3);
 const ROOM_POLL: Duration = Duration::from_millis(10);
@@ -143,10 +143,15 @@ impl Connection<'_> {
                 let ran = self.wire.writing_during(lanes::submit(self.shared, units)).await;
                 self.deliver(ran.replies).await?;
                 units = ran.rest;
+                let mut moved_at = Instant::now();
                 while !units.is_empty()
                     && (self.wire.output.len() >= MAX_UNSENT_BYTES || !self.fits())
                 {
-                    timeout(PATIENCE, self.wire.write_or_rest()).await.map_err(|_| Closed)??;
+                    match timeout(CROWDED_PATIENCE, self.wire.write_or_rest()).await {
+                        Ok(written) => moved_at = written.map(|()| Instant::now())?,
+                        Err(_) if moved_at.elapsed() >= self.patience() => return Err(Closed),
+                        Err(_) => {}
+                    }
                 }
             }
         }
@@ -195,6 +200,10 @@ impl Connection<'_> {
         self.share.resize(input + self.session.held_bytes() + self.wire.output.len() + more)
     }
 
+    fn patience(&self) -> Duration {
+        if self.share.is_in_the_way() { CROWDED_PATIENCE } else { PATIENCE }
+    }
+
     /// Sends replies and messages until there are requests to take.
     async fn wait(
         &mut self,
@@ -213,8 +222,7 @@ impl Connection<'_> {
                 (true, true) => return Err(Closed),
                 _ => {}
             }
-            let patience = if fits { PATIENCE } else { CROWDED_PATIENCE };
-            if (is_holding || !fits) && moved_at.elapsed() >= patience {
+            if (is_holding || !fits) && moved_at.elapsed() >= self.patience() {
                 let message =
                     "ERR the connection holds much memory, and has stalled or the node has no room";
                 self.send(&Reply::Error(message.into()));

@@ -45,7 +45,7 @@ const RPCS: &[(Need, &str)] = &[
         Write,
         "Cache/TakeTicket Cache/Fill Cache/Extend Cache/Hold Cache/ReleaseHold Cache/Invalidate",
     ),
-    (Write, "Blooms/StartBuild Blooms/Add Blooms/FinishBuild Blooms/Delete"),
+    (Write, "Blooms/StartBuild Blooms/Add Blooms/FinishBuild Blooms/Delete Blooms/Vouch"),
     (Admin, "Locks/Break Namespaces/Set"),
     (ReadAll, "Namespaces/List Admin/Status"),
     (AdminAll, "Admin/Bootstrap Admin/StartDigest Admin/Change Admin/ExportShard"),
@@ -61,6 +61,7 @@ const OTHER_RPCS: &[(Need, &str)] = &[
     (AnyUser, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"),
     (Node, "/ringkeep.internal.v1.Peer/Send"),
     (Node, "/ringkeep.internal.v1.Peer/Edit"),
+    (Node, "/ringkeep.internal.v1.Peer/Publish"),
     (AdminAll, "/not.yet.Invented/Call"),
 ];
 
@@ -74,8 +75,12 @@ const OPERATIONS: &[(Need, &str)] = &[
         "start_bloom_build add_to_bloom finish_bloom_build delete_bloom load_bloom vouch_for_bloom",
     ),
     (Admin, "break_lock set_namespace"),
+    // An attempt is known only to the user who made it.
+    (AnyUser, "check_fence finish forget"),
+    (Read, "get_elements peek"),
+    (Write, "put_elements prepare decide"),
     (ReadAll, "read_usage"),
-    (AdminAll, "set_share raise_revision"),
+    (AdminAll, "set_share raise_revision inquire list_overdue cut"),
 ];
 
 fn need_of(table: &[(Need, &str)], name: &str) -> Need {
@@ -156,6 +161,12 @@ fn operation(number: u32) -> v1::Operation {
     let mut operation = v1::Operation::decode(&bytes[..]).unwrap();
     match operation.kind.as_mut().unwrap() {
         Kind::Txn(txn) => *txn = a_txn(),
+        Kind::Prepare(prepare) => prepare.part = Some(a_txn()),
+        Kind::Decide(decide) => decide.part = Some(a_txn()),
+        Kind::Peek(peek) => {
+            let success = vec![v1::GetRequest::default().into()];
+            peek.part = Some(v1::TxnRequest { success, ..Default::default() });
+        }
         Kind::ReadChanges(read) => read.filters.push(v1::Filter::default()),
         _ => {}
     }
