@@ -30,8 +30,7 @@ if redis.call('hincrby', KEYS[1], ARGV[1], -1) == 0 then redis.call('del', KEYS[
 return 1"""
 
 NODES = [
-    redis.from_url(f"redis://{address}", retry=Retry(NoBackoff(), 0))
-    for address in sys.argv[1:]
+    redis.from_url(f"redis://{address}", retry=Retry(NoBackoff(), 0)) for address in sys.argv[1:]
 ]
 stopping = threading.Event()
 

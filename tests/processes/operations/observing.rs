@@ -3,7 +3,9 @@
 use std::fs;
 use std::process::Command;
 
+use prost::Message;
 use ringkeep_client::Client;
+use ringkeep_proto::{follower, v1::FollowerStatus};
 use ringkeep_storage::EngineKind::Fjall;
 
 use super::deployed;
@@ -21,6 +23,14 @@ async fn heat(client: &Client, key: &str) {
     for n in 0..2_000 {
         client.get(if n % 4 == 0 { format!("absent{n}") } else { key.into() }).await.unwrap();
     }
+}
+
+/// As `ringkeep follow` would.
+async fn report_as_follower(client: &Client) {
+    let status = FollowerStatus { last_gap: MARKUP.into(), ..Default::default() };
+    let client = client.with_namespace(follower::NAMESPACE);
+    let put = client.put(format!("{}shop", follower::STATUS_PREFIX), status.encode_to_vec());
+    put.ttl(follower::STATUS_TTL).await.unwrap();
 }
 
 #[test]
@@ -78,6 +88,7 @@ fn with_tools_prometheus_takes_the_metrics_and_the_alerts() {
         let client = cluster.client().await;
         heat(&client, "key").await;
         client.increment("key", 1).await.unwrap_err();
+        report_as_follower(&client).await;
         let (_, metrics) = get(&cluster, 0, "/metrics").await;
         // Backfilling is the one command that parses OpenMetrics, and it wants times.
         let stamp =
@@ -131,11 +142,12 @@ fn with_tools_the_dashboard_shows_the_cluster_and_keeps_names_as_text() {
         let mut cluster = Cluster::start(Spec::small(Fjall)).await;
         let client = cluster.client().await;
         let _held = client.lock(MARKUP).await.unwrap();
+        report_as_follower(&client).await;
         let as_text = MARKUP.replace('<', "&lt;").replace('>', "&gt;");
-        let page = until_some("the lock and the hot key to show", async || {
+        let page = until_some("the lock, the hot key and the follower to show", async || {
             heat(&client, MARKUP).await;
             Some(render(&cluster)).filter(|page| {
-                page.matches(&as_text).count() >= 2 && page.contains("badge healthy")
+                page.matches(&as_text).count() >= 3 && page.contains("badge healthy")
             })
         })
         .await;

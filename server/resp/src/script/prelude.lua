@@ -1,11 +1,15 @@
 -- Makes a fresh Lua state fit for a script. Returns the function that runs one.
+--
+-- luacheck: globals coroutine dofile getfenv load loadfile loadstring newproxy print setfenv
+-- luacheck: globals cjson redis server string table unpack xpcall
 local own = ...
 local call, examine = own.call, own.examine
 local error, raw_pcall, rawget, select, tostring, type = error, pcall, rawget, select, tostring, type
 
 -- These load code, reach outside, or run code where the time limit cannot.
-coroutine, dofile, getfenv, load, loadfile, loadstring, newproxy, print, setfenv = nil
-string.dump, string.gfind = nil
+coroutine, dofile, getfenv, load, loadfile = nil, nil, nil, nil, nil
+loadstring, newproxy, print, setfenv = nil, nil, nil, nil
+string.dump, string.gfind = nil, nil
 
 local function error_text(value)
   return type(value) == "table" and rawget(value, "err")

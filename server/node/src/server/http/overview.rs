@@ -41,9 +41,17 @@ async fn gather(services: &Services) -> Result<Value, Error> {
     let asked = survey(&services.dialer, &map, StatusRequest { with_traffic: true }, ASK_TIMEOUT);
     let (survey, contents, followers) =
         tokio::join!(asked, contents(&client, &map), super::followers::list(services));
-    let follower = |(name, v1::FollowerStatus { lag_ms, problem, rows, gaps, last_gap })| json!({ "name": name, "lag_ms": lag_ms, "problem": problem, "rows": rows, "gaps": gaps, "last_gap": last_gap });
-    let followers: Vec<_> =
-        followers.into_iter().map::<_, fn((String, _)) -> _>(follower).collect();
+    let followers = Vec::from_iter(followers.into_iter().map(|(name, status)| {
+        let v1::FollowerStatus { lag_ms, problem, rows, gaps, last_gap } = status;
+        json!({
+            "name": name,
+            "lag_ms": lag_ms,
+            "problem": problem,
+            "rows": rows,
+            "gaps": gaps,
+            "last_gap": last_gap,
+        })
+    }));
     let survey = survey?;
     let report = assess(&map, &survey);
     Ok(json!({
