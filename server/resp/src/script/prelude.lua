@@ -1,7 +1,7 @@
 -- Makes a fresh Lua state fit for a script. Returns the function that runs one.
 --
 -- luacheck: globals coroutine dofile getfenv load loadfile loadstring newproxy print setfenv
--- luacheck: globals cjson redis server string table unpack xpcall
+-- luacheck: globals cjson redis server string table pcall unpack xpcall
 local own = ...
 local call, examine = own.call, own.examine
 local error, raw_pcall, rawget, select, tostring, type = error, pcall, rawget, select, tostring, type
