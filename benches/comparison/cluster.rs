@@ -149,6 +149,14 @@ impl Cluster {
         }
     }
 
+    pub async fn connect_many(&mut self, count: usize) -> Result<Vec<Arc<dyn Store>>> {
+        let mut stores = Vec::new();
+        while stores.len() < count {
+            stores.push(self.connect().await?);
+        }
+        Ok(stores)
+    }
+
     /// Fails, with the end of its log, if a member has exited.
     pub fn check_running(&mut self) -> Result<()> {
         for index in 0..self.processes.len() {
@@ -184,11 +192,31 @@ impl Cluster {
 
     /// The most that any member has had resident since it started.
     pub fn peak_resident_mib(&self) -> Result<f64> {
-        let peaks = self.read_proc("status", |status| {
-            let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+        self.most_mib("VmHWM:")
+    }
+
+    pub fn resident_mib(&self) -> Result<f64> {
+        self.most_mib("VmRSS:")
+    }
+
+    fn most_mib(&self, field: &str) -> Result<f64> {
+        let sizes = self.read_proc("status", |status| {
+            let kib = status.lines().find_map(|line| line.strip_prefix(field))?;
             Some(kib.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
         })?;
-        Ok(peaks.into_iter().fold(0.0, f64::max))
+        Ok(sizes.into_iter().fold(0.0, f64::max))
+    }
+
+    /// Of the largest data directory.
+    pub fn disk_mib(&self) -> Result<f64> {
+        // Its status is not checked, since it fails for a file that has just been removed.
+        let du = Command::new("du")
+            .arg("-sm")
+            .args(self.members.iter().map(|member| &member.data_dir))
+            .output()?;
+        let sizes = String::from_utf8_lossy(&du.stdout);
+        let sizes = sizes.lines().filter_map(|line| line.split('\t').next()?.parse().ok());
+        sizes.reduce(f64::max).context("du gave no size")
     }
 
     fn read_proc(&self, file: &str, parse: impl Fn(&str) -> Option<f64>) -> Result<Vec<f64>> {

@@ -1,52 +1,21 @@
-//! The load generator: callers that each wait for a reply before their next call.
+//! The load generator: callers that each wait for a reply before their next call, or calls that
+//! arrive at a fixed rate.
 
-use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
 use hdrhistogram::Histogram;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::systems::Store;
-
-pub const KEYS: u64 = 10_000;
-pub const VALUE_BYTES: usize = 100;
-const FILLERS: u64 = 256;
 /// How long the last calls of a measurement get before the system counts as hung.
 pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(90);
-
-/// Made once, so that a measurement spends no time on it.
-static PAIRS: LazyLock<Vec<(Bytes, Bytes)>> = LazyLock::new(|| (0..KEYS).map(pair).collect());
-
-#[derive(Clone, Copy)]
-pub enum Action {
-    Put,
-    /// A linearizable read, whose value is checked.
-    Get,
-}
-
-/// A distinct 16-byte key for each index, in no order, and its incompressible value.
-pub fn pair(index: u64) -> (Bytes, Bytes) {
-    // An odd multiplier maps one to one.
-    let scattered = index.wrapping_mul(0x9E37_79B9_7F4A_7C15);
-    let mut value = vec![0; VALUE_BYTES];
-    fastrand::Rng::with_seed(scattered).fill(&mut value);
-    (format!("{scattered:016x}").into(), value.into())
-}
-
-async fn perform(store: &dyn Store, action: Action, (key, value): (Bytes, Bytes)) -> Result<()> {
-    match action {
-        Action::Put => store.put(key, value).await,
-        Action::Get => {
-            let found = store.get(key.clone()).await?;
-            ensure!(found.as_ref() == Some(&value), "{key:?} holds {found:?}, not what was put");
-            Ok(())
-        }
-    }
-}
+/// At a fixed rate, a call that arrives while this many are unanswered is not made.
+const MAX_OPEN_CALLS: usize = 65_536;
+/// Calls that are due within this of each other arrive together.
+const ARRIVAL_GRAIN: Duration = Duration::from_micros(100);
 
 /// Runs `tasks` to their end, or stops them all at the first error.
 pub async fn join(mut tasks: JoinSet<Result<()>>) -> Result<()> {
@@ -56,59 +25,9 @@ pub async fn join(mut tasks: JoinSet<Result<()>>) -> Result<()> {
     Ok(())
 }
 
-/// Performs `action` once on the pair of every `step`th index.
-pub async fn visit(
-    store: &Arc<dyn Store>,
-    action: Action,
-    indexes: Range<u64>,
-    step: u64,
-    callers: u64,
-) -> Result<()> {
-    let (next, end) = (Arc::new(AtomicU64::new(indexes.start)), indexes.end);
-    let caller = |_| {
-        let (store, next) = (store.clone(), next.clone());
-        async move {
-            loop {
-                let index = next.fetch_add(step, Ordering::Relaxed);
-                if index >= end {
-                    return Ok(());
-                }
-                perform(&*store, action, pair(index)).await?;
-            }
-        }
-    };
-    join((0..callers).map(caller).collect()).await
-}
-
 /// One of the callers in a measurement.
 pub trait Caller: Send + 'static {
     fn call(&mut self) -> impl Future<Output = Result<()>> + Send;
-}
-
-struct OnRandomKeys {
-    store: Arc<dyn Store>,
-    action: Action,
-    rng: fastrand::Rng,
-}
-
-impl Caller for OnRandomKeys {
-    async fn call(&mut self) -> Result<()> {
-        perform(&*self.store, self.action, PAIRS[self.rng.usize(..PAIRS.len())].clone()).await
-    }
-}
-
-/// Callers that perform `action` on random keys. The keys are put first, so that every get finds a
-/// value and every put replaces one.
-pub async fn on_random_keys(
-    store: &Arc<dyn Store>,
-    action: Action,
-    callers: u64,
-) -> Result<Vec<impl Caller + use<>>> {
-    visit(store, Action::Put, 0..KEYS, 1, FILLERS).await?;
-    LazyLock::force(&PAIRS);
-    let caller =
-        |seed| OnRandomKeys { store: store.clone(), action, rng: fastrand::Rng::with_seed(seed) };
-    Ok((0..callers).map(caller).collect())
 }
 
 /// The calls that ended within a span.
@@ -123,35 +42,94 @@ impl Measurement {
     }
 }
 
+#[derive(Clone)]
+struct Recorder {
+    start: Instant,
+    end: Instant,
+    latencies_us: Arc<Mutex<Histogram<u64>>>,
+}
+
+impl Recorder {
+    fn new(warm_up: Duration, span: Duration) -> Result<Self> {
+        let start = Instant::now() + warm_up;
+        Ok(Self { start, end: start + span, latencies_us: Arc::new(Histogram::new(3)?.into()) })
+    }
+
+    /// Notes that a call has ended, and returns the time.
+    fn record(&self, began: Instant) -> Result<Instant> {
+        let ended = Instant::now();
+        if (self.start..self.end).contains(&ended) {
+            let mut latencies = self.latencies_us.lock().expect("no caller panics");
+            latencies.record((ended - began).as_micros() as u64)?;
+        }
+        Ok(ended)
+    }
+
+    async fn finish(self, tasks: JoinSet<Result<()>>) -> Result<Measurement> {
+        let ended = tokio::time::timeout_at((self.end + DRAIN_TIMEOUT).into(), join(tasks));
+        ended.await.context("a call never returned")??;
+        let latencies_us = self.latencies_us.lock().expect("no caller panics").clone();
+        ensure!(!latencies_us.is_empty(), "no call ended during the measurement");
+        Ok(Measurement { span: self.end - self.start, latencies_us })
+    }
+}
+
 /// Keeps every caller calling through `warm_up`, and then measures them for `span`.
 pub async fn measure(
     callers: Vec<impl Caller>,
     warm_up: Duration,
     span: Duration,
 ) -> Result<Measurement> {
-    let latencies = Arc::new(Mutex::new(Histogram::new(3)?));
-    let start = Instant::now() + warm_up;
+    let recorder = Recorder::new(warm_up, span)?;
     let tasks = callers.into_iter().map(|mut caller| {
-        let (latencies, window) = (latencies.clone(), start..start + span);
+        let recorder = recorder.clone();
         async move {
             let mut began = Instant::now();
-            while began < window.end {
+            while began < recorder.end {
                 caller.call().await?;
-                let ended = Instant::now();
-                if window.contains(&ended) {
-                    let mut latencies = latencies.lock().expect("no caller panics");
-                    latencies.record((ended - began).as_micros() as u64)?;
-                }
-                began = ended;
+                began = recorder.record(began)?;
             }
             Ok(())
         }
     });
-    let run = tokio::time::timeout(warm_up + span + DRAIN_TIMEOUT, join(tasks.collect()));
-    run.await.context("a call never returned")??;
-    let latencies_us = latencies.lock().expect("no caller panics").clone();
-    ensure!(!latencies_us.is_empty(), "no call ended during the measurement");
-    Ok(Measurement { span, latencies_us })
+    recorder.clone().finish(tasks.collect()).await
+}
+
+/// Starts `rate` calls a second, whether or not earlier ones have ended. A latency counts from when
+/// the call was due, so a stall cannot hide the calls that it held up.
+pub async fn offer(
+    callers: Vec<impl Caller + Clone>,
+    rate: f64,
+    warm_up: Duration,
+    span: Duration,
+) -> Result<Measurement> {
+    let (recorder, began) = (Recorder::new(warm_up, span)?, Instant::now());
+    let (end, (alarm, mut alarms)) = (recorder.end, mpsc::channel(1));
+    let due = move |nth: u64| began + Duration::from_secs_f64(nth as f64 / rate);
+    let due_by_now = move || (began.elapsed().as_secs_f64() * rate) as u64 + 1;
+    // A thread, since the runtime's timers would add up to a millisecond to every latency.
+    thread::spawn(move || {
+        while Instant::now() < end && alarm.blocking_send(()).is_ok() {
+            let wait = due(due_by_now()).saturating_duration_since(Instant::now());
+            thread::sleep(wait.max(ARRIVAL_GRAIN));
+        }
+    });
+    let (mut tasks, mut arrived) = (JoinSet::new(), 0);
+    while alarms.recv().await.is_some() {
+        while let Some(ended) = tasks.try_join_next() {
+            ended??;
+        }
+        let first = std::mem::replace(&mut arrived, due_by_now());
+        for nth in (first..arrived).take(MAX_OPEN_CALLS - tasks.len()) {
+            let (mut caller, recorder) =
+                (callers[nth as usize % callers.len()].clone(), recorder.clone());
+            tasks.spawn(async move {
+                caller.call().await?;
+                recorder.record(due(nth)).map(drop)
+            });
+        }
+    }
+    recorder.finish(tasks).await
 }
 
 /// Measures without a burden and with it, twice each, in an order that cancels a steady drift.

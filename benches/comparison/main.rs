@@ -7,10 +7,12 @@
 //! A peer is a file in `systems`, and a case is a file in `cases`.
 
 mod cases;
+mod chart;
 mod cluster;
 mod load;
 mod report;
 mod systems;
+mod workload;
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -19,12 +21,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clap::builder::PossibleValuesParser;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Parser, value_parser};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::signal::unix::{SignalKind, signal};
 
-use cases::Case;
+use cases::throughput::PEAK_ROWS;
+use cases::{Case, Stage};
 use cluster::Cluster;
 use report::Report;
 use systems::System;
@@ -33,10 +36,10 @@ use systems::System;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Measures Ringkeep and its peers under one load generator, and prints a Markdown table.
-#[derive(Parser)]
+#[derive(Clone, Parser)]
 #[command(bin_name = "benches/compare")]
 pub struct Options {
-    /// The cases to run; cache stands for all that start so [default: all but those, locks-held and large]
+    /// The cases to run; cache stands for all that start so [default: all but those, locks-held, large and soak]
     #[arg(long, value_delimiter = ',',
           value_parser = PossibleValuesParser::new(cases::ALL.iter().map(|case| case.name).chain(["cache"])))]
     cases: Vec<String>,
@@ -59,6 +62,18 @@ pub struct Options {
     /// How many values the large case loads
     #[arg(long, default_value_t = 10_000_000, value_parser = value_parser!(u64).range(1..))]
     large_count: u64,
+    /// How long the soak case runs
+    #[arg(long, default_value_t = 30, value_parser = value_parser!(u64).range(1..=10_000))]
+    soak_minutes: u64,
+    /// Ringkeep's shards
+    #[arg(long, default_value_t = 16, value_parser = value_parser!(u32).range(2..=1_024))]
+    shards: u32,
+    /// Puts a second in the half-peak case [default: half of etcd's peak in this run]
+    #[arg(long, value_parser = value_parser!(u32).range(1..).map(f64::from))]
+    fixed_rate: Option<f64>,
+    /// Where to write the chart of the curve case, as an absolute path to an SVG file
+    #[arg(long)]
+    chart: Option<PathBuf>,
     /// Where the temporary data directories go, as an absolute path. Its disk is the one measured
     #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
     dir: PathBuf,
@@ -107,6 +122,9 @@ async fn main() -> Result<ExitCode> {
         report.errors.push("the comparison was interrupted".to_owned());
     }
     print!("{}", report.to_markdown(&options)?);
+    if let Some(path) = &options.chart {
+        chart::write(path, &report).with_context(|| format!("cannot write {path:?}"))?;
+    }
     Ok(if report.errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
@@ -115,29 +133,36 @@ async fn compare(options: &Options, report: &mut Report) {
     let systems = (systems::ALL.iter().copied())
         .filter(|system| options.systems.is_empty() || named(&options.systems, system.name()));
     let mut systems: Vec<_> = systems.collect();
-    let (long, short): (Vec<_>, Vec<_>) = (cases::ALL.iter())
-        .filter(|case| {
-            named(&options.cases, case.name)
-                || (named(&options.cases, "cache") && case.name.starts_with("cache-"))
-                || (options.cases.is_empty() && !case.long)
-        })
-        .partition(|case| case.long);
-
-    let rounds = (0..options.rounds).map(|_| short.clone()).filter(|cases| !cases.is_empty());
-    for (round, cases) in (1..).zip(rounds.chain(long.into_iter().map(|case| vec![case]))) {
-        for &system in &systems {
-            let cases: Vec<_> = cases.iter().copied().filter(|case| case.suits(system)).collect();
-            if cases.is_empty() {
-                continue;
+    let is_chosen = |case: &&Case| {
+        named(&options.cases, case.name)
+            || (named(&options.cases, "cache") && case.name.starts_with("cache-"))
+            || (options.cases.is_empty() && !case.long)
+    };
+    let of = |stage| cases::ALL.iter().filter(is_chosen).filter(move |case| case.stage == stage);
+    let rounds = |stage| vec![Vec::from_iter(of(stage)); options.rounds as usize];
+    let alone = of(Stage::Alone).map(|case| vec![case]).collect();
+    let mut round = 0;
+    for stage in [rounds(Stage::First), rounds(Stage::Later), alone] {
+        let peak = PEAK_ROWS.iter().filter_map(|row| report.median(row, "etcd")).reduce(f64::max);
+        let fixed_rate = options.fixed_rate.or(peak.map(|peak| peak / 2.0));
+        let options = &Options { fixed_rate, ..options.clone() };
+        for cases in stage.into_iter().filter(|cases| !cases.is_empty()) {
+            round += 1;
+            for &system in &systems {
+                let cases: Vec<_> =
+                    cases.iter().copied().filter(|case| case.suits(system)).collect();
+                if cases.is_empty() {
+                    continue;
+                }
+                eprintln!("round {round}: {}", system.name());
+                if let Err(error) = run(system, &cases, options, report).await {
+                    let error = format!("{}, round {round}: {error:#}", system.name());
+                    eprintln!("{error}");
+                    report.errors.push(error);
+                }
             }
-            eprintln!("round {round}: {}", system.name());
-            if let Err(error) = run(system, &cases, options, report).await {
-                let error = format!("{}, round {round}: {error:#}", system.name());
-                eprintln!("{error}");
-                report.errors.push(error);
-            }
+            systems.rotate_left(1);
         }
-        systems.rotate_left(1);
     }
 }
 

@@ -6,8 +6,8 @@ use std::{fs, thread};
 use anyhow::Result;
 use hdrhistogram::Histogram;
 
-use crate::load::{self, Measurement};
-use crate::{Options, systems};
+use crate::load::Measurement;
+use crate::{Options, systems, workload};
 
 #[derive(Clone, Copy)]
 pub enum Unit {
@@ -17,6 +17,7 @@ pub enum Unit {
     PercentOfCore,
     Mebibytes,
     Seconds,
+    Milliseconds,
     Count,
     /// Of which more is better.
     Percent,
@@ -32,6 +33,7 @@ impl Unit {
             Self::Mebibytes => format!("{value:.0} MiB"),
             Self::Count => format!("{value:.0}"),
             Self::Percent => format!("{value:.1}%"),
+            Self::Milliseconds => format!("{value:.2} ms"),
             Self::Seconds => format!("{value:.2} s"),
         }
     }
@@ -93,8 +95,8 @@ impl Report {
              {} keys unless stated, {} s a measurement.\n\n",
             thread::available_parallelism()?,
             processor(),
-            load::VALUE_BYTES,
-            load::KEYS,
+            workload::VALUE_BYTES,
+            workload::KEYS,
             options.seconds,
         );
         writeln!(
@@ -132,6 +134,10 @@ impl Report {
             writeln!(out, "- {}", error.replace('\n', "\n  "))?;
         }
         Ok(out)
+    }
+
+    pub fn median(&self, row: &str, system: &str) -> Option<f64> {
+        Some(self.summary(row, system).ok()??.median())
     }
 
     /// The peer with the highest rate, or the lowest cost, and its median.

@@ -1,12 +1,16 @@
 //! What is measured. To add a case, write its file and list it in [`ALL`].
 
 pub mod cache;
+mod failover;
+pub mod fixed_rate;
 mod idle;
 mod large;
 mod locks;
 mod locks_held;
 mod redis_protocol;
-mod throughput;
+mod shards;
+mod soak;
+pub mod throughput;
 mod transfers;
 mod watches;
 
@@ -28,8 +32,19 @@ pub const ALL: &[Case] = &[
     locks::SEPARATE_64,
     transfers::CASE,
     throughput::PUT_256,
+    throughput::PUT_2048,
     redis_protocol::CASE,
     watches::CASE,
+    fixed_rate::HALF_PEAK,
+    failover::CASE,
+    throughput::MANY_CLIENTS,
+    throughput::PUT_4_KIB,
+    throughput::PUT_1_MIB,
+    fixed_rate::CURVE,
+    fixed_rate::OVERLOAD,
+    throughput::MIXES,
+    shards::CASE,
+    soak::CASE,
     locks_held::CASE,
     large::CASE,
     cache::STAMPEDE,
@@ -42,10 +57,21 @@ pub const ALL: &[Case] = &[
 
 type Run = for<'a> fn(&'a mut Cluster, &'a Options) -> LocalBoxFuture<'a, Result<Vec<Figure>>>;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// In rounds. A system's cases of one round share a cluster.
+    First,
+    /// The same, once the first stage has found etcd's peak.
+    Later,
+    /// Once, on a cluster of its own.
+    Alone,
+}
+
 pub struct Case {
     /// For `--cases`.
     pub name: &'static str,
-    /// Runs only when named, once, and on a cluster of its own.
+    pub stage: Stage,
+    /// Runs only when named.
     pub long: bool,
     needs: Use,
     is_for_peers: bool,
@@ -59,7 +85,7 @@ impl Case {
 
     /// A short case on plain keys.
     const fn new(name: &'static str, run: Run) -> Self {
-        Self { name, long: false, needs: Use::Keys, is_for_peers: true, run }
+        Self { name, stage: Stage::First, long: false, needs: Use::Keys, is_for_peers: true, run }
     }
 
     const fn of_caching(name: &'static str, run: Run) -> Self {
@@ -71,7 +97,15 @@ impl Case {
     }
 
     const fn long(self) -> Self {
-        Self { long: true, ..self }
+        Self { long: true, ..self.alone() }
+    }
+
+    const fn later(self) -> Self {
+        Self { stage: Stage::Later, ..self }
+    }
+
+    const fn alone(self) -> Self {
+        Self { stage: Stage::Alone, ..self }
     }
 
     const fn only_ringkeep(self) -> Self {

@@ -10,13 +10,12 @@ use ringkeep_proto::slot::shard_of;
 use super::Case;
 use crate::Options;
 use crate::cluster::Cluster;
-use crate::load::{self, Caller, KEYS};
+use crate::load::{self, Caller};
 use crate::report::Figure;
 use crate::systems::{Store, Use};
+use crate::workload::KEYS;
 
 const CALLERS: u64 = 64;
-/// What `cluster init` makes unless told.
-const SHARDS: u32 = 16;
 
 pub const CASE: Case = Case::new("transfers", |cluster, options| Box::pin(run(cluster, options)))
     .needs(Use::Transactions);
@@ -34,7 +33,11 @@ async fn run(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
     let opened = accounts().map(|key| store.put(key, "0".into()));
     opened.buffer_unordered(256).try_collect::<()>().await?;
 
-    let caller = |seed| Transfers { store: store.clone(), rng: fastrand::Rng::with_seed(seed) };
+    let caller = |seed| Transfers {
+        store: store.clone(),
+        shards: options.shards,
+        rng: fastrand::Rng::with_seed(seed),
+    };
     let (callers, warm_up) =
         ((0..CALLERS).map(caller).collect(), cluster.system().warm_up(options));
     let measured = load::measure(callers, warm_up, options.span()).await?;
@@ -48,6 +51,7 @@ async fn run(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
 
 struct Transfers {
     store: Arc<dyn Store>,
+    shards: u32,
     rng: fastrand::Rng,
 }
 
@@ -55,7 +59,7 @@ impl Caller for Transfers {
     async fn call(&mut self) -> Result<()> {
         let keys = loop {
             let keys = [(); 2].map(|()| account(self.rng.u64(..KEYS)));
-            if shard_of(&keys[0], SHARDS) != shard_of(&keys[1], SHARDS) {
+            if shard_of(&keys[0], self.shards) != shard_of(&keys[1], self.shards) {
                 break keys;
             }
         };

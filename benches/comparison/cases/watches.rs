@@ -9,21 +9,23 @@ use tokio::time::timeout;
 use super::Case;
 use crate::Options;
 use crate::cluster::Cluster;
-use crate::load::{self, Action, DRAIN_TIMEOUT};
+use crate::load::{self, DRAIN_TIMEOUT};
 use crate::report::{Figure, Unit};
 use crate::systems::ringkeep;
+use crate::workload::PUTS;
 
 const WATCHES: usize = 10_000;
-const CALLERS: u64 = 256;
+const CALLERS: usize = 256;
 
 pub const CASE: Case =
     Case::new("watches", |cluster, options| Box::pin(run(cluster, options))).only_ringkeep();
 
 async fn run(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
-    let store = cluster.connect().await?;
+    let stores = [cluster.connect().await?];
+    PUTS.fill(&stores[0]).await?;
     let watcher = ringkeep::connect(cluster.members()).await?;
     let [unwatched, watched] = load::alternate(async |burdened| {
-        let callers = load::on_random_keys(&store, Action::Put, CALLERS).await?;
+        let callers = PUTS.callers(&stores, CALLERS);
         let count = if burdened { WATCHES } else { 0 };
         let keys: Vec<_> = (0..count).map(|index| format!("watched-{index}")).collect();
         let readers = watch(&watcher, &keys).await?;

@@ -155,7 +155,7 @@ impl System for Etcd {
     }
 
     fn uses(&self) -> &'static [Use] {
-        &[Use::Keys, Use::MoreThanMemory, Use::Locks, Use::Transactions]
+        &[Use::Keys, Use::Volume, Use::Failover, Use::Locks, Use::Transactions]
     }
 
     fn arguments(&self, member: &Member, all: &[Member], _: &Options) -> Result<Vec<OsString>> {
@@ -177,27 +177,45 @@ impl System for Etcd {
     }
 
     async fn connect(&self, members: &[Member]) -> Result<Arc<dyn Store>> {
-        for member in members {
-            let endpoint = Endpoint::from_shared(format!("http://{}", member.client_address))?
-                .tcp_nodelay(true)
-                .initial_stream_window_size(WINDOW_BYTES)
-                .initial_connection_window_size(WINDOW_BYTES)
-                .buffer_size(QUEUED_CALLS);
-            let client = Client(endpoint.connect().await?);
-            let status = client.call("/etcdserverpb.Maintenance/Status", ());
-            let status: StatusResponse = tokio::time::timeout(STATUS_TIMEOUT, status).await??;
-            if status.header.is_some_and(|header| header.member_id == status.leader) {
-                return Ok(Arc::new(client));
-            }
-        }
-        bail!("etcd has no leader")
+        Ok(Arc::new(find_leader(members).await?.1))
     }
+
+    /// A follower forwards writes.
+    async fn leader_and_bystander(
+        &self,
+        members: &[Member],
+        _: usize,
+    ) -> Result<(usize, Arc<dyn Store>)> {
+        let (leader, _) = find_leader(members).await?;
+        Ok((leader, Arc::new(Client::open(&members[(leader + 1) % members.len()]).await?)))
+    }
+}
+
+async fn find_leader(members: &[Member]) -> Result<(usize, Client)> {
+    for (index, member) in members.iter().enumerate() {
+        let client = Client::open(member).await?;
+        let status = client.call("/etcdserverpb.Maintenance/Status", ());
+        let status: StatusResponse = tokio::time::timeout(STATUS_TIMEOUT, status).await??;
+        if status.header.is_some_and(|header| header.member_id == status.leader) {
+            return Ok((index, client));
+        }
+    }
+    bail!("etcd has no leader")
 }
 
 #[derive(Clone)]
 struct Client(Channel);
 
 impl Client {
+    async fn open(member: &Member) -> Result<Self> {
+        let endpoint = Endpoint::from_shared(format!("http://{}", member.client_address))?
+            .tcp_nodelay(true)
+            .initial_stream_window_size(WINDOW_BYTES)
+            .initial_connection_window_size(WINDOW_BYTES)
+            .buffer_size(QUEUED_CALLS);
+        Ok(Self(endpoint.connect().await?))
+    }
+
     async fn call<Response: Message + Default + 'static>(
         &self,
         path: &'static str,

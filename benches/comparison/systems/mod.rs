@@ -24,6 +24,7 @@ pub const ALL: &[&dyn System] = &[
     &ringkeep::Ringkeep { engine: "sled" },
     &etcd::Etcd,
     &valkey::Valkey::Replicated,
+    &valkey::Valkey::Synced,
     &valkey::Valkey::SyncedAlone,
     #[cfg(feature = "zookeeper")]
     &zookeeper::ZooKeeper { session_per_caller: false },
@@ -35,7 +36,9 @@ pub const ALL: &[&dyn System] = &[
 #[derive(Clone, Copy, PartialEq)]
 pub enum Use {
     Keys,
-    MoreThanMemory,
+    /// Many keys, large values, or many clients.
+    Volume,
+    Failover,
     Locks,
     Transactions,
     Caching,
@@ -82,6 +85,15 @@ pub trait System: Sync {
 
     /// One attempt to make a client.
     async fn connect(&self, members: &[Member]) -> Result<Arc<dyn Store>>;
+
+    /// A member that leads, and a client that outlives it. Where several lead, they take turns.
+    async fn leader_and_bystander(
+        &self,
+        members: &[Member],
+        turn: usize,
+    ) -> Result<(usize, Arc<dyn Store>)> {
+        Ok((turn % members.len(), self.connect(members).await?))
+    }
 
     /// Where `member` serves Redis clients.
     fn redis_address(&self, member: &Member) -> SocketAddr {

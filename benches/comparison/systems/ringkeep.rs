@@ -1,5 +1,6 @@
 //! Ringkeep on one of its engines, through the Rust client.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -11,6 +12,7 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt};
 use ringkeep_client::{Cache, Client, Policy};
 use ringkeep_proto::CACHE_NAMESPACE;
+use ringkeep_proto::v1::{StatusRequest, admin_client::AdminClient};
 use tonic::async_trait;
 
 use super::{CacheAside, ChangeBoth, Contender, Store, System, Use};
@@ -43,6 +45,19 @@ pub async fn connect(members: &[Member]) -> Result<Client> {
     Ok(Client::builder().timeout(TIMEOUT).connect(addresses(members)).await?)
 }
 
+/// Rises with every election, won or not.
+pub async fn sum_of_terms(members: &[Member]) -> Result<u64> {
+    let mut terms = BTreeMap::new();
+    for address in addresses(members) {
+        let mut admin = AdminClient::connect(format!("http://{address}")).await?;
+        for replica in admin.status(StatusRequest::default()).await?.into_inner().replicas {
+            let term = terms.entry(replica.group).or_default();
+            *term = replica.term.max(*term);
+        }
+    }
+    Ok(terms.values().sum())
+}
+
 #[async_trait]
 impl System for Ringkeep {
     fn name(&self) -> &'static str {
@@ -56,7 +71,8 @@ impl System for Ringkeep {
     fn uses(&self) -> &'static [Use] {
         &[
             Use::Keys,
-            Use::MoreThanMemory,
+            Use::Volume,
+            Use::Failover,
             Use::Locks,
             Use::Transactions,
             Use::Caching,
@@ -80,7 +96,8 @@ impl System for Ringkeep {
 
     async fn form(&self, members: &[Member], options: &Options) -> Result<()> {
         let mut init = cluster::command(&[binary(options)?]);
-        init.args(["cluster", "init"]).args(addresses(members));
+        init.args(["cluster", "init", "--shards", &options.shards.to_string()])
+            .args(addresses(members));
         let output = tokio::process::Command::from(init).kill_on_drop(true).output();
         let output =
             tokio::time::timeout(TIMEOUT, output).await.context("cluster init hangs")??;

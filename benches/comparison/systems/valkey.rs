@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use redis::aio::MultiplexedConnection;
-use redis::{Cmd, FromRedisValue, InfoDict, cmd};
+use redis::io::tcp::TcpSettings;
+use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, InfoDict, cmd};
 use tonic::async_trait;
 
 use super::{CacheAside, Store, System, Use};
@@ -23,6 +24,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 pub enum Valkey {
     /// A primary and two asynchronous replicas, with default settings and so no log.
     Replicated,
+    /// The same with `appendfsync always`. A write is acknowledged once the primary has synced it.
+    Synced,
     /// One process with `appendfsync always`.
     SyncedAlone,
 }
@@ -31,11 +34,10 @@ struct Connection(MultiplexedConnection);
 
 impl Connection {
     async fn open(primary: SocketAddr) -> Result<Self> {
-        Ok(Self(
-            redis::Client::open(format!("redis://{primary}"))?
-                .get_multiplexed_async_connection()
-                .await?,
-        ))
+        let config =
+            AsyncConnectionConfig::new().set_tcp_settings(TcpSettings::default().set_nodelay(true));
+        let client = redis::Client::open(format!("redis://{primary}"))?;
+        Ok(Self(client.get_multiplexed_async_connection_with_config(&config).await?))
     }
 
     async fn run<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
@@ -55,13 +57,15 @@ impl System for Valkey {
     fn name(&self) -> &'static str {
         match self {
             Self::Replicated => "valkey",
+            Self::Synced => "valkey-fsync",
             Self::SyncedAlone => "valkey-fsync-alone",
         }
     }
 
     fn uses(&self) -> &'static [Use] {
         match self {
-            Self::Replicated => &[Use::Caching],
+            Self::Replicated => &[Use::Keys, Use::Caching, Use::RedisProtocol],
+            Self::Synced => &[Use::Keys, Use::Volume, Use::RedisProtocol],
             Self::SyncedAlone => &[Use::RedisProtocol],
         }
     }
@@ -104,12 +108,25 @@ impl System for Valkey {
         tokio::time::timeout(START_TIMEOUT, formed).await.context("the replicas do not connect")
     }
 
-    async fn connect(&self, _: &[Member]) -> Result<Arc<dyn Store>> {
-        bail!("it is measured only as a cache")
+    async fn connect(&self, members: &[Member]) -> Result<Arc<dyn Store>> {
+        Ok(Arc::new(Connection::open(members[0].client_address).await?))
     }
 
     async fn cache(&self, addresses: &[SocketAddr]) -> Result<Arc<dyn CacheAside>> {
         Ok(Arc::new(Connection::open(addresses[0]).await?))
+    }
+}
+
+/// The connection pipelines its callers' commands by itself.
+#[async_trait]
+impl Store for Connection {
+    async fn put(&self, key: Bytes, value: Bytes) -> Result<()> {
+        self.run(cmd("SET").arg(&key[..]).arg(&value[..])).await
+    }
+
+    /// The primary's value, which a failover can take back.
+    async fn get(&self, key: Bytes) -> Result<Option<Bytes>> {
+        Ok(self.run::<Option<Vec<u8>>>(cmd("GET").arg(&key[..])).await?.map(Bytes::from))
     }
 }
 
@@ -134,11 +151,11 @@ impl CacheAside for Connection {
     }
 
     async fn get(&self, key: Bytes) -> Result<Option<Bytes>> {
-        Ok(self.run::<Option<Vec<u8>>>(cmd("GET").arg(&key[..])).await?.map(Bytes::from))
+        Store::get(self, key).await
     }
 
     async fn put(&self, key: Bytes, value: Bytes) -> Result<()> {
-        self.run(cmd("SET").arg(&key[..]).arg(&value[..])).await
+        Store::put(self, key, value).await
     }
 
     async fn guarded(self: Arc<Self>, _: Vec<Bytes>) -> Result<Arc<dyn CacheAside>> {

@@ -8,10 +8,10 @@ use anyhow::Result;
 use super::{count, key, read};
 use crate::cluster::Cluster;
 use crate::report::{Figure, Unit};
+use crate::workload::Zipf;
 
 const KEYS: u64 = 100_000;
 const ROOM: u64 = KEYS / 10;
-const ZIPF_EXPONENT: f64 = 0.99;
 /// Requests. The first half of the periods only warms the cache.
 const PERIOD: u64 = 50_000;
 const PERIODS: u64 = 8;
@@ -22,18 +22,10 @@ const BUDGET: u64 = 16 << 20;
 const LARGE_VALUE_BYTES: usize = 1_008;
 
 fn requests(has_scans: bool) -> Vec<u64> {
-    let sums = (1..=KEYS).scan(0.0, |sum, rank| {
-        *sum += (rank as f64).powf(-ZIPF_EXPONENT);
-        Some(*sum)
-    });
-    let (sums, mut rng) = (sums.collect::<Vec<_>>(), fastrand::Rng::with_seed(1));
+    let (zipf, mut rng) = (Zipf::new(KEYS), fastrand::Rng::with_seed(1));
     let request = |step| {
-        let draw = rng.f64() * sums[sums.len() - 1];
-        if has_scans && step % PERIOD < SCANNED {
-            KEYS + step
-        } else {
-            sums.partition_point(|&sum| sum < draw) as u64
-        }
+        let draw = rng.f64();
+        if has_scans && step % PERIOD < SCANNED { KEYS + step } else { zipf.index(draw) }
     };
     (0..PERIOD * PERIODS).map(request).collect()
 }

@@ -9,9 +9,10 @@ use bytes::Bytes;
 use super::{CALLERS, count, key, read};
 use crate::Options;
 use crate::cluster::Cluster;
-use crate::load::{self, Caller, KEYS};
+use crate::load::{self, Caller};
 use crate::report::{Figure, Unit};
 use crate::systems::CacheAside;
+use crate::workload::KEYS;
 
 /// Short turns, so that a slow second hurts both sides alike.
 const TURNS: u32 = 4;

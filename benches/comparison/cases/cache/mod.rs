@@ -14,8 +14,8 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::Case;
-use crate::load::VALUE_BYTES;
 use crate::systems::CacheAside;
+use crate::workload::VALUE_BYTES;
 
 pub const STAMPEDE: Case =
     Case::of_caching("cache-stampede", |cluster, _| Box::pin(stampede::run(cluster)));

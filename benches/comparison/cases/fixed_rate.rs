@@ -1,0 +1,89 @@
+//! Puts that arrive at a fixed rate, as those of independent users do.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::Case;
+use crate::Options;
+use crate::cluster::Cluster;
+use crate::load;
+use crate::report::{Figure, Unit};
+use crate::systems::{Use, ringkeep};
+use crate::workload::PUTS;
+
+/// The chart has the rows that start so.
+pub const CURVE_ROW: &str = "curve: puts offered at";
+const CURVE_START: f64 = 1_000.0;
+/// A curve ends at the first rate of which less is served, or whose p99 is longer.
+const CURVE_LEAST_SERVED: f64 = 0.9;
+const CURVE_LONGEST_P99: Duration = Duration::from_millis(200);
+/// One client would hold the excess back itself.
+const OVERLOADING_CLIENTS: usize = 4;
+
+pub const HALF_PEAK: Case =
+    Case::new("half-peak", |cluster, options| Box::pin(half_peak(cluster, options)))
+        .needs(Use::Volume)
+        .later();
+
+pub const CURVE: Case =
+    Case::new("curve", |cluster, options| Box::pin(curve(cluster, options))).alone();
+
+pub const OVERLOAD: Case =
+    Case::new("overload", |cluster, options| Box::pin(overload(cluster, options)))
+        .only_ringkeep()
+        .alone();
+
+async fn half_peak(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
+    let rate = options.fixed_rate.context("measure etcd on put-256 too, or give --fixed-rate")?;
+    let store = cluster.connect().await?;
+    PUTS.fill(&store).await?;
+    let (callers, warm_up) = (PUTS.callers(&[store], 1), cluster.system().warm_up(options));
+    let measured = load::offer(callers, rate, warm_up, options.span()).await?;
+    let p99_ms = measured.latencies_us.value_at_quantile(0.99) as f64 / 1e3;
+    let figure =
+        Figure::new(format!("p99 of puts offered at {rate:.0}/s"), Unit::Milliseconds, p99_ms);
+    Ok(vec![Figure { latencies_us: Some(measured.latencies_us), ..figure }])
+}
+
+async fn curve(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
+    let (stores, mut figures) = ([cluster.connect().await?], Vec::new());
+    PUTS.fill(&stores[0]).await?;
+    let warm_up = cluster.system().warm_up(options);
+    load::measure(PUTS.callers(&stores, 256), Duration::ZERO, warm_up).await?;
+    for rate in (0..).map(|doublings| CURVE_START * 2f64.powi(doublings)) {
+        let span = options.span();
+        let measured = load::offer(PUTS.callers(&stores, 1), rate, span / 8, span).await?;
+        let p99 = Duration::from_micros(measured.latencies_us.value_at_quantile(0.99));
+        let is_last = measured.rate() < rate * CURVE_LEAST_SERVED || p99 > CURVE_LONGEST_P99;
+        figures.push(Figure::rate(format!("{CURVE_ROW} {rate}/s"), measured));
+        if is_last {
+            break;
+        }
+    }
+    Ok(figures)
+}
+
+async fn overload(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
+    let (stores, mut figures) = (cluster.connect_many(OVERLOADING_CLIENTS).await?, Vec::new());
+    PUTS.fill(&stores[0]).await?;
+    let (terms, span) = (ringkeep::sum_of_terms(cluster.members()).await?, options.span());
+    for _ in 0..options.rounds {
+        let peak = load::measure(PUTS.callers(&stores, 2_048), span / 4, span).await?.rate();
+        let callers = PUTS.callers(&stores, stores.len());
+        let served = load::offer(callers, 2.0 * peak, span / 2, 2 * span).await?;
+        let row = "twice the peak offered: served, to the peak";
+        figures.push(Figure::new(row, Unit::Ratio, served.rate() / peak));
+        figures.push(Figure::rate("twice the peak offered: served", served));
+    }
+    let elections = ringkeep::sum_of_terms(cluster.members()).await? - terms;
+    figures.extend([
+        Figure::new("twice the peak offered: elections", Unit::Count, elections as f64),
+        Figure::new(
+            "twice the peak offered: peak resident",
+            Unit::Mebibytes,
+            cluster.peak_resident_mib()?,
+        ),
+    ]);
+    Ok(figures)
+}
