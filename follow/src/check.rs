@@ -18,7 +18,7 @@ const PROBE: &str = "\0ringkeep follow --check";
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
-    /// Changes would be missed.
+    /// Changes would be missed, or stored keys lost.
     Error,
     /// It works, but not as well as it could.
     Warning,
@@ -106,16 +106,24 @@ pub async fn check(rules: &Arc<Rules>, client: &Client) -> Result<Vec<Problem>> 
     let name = cache.namespace();
     let listed = namespaces.iter().find(|namespace| namespace.name == name);
     if listed.map_or(!name.ends_with(".cache"), |namespace| namespace.policy == Policy::Store) {
-        let covers_all = |rule: &Rule| {
-            rule.templates.iter().any(|(scope, t)| cover(*scope, t) == Target::Everything)
-        };
-        for (index, rule) in rules.all.iter().enumerate().filter(|(_, rule)| covers_all(rule)) {
-            let message = format!(
-                "a gap would empty the namespace {name}, which is a store: the rule has a tag with a \
-                 column, or a template that starts with one"
-            );
-            let fix = format!("ringkeep namespace set {name} --policy cache");
-            problems.push(Problem::error(message).fix(fix).of(index, rule));
+        for (index, rule) in rules.all.iter().enumerate() {
+            let harm = |(scope, template): &_| {
+                match cover(*scope, template) {
+                Target::Everything => Some("all keys, since the rule has a tag with a column, or a template that starts with one".into()),
+                Target::Prefix(prefix) if !rules.allows_store => Some(format!(
+                    "all keys that start with \"{}\"; if those are only cached copies, set allow_store = true",
+                    prefix.escape_ascii()
+                )),
+                _ => None,
+            }
+            };
+            if let Some::<String>(harm) = rule.templates.iter().find_map(harm) {
+                let message = format!(
+                    "the namespace {name} is a store, and the first start would delete {harm}"
+                );
+                let fix = format!("ringkeep namespace set {name} --policy cache");
+                problems.push(Problem::error(message).fix(fix).of(index, rule));
+            }
         }
     }
     Ok(problems)

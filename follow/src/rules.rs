@@ -26,6 +26,8 @@ pub struct Rules {
     pub(crate) server: Server,
     /// The cache's namespace, if it is not the client's usual one.
     pub(crate) cache: Option<String>,
+    /// A gap may delete by prefix even if that namespace is a store.
+    pub(crate) allows_store: bool,
     pub(crate) all: Vec<Rule>,
 }
 
@@ -62,6 +64,8 @@ struct FileFields {
     tls: Option<bool>,
     tls_ca: Option<Spanned<String>>,
     cache: Option<Spanned<String>>,
+    #[serde(default)]
+    allow_store: bool,
     #[serde(default)]
     rule: Vec<RuleFields>,
 }
@@ -165,7 +169,8 @@ impl Rules {
             all.push(Rule::from_fields(rule, text, &server)?);
         }
         ensure(!all.is_empty(), &fields.name, "there is no [[rule]]")?;
-        Ok(Self { name, server, cache: fields.cache.map(Spanned::into_inner), all })
+        let cache = fields.cache.map(Spanned::into_inner);
+        Ok(Self { name, server, cache, allows_store: fields.allow_store, all })
     }
 
     /// Of its position, its lock and its status.

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Row};
 
 use super::Server;
 use crate::Problem;
@@ -14,7 +14,7 @@ use crate::value::Spelling;
 
 const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE variable_name IN ('log_bin', 'binlog_format', \
     'binlog_row_image', 'binlog_row_metadata', 'gtid_mode', 'sync_binlog', 'log_bin_compress', \
-    'binlog_transaction_compression')";
+    'binlog_transaction_compression', 'log_slave_updates', 'log_replica_updates', 'gtid_slave_pos')";
 const COLUMNS: &str = "SELECT column_name, CONCAT(data_type), character_set_name, character_octet_length, privileges \
     FROM information_schema.columns WHERE table_schema = ? AND table_name = ? ORDER BY ordinal_position";
 const IS_TABLE: &str = "SELECT table_type <> 'VIEW' FROM information_schema.tables WHERE table_schema = ? AND table_name = ?";
@@ -56,6 +56,10 @@ pub fn quoted(name: &str) -> String {
 
 pub fn table_name(rule: &Rule) -> String {
     format!("{}.{}", quoted(&rule.schema), quoted(&rule.table))
+}
+
+fn grant_on(schema: &str, user: &str) -> String {
+    format!("GRANT SELECT, REFERENCES ON {}.* TO {user};", quoted(schema))
 }
 
 impl Column {
@@ -110,20 +114,26 @@ impl Table {
         self.columns.iter().find(|column| column.name.eq_ignore_ascii_case(name))
     }
 
+    /// MariaDB shows foreign keys only to a user with some right other than SELECT.
+    fn is_open(&self) -> bool {
+        let has =
+            |right| self.columns.first().is_some_and(|first| first.privileges.contains(right));
+        has("select") && has("references")
+    }
+
     fn problems(&self, rule: &Rule, user: &str) -> Vec<Problem> {
         let (table, mut problems) = (table_name(rule), Vec::new());
-        // MariaDB shows foreign keys only to a user with some right other than SELECT.
-        let grant = format!("GRANT SELECT, REFERENCES ON {}.* TO {user};", quoted(&rule.schema));
-        let Some(first) = self.columns.first() else {
+        let grant = grant_on(&rule.schema, user);
+        if self.columns.is_empty() {
             return vec![
                 Problem::error(format!("there is no table {table}, or the user may not see it"))
                     .fix(grant),
             ];
-        };
+        }
         if !self.is_table {
             return vec![Problem::error(format!("{table} is a view; follow the tables behind it"))];
         }
-        if !["select", "references"].iter().all(|right| first.privileges.contains(right)) {
+        if !self.is_open() {
             problems.push(
                 Problem::error(format!("the user may not read {table} and its foreign keys"))
                     .fix(grant),
@@ -177,13 +187,31 @@ pub async fn inspect(server: &Server, conn: &mut Conn) -> Result<Inspection> {
     let variables: HashMap<String, String> = conn.query(VARIABLES).await?.into_iter().collect();
     let mut problems = setting_problems(&variables, server.is_mariadb);
 
-    if !may_read_binlog(conn, server.is_mariadb).await? {
+    let mut status: Option<Row> = None;
+    if may_read_binlog(conn, server.is_mariadb).await? {
+        status = server.binlog_status(conn).await?;
+    } else {
         let fix = format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {user};");
         problems.push(Problem::error("the user may not read the binlog").fix(fix));
     }
     for (index, rule) in server.rules.all.iter().enumerate() {
         let mut own = Table::read(conn, &rule.schema, &rule.table).await?.problems(rule, &user);
-        own.extend(Cascade::all_into(conn, rule).await?.first().map(|parent| {
+        if status.as_ref().is_some_and(|status| !is_logged(status, &rule.schema)) {
+            let fix =
+                "-- change binlog_do_db or binlog_ignore_db in my.cnf, and restart the server";
+            own.push(Problem::error(format!("the binlog leaves out {}", rule.schema)).fix(fix));
+        }
+        let cascades = Cascade::all_into(conn, rule).await?;
+        for Cascade { schema, table, .. } in &cascades {
+            if !Table::read(conn, schema, table).await?.is_open() {
+                let message = format!(
+                    "the user may not see what cascades into {schema}.{table}, and from there into {}",
+                    rule.table
+                );
+                own.push(Problem::error(message).fix(grant_on(schema, &user)));
+            }
+        }
+        own.extend(cascades.first().map(|parent| {
             Problem::warning(format!(
                 "the binlog leaves out what a foreign key's cascade does to {}, so a delete from {}, or a \
                  change of its key, invalidates all that the rule covers",
@@ -194,6 +222,13 @@ pub async fn inspect(server: &Server, conn: &mut Conn) -> Result<Inspection> {
     }
     // The binlog tells of every change to a schema.
     Ok(Inspection { problems, shapes: vec![String::new(); server.rules.all.len()] })
+}
+
+fn is_logged(status: &Row, schema: &str) -> bool {
+    let [only, ignored] = ["Binlog_Do_DB", "Binlog_Ignore_DB"]
+        .map(|name| status.get::<String, _>(name).unwrap_or_default());
+    let has = |list: &str| list.split(',').any(|name| name == schema);
+    if only.is_empty() { !has(&ignored) } else { has(&only) }
 }
 
 async fn may_read_binlog(conn: &mut Conn, is_mariadb: bool) -> Result<bool> {
@@ -242,6 +277,15 @@ fn setting_problems(variables: &HashMap<String, String>, is_mariadb: bool) -> Ve
         let message = "gtid_mode is not ON, and only a GTID tells when a commit is visible; with replicas, \
                        take each step on every server before the next";
         problems.push(Problem::error(message).fix(fix));
+    }
+    // MariaDB has it off unless told, and shows whether it has ever been a replica.
+    let may_be_replica = !is_mariadb || differs("gtid_slave_pos", "");
+    let mut names = ["log_replica_updates", "log_slave_updates"].into_iter();
+    if let Some(name) = names.find(|name| may_be_replica && differs(name, "ON")) {
+        let fix = format!("-- put {name} = ON in my.cnf, under [mysqld], and restart the server");
+        problems.push(
+            Problem::error("the binlog leaves out what the server takes from a primary").fix(fix),
+        );
     }
     let coarse = "changes invalidate all that their rules cover";
     for (name, wanted, harm) in [

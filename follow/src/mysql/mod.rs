@@ -44,6 +44,13 @@ impl Server {
         promptly(async { Ok(Conn::new(self.options.clone()).await?) }).await
     }
 
+    async fn binlog_status(&self, conn: &mut Conn) -> Result<Option<Row>> {
+        let is_old = self.is_mariadb || conn.server_version() < (8, 2, 0);
+        Ok(conn
+            .query_first(if is_old { "SHOW MASTER STATUS" } else { "SHOW BINARY LOG STATUS" })
+            .await?)
+    }
+
     /// Where the log ends, by file and offset. On MariaDB every commit before that is visible.
     async fn end(&self, conn: &mut Conn) -> Result<(String, u64)> {
         if self.is_mariadb {
@@ -57,12 +64,7 @@ impl Server {
             };
             return Ok((field("file")?.1.clone(), field("position")?.1.parse()?));
         }
-        let query = if conn.server_version() < (8, 2, 0) {
-            "SHOW MASTER STATUS"
-        } else {
-            "SHOW BINARY LOG STATUS"
-        };
-        let mut row: Row = conn.query_first(query).await?.context("the server has no binlog")?;
+        let mut row = self.binlog_status(conn).await?.context("the server has no binlog")?;
         row.take(0).zip(row.take(1)).context("the binlog's status cannot be read")
     }
 

@@ -27,16 +27,23 @@ const SETTINGS: &str = "
     )::text";
 
 /// The log tells of no change to a schema. A row's `xmin` changes with every change of that row. A
-/// partition's file changes when it is truncated, which is not published either.
+/// table's type changes with its name, and a partition's file when it is truncated.
 const TABLE: &str = "
     SELECT json_build_object(
+        'id', c.oid::int8,
         'is_table', c.relkind IN ('r', 'p') AND c.relpersistence = 'p',
         'is_partitioned', c.relkind = 'p',
-        'has_children', c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),
+        'is_partition', c.relispartition,
+        'heirs', ARRAY(SELECT json_build_array(hn.nspname, h.relname)
+            FROM pg_inherits JOIN pg_class h ON h.oid = inhrelid JOIN pg_namespace hn ON hn.oid = h.relnamespace
+            WHERE inhparent = c.oid AND c.relkind = 'r'),
         'may_select', has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE'),
         'is_published', published.tablename IS NOT NULL,
         'is_filtered', to_jsonb(published) ->> 'rowfilter' IS NOT NULL,
-        'shape', md5(concat(c.oid, ' ',
+        'shape', md5(concat(c.oid, ' ', (SELECT xmin FROM pg_type WHERE oid = c.reltype), ' ',
+            (SELECT string_agg(xmin::text, ' ' ORDER BY inhrelid) FROM pg_inherits WHERE inhparent = ANY (tree.parts)), ' ',
+            (SELECT string_agg(concat(e.oid, ':', e.xmin), ' ' ORDER BY e.oid) FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
+                JOIN pg_enum e ON e.enumtypid IN (t.oid, t.typbasetype) WHERE a.attrelid = c.oid), ' ',
             (SELECT string_agg(concat(attnum, ':', xmin), ' ' ORDER BY attnum) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0), ' ',
             (SELECT string_agg(concat(relid::oid, ':', pg_relation_filenode(relid)), ' ' ORDER BY relid::oid) FROM unnest(tree.parts) relid WHERE relid <> c.oid), ' ',
             (SELECT concat(p.xmin, ':', r.oid) FROM pg_publication p
@@ -80,9 +87,12 @@ struct Settings {
 
 #[derive(Default, Deserialize)]
 pub struct Table {
+    pub id: u32,
     is_table: bool,
     is_partitioned: bool,
-    has_children: bool,
+    is_partition: bool,
+    /// The schema and name of each table that inherits from it.
+    heirs: Vec<(String, String)>,
     may_select: bool,
     is_published: bool,
     is_filtered: bool,
@@ -132,7 +142,11 @@ pub async fn inspect(client: &Client, rules: &Rules, name: &str) -> Result<Inspe
     for (index, rule) in rules.all.iter().enumerate() {
         let table = Table::read(client, rule, name).await?;
         let own = match &table {
-            Some(table) => table.problems(rule, &user, settings.publishes_all.map(|_| name)),
+            Some(table) => {
+                let mut own = table.problems(rule, &user, settings.publishes_all.map(|_| name));
+                own.extend(table.unfollowed_heirs(rules));
+                own
+            }
             None => vec![Problem::error(format!(
                 "there is no table {}; case counts in names",
                 table_name(rule)
@@ -142,7 +156,9 @@ pub async fn inspect(client: &Client, rules: &Rules, name: &str) -> Result<Inspe
         tables.push(table.unwrap_or_default());
     }
     if settings.publishes_all.is_none() {
-        let names = std::collections::BTreeSet::from_iter(rules.all.iter().map(table_name));
+        let names = std::collections::BTreeSet::from_iter(
+            rules.all.iter().map(|rule| format!("ONLY {}", table_name(rule))),
+        );
         let names = Vec::from_iter(names).join(", ");
         let fix = format!(
             "CREATE PUBLICATION {name} FOR TABLE {names} WITH (publish_via_partition_root = true);"
@@ -217,6 +233,19 @@ impl Table {
             .collect()
     }
 
+    /// A query of a table also gives its heirs' rows, which the log has under their own names.
+    fn unfollowed_heirs(&self, rules: &Rules) -> Vec<Problem> {
+        let has_rule = |(schema, table): &&(String, String)| {
+            rules.all.iter().any(|rule| (&rule.schema, &rule.table) == (schema, table))
+        };
+        let problem = |(schema, table): &(String, String)| {
+            Problem::error(format!(
+                "{schema}.{table} inherits from the table; give it a rule of its own"
+            ))
+        };
+        self.heirs.iter().filter(|heir| !has_rule(heir)).map(problem).collect()
+    }
+
     fn problems(&self, rule: &Rule, user: &str, publication: Option<&str>) -> Vec<Problem> {
         let (table, mut problems) = (table_name(rule), Vec::new());
         if !self.is_table {
@@ -226,21 +255,18 @@ impl Table {
         }
         if let Some(name) = publication.filter(|_| !self.is_published || self.is_filtered) {
             let fix = [
-                self.is_filtered.then(|| format!("ALTER PUBLICATION {name} DROP TABLE {table};")),
+                self.is_filtered
+                    .then(|| format!("ALTER PUBLICATION {name} DROP TABLE ONLY {table};")),
                 self.is_partitioned.then(|| {
                     format!("ALTER PUBLICATION {name} SET (publish_via_partition_root = true);")
                 }),
-                Some(format!("ALTER PUBLICATION {name} ADD TABLE {table};")),
+                Some(format!("ALTER PUBLICATION {name} ADD TABLE ONLY {table};")),
             ];
             let fix = Vec::from_iter(fix.into_iter().flatten()).join("\n");
-            problems.push(
-                Problem::error(format!("the publication {name} lacks rows of {table}")).fix(fix),
-            );
-        }
-        if self.has_children {
-            problems.push(Problem::warning(format!(
-                "other tables inherit from {table}; give each a rule of its own"
-            )));
+            let hint =
+                if self.is_partition { "; if it has the parent, so must the rule" } else { "" };
+            let message = format!("the publication {name} lacks rows of {table}{hint}");
+            problems.push(Problem::error(message).fix(fix));
         }
         if rule.filter.is_some() && !self.may_select {
             let fix = format!(

@@ -166,12 +166,8 @@ impl Database for Postgres {
         };
         let mut tables = Vec::new();
         for rule in &self.rules.all {
-            tables.push(
-                Table::read(&self.client, rule, &self.name)
-                    .await?
-                    .unwrap_or_default()
-                    .spellings(rule),
-            );
+            let table = Table::read(&self.client, rule, &self.name).await?.unwrap_or_default();
+            tables.push((table.id, table.spellings(rule)));
         }
         let mut client = ReplicationClient::connect(self.replication(offset)).await?;
         promptly(async { Ok(client.wait_started().await?) }).await?;

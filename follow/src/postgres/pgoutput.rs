@@ -13,8 +13,8 @@ use crate::value::{Cell, Spelling};
 
 pub struct Decoder {
     rules: Arc<Rules>,
-    /// For each rule, and each of its columns.
-    spellings: Vec<Vec<Spelling>>,
+    /// For each rule, its table's id and the spelling of each of its columns.
+    tables: Vec<(u32, Vec<Spelling>)>,
     relations: HashMap<u32, Vec<Binding>>,
 }
 
@@ -53,8 +53,8 @@ fn tuple(message: &mut Bytes) -> Result<Vec<Field>> {
 }
 
 impl Decoder {
-    pub fn new(rules: Arc<Rules>, spellings: Vec<Vec<Spelling>>) -> Self {
-        Self { rules, spellings, relations: HashMap::new() }
+    pub fn new(rules: Arc<Rules>, tables: Vec<(u32, Vec<Spelling>)>) -> Self {
+        Self { rules, tables, relations: HashMap::new() }
     }
 
     pub fn decode(&mut self, mut message: Bytes) -> Result<Vec<Event>> {
@@ -110,12 +110,10 @@ impl Decoder {
             let at = columns.iter().position(|(_, name)| name == wanted)?;
             Some((at, columns[at].0))
         };
-        let rules = self
-            .rules
-            .all
-            .iter()
-            .enumerate()
-            .filter(|(_, rule)| schema == rule.schema && table == rule.table);
+        // By id too, since a migration may change a table while it has another name.
+        let rules = self.rules.all.iter().enumerate().filter(|&(index, rule)| {
+            self.tables[index].0 == id || (schema == rule.schema && table == rule.table)
+        });
         let bindings = rules.map(|(index, rule)| Binding {
             rule: index,
             columns: rule.columns.iter().map(find).collect(),
@@ -140,7 +138,7 @@ impl Decoder {
                 None => Cell::Unknown,
                 Some(Field::Null) => Cell::Null,
                 Some(Field::Unchanged) => old.map_or(Cell::Unknown, |old| old[index].clone()),
-                Some(Field::Text(text)) => self.spellings[binding.rule][index].apply(Some(text)),
+                Some(Field::Text(text)) => self.tables[binding.rule].1[index].apply(Some(text)),
             }
         };
         binding.columns.iter().enumerate().map(cell).collect()
@@ -159,7 +157,7 @@ mod tests {
             "name = 'a'\ndatabase = 'postgres://a@a/a'\n[[rule]]\ntable = 't'\nkeys = ['{id}:{c}']";
         let mut decoder = Decoder::new(
             Rules::parse(text, "".as_ref()).unwrap().into(),
-            vec![vec![Spelling::AsIs; 2]],
+            vec![(1, vec![Spelling::AsIs; 2])],
         );
         assert_eq!(decoder.decode(RELATION.into()).unwrap(), []);
         decoder

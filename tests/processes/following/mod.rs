@@ -20,6 +20,7 @@ mod at_scale;
 mod database;
 mod faults;
 mod gaps;
+mod migrations;
 mod rows;
 
 use std::fs;
@@ -79,12 +80,16 @@ impl Rig {
                 problems.iter().filter_map(|problem| problem["fix"].as_str().map(String::from)),
             )
         };
-        let found = fixes(self.check());
+        let mut found = fixes(self.check());
         assert!(!found.is_empty());
-        for line in found.iter().flat_map(|fix| fix.lines()) {
-            self.sql.run(line.split("--").next().unwrap()).await;
+        // A right may bring a further problem to light.
+        for _ in 0..2 {
+            for line in found.iter().flat_map(|fix| fix.lines()) {
+                self.sql.run(line.split("--").next().unwrap()).await;
+            }
+            found = fixes(self.check());
         }
-        assert_eq!(fixes(self.check()), [""; 0]);
+        assert_eq!(found, [""; 0]);
     }
 
     fn spawn(&self) -> Background {

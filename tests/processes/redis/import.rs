@@ -53,7 +53,7 @@ fn with_tools_a_secured_server_is_copied_but_for_what_we_lack() {
         ours.expect("SELECT 3 => +OK\nDBSIZE => :0\nSADD e stray => :1");
         for _ in 0..2 {
             let copied = import(&[]);
-            copied.assert_failed(3, "partial");
+            copied.assert_failed(1, "partial");
             assert_eq!(
                 copied.json()["kinds"],
                 json!({ "string": 1, "hash": 1, "set": 1, "list": 1 })

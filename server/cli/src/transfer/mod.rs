@@ -17,7 +17,11 @@ use crate::output::Output;
 use crate::target::Target;
 
 pub async fn import(args: Import, target: &Target, out: Output) -> Result<Exit> {
-    match args.source.to_str().filter(|source| source.contains("://")) {
+    // Even a mistyped one, whose password an error about a file would quote.
+    let is_url = |source: &&str| {
+        source.contains("://") || source.starts_with("redis:") || source.starts_with("rediss:")
+    };
+    match args.source.to_str().filter(is_url) {
         Some(url) => redis::run(url, &args, target, out).await,
         None if args.redis_password_file.is_some() || args.redis_ca.is_some() => {
             Err(Failure::usage("--redis-password-file and --redis-ca need a redis:// URL"))

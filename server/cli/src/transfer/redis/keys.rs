@@ -14,10 +14,11 @@ use crate::transfer::entry::{Content, Entry, Item, pieces};
 use crate::transfer::writer::Writer;
 
 const SCANNED_KEYS: usize = 1_000;
-const PAGE_ITEMS: u64 = 500;
-/// Of the values that are asked for at once, where a collection counts for the second.
+const MAX_PAGE_ITEMS: u64 = 500;
+/// Of the values and pages that are asked for at once. A page's size is Redis's estimate.
 const ASKED_BYTES: usize = 8 << 20;
-const COLLECTION_BYTES: usize = 64 << 10;
+/// For a user who may not ask for that estimate.
+const GUESSED_ITEM_BYTES: u64 = 4 << 10;
 const TOO_LARGE: &str = "too large";
 
 #[derive(Default)]
@@ -35,23 +36,64 @@ pub struct Copier {
     pub tally: Tally,
 }
 
-/// A key, and its kind unless it is a string.
-type Wanted = (Bytes, Option<CollectionKind>);
+/// How a collection is read.
+#[derive(Clone, Copy)]
+struct Paging {
+    kind: CollectionKind,
+    items: u64,
+}
+
+/// A key, and its paging unless it is a string.
+type Wanted = (Bytes, Option<Paging>);
 
 /// For a list, the cursor is an index.
-fn read(key: &[u8], kind: Option<CollectionKind>, cursor: u64) -> Cmd {
+fn read(key: &[u8], paging: Option<Paging>, cursor: u64) -> Cmd {
+    let Some(Paging { kind, items }) = paging else { return Cmd::get(key) };
     let mut command = cmd(match kind {
-        None => "GET",
-        Some(List) => "LRANGE",
-        Some(Hash) => "HSCAN",
-        Some(_) => "SSCAN",
+        List => "LRANGE",
+        Hash => "HSCAN",
+        _ => "SSCAN",
     });
     match kind {
-        None => command.arg(key),
-        Some(List) => command.arg(key).arg(cursor).arg(cursor + PAGE_ITEMS - 1),
-        Some(_) => command.arg(key).arg(cursor).arg("COUNT").arg(PAGE_ITEMS),
+        List => command.arg(key).arg(cursor).arg(cursor + items - 1),
+        _ => command.arg(key).arg(cursor).arg("COUNT").arg(items),
     };
     command
+}
+
+/// Each collection, with the bytes of its first page.
+async fn size_pages(
+    server: &mut Server,
+    collections: Vec<(Bytes, CollectionKind)>,
+) -> Result<Vec<(Wanted, usize)>> {
+    let mut sizing = pipe();
+    for (key, kind) in &collections {
+        let length = match kind {
+            List => "LLEN",
+            Hash => "HLEN",
+            _ => "SCARD",
+        };
+        sizing
+            .cmd(length)
+            .arg(&key[..])
+            .cmd("MEMORY")
+            .arg("USAGE")
+            .arg(&key[..])
+            .arg("SAMPLES")
+            .arg(32);
+    }
+    let replies = server.ask_all(&sizing).await?;
+    let number =
+        |reply: &Value| if let Value::Int(n @ 1..) = *reply { Some(n as u64) } else { None };
+    let sized =
+        collections.into_iter().zip(replies.as_chunks().0).map(|((key, kind), [length, usage])| {
+            let length = number(length).unwrap_or(1);
+            let item_bytes =
+                number(usage).map_or(GUESSED_ITEM_BYTES, |usage| usage.div_ceil(length));
+            let items = (ASKED_BYTES as u64 / item_bytes).clamp(1, MAX_PAGE_ITEMS);
+            ((key, Some(Paging { kind, items })), (items.min(length) * item_bytes) as usize)
+        });
+    Ok(sized.collect())
 }
 
 /// The key has been replaced since its kind was asked. It is left to the next copy, as a new key is.
@@ -62,15 +104,15 @@ fn has_other_kind(reply: &Value) -> bool {
 /// The items, and the next cursor or 0.
 fn page(
     server: &Server,
-    kind: CollectionKind,
+    Paging { kind, items }: Paging,
     cursor: u64,
     reply: Value,
 ) -> Result<(Vec<Item>, u64)> {
     let (next, all): (u64, Vec<Value>) = match kind {
         _ if has_other_kind(&reply) => (0, Vec::new()),
-        List => server.parse(reply).map(|all: Vec<_>| {
-            (if all.len() as u64 == PAGE_ITEMS { cursor + PAGE_ITEMS } else { 0 }, all)
-        })?,
+        List => server
+            .parse(reply)
+            .map(|all: Vec<_>| (if all.len() as u64 == items { cursor + items } else { 0 }, all))?,
         _ => server.parse(reply)?,
     };
     let all = all
@@ -94,29 +136,11 @@ impl Copier {
             let keys: Vec<Vec<u8>>;
             (cursor, keys) =
                 server.ask(cmd("SCAN").arg(cursor).arg("COUNT").arg(SCANNED_KEYS)).await?;
-            let mut sizing = pipe();
-            keys.iter().for_each(|key| _ = sizing.cmd("TYPE").arg(key).cmd("STRLEN").arg(key));
-            let (mut replies, mut wanted, mut bytes) =
-                (server.ask_all(&sizing).await?.into_iter(), Vec::new(), 0);
             self.bar.inc(keys.len() as u64);
-            for key in keys {
-                let (kind, length) =
-                    replies.next().zip(replies.next()).ok_or_else(|| server.odd())?;
-                let length = if let Value::Int(length) = length {
-                    length as usize
-                } else {
-                    COLLECTION_BYTES
-                };
-                let kind = server.parse::<String>(kind)?;
-                match [Hash, Set, List].into_iter().find(|known| known.word() == kind) {
-                    _ if kind == "none" => continue,
-                    _ if length > MAX_VALUE_BYTES => self.skip(TOO_LARGE),
-                    None if kind != "string" => self.skip(&kind),
-                    kind => {
-                        wanted.push((key.into(), kind));
-                        bytes += length;
-                    }
-                }
+            let (mut wanted, mut bytes) = (Vec::new(), 0);
+            for (next, more) in self.size_keys(server, keys).await? {
+                wanted.push(next);
+                bytes += more;
                 if bytes >= ASKED_BYTES {
                     self.copy_keys(server, std::mem::take(&mut wanted), checks_fields).await?;
                     bytes = 0;
@@ -130,6 +154,32 @@ impl Copier {
         if let Some(writer) = &mut self.writer { writer.flush().await } else { Ok(()) }
     }
 
+    /// The keys that can be copied, each with the bytes of its first read.
+    async fn size_keys(
+        &mut self,
+        server: &mut Server,
+        keys: Vec<Vec<u8>>,
+    ) -> Result<Vec<(Wanted, usize)>> {
+        let mut sizing = pipe();
+        keys.iter().for_each(|key| _ = sizing.cmd("TYPE").arg(key).cmd("STRLEN").arg(key));
+        let mut replies = server.ask_all(&sizing).await?.into_iter();
+        let (mut sized, mut collections) = (Vec::new(), Vec::new());
+        for key in keys {
+            let (kind, length) = replies.next().zip(replies.next()).ok_or_else(|| server.odd())?;
+            let length = if let Value::Int(length) = length { length as usize } else { 0 };
+            let kind = server.parse::<String>(kind)?;
+            match [Hash, Set, List].into_iter().find(|known| known.word() == kind) {
+                Some(kind) => collections.push((key.into(), kind)),
+                None if kind == "none" => {}
+                None if kind != "string" => self.skip(&kind),
+                None if length > MAX_VALUE_BYTES => self.skip(TOO_LARGE),
+                None => sized.push(((key.into(), None), length)),
+            }
+        }
+        sized.extend(size_pages(server, collections).await?);
+        Ok(sized)
+    }
+
     async fn copy_keys(
         &mut self,
         server: &mut Server,
@@ -137,11 +187,11 @@ impl Copier {
         checks_fields: bool,
     ) -> Result<()> {
         let mut reading = pipe();
-        wanted.iter().for_each(|(key, kind)| {
-            _ = reading.add_command(read(key, *kind, 0)).cmd("PTTL").arg(&key[..])
+        wanted.iter().for_each(|(key, paging)| {
+            _ = reading.add_command(read(key, *paging, 0)).cmd("PTTL").arg(&key[..])
         });
         let mut replies = server.ask_all(&reading).await?.into_iter();
-        for (key, kind) in wanted {
+        for (key, paging) in wanted {
             let (reply, ttl) = replies.next().zip(replies.next()).ok_or_else(|| server.odd())?;
             let ttl_ms = match server.parse::<i64>(ttl)? {
                 -1 => None,
@@ -149,10 +199,9 @@ impl Copier {
                 ms => Some(MAX_TTL_MS.min(ms as u64)),
             };
             let entry = Entry { key, content: Content::Absent, ttl_ms };
-            match kind {
-                Some(kind) => {
-                    self.copy_collection(server, entry, kind, reply, checks_fields && kind == Hash)
-                        .await?
+            match paging {
+                Some(paging) => {
+                    self.copy_collection(server, entry, paging, reply, checks_fields).await?
                 }
                 None if reply == Value::Nil || has_other_kind(&reply) => {}
                 None => {
@@ -177,17 +226,17 @@ impl Copier {
         &mut self,
         server: &mut Server,
         absent: Entry,
-        kind: CollectionKind,
+        paging @ Paging { kind, .. }: Paging,
         mut reply: Value,
         checks_fields: bool,
     ) -> Result<()> {
         let (mut cursor, mut items_before, mut bytes) = (0, 0, 0);
         loop {
             let items;
-            (items, cursor) = page(server, kind, cursor, reply)?;
+            (items, cursor) = page(server, paging, cursor, reply)?;
             for items in pieces(items) {
                 let (count, mut obstacle) = (items.len() as u64, None);
-                if checks_fields {
+                if checks_fields && kind == Hash {
                     let names = Vec::from_iter(items.iter().map(|(name, _)| &name[..]));
                     let ttls: Vec<i64> = server
                         .ask(cmd("HPTTL").arg(&absent.key[..]).arg("FIELDS").arg(count).arg(names))
@@ -211,7 +260,7 @@ impl Copier {
                 break;
             }
             let next = server
-                .ask_all(pipe().add_command(read(&absent.key, Some(kind), cursor)))
+                .ask_all(pipe().add_command(read(&absent.key, Some(paging), cursor)))
                 .await?
                 .pop();
             reply = next.ok_or_else(|| server.odd())?;

@@ -79,7 +79,7 @@ pub async fn run(url: &str, args: &Import, target: &Target, out: Output) -> Resu
             counted(left, "key"),
             list(&skipped)
         );
-        return Err(Failure { code: "partial", ..Failure::other(message) });
+        out.error(&Failure { code: "partial", ..Failure::other(message) });
     }
-    Ok(Exit::Done)
+    Ok(Exit::done_if(left == 0))
 }

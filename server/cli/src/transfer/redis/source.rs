@@ -30,7 +30,8 @@ pub struct Server {
 }
 
 fn failed((host, port): &Address, error: RedisError) -> Failure {
-    Failure::unavailable(format!("cannot read Redis at {host}:{port}: {error}"))
+    let hint = if error.code() == Some("NOAUTH") { " Give --redis-password-file." } else { "" };
+    Failure::unavailable(format!("cannot read Redis at {host}:{port}: {error}{hint}"))
 }
 
 impl Source {
