@@ -7,6 +7,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ringkeep_client::commit::is_conflict;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
@@ -15,7 +16,7 @@ use tokio::runtime::Handle;
 
 use crate::Shared;
 use crate::call::{Answer, Call, Stop, past_limit};
-use crate::commands::multi::Watched;
+use crate::commands::multi::{Watched, spoil_if_come_and_gone};
 use crate::draft::{Draft, Key};
 use crate::reply::Reply;
 
@@ -23,6 +24,8 @@ use crate::reply::Reply;
 const MAX_INLINE_BYTES: usize = 256 << 10;
 /// A reply of the greatest size, with what it takes in memory.
 const MAX_REPLY_BYTES: usize = MAX_REQUEST_BYTES + (16 << 20);
+/// Units share one deadline, so no more are added to a pass that has taken this long.
+const MAX_PASS_TIME: Duration = Duration::from_secs(1);
 
 /// What succeeds or fails as one, and has one reply.
 pub enum Unit {
@@ -55,6 +58,10 @@ impl Unit {
             Self::Single(call) => std::slice::from_ref(call),
             Self::Exec { calls, .. } => calls,
         }
+    }
+
+    fn watched(&self) -> &[Watched] {
+        if let Self::Exec { watched, .. } = self { watched } else { &[] }
     }
 }
 
@@ -110,7 +117,14 @@ async fn transact(
             };
             match passed {
                 Ok(Some(replies)) => {
-                    break draft.commit().await.map(|()| replies).map_err(Failure::from);
+                    let watched = units[range.clone()].iter().flat_map(Unit::watched);
+                    match spoil_if_come_and_gone(shared.host.client()?, watched).await {
+                        Ok(true) => {}
+                        Ok(false) => {
+                            break draft.commit().await.map(|()| replies).map_err(Failure::from);
+                        }
+                        Err(error) => break Err(error.into()),
+                    }
                 }
                 Ok(None) => match draft.fetch().await {
                     Ok(()) => {}
@@ -163,7 +177,15 @@ async fn pass_on_thread(
 fn pass(draft: &mut Draft, units: &[Unit], only_asks: bool) -> Passed {
     draft.rewind();
     let (mut replies, mut has_missed, mut bytes) = (Vec::with_capacity(units.len()), only_asks, 0);
+    let began = Instant::now();
+    // `execute` then runs the units before that one by themselves.
+    let cut =
+        |at| Failure { error: Error::invalid("the commands must commit apart"), at: Some(at) };
     for (at, unit) in units.iter().enumerate() {
+        if at > 0 && draft.runtime.is_some() && began.elapsed() > MAX_PASS_TIME {
+            return Err(cut(at));
+        }
+        draft.start_unit(at);
         let mut run = |draft: &mut Draft, call: &Call| {
             let reply = match only_asks && call.command.is_slow {
                 true => {
@@ -184,11 +206,7 @@ fn pass(draft: &mut Draft, units: &[Unit], only_asks: bool) -> Passed {
         let reply = match unit {
             Unit::Single(call) => run(draft, call),
             Unit::Exec { calls, watched } => {
-                let versions = every(
-                    watched
-                        .iter()
-                        .map(|watched| Ok(draft.version(&watched.key)? == watched.version)),
-                );
+                let versions = every(watched.iter().map(|watched| watched.holds_in(draft)));
                 match versions {
                     Ok(kept) if kept.contains(&false) => Ok(Reply::NilArray),
                     // Run even on a miss, to learn what else to fetch.
@@ -209,6 +227,7 @@ fn pass(draft: &mut Draft, units: &[Unit], only_asks: bool) -> Passed {
             }
             Err(Stop::Failed(_)) => return Ok(None),
             Err(_) => has_missed = true,
+            Ok(_) if !has_missed && draft.hides_a_write() => return Err(cut(at)),
             Ok(reply) => replies.push(reply),
         }
     }

@@ -223,3 +223,32 @@ fn a_list_of_one_rotates_onto_itself() {
         }
     });
 }
+
+#[test]
+fn a_key_that_comes_and_goes_in_a_pipeline_is_noticed_and_every_delete_voids_a_ticket() {
+    run(async {
+        let cluster = start().await;
+        let (mut watcher, mut writer) = (connect(&cluster, 0), connect(&cluster, 1));
+        for come_and_go in
+            ["SET k 1 => +OK\nDEL k => :1", "RPUSH k a => :1\nRPUSH k b => :2\nLPOP k 2 => [a b]"]
+        {
+            watcher.expect("WATCH k => +OK");
+            writer.expect(come_and_go);
+            watcher.expect("MULTI => +OK\nSET won 1 => +QUEUED\nEXEC => nils\nEXISTS won => :0");
+        }
+        for delete in ["GETDEL t => nil", "EXPIRE t 0 => :0", "DEL t => :0"] {
+            let ticket = watcher.say("RK.GET t 60000").items[1].text();
+            writer.expect(delete);
+            watcher.expect(&format!("RK.FILL t {ticket} 1000 stale => :0"));
+        }
+
+        watcher.say("HELLO 3");
+        watcher.say("SUBSCRIBE news");
+        watcher.expect("AUTH default any => +OK");
+        writer.expect(
+            r#"PUBLISH news m => :1
+            SCRIPT FLUSH BOGUS => -ERR...
+            EVAL "return {big_number = '12'}" 0 => 12"#,
+        );
+    });
+}

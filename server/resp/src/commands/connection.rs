@@ -101,7 +101,9 @@ async fn log_in(session: &mut Session, user: &[u8], password: &[u8]) -> Answer<(
         admitted => admitted?,
     };
     // Its subscriptions were made with the last user's rights.
-    (session.user, session.subscriber) = (login.0.into(), None);
+    if *session.user != *login.0 {
+        (session.user, session.subscriber) = (login.0.into(), None);
+    }
     session.origin = Arc::new(Origin { caller: Some(caller), ..Origin::clone(&session.origin) });
     Ok(())
 }

@@ -99,7 +99,13 @@ pub fn expire(draft: &mut Draft, call: &Call) -> Answer {
     let (form, key) = (Form::of_command(call), call.key(1));
     let at_ms = form.moment(draft, call, call.integer(2)?)?;
     let expiry = form.expiry(draft, at_ms)?;
-    let Some(head) = draft.head(&key)? else { return Ok(false.into()) };
+    let Some(head) = draft.head(&key)? else {
+        // A way to invalidate, so it must void a fill ticket.
+        if expiry.is_none() {
+            draft.delete(key);
+        }
+        return Ok(false.into());
+    };
     let applies = match head.expiry.map(|old| (old.deadline_us / 1_000) as i64) {
         None => !xx && !gt,
         Some(old_ms) => !nx && (!gt || at_ms > old_ms) && (!lt || at_ms < old_ms),

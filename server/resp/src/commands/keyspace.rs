@@ -287,11 +287,7 @@ pub fn dbsize_guarded(draft: &mut Draft, call: &Call) -> Answer {
 }
 
 pub fn flush(draft: &mut Draft, call: &Call) -> Answer {
-    match &call.args[1..] {
-        [] => {}
-        [mode] if matches!(&word(mode)[..], b"SYNC" | b"ASYNC") => {}
-        [other, ..] => return Err(unknown_option(other)),
-    }
+    super::server::check_flush_mode(&call.args[1..])?;
     let others = (0..DATABASES).map(namespace_of).filter(|_| call.is("flushall"));
     let namespaces: Vec<_> = others.chain([call.origin.namespace.clone()]).collect();
     namespaces.iter().try_for_each(|namespace| call.origin.permit(Level::Write, namespace))?;

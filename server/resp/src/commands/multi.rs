@@ -2,6 +2,7 @@
 //! `PUBLISH` and `SELECT`, run once that has committed.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, try_join_all};
@@ -13,7 +14,7 @@ use ringkeep_proto::v1::{self, Operation};
 
 use super::connection::selected;
 use crate::call::{Answer, Call, Origin, Stop, error};
-use crate::draft::Key;
+use crate::draft::{Draft, Key};
 use crate::engine::Unit;
 use crate::lanes;
 use crate::reply::{OK, Reply};
@@ -34,11 +35,18 @@ pub struct Queue {
 }
 
 pub struct Watched {
-    pub key: Key,
+    key: Key,
     /// 0 if it was absent.
-    pub version: u64,
+    version: u64,
     /// Then, its shard's position. A key that comes and goes again has no version to show for it.
     position: Option<u64>,
+    is_spoiled: AtomicBool,
+}
+
+impl Watched {
+    pub fn holds_in(&self, draft: &mut Draft) -> Answer<bool> {
+        Ok(!self.is_spoiled.load(Relaxed) && draft.version(&self.key)? == self.version)
+    }
 }
 
 impl Queue {
@@ -90,8 +98,12 @@ fn head_of(key: &Key) -> Operation {
 
 async fn look_at(client: &Client, key: Key) -> Answer<Watched> {
     let v1::GetResponse { record } = client.forward(head_of(&key)).await.try_into()?;
-    let mut watched =
-        Watched { version: record.map_or(0, |record| record.version), key, position: None };
+    let mut watched = Watched {
+        version: record.map_or(0, |record| record.version),
+        key,
+        position: None,
+        is_spoiled: false.into(),
+    };
     if watched.version == 0 {
         let (shard, now) =
             (shard_of(&watched.key.name, client.count()), v1::ReadChangesRequest::default());
@@ -118,18 +130,29 @@ pub fn watch(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     })
 }
 
-async fn has_come_and_gone(client: &Client, watched: &Watched) -> Answer<bool> {
-    let Watched { key, position: after_position @ Some(_), .. } = watched else { return Ok(false) };
-    let part = Some(v1::TxnRequest { success: vec![head_of(key)], ..Default::default() });
-    let peek = v1::PeekRequest { part, attempt: 0, after_position: *after_position };
-    match client
-        .call_shard::<v1::PeekResponse>(shard_of(&key.name, client.count()), peek.into())
-        .await
-    {
-        // A write is on its way, which the transaction's guard will meet.
-        Err(error) if is_conflict(&error) => Ok(false),
-        peeked => Ok(peeked?.was_put == Some(true)),
+/// Returns whether any is newly spoiled.
+pub async fn spoil_if_come_and_gone(
+    client: &Client,
+    all: impl Iterator<Item = &Watched>,
+) -> Result<bool, v1::Error> {
+    let mut checks = Vec::new();
+    for watched in all.filter(|one| one.position.is_some() && !one.is_spoiled.load(Relaxed)) {
+        checks.push(spoil_if_put(client, watched));
     }
+    Ok(try_join_all(checks).await?.contains(&true))
+}
+
+async fn spoil_if_put(client: &Client, watched: &Watched) -> Result<bool, v1::Error> {
+    let part = Some(v1::TxnRequest { success: vec![head_of(&watched.key)], ..Default::default() });
+    let peek = v1::PeekRequest { part, attempt: 0, after_position: watched.position };
+    let shard = shard_of(&watched.key.name, client.count());
+    let may_have_come = match client.call_shard::<v1::PeekResponse>(shard, peek.into()).await {
+        // A write is on its way, which the transaction's guard will meet.
+        Err(error) if is_conflict(&error) => false,
+        peeked => peeked?.was_put != Some(false),
+    };
+    watched.is_spoiled.store(may_have_come, Relaxed);
+    Ok(may_have_come)
 }
 
 pub fn exec(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
@@ -139,17 +162,11 @@ pub fn exec(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         unwatch(session, &call)?;
         let aborted =
             || Stop::Refused("EXECABORT Transaction discarded because of previous errors.".into());
-        let (queued, client) = (queue.calls.ok_or_else(aborted)?, call.client()?);
+        let queued = queue.calls.ok_or_else(aborted)?;
         // Its user may have lost a right since.
         queued
             .iter()
             .try_for_each(|call| call.origin.permit(call.command.level, &call.origin.namespace))?;
-        if try_join_all(watched.iter().map(|key| has_come_and_gone(&client, key)))
-            .await?
-            .contains(&true)
-        {
-            return Ok(Reply::NilArray);
-        }
         let is_within: Vec<_> =
             queued.iter().map(|call| call.command.place == Place::Within).collect();
         let (calls, later): (Vec<_>, Vec<_>) =

@@ -103,10 +103,19 @@ pub fn config(_: &mut Session, call: &Call) -> Answer {
     Ok(Reply::map(matching.map(|(name, value)| (name, value.into()))))
 }
 
+/// Every flush is synchronous.
+pub fn check_flush_mode(options: &[bytes::Bytes]) -> Answer<()> {
+    match options {
+        [] => Ok(()),
+        [mode] if matches!(&word(mode)[..], b"SYNC" | b"ASYNC") => Ok(()),
+        [.., last] => Err(crate::call::unknown_option(last)),
+    }
+}
+
 /// Nothing can be loaded, so there is nothing to flush.
 pub fn function(_: &mut Session, call: &Call) -> Answer {
     match (&word(&call.args[1])[..], &call.args[2..]) {
-        (b"FLUSH", [] | [_]) => Ok(crate::reply::OK),
+        (b"FLUSH", options) => check_flush_mode(options).map(|()| crate::reply::OK),
         (b"LIST", _) => Ok(Reply::Array(Vec::new())),
         _ => Err(call.unknown_subcommand()),
     }

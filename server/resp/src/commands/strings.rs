@@ -193,9 +193,7 @@ pub fn mget(draft: &mut Draft, call: &Call) -> Answer {
 
 pub fn getdel(draft: &mut Draft, call: &Call) -> Answer {
     let value = draft.string(&call.key(1))?;
-    if value.is_some() {
-        draft.delete(call.key(1));
-    }
+    draft.delete(call.key(1));
     Ok(value.into())
 }
 

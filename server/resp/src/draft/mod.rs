@@ -77,6 +77,8 @@ struct Written {
     is_fresh: bool,
     has_new_expiry: bool,
     bytes: usize,
+    /// The unit that made it fresh.
+    unit: usize,
 }
 
 #[derive(Default)]
@@ -112,6 +114,8 @@ struct Pass {
     bytes: usize,
     writes: usize,
     commands: u64,
+    unit: usize,
+    hides_a_write: bool,
 }
 
 pub struct Draft {
@@ -162,6 +166,16 @@ impl Draft {
     /// How many changes this pass has made.
     pub fn writes(&self) -> usize {
         self.pass.writes
+    }
+
+    pub fn start_unit(&mut self, unit: usize) {
+        self.pass.unit = unit;
+    }
+
+    /// Whether a unit has deleted what an earlier one wrote. Committed together, they could leave
+    /// no trace for a watch or a `WATCH`.
+    pub fn hides_a_write(&self) -> bool {
+        self.pass.hides_a_write
     }
 
     pub fn end_command(&mut self) -> Answer<()> {
@@ -265,7 +279,12 @@ impl Draft {
 
     fn put(&mut self, key: Key, written: Written) {
         let bytes = written.bytes + key.name.len() + OVERHEAD_BYTES;
-        let old = self.pass.written.insert(key, Written { is_fresh: true, bytes, ..written });
+        let (unit, deletes) = (self.pass.unit, written.head.is_none());
+        let old = self.pass.written.insert(key, Written { is_fresh: true, bytes, unit, ..written });
+        self.pass.hides_a_write |= deletes
+            && old
+                .as_ref()
+                .is_some_and(|old| old.is_fresh && old.head.is_some() && old.unit < unit);
         self.pass.bytes = self.pass.bytes + bytes - old.map_or(0, |old| old.bytes);
         self.pass.writes += 1;
     }

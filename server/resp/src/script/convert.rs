@@ -102,6 +102,15 @@ fn unfold(value: Value, depth: usize, room: &mut Room) -> mlua::Result<Reply> {
     if let Value::String(text) = table.raw_get("ok")? {
         return bytes(text).map(Reply::Status);
     }
+    let verbatim = match table.raw_get("verbatim_string")? {
+        Value::Table(inner) => inner.raw_get("string")?,
+        _ => Value::Nil,
+    };
+    if let (Value::String(text), _) | (_, Value::String(text)) =
+        (table.raw_get("big_number")?, verbatim)
+    {
+        return bytes(text).map(Reply::Bulk);
+    }
     if let Some(number) = number_of(&table.raw_get("double")?) {
         return Ok(Reply::Double(number));
     }

@@ -163,14 +163,15 @@ pub fn script(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
             (b"EXISTS", shas @ [_, ..]) => {
                 Ok(Reply::bulks(shas.iter().map(|sha| shared.scripts.get(sha).is_some())))
             }
-            (b"FLUSH", [] | [_]) => {
+            (b"FLUSH", options) => {
+                crate::commands::server::check_flush_mode(options)?;
                 call.origin.permit(Level::Write, &call.origin.namespace)?;
                 shared.scripts.0.clear();
                 Ok(OK)
             }
-            (b"KILL", []) => Err(Stop::Refused(
-                "NOTBUSY No script holds up other clients, and each is stopped after 2 s.".into(),
-            )),
+            (b"KILL", []) => {
+                Err(Stop::Refused("NOTBUSY Each script is stopped by itself after 2 s.".into()))
+            }
             _ => Err(call.unknown_subcommand()),
         }
     })
