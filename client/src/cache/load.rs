@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::claim::Ticket;
-use super::options::{decode, is_within};
+use super::options::is_within;
 use super::pursuit::{Pursuit, Turn};
 use super::{Cache, LoadError};
 use crate::{Error, IntoBytes, Result};
@@ -77,11 +77,10 @@ impl Cache {
 
     /// The key's value if it is cached and fresh. It asks the cluster, and loads nothing.
     pub async fn get<T: DeserializeOwned>(&self, key: impl IntoBytes) -> Result<Option<T>> {
-        let entry = self
-            .entry(key.into_bytes())
-            .await?
-            .filter(|entry| is_within(entry, Default::default()));
-        Ok(entry.and_then(|entry| decode(&entry).ok().flatten()))
+        let key = key.into_bytes();
+        let entry =
+            self.entry(key.clone()).await?.filter(|entry| is_within(entry, Default::default()));
+        Ok(entry.and_then(|entry| self.decode(&key, &entry).flatten()))
     }
 
     pub(super) async fn entry(&self, key: Bytes) -> Result<Option<v1::CacheEntry>> {

@@ -196,7 +196,11 @@ impl Cache {
         Ok((ticket != 0).then(|| Ticket::keep(self, pursuit.key, ticket)))
     }
 
-    fn decode<T: DeserializeOwned>(&self, key: &[u8], entry: &CacheEntry) -> Option<Option<T>> {
+    pub(super) fn decode<T: DeserializeOwned>(
+        &self,
+        key: &[u8],
+        entry: &CacheEntry,
+    ) -> Option<Option<T>> {
         let warn = |error: &serde_json::Error| {
             self.shared.counters.undecodable.add();
             tracing::warn!(

@@ -29,6 +29,7 @@ impl Weighter<Key, Option<Bytes>> for RealBytes {
 
 pub struct Cache {
     entries: quick_cache::sync::Cache<Key, Option<Bytes>, RealBytes, FixedState>,
+    hash_seed: u64,
 }
 
 impl Cache {
@@ -42,7 +43,12 @@ impl Cache {
         let hasher = FixedState::with_seed(hash_seed);
         let lifecycle = DefaultLifecycle::default();
         let entries = quick_cache::sync::Cache::with_options(options, RealBytes, hasher, lifecycle);
-        Arc::new(Self { entries })
+        Arc::new(Self { entries, hash_seed })
+    }
+
+    /// For other tables of users' keys, who must not be able to make those collide.
+    pub(crate) fn hasher(&self) -> FixedState {
+        FixedState::with_seed(self.hash_seed)
     }
 
     /// `None` is a miss; `Some(None)` says that the key is known to be absent.
@@ -58,11 +64,14 @@ impl Cache {
     /// Replaces what is known of `key`. The older value is gone even if this one is not kept.
     pub fn insert(&self, key: Bytes, value: Option<Bytes>) {
         if value.as_ref().is_some_and(|value| value.len() as u64 > self.entries.shard_capacity()) {
-            self.entries.remove(&key[..]);
-            return;
+            return self.remove(&key);
         }
         // Both are copied: a slice would keep its whole buffer alive, outside the budget.
         self.entries.insert(key[..].into(), value.as_deref().map(Bytes::copy_from_slice));
+    }
+
+    pub(crate) fn remove(&self, key: &[u8]) {
+        self.entries.remove(key);
     }
 
     /// The memory that the entries are charged for.

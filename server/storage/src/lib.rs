@@ -11,6 +11,7 @@ mod engine;
 mod error;
 mod generation;
 mod identity;
+mod layer;
 pub mod sim;
 mod store;
 #[cfg(test)]

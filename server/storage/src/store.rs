@@ -4,29 +4,13 @@
 //! the engine. A sealed layer is dropped only after the engine and the cache have its contents, so
 //! it hides every key that a checkpoint is changing, and reads need no engine snapshot.
 
-use std::collections::{BTreeMap, btree_map::Entry};
 use std::iter::Peekable;
-use std::ops::Bound;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::layer::{Change, Layer};
 use crate::{Cache, Generation, Result};
-
-/// A change's memory beyond its key and value: its share of a tree node, and two allocations.
-const CHANGE_OVERHEAD_BYTES: usize = 160;
-
-#[derive(Default)]
-struct Layer {
-    changes: BTreeMap<Bytes, Change>,
-    bytes: usize,
-}
-
-struct Change {
-    value: Option<Bytes>,
-    /// Nothing below this layer has the key.
-    is_new: bool,
-}
 
 pub struct Store {
     open: Layer,
@@ -44,12 +28,15 @@ pub struct Sealed {
 
 impl Store {
     pub fn new(generation: Generation, cache: Arc<Cache>) -> Self {
-        Self { open: Layer::default(), sealed: Sealed { layers: Vec::new(), generation, cache } }
+        Self {
+            open: Layer::new(cache.hasher()),
+            sealed: Sealed { layers: Vec::new(), generation, cache },
+        }
     }
 
     /// The key's value or absence, if that is known without the disk.
     pub fn get_resident(&self, key: &[u8]) -> Option<Option<Bytes>> {
-        match self.layers().find_map(|layer| layer.changes.get(key)) {
+        match self.layers().find_map(|layer| layer.get(key)) {
             Some(change) => Some(change.value.clone()),
             None => self.sealed.cache.get(&self.sealed.generation.engine_key(key)),
         }
@@ -77,23 +64,12 @@ impl Store {
     /// Sets or, with `None`, deletes. `is_new` promises that the key is absent now, so that a
     /// delete before the next seal cancels out.
     pub fn set(&mut self, key: Bytes, value: Option<Bytes>, is_new: bool) {
-        let key_bytes = key.len() + CHANGE_OVERHEAD_BYTES;
-        let size = |value: &Option<Bytes>| key_bytes + value.as_ref().map_or(0, Bytes::len);
-        let Layer { changes, bytes } = &mut self.open;
-        match changes.entry(key) {
-            Entry::Vacant(vacant) => *bytes += size(&vacant.insert(Change { value, is_new }).value),
-            Entry::Occupied(old) if old.get().is_new && value.is_none() => {
-                *bytes -= size(&old.remove().value);
-            }
-            Entry::Occupied(mut old) => {
-                *bytes += size(&value);
-                *bytes -= size(&std::mem::replace(&mut old.get_mut().value, value));
-            }
-        }
+        self.open.set(key, Change { value, is_new });
     }
 
     pub fn seal(&mut self) -> Sealed {
-        self.sealed.layers.push(Arc::new(std::mem::take(&mut self.open)));
+        let open = std::mem::replace(&mut self.open, Layer::new(self.sealed.cache.hasher()));
+        self.sealed.layers.push(Arc::new(open));
         self.sealed.clone()
     }
 
@@ -126,7 +102,7 @@ impl Sealed {
     /// A store for reading on from here, whose own changes go nowhere. It has its own `cache`,
     /// since the shared one follows the engine.
     pub fn fork(&self, cache: Arc<Cache>) -> Store {
-        Store { open: Layer::default(), sealed: Self { cache, ..self.clone() } }
+        Store { open: Layer::new(cache.hasher()), sealed: Self { cache, ..self.clone() } }
     }
 
     pub fn generation(&self) -> u64 {
@@ -135,18 +111,29 @@ impl Sealed {
 
     /// Each changed key's latest value, in order.
     pub fn changes(&self) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> {
-        let mut latest = BTreeMap::new();
-        for layer in &self.layers {
-            latest.extend(layer.changes.iter().map(|(key, change)| (key, &change.value)));
-        }
-        latest.into_iter()
+        self.latest().into_iter().map(|(key, change)| (key, &change.value))
+    }
+
+    fn latest(&self) -> Vec<(&Bytes, &Change)> {
+        let mut latest = Vec::from_iter(self.newest_first().flat_map(Layer::changes));
+        // Stable, so that the newest is kept.
+        latest.sort_by_key(|&(key, _)| key);
+        latest.dedup_by_key(|&mut (key, _)| key);
+        latest
     }
 
     /// Writes the changes and `header` in one atomic batch. Does not sync.
     pub fn write(&self, header: Bytes) -> Result<()> {
-        let changes = self.changes().map(|(key, value)| (&key[..], value.clone()));
-        for (key, value) in self.generation.write(changes, header)? {
-            self.cache.insert(key, value);
+        let latest = self.latest();
+        let changes = latest.iter().map(|(key, change)| (&key[..], change.value.clone()));
+        for ((key, value), (_, change)) in
+            self.generation.write(changes, header)?.into_iter().zip(&latest)
+        {
+            // Many new keys are never read, and would only push out those that are.
+            match change.is_new {
+                true => self.cache.remove(&key),
+                false => self.cache.insert(key, value),
+            }
         }
         Ok(())
     }
@@ -171,11 +158,9 @@ impl<'a> Merged<'a> {
         from: &[u8],
         to: &[u8],
     ) -> Self {
-        let bounds = (Bound::Included(from), Bound::Excluded(to.max(from)));
         let mut sources: Vec<Box<dyn Iterator<Item = _>>> = Vec::new();
         for layer in layers {
-            let changes = layer.changes.range::<[u8], _>(bounds);
-            sources.push(Box::new(changes.map(|(key, c)| Ok((key.clone(), c.value.clone())))));
+            sources.push(Box::new(layer.range(from, to).map(Ok)));
         }
         let stored = generation.range(from, to);
         sources.push(Box::new(stored.map(|pair| pair.map(|(key, value)| (key, Some(value))))));
