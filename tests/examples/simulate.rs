@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use clap::Parser;
-use ringkeep_tests::sim::{Paths, sweep};
+use ringkeep_tests::sim::{Paths, costs, sweep};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -34,11 +34,18 @@ struct Args {
     /// Print this seed's whole trace.
     #[arg(long, value_name = "SEED")]
     replay: Option<u64>,
+    /// Count what a write costs in clusters of these sizes, with no faults.
+    #[arg(long, value_name = "NODES", value_delimiter = ',', value_parser = clap::value_parser!(u8).range(3..=192))]
+    costs: Vec<u8>,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let passed = args.replay.map_or_else(|| run_sweep(&args), replay);
+    let passed = match args.replay {
+        Some(seed) => replay(seed),
+        None if args.costs.is_empty() => run_sweep(&args),
+        None => args.costs.into_iter().all(count_costs),
+    };
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
@@ -48,6 +55,19 @@ fn replay(seed: u64) -> bool {
     // A reader such as `head` may leave early.
     let _ = writeln!(std::io::stdout(), "{lines}{report}");
     report.verdict.is_ok()
+}
+
+fn count_costs(nodes: u8) -> bool {
+    let measured = costs::measure(nodes.into());
+    match &measured {
+        Ok(costs::Costs { shards, write, idle_second }) => println!(
+            "{nodes} nodes, {shards} shards: a write takes {:.1} messages, {:.0} bytes and {:.1} \
+             syncs; an idle node sends {:.0} messages and {:.0} bytes a second",
+            write.messages, write.bytes, write.syncs, idle_second.messages, idle_second.bytes
+        ),
+        Err(violation) => println!("{nodes} nodes: {violation}"),
+    }
+    measured.is_ok()
 }
 
 fn run_sweep(args: &Args) -> bool {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use ringkeep_node::core::{
-    Config, ConnectionId, Core, Done, Effects, Job, LogWrite, Now, Storage, TICK, write_log,
+    Config, ConnectionId, Core, Done, Effects, Job, Lane, LogWrite, Now, Storage, TICK, write_log,
 };
 use ringkeep_node::wire::PeerBatch;
 use ringkeep_proto::v1::{CallBatch, Member, ReplyBatch};
@@ -48,6 +48,8 @@ pub struct Process {
     wake_scheduled: bool,
     log_queue: Vec<LogWrite>,
     syncing: bool,
+    /// Of the log.
+    pub syncs: u64,
     engine_queue: VecDeque<Job>,
 }
 
@@ -56,6 +58,7 @@ pub enum Input {
     /// The simulator has called the core itself, as the admin service does.
     Visit,
     Peer(PeerBatch),
+    HungUp(u64),
     Calls(ConnectionId, CallBatch),
     Closed(ConnectionId),
     Synced(u64),
@@ -169,6 +172,7 @@ impl Host {
             wake_scheduled: false,
             log_queue: Vec::new(),
             syncing: false,
+            syncs: 0,
             engine_queue: VecDeque::new(),
         })
     }
@@ -239,6 +243,20 @@ impl Sim {
         self.hosts[index].paused_until = Duration::ZERO;
         if self.hosts[index].process.take().is_some() {
             self.reset_connections(index);
+            // A machine that dies with its process closes nothing.
+            if self.rng.bool() {
+                self.hang_up(index);
+            }
+        }
+    }
+
+    /// A host's peers see its connections end, as far as the network lets them.
+    pub(super) fn hang_up(&mut self, index: usize) {
+        for to in (0..self.hosts.len()).filter(|&to| to != index) {
+            if let Some(delay) = self.transit(End::Host(index), End::Host(to), Lane::Control) {
+                let input = Input::HungUp(self.hosts[index].node_id);
+                self.after(delay, Event::Host(to, HostEvent::Receive(input)));
+            }
         }
     }
 
@@ -302,6 +320,7 @@ impl Sim {
             }
             Thread::Log => {
                 process.syncing = false;
+                process.syncs += 1;
                 write_log(&mut process.wal, process.log_queue.drain(..)).map(|frame| {
                     self.receive(index, Input::Synced(frame));
                     self.spawn(index, SEAL_AFTER, Thread::Seal(frame + 1));
@@ -339,6 +358,7 @@ impl Sim {
                 Input::Tick => ticked = true,
                 Input::Visit => {}
                 Input::Peer(batch) => core.peer_batch(batch, now),
+                Input::HungUp(node_id) => core.peer_hung_up(node_id, now),
                 Input::Calls(connection, batch) => core.calls(connection, batch, now),
                 Input::Closed(connection) => core.connection_closed(connection),
                 Input::Synced(frame) => core.log_synced(frame),

@@ -8,6 +8,7 @@
 //! drives the same [`Sim`] by script.
 
 mod client;
+pub mod costs;
 mod features;
 mod host;
 mod nemesis;

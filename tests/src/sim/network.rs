@@ -55,6 +55,10 @@ impl Sim {
     /// Cuts a host off from the other hosts. Clients still reach it.
     pub(super) fn isolate(&mut self, host: usize, span: Duration) {
         self.headline(|| format!("node {host} is cut off from its peers for {span:?}"));
+        // As when a firewall resets connections. The leaders there live on, and hold their leases.
+        if self.rng.bool() {
+            self.hang_up(host);
+        }
         for other in 0..self.hosts.len() {
             self.cut(End::Host(host), End::Host(other), span);
             self.cut(End::Host(other), End::Host(host), span);

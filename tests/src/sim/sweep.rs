@@ -55,6 +55,7 @@ pub const RARE_PATHS: &[&str] = &[
     "holds_too_long",
     "items_filtered",
     "keys_pinned_first",
+    "leaders_hung_up",
     "lease_expiries_logged",
     "leases_ended_on_disconnect",
     "leases_lapsed",

@@ -6,6 +6,9 @@
 //! last logged, and a majority's lower median wins, but never below a time already logged. A wrong
 //! guess can thus only make keys live longer.
 //!
+//! Once it runs, a node samples only its neighbours, so that a large cluster costs it no more than a
+//! small one. It asks all members again when it hears none of those.
+//!
 //! A node steps its own time only when it is past [`MAX_SKEW_US`] from the median, and could not
 //! lead anyway; or when it is well behind a time that a shard has committed, where the shard would
 //! refuse every write as expired. Peers that started cold apart can lead it there.
@@ -60,10 +63,17 @@ struct Running {
     slew_ppm: i64,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Standing {
+    /// It is leaving or away, perhaps because it is dead, so a majority need not count on it.
+    pub is_spare: bool,
+    /// It is no neighbour.
+    pub is_far: bool,
+}
+
 #[derive(Default)]
 struct Peer {
-    /// It is leaving or away, perhaps because it is dead, so a majority need not count on it.
-    is_spare: bool,
+    standing: Standing,
     pinged_at_us: Option<i64>,
     sample: Option<Sample>,
 }
@@ -111,11 +121,11 @@ impl Clock {
         }
     }
 
-    /// Takes each other member's id, and whether it is on its way out.
-    pub fn set_peers(&mut self, peers: impl Iterator<Item = (u64, bool)>) {
+    /// Takes all the other members, by id.
+    pub fn set_peers(&mut self, peers: impl Iterator<Item = (u64, Standing)>) {
         let mut known = std::mem::take(&mut self.peers);
         let peer =
-            |(id, is_spare)| (id, Peer { is_spare, ..known.remove(&id).unwrap_or_default() });
+            |(id, standing)| (id, Peer { standing, ..known.remove(&id).unwrap_or_default() });
         self.peers = peers.map(peer).collect();
     }
 
@@ -189,7 +199,7 @@ impl Clock {
     /// Steers by the latest samples, and returns the pings that are due.
     pub fn tick(&mut self, now: Now) -> Vec<(u64, Ping)> {
         let mono_us = micros(now.mono);
-        let samples = self.peers.values().filter_map(|peer| peer.sample);
+        let samples = self.with_a_say().filter_map(|peer| peer.sample);
         let fresh: Vec<Sample> = samples.filter(|s| mono_us - s.at_us <= FRESH_US).collect();
         self.running = match self.time_us(now.mono) {
             Some(time_us) => Some(self.steer(time_us as i64, &fresh, now)),
@@ -211,9 +221,13 @@ impl Clock {
 
         let ping = Ping { run_id: self.run_id, sent_at_us: mono_us as u64 };
         let mut due = Vec::new();
-        for (&node_id, peer) in &mut self.peers {
-            let settled =
-                self.running.is_some() && (peer.is_spare || peer.sample.is_some_and(|s| s.running));
+        let asks_all = self.running.is_none() || fresh.is_empty();
+        for (&node_id, peer) in
+            self.peers.iter_mut().filter(|(_, p)| asks_all || !p.standing.is_far)
+        {
+            let Standing { is_spare, is_far } = peer.standing;
+            let settled = self.running.is_some()
+                && (is_spare || is_far || peer.sample.is_some_and(|s| s.running));
             if !settled || peer.pinged_at_us.is_none_or(|at| mono_us - at >= PING_INTERVAL_US) {
                 peer.pinged_at_us = Some(mono_us);
                 due.push((node_id, ping));
@@ -222,8 +236,12 @@ impl Clock {
         due
     }
 
+    fn with_a_say(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.values().filter(|peer| self.running.is_none() || !peer.standing.is_far)
+    }
+
     fn is_majority(&self, peers: usize) -> bool {
-        let expected = self.peers.values().filter(|peer| !peer.is_spare).count();
+        let expected = self.with_a_say().filter(|peer| !peer.standing.is_spare).count();
         // A node that takes over from the only other one must still ask that one for the time.
         2 * (peers + 1) > expected + 1 && (peers > 0 || self.peers.is_empty())
     }

@@ -12,10 +12,10 @@ pub const HEARTBEAT_TICKS: usize = 2;
 pub const ELECTION_TICKS: usize = 14;
 
 /// How long a leader reads alone, from when it sent a round that a majority answered.
-pub const READ_LEASE: Duration = Duration::from_millis(500);
+pub const READ_LEASE: Duration = Duration::from_millis(250);
 /// How long a replica helps elect no one after it hears a leader, or starts. The excess over
-/// [`READ_LEASE`] is the margin for clocks that run at different rates.
-pub const VOTE_PAUSE: Duration = Duration::from_millis(600);
+/// [`READ_LEASE`] is the margin for clocks that run at different rates. No failover is shorter.
+pub const VOTE_PAUSE: Duration = Duration::from_millis(300);
 /// A node whose log has not synced for this long stops leading.
 pub const MAX_SYNC_WAIT: Duration = Duration::from_millis(1_000);
 

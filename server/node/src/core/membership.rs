@@ -4,12 +4,14 @@
 //! their version, and the one with the newer map sends it. A node then has exactly the replicas
 //! that its map gives it. The map drops a replica only after its group has, and never names it again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
+use ringkeep_proto::META_GROUP;
 use ringkeep_proto::v1::{ClusterMap, Member, MemberState};
 
+use super::clock::Standing;
 use super::replica::Replica;
 use super::{Core, Lane, Meta, Now};
 use crate::Error;
@@ -25,6 +27,20 @@ pub struct Membership {
     /// Replicas that the map has dropped, each with the frame that says so.
     pub retired: Vec<(u64, Replica)>,
     informed_at: BTreeMap<u64, Duration>,
+}
+
+/// The members that a node keeps in touch with: those that share a shard with it, and the meta
+/// group's, which watch everyone. So it is mutual.
+fn neighbours(map: &ClusterMap, node_id: u64) -> BTreeSet<u64> {
+    let mut neighbours: BTreeSet<_> = match map.meta.as_ref().and_then(|meta| meta.on(node_id)) {
+        Some(_) => map.members.iter().map(|member| member.node_id).collect(),
+        None => (map.groups())
+            .filter(|(group, placement)| *group == META_GROUP || placement.on(node_id).is_some())
+            .flat_map(|(_, placement)| placement.all().map(|replica| replica.node_id))
+            .collect(),
+    };
+    neighbours.remove(&node_id);
+    neighbours
 }
 
 impl Core {
@@ -107,9 +123,13 @@ impl Core {
             )));
         }
         let others = || meta.map.members.iter().filter(|m| m.node_id != env.config.node_id);
-        let is_spare = |member: &Member| member.state() != MemberState::Active;
-        env.clock.set_peers(others().map(|member| (member.node_id, is_spare(member))));
-        env.peers.set(others().map(|member| member.node_id), env.now.mono);
+        let neighbours = neighbours(&meta.map, env.config.node_id);
+        let standing = |member: &Member| Standing {
+            is_spare: member.state() != MemberState::Active,
+            is_far: !neighbours.contains(&member.node_id),
+        };
+        env.clock.set_peers(others().map(|member| (member.node_id, standing(member))));
+        env.peers.set(neighbours.into_iter(), env.now.mono);
         (env.map, env.users) = (meta.map, meta.users);
         self.membership.joined_in_frame.get_or_insert(frame);
         Ok(())
@@ -175,15 +195,15 @@ impl Core {
     /// Starts to hand every shard over, and leads none from now on.
     pub fn begin_stop(&mut self) {
         self.env.stopping = true;
-        let (hello, map) = (self.hello(), self.env.map.clone());
-        for member in map.members.iter().filter(|_| !hello.address.is_empty()) {
-            if member.node_id != self.env.config.node_id {
-                self.env.batch_to(member.node_id, Lane::Control).hello = Some(hello.clone());
+        let hello = self.hello();
+        if !hello.address.is_empty() {
+            for node_id in neighbours(&self.env.map, self.env.config.node_id) {
+                self.env.batch_to(node_id, Lane::Control).hello = Some(hello.clone());
             }
         }
     }
 
-    /// The other active members that it has not heard for two seconds.
+    /// The active neighbours that it has not heard for two seconds.
     pub fn members_down(&self, now: Now) -> usize {
         let active = self.env.map.members.iter().filter(|m| m.state() == MemberState::Active);
         active.filter(|member| self.env.peers.is_down(member.node_id, now.mono)).count()

@@ -44,7 +44,7 @@ use ringkeep_storage::{Disk, Wal};
 use self::checkpoints::Checkpoints;
 use self::clock::Clock;
 pub use self::clock::MAX_SKEW_US;
-pub use self::config::{Config, TICK};
+pub use self::config::{Config, READ_LEASE, TICK};
 pub use self::effects::{ConnectionId, Effects, Lane, LogWrite, write_log};
 use self::env::{Caller, Env};
 pub use self::env::{Now, Usage};
@@ -269,6 +269,12 @@ impl Core {
             let pull = pulled.pull.unwrap_or_default();
             self.with_replica(pull.group, |replica, env| replica.take_chunk(pulled, env));
         }
+    }
+
+    /// The connection that brought a peer's heartbeats has ended.
+    pub fn peer_hung_up(&mut self, node_id: u64, now: Now) {
+        self.env.now = now;
+        self.replicas.values_mut().for_each(|replica| replica.peer_hung_up(node_id, &mut self.env));
     }
 
     /// Every frame up to `frame` is durable.

@@ -1,4 +1,4 @@
-//! What a node knows of the other members, apart from their clocks.
+//! What a node knows of its neighbours, apart from their clocks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

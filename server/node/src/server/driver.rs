@@ -35,6 +35,7 @@ pub enum Input {
     Calls(ConnectionId, CallBatch),
     Closed(ConnectionId),
     Peer(Box<PeerBatch>),
+    HungUp(u64),
     Synced(u64),
     Done(Box<Done>),
     Failed(Error),
@@ -69,6 +70,11 @@ pub fn stopping() -> v1::Error {
 impl Handle {
     pub async fn send(&self, input: Input) -> Result<(), v1::Error> {
         self.inputs.send(input).await.map_err(|_| stopping())
+    }
+
+    /// For news that may be lost.
+    pub fn try_send(&self, input: Input) {
+        let _ = self.inputs.try_send(input);
     }
 
     /// Runs `visit` on the driver's task. An error from it stops the node.
@@ -222,6 +228,7 @@ impl Driver {
                 self.core.connection_closed(id);
             }
             Input::Peer(batch) => self.core.peer_batch(*batch, now),
+            Input::HungUp(node_id) => self.core.peer_hung_up(node_id, now),
             Input::Synced(frame) => self.core.log_synced(frame),
             Input::Done(done) => self.core.job_done(*done, now),
             Input::Failed(error) => return Err(error),

@@ -148,6 +148,15 @@ impl Link {
     }
 }
 
+/// Tells the core that a peer's control stream has ended. A broken connection drops its handler.
+struct HangUp<'a>(&'a Handle, u64);
+
+impl Drop for HangUp<'_> {
+    fn drop(&mut self) {
+        self.0.try_send(Input::HungUp(self.1));
+    }
+}
+
 pub struct PeerService(pub Handle, pub Arc<Broadcast>);
 
 #[tonic::async_trait]
@@ -158,12 +167,15 @@ impl Peer for PeerService {
     ) -> Result<Response<SendResponse>, Status> {
         let (node, mut batches) = (&self.0, request.into_inner());
         let receive = async {
-            let mut checked = false;
+            let (mut checked, mut hang_up) = (false, None);
             while let Some(batch) = batches.message().await? {
                 // The core checks every batch. This tells a mistaken peer why it is ignored.
                 if !std::mem::replace(&mut checked, true) {
                     let (cluster_id, node_id) = (batch.cluster_id, batch.to_node_id);
                     node.visit(move |core, _| Ok(core.check_peer(cluster_id, node_id))).await??;
+                }
+                if batch.ping.is_some() {
+                    hang_up.get_or_insert_with(|| HangUp(node, batch.from_node_id));
                 }
                 node.send(Input::Peer(Box::new(batch))).await?;
             }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use ringkeep_node::core::READ_LEASE;
 use ringkeep_proto::v1::{condition::Test, put_request::Expiry, *};
 
 use super::{LONG, response, stage};
@@ -61,6 +62,26 @@ impl Sim {
         assert_eq!(self.value()?, None);
         Ok(())
     }
+}
+
+#[test]
+fn a_leader_that_hangs_up_is_replaced_soon_and_not_while_it_may_read_alone() {
+    stage(
+        |_| (),
+        |sim| {
+            sim.write(put("old", None))?;
+            sim.run_for(ms(1_000))?;
+            let (old, began) = (sim.shard_leader(), sim.now);
+            // A read, which leaves it a fresh lease.
+            assert_eq!(sim.value()?.as_deref(), Some("old"));
+            sim.hang_up(old);
+            sim.isolate(old, LONG);
+            sim.run_until("another leads", LONG, |sim| sim.shard_leader() != old)?;
+            let took = sim.now - began;
+            assert!(READ_LEASE < took && took < 2 * READ_LEASE, "{took:?}");
+            Ok(())
+        },
+    );
 }
 
 #[test]

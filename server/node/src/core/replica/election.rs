@@ -9,7 +9,7 @@ use super::leases::Bindings;
 use super::reads::Reads;
 use super::writes::Writes;
 use super::{PEER_PATIENCE, Peer, Replica};
-use crate::core::config::{ELECTION_TICKS, VOTE_PAUSE};
+use crate::core::config::{ELECTION_TICKS, TICK, VOTE_PAUSE};
 use crate::core::env::Env;
 use crate::core::roster::Condition;
 
@@ -79,6 +79,20 @@ impl Replica {
             self.election =
                 Election { ticks_left, ballots: 0, paused_until: env.now.mono + VOTE_PAUSE };
         }
+    }
+
+    /// A leader that has closed its connection is most likely dead, so the silence need last only as
+    /// long as its read lease may. If it lives, its next heartbeat undoes this.
+    pub fn peer_hung_up(&mut self, node_id: u64, env: &mut Env) {
+        if self.lead.is_some() || self.node_of(self.raw.raft.leader_id) != node_id {
+            return;
+        }
+        env.count("leaders_hung_up");
+        let pause = self.election.paused_until.saturating_sub(env.now.mono);
+        let ticks_left = pause.as_micros().div_ceil(TICK.as_micros()) as usize + self.rank;
+        self.election.ticks_left = self.election.ticks_left.min(ticks_left.saturating_sub(1));
+        // Or Raft would ignore candidates for longer than our own pause does.
+        self.raw.raft.election_elapsed = ELECTION_TICKS;
     }
 
     /// Gives the election time to finish; more each time, in case disks or links are slow.

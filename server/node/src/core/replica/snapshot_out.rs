@@ -131,7 +131,11 @@ impl Replica {
         let mut needed = false;
         for to in self.snapshot_takers() {
             let mut peers = self.peers.iter();
-            if !peers.any(|p| p.seat.replica_id == to && p.heard_within(PEER_PATIENCE, now)) {
+            let is_there =
+                peers.any(|p| p.seat.replica_id == to && p.heard_within(PEER_PATIENCE, now));
+            // It may have stopped at an earlier end than Raft waits for.
+            let matched = self.raw.raft.prs().get(to).map_or(0, |progress| progress.matched);
+            if !is_there || matched >= self.log().base_index() {
                 self.raw.report_snapshot(to, SnapshotStatus::Failure);
                 continue;
             }

@@ -36,7 +36,7 @@ impl World {
 
     fn boot(&mut self, i: usize, logged: Logged) {
         let mut clock = Clock::new(i as u64, logged);
-        clock.set_peers((0..3).filter(|&id| id != i as u64).map(|id| (id, false)));
+        clock.set_peers((0..3).filter(|&id| id != i as u64).map(|id| (id, Default::default())));
         (self.hosts[i].clock, self.hosts[i].last_time_us) = (Some(clock), None);
     }
 

@@ -32,7 +32,7 @@ pub async fn render(services: &Services) -> Result<String, Error> {
             ("members", "Members in this node's map.", map.members.len()),
             (
                 "members_down",
-                "Other members that are silent, unless away or leaving.",
+                "Neighbours that are silent, unless away or leaving.",
                 core.members_down(now),
             ),
             ("map_version", "The version of this node's map.", map.version as usize),
