@@ -37,6 +37,7 @@ mod mixed;
 mod operations;
 mod overload;
 mod redis;
+mod released;
 mod slow_link;
 mod steady;
 mod watches;

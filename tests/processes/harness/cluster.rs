@@ -27,6 +27,8 @@ pub struct Spec {
     pub proxied: bool,
     /// With TLS and users. The harness is the administrator.
     pub secure: bool,
+    /// Of a single node whose directory outlives the test. Others get free ports.
+    pub address: Option<&'static str>,
     /// More for `serve`.
     pub flags: &'static [&'static str],
 }
@@ -46,6 +48,7 @@ impl Spec {
             memory: None,
             proxied: false,
             secure: false,
+            address: None,
             flags: &[],
         }
     }
@@ -66,27 +69,46 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(spec: Spec) -> Self {
-        let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let (shards, replicas) = (spec.shards.to_string(), spec.replicas.to_string());
-        let (network, map) = Default::default();
-        let mut cluster = Self { nodes: Vec::new(), network, map, spec, root };
-        if cluster.spec.secure {
-            ringkeep(&["certs", &cluster.path("certs"), "localhost"]).succeeded();
-        }
-        for _ in 0..cluster.spec.engines.len() {
-            cluster.start_node().await;
-        }
+        let mut cluster = Self::unstarted(spec).await;
+        cluster.start_stopped();
         let all = cluster.endpoints();
         cluster.change(&["init", &all, "--shards", &shards, "--replicas", &replicas]).await;
         cluster
     }
 
-    /// Starts one more node, which is no member yet, and returns its address.
-    pub async fn start_node(&mut self) -> String {
+    /// Its nodes have no directories yet.
+    pub async fn unstarted(spec: Spec) -> Self {
+        let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let (network, map) = Default::default();
+        let mut cluster = Self { nodes: Vec::new(), network, map, spec, root };
+        if cluster.spec.secure || cluster.spec.address.is_some() {
+            ringkeep(&["certs", &cluster.path("certs"), "localhost"]).succeeded();
+        }
+        for _ in 0..cluster.spec.engines.len() {
+            cluster.add_node().await;
+        }
+        cluster
+    }
+
+    async fn add_node(&mut self) -> &mut Node {
         let (index, network) = (self.nodes.len(), self.network.clone());
         self.nodes.push(Node::new(index, &self.spec, self.root.path(), network).await);
-        self.nodes[index].start();
-        self.nodes[index].address.clone()
+        &mut self.nodes[index]
+    }
+
+    /// Starts one more node, which is no member yet, and returns its address.
+    pub async fn start_node(&mut self) -> String {
+        let node = self.add_node().await;
+        node.start();
+        node.address.clone()
+    }
+
+    /// Restarts the single node of a fixed address, with TLS and users or without.
+    pub async fn restart(&mut self, secure: bool) {
+        self.nodes.pop().unwrap().terminate().await;
+        self.spec.secure = secure;
+        self.start_node().await;
     }
 
     /// Runs a `cluster` command that must succeed, and takes up the map that it leaves.

@@ -97,8 +97,12 @@ pub fn output_of(command: &mut Command) -> Output {
 /// Bound and never listening. Another process can bind the same port, and nobody is given it by
 /// chance.
 pub fn reserve_port() -> TcpSocket {
+    reserve("127.0.0.1:0")
+}
+
+fn reserve(address: &str) -> TcpSocket {
     let port = TcpSocket::new_v4().unwrap();
     port.set_reuseaddr(true).unwrap();
-    port.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    port.bind(address.parse().unwrap()).unwrap();
     port
 }

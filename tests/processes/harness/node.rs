@@ -20,7 +20,7 @@ use tokio::net::TcpSocket;
 use tonic::transport::Channel;
 
 use super::network::Network;
-use super::{BINARY, PATIENCE, Spec, reserve_port, until_some};
+use super::{BINARY, PATIENCE, Spec, reserve, reserve_port, until_some};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -82,7 +82,7 @@ impl Exit {
 
 impl Node {
     pub(super) async fn new(index: usize, spec: &Spec, root: &Path, network: Arc<Network>) -> Self {
-        let port = reserve_port();
+        let port = spec.address.map_or_else(reserve_port, reserve);
         let listen = port.local_addr().unwrap();
         let address = if spec.proxied { network.proxy(index, listen).await } else { listen };
         let memory = spec.memory.iter().flat_map(|memory| ["--memory", memory]);

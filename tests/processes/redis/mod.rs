@@ -11,7 +11,7 @@ mod wire;
 
 use ringkeep_storage::EngineKind::Fjall;
 
-use self::wire::Wire;
+pub use self::wire::Wire;
 use crate::harness::{Cluster, Spec};
 
 async fn start() -> Cluster {
