@@ -67,7 +67,7 @@ impl Invalidator {
         let mut failure = Ok(());
         for (&delay, targets) in &mut batch.targets {
             let cache = self.cache.with_repeat_after(delay);
-            let sent = join_all(targets.iter().cloned().map(async |target| match target {
+            let sent = join_all(targets.clone().into_iter().map(async |target| match target {
                 Target::Key(key) => cache.invalidate(key).await,
                 Target::Tag(tag) => cache.invalidate_tag(tag).await,
                 Target::Prefix(prefix) => cache.invalidate_prefix(prefix).await,

@@ -41,9 +41,6 @@ pub async fn write_lasting(cluster: &Cluster) {
     }
     client.delete_prefix("{gone}").await.unwrap();
 
-    let cache = client.cache().with_ttl(CENTURY).with_jitter(0.0).with_tags(["tag"]);
-    cache.with_not_found_ttl(CENTURY).get_or_load("absent", async || loaded(None)).await.unwrap();
-    cache.get_or_load("cached", async || loaded(Some(7))).await.unwrap();
     let build = client.bloom_filter("seen").rebuild(100, 0.000_001).await.unwrap();
     build.add_many(items().take(100)).await.unwrap();
     build.finish().await.unwrap();
@@ -97,9 +94,6 @@ pub async fn check_lasting(cluster: &Cluster) {
     let other = namespaces.iter().find(|namespace| namespace.name == "other").unwrap();
     assert_eq!((other.policy, other.max_bytes, other.keys), (Policy::Store, Some(1 << 30), 1));
 
-    let (cache, load) = (client.cache(), async || loaded(Some(0)));
-    assert_eq!(cache.get_or_load("absent", load).await.unwrap(), None);
-    assert_eq!(cache.get_or_load("cached", load).await.unwrap(), Some(7));
     let seen = client.bloom_filter("seen").may_contain_many(items()).await.unwrap();
     assert_eq!(seen, [[true; 100], [false; 100]].concat());
     redis(cluster).expect(
@@ -111,9 +105,12 @@ pub async fn check_lasting(cluster: &Cluster) {
     );
 }
 
-/// What ends by itself, and is still under way when the node is killed.
+/// What a backup leaves out: cached rows, and all that is under way when the node is killed.
 pub async fn write_passing(cluster: &Cluster) -> (Lease, LockGuard) {
     let (client, brief) = (cluster.client().await, Duration::from_millis(BRIEF_MS.into()));
+    let cache = client.cache().with_ttl(CENTURY).with_jitter(0.0).with_tags(["tag"]);
+    cache.with_not_found_ttl(CENTURY).get_or_load("absent", async || loaded(None)).await.unwrap();
+    cache.get_or_load("cached", async || loaded(Some(7))).await.unwrap();
     let lease = client.lease(brief).await.unwrap();
     lease.put("ephemeral", "here").await.unwrap();
     let guard = client.lock("lock").ttl(brief).await.unwrap();
@@ -162,6 +159,9 @@ pub async fn write_passing(cluster: &Cluster) -> (Lease, LockGuard) {
 
 pub async fn check_passing(cluster: &Cluster) {
     let client = cluster.client().await;
+    let (cache, load) = (client.cache(), async || loaded(Some(0)));
+    assert_eq!(cache.get_or_load("absent", load).await.unwrap(), None);
+    assert_eq!(cache.get_or_load("cached", load).await.unwrap(), Some(7));
     for key in ["{a}decided", "{b}prepared"] {
         assert_eq!(text(&client, key).await.unwrap(), "both");
     }

@@ -6,11 +6,12 @@ use fastrand::Rng;
 /// A word with `$` is a hole, `a|b` is a choice, and `x?` may be left out with the rest of its group,
 /// whose words are joined by commas. `x*` comes one to four times.
 /// `LSET` gets no huge index, since Valkey cuts that to 32 bits and sets another item.
+/// `MSETEX` gets no past moment, since Valkey then counts the dead keys until it comes across them.
 const TEMPLATES: &str = "
     append $s $v; decr $s; decrby $s $i; delifeq $s $v; get $s; getdel $s; getrange $s $i $i; getset $s $v
     getex $s ex,$t|px,$tms|exat,$at|pxat,$atms|persist? persist|ex,$t|nx??; incr $s; incrby $s $i; incrbyfloat $s $f
     lcs $s $s len|idx? withmatchlen? minmatchlen,$i?; mget $s*; mset $s,$v*; msetnx $s,$v*; psetex $s $tms $v
-    msetex 2 $s $v $s $v nx|xx? ex,$t|pxat,$atms|keepttl?; msetex $n $s $v; setex $s $t $v; setnx $s $v; strlen $s
+    msetex 2 $s $v $s $v nx|xx? ex,$t|pxat,$latems|keepttl?; msetex $n $s $v; setex $s $t $v; setnx $s $v; strlen $s
     set $s $v; set $s $v; set $s $v nx|xx|ifeq,$v? get? ex,$t|px,$tms|exat,$at|pxat,$atms|keepttl? nx|ex,$t|get|persist??
     setrange $s $o $v; substr $s $i $i
     copy $k $k replace? db,$db??; del $k*; unlink $k; exists $k*; touch $k*; type $k; rename $k $k; renamenx $k $k
@@ -77,7 +78,7 @@ fn hole(rng: &mut Rng, name: &str, other_database: usize) -> Vec<u8> {
         "t" => rng.u64(10_000..900_000_000).to_string(),
         "tms" => rng.u64(10_000_000..900_000_000_000).to_string(),
         "at" => (4_000_000_000 + rng.u64(..3)).to_string(),
-        "atms" => (4_000_000_000_000 + 500 * rng.u64(..5)).to_string(),
+        "atms" | "latems" => (4_000_000_000_000 + 500 * rng.u64(..5)).to_string(),
         _ => panic!("no hole is called {name}"),
     };
     text.into()

@@ -19,7 +19,7 @@ use crate::target::Target;
 pub async fn run(url: &str, args: &Import, target: &Target, out: Output) -> Result<Exit> {
     let source = Source::new(url, args)?;
     let (primaries, mut servers, mut total) = (source.primaries().await?, Vec::new(), 0);
-    for (address, _slots) in &primaries {
+    for address in primaries.keys() {
         let mut server = source.connect(address).await?;
         total += server.count_keys().await?;
         servers.push(server);
