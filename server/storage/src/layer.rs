@@ -24,6 +24,8 @@ pub struct Change {
     pub value: Option<Bytes>,
     /// Nothing below this layer has the key.
     pub is_new: bool,
+    /// Where the key is among the unsorted, counting those that have been sorted before them.
+    place: usize,
 }
 
 /// Has each key of the layer, in one or the other.
@@ -31,6 +33,7 @@ pub struct Change {
 struct Order {
     sorted: BTreeSet<Bytes>,
     unsorted: Vec<Bytes>,
+    ever_sorted: usize,
 }
 
 impl Layer {
@@ -42,25 +45,26 @@ impl Layer {
         self.changes.get(key)
     }
 
-    pub fn set(&mut self, key: Bytes, change: Change) {
+    pub fn set(&mut self, key: Bytes, value: Option<Bytes>, is_new: bool) {
         let key_bytes = key.len() + KEY_OVERHEAD_BYTES;
-        let size = |change: &Change| key_bytes + change.value.as_ref().map_or(0, Bytes::len);
+        let size = |value: &Option<Bytes>| key_bytes + value.as_ref().map_or(0, Bytes::len);
         let order = self.order.get_mut().expect("no panic while it is held");
         match self.changes.entry(key) {
             Entry::Vacant(vacant) => {
+                let place = order.ever_sorted + order.unsorted.len();
                 order.unsorted.push(vacant.key().clone());
-                self.bytes += size(vacant.insert(change));
+                self.bytes += size(&vacant.insert(Change { value, is_new, place }).value);
             }
-            Entry::Occupied(old) if old.get().is_new && change.value.is_none() => {
-                let (key, old) = old.remove_entry();
-                self.bytes -= size(&old);
-                // No key that is gone may stay behind, since nothing counts it.
-                order.sort();
-                order.sorted.remove(&key);
+            Entry::Occupied(old) if old.get().is_new && value.is_none() => {
+                let (key, Change { value, place, .. }) = old.remove_entry();
+                self.bytes -= size(&value);
+                if let Some(moved) = order.remove(&key, place) {
+                    self.changes.get_mut(moved).expect("the order has no other keys").place = place;
+                }
             }
             Entry::Occupied(mut old) => {
-                self.bytes = self.bytes + size(&change) - size(old.get());
-                old.get_mut().value = change.value;
+                self.bytes += size(&value);
+                self.bytes -= size(&std::mem::replace(&mut old.get_mut().value, value));
             }
         }
     }
@@ -99,6 +103,33 @@ impl Layer {
 
 impl Order {
     fn sort(&mut self) {
+        self.ever_sorted += self.unsorted.len();
         self.sorted.extend(self.unsorted.drain(..));
+    }
+
+    /// Returns the key that has taken its place. It sorts nothing, since Raft's thread may call it.
+    fn remove(&mut self, key: &[u8], place: usize) -> Option<&Bytes> {
+        let Some(index) = place.checked_sub(self.ever_sorted) else {
+            self.sorted.remove(key);
+            return None;
+        };
+        self.unsorted.swap_remove(index);
+        self.unsorted.get(index)
+    }
+}
+
+#[test]
+fn keys_that_come_and_go_between_ranges_leave_nothing_behind() {
+    let (mut layer, mut model) = (Layer::new(FixedState::default()), BTreeSet::new());
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..200 {
+        for _ in 0..rng.usize(..50) {
+            let key = Bytes::from(vec![rng.u8(..40)]);
+            let is_new = !model.remove(&key) && model.insert(key.clone());
+            layer.set(key, is_new.then(Bytes::new), is_new);
+        }
+        let keys = Vec::from_iter(layer.range(&[], &[u8::MAX]).map(|(key, _)| key));
+        assert_eq!(keys, Vec::from_iter(model.clone()));
+        assert_eq!(layer.bytes, model.len() * (1 + KEY_OVERHEAD_BYTES));
     }
 }

@@ -64,7 +64,7 @@ impl Store {
     /// Sets or, with `None`, deletes. `is_new` promises that the key is absent now, so that a
     /// delete before the next seal cancels out.
     pub fn set(&mut self, key: Bytes, value: Option<Bytes>, is_new: bool) {
-        self.open.set(key, Change { value, is_new });
+        self.open.set(key, value, is_new);
     }
 
     pub fn seal(&mut self) -> Sealed {
