@@ -16,4 +16,7 @@ pub use server::{DEFAULT_MEMORY_BYTES, LocalCluster, MIN_MEMORY_BYTES, Options, 
 /// The messages between nodes, and the node's stored formats.
 pub mod wire {
     tonic::include_proto!("ringkeep.internal.v1");
+
+    /// An encoded `FileDescriptorSet`.
+    pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 }

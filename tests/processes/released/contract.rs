@@ -49,8 +49,10 @@ fn breaks(released: &FileDescriptorSet, current: &FileDescriptorSet) -> Vec<Stri
     facts(released).difference(&facts(current)).cloned().collect()
 }
 
-fn current() -> FileDescriptorSet {
-    FileDescriptorSet::decode(ringkeep_proto::DESCRIPTORS).unwrap()
+/// The public files, and those of messages between nodes and of stored formats.
+pub fn current() -> FileDescriptorSet {
+    let both = [ringkeep_proto::DESCRIPTORS, ringkeep_node::wire::DESCRIPTORS].concat();
+    FileDescriptorSet::decode(&both[..]).unwrap()
 }
 
 #[test]

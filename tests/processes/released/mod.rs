@@ -9,6 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use prost::Message;
 use ringkeep_node::core::Config;
 use ringkeep_storage::{DataDir, EngineKind, Generation};
 
@@ -78,7 +79,7 @@ fn every_released_backup_restores_whole() {
 fn freeze_this_version() {
     let release = root().join(env!("CARGO_PKG_VERSION"));
     fs::create_dir(&release).expect("a frozen version never changes");
-    fs::write(release.join(DESCRIPTORS), ringkeep_proto::DESCRIPTORS).unwrap();
+    fs::write(release.join(DESCRIPTORS), contract::current().encode_to_vec()).unwrap();
     for engine in [EngineKind::Sled, EngineKind::Fjall] {
         run(async {
             let mut cluster = Cluster::start(Spec { secure: true, ..spec(engine) }).await;

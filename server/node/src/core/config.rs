@@ -15,6 +15,9 @@ pub const ELECTION_TICKS: usize = 14;
 pub const READ_LEASE: Duration = Duration::from_millis(250);
 /// How long a replica helps elect no one after it hears a leader, or starts. The excess over
 /// [`READ_LEASE`] is the margin for clocks that run at different rates. No failover is shorter.
+///
+/// Releases run side by side in an upgrade, so the lease may never grow, nor the pause shrink,
+/// without a feature level.
 pub const VOTE_PAUSE: Duration = Duration::from_millis(300);
 /// A node whose log has not synced for this long stops leading.
 pub const MAX_SYNC_WAIT: Duration = Duration::from_millis(1_000);
