@@ -61,7 +61,7 @@ pub fn write(path: &Path, report: &Report) -> Result<()> {
             .label(format!("{prefix}{}", system.name()))
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
-    (chart.configure_series_labels().position(SeriesLabelPosition::LowerRight))
+    (chart.configure_series_labels().position(SeriesLabelPosition::UpperLeft))
         .label_font(FONT)
         .background_style(WHITE)
         .draw()?;
