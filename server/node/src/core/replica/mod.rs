@@ -252,8 +252,12 @@ impl Replica {
     }
 
     fn handle_ready(&mut self, mut ready: Ready, env: &mut Env) {
-        // A leader's appends go out while it syncs them itself (Raft dissertation, 10.2.1).
-        self.send_all(ready.take_messages(), env);
+        // A leader's appends go out while it syncs them itself (Raft dissertation, 10.2.1). Not a
+        // sole voter's: if it lost the entry that drops the other, neither could be elected.
+        let mut held = ready.take_messages();
+        if !self.is_sole_voter() {
+            self.send_all(std::mem::take(&mut held), env);
+        }
         let replaced_generation =
             (!ready.snapshot().is_empty()).then(|| self.switch_generation(env));
 
@@ -268,8 +272,9 @@ impl Replica {
             env.journal.record(GroupRecord { reset, first_index, entries, ..self.record() });
         }
         // A heartbeat's answer vouches for nothing on disk, and leadership depends on its speed.
-        let (at_once, messages): (Vec<_>, Vec<_>) = (ready.take_persisted_messages().into_iter())
-            .partition(|message| message.msg_type == MessageType::MsgHeartbeatResponse);
+        let (at_once, messages): (Vec<_>, Vec<_>) =
+            (held.into_iter().chain(ready.take_persisted_messages()))
+                .partition(|message| message.msg_type == MessageType::MsgHeartbeatResponse);
         self.send_all(at_once, env);
         for state in ready.take_read_states() {
             self.round_confirmed(state);
