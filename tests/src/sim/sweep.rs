@@ -330,8 +330,8 @@ mod tests {
     #[test]
     fn a_fixed_set_of_seeds_keeps_every_promise_and_takes_every_rare_path() {
         let mut total = Paths::new();
-        // The last cuts the power just as a shard goes from two voters to one.
-        for seed in (0..150).chain([1_317]) {
+        // The last two crash a node as its shard goes from two voters to one, and as it joins.
+        for seed in (0..150).chain([1_317, 3_402]) {
             let report = run(seed, false);
             assert!(report.verdict.is_ok(), "{}", run(seed, true));
             add_paths(&mut total, &report.paths);

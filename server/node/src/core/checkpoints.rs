@@ -31,6 +31,10 @@ impl Checkpoints {
 impl Core {
     /// Starts a round if one is due. Replicas answer as they advance.
     pub(super) fn plan_checkpoint(&mut self) {
+        // After a crash, an engine with data beside a log with no map would look like damage.
+        if self.map().is_none() {
+            return;
+        }
         let (env, checkpoints) = (&self.env, &mut self.checkpoints);
         let age = env.now.mono - checkpoints.started_at;
         let due = env.usage.dirty >= env.config.dirty_bytes / 2
