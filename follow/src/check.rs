@@ -107,17 +107,7 @@ pub async fn check(rules: &Arc<Rules>, client: &Client) -> Result<Vec<Problem>> 
     let listed = namespaces.iter().find(|namespace| namespace.name == name);
     if listed.map_or(!name.ends_with(".cache"), |namespace| namespace.policy == Policy::Store) {
         for (index, rule) in rules.all.iter().enumerate() {
-            let harm = |(scope, template): &_| {
-                match cover(*scope, template) {
-                Target::Everything => Some("all keys, since the rule has a tag with a column, or a template that starts with one".into()),
-                Target::Prefix(prefix) if !rules.allows_store => Some(format!(
-                    "all keys that start with \"{}\"; if those are only cached copies, set allow_store = true",
-                    prefix.escape_ascii()
-                )),
-                _ => None,
-            }
-            };
-            if let Some::<String>(harm) = rule.templates.iter().find_map(harm) {
+            if let Some(harm) = harm_to_a_store(rule, rules.allows_store) {
                 let message = format!(
                     "the namespace {name} is a store, and the first start would delete {harm}"
                 );
@@ -127,4 +117,18 @@ pub async fn check(rules: &Arc<Rules>, client: &Client) -> Result<Vec<Problem>> 
         }
     }
     Ok(problems)
+}
+
+/// What a gap would delete from a store, unless the rules allow that.
+fn harm_to_a_store(rule: &Rule, allows_store: bool) -> Option<String> {
+    let everything =
+        "all keys, since the rule has a tag with a column, or a template that starts with one";
+    rule.templates.iter().find_map(|(scope, template)| match cover(*scope, template) {
+        Target::Everything => Some(everything.into()),
+        Target::Prefix(prefix) if !allows_store => Some(format!(
+            "all keys that start with \"{}\"; if those are only cached copies, set allow_store = true",
+            prefix.escape_ascii()
+        )),
+        _ => None,
+    })
 }
