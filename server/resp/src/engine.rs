@@ -102,7 +102,8 @@ async fn transact(
     let calls = || units[range.clone()].iter().flat_map(Unit::calls);
     let only_reads = calls().all(|call| call.command.level < Level::Write);
     let is_slow = calls().any(|call| call.command.is_slow || call.args.len() > 1_000);
-    let mut draft = Box::new(Draft::new(shared.host.client()?, only_reads));
+    let client = shared.host.client()?;
+    let mut draft = Box::new(Draft::new(client, only_reads));
     loop {
         draft.now_us = shared.host.cluster_time_us();
         let ended = loop {
@@ -118,7 +119,7 @@ async fn transact(
             match passed {
                 Ok(Some(replies)) => {
                     let watched = units[range.clone()].iter().flat_map(Unit::watched);
-                    match spoil_if_come_and_gone(shared.host.client()?, watched).await {
+                    match spoil_if_come_and_gone(client, watched).await {
                         Ok(true) => {}
                         Ok(false) => {
                             break draft.commit().await.map(|()| replies).map_err(Failure::from);
