@@ -21,8 +21,9 @@ use super::coordination::CoordinationService;
 use super::driver::Handle;
 use super::gate::{Post, guard};
 use super::kv::KvService;
+use super::peer::PeerService;
 use super::relay::relay;
-use super::transport::{MAX_BATCH_BYTES, PeerService};
+use super::transport::MAX_BATCH_BYTES;
 use super::users::UsersService;
 use crate::Error;
 use crate::core::TICK;
@@ -36,7 +37,7 @@ pub fn refuse(error: v1::Error) -> axum::response::Response {
 }
 
 pub async fn routes(services: &Services) -> Result<axum::Router, Error> {
-    let Services { node, dialer, gate, admin, forwarder, .. } = services;
+    let Services { node, dialer, gate, admin, forwarder, broadcast, .. } = services;
     let (reporter, health) = tonic_health::server::health_reporter();
     report(&reporter, false).await;
     tokio::spawn(keep_reporting(node.clone(), reporter));
@@ -52,7 +53,7 @@ pub async fn routes(services: &Services) -> Result<axum::Router, Error> {
     let kv = KvServer::new(KvService::new(forwarder.clone()));
     let routes = Routes::new(kv.max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(
-            PeerServer::new(PeerService(node.clone(), services.broadcast.clone()))
+            PeerServer::new(PeerService { node: node.clone(), broadcast: broadcast.clone() })
                 .max_decoding_message_size(MAX_BATCH_BYTES),
         )
         .add_service(LocksServer::from_arc(coordination.clone()))

@@ -19,6 +19,7 @@ mod listener;
 mod local;
 mod options;
 mod passwords;
+mod peer;
 mod relay;
 mod settler;
 mod survey;

@@ -1,4 +1,4 @@
-//! Carries batches between nodes, on one gRPC stream for each peer and lane. Raft tolerates loss,
+//! Carries batches to other nodes, on one gRPC stream for each peer and lane. Raft tolerates loss,
 //! so what a link cannot take is dropped, and the sender never waits.
 
 use std::collections::HashMap;
@@ -10,20 +10,12 @@ use futures_util::StreamExt;
 use prost::Message;
 use ringkeep_client::dial::{Dialer, root_cause};
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
-use ringkeep_proto::v1::{Error, ErrorCode};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{Request, Response, Status, Streaming};
 
-use super::broadcast::Broadcast;
-use super::driver::{Handle, Input};
-use super::edits;
-use crate::core::{Edit, Lane};
-use crate::wire::{
-    EditRequest, EditResponse, PeerBatch, PublishRequest, PublishResponse, SendResponse,
-    peer_client::PeerClient, peer_server::Peer,
-};
+use crate::core::Lane;
+use crate::wire::{PeerBatch, peer_client::PeerClient};
 
 /// The largest entry or snapshot chunk, with what may share its batch.
 pub const MAX_BATCH_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
@@ -145,65 +137,5 @@ impl Link {
             self.queued_bytes.fetch_add(bytes + BATCH_OVERHEAD_BYTES, Relaxed);
             let _ = self.queue.send((batch, bytes + BATCH_OVERHEAD_BYTES));
         }
-    }
-}
-
-/// Tells the core that a peer's control stream has ended. A broken connection drops its handler.
-struct HangUp<'a>(&'a Handle, u64);
-
-impl Drop for HangUp<'_> {
-    fn drop(&mut self) {
-        self.0.try_send(Input::HungUp(self.1));
-    }
-}
-
-pub struct PeerService(pub Handle, pub Arc<Broadcast>);
-
-#[tonic::async_trait]
-impl Peer for PeerService {
-    async fn send(
-        &self,
-        request: Request<Streaming<PeerBatch>>,
-    ) -> Result<Response<SendResponse>, Status> {
-        let (node, mut batches) = (&self.0, request.into_inner());
-        let receive = async {
-            let (mut checked, mut hang_up) = (false, None);
-            while let Some(batch) = batches.message().await? {
-                // The core checks every batch. This tells a mistaken peer why it is ignored.
-                if !std::mem::replace(&mut checked, true) {
-                    let (cluster_id, node_id) = (batch.cluster_id, batch.to_node_id);
-                    node.visit(move |core, _| Ok(core.check_peer(cluster_id, node_id))).await??;
-                }
-                if batch.ping.is_some() {
-                    hang_up.get_or_insert_with(|| HangUp(node, batch.from_node_id));
-                }
-                node.send(Input::Peer(Box::new(batch))).await?;
-            }
-            Ok(Response::new(SendResponse {}))
-        };
-        tokio::select! {
-            biased;
-            received = receive => received,
-            () = node.stopped() => Err(Status::unavailable("it is stopping")),
-        }
-    }
-
-    async fn publish(
-        &self,
-        request: Request<PublishRequest>,
-    ) -> Result<Response<PublishResponse>, Status> {
-        let PublishRequest { cluster_id, publication } = request.into_inner();
-        if self.0.member_of()?.map.cluster_id != cluster_id {
-            return Err(Error::new(ErrorCode::WrongNode, "this node is of another cluster").into());
-        }
-        let receivers = publication.map_or(0, |publication| self.1.receive(&publication));
-        Ok(Response::new(PublishResponse { receivers }))
-    }
-
-    async fn edit(&self, request: Request<EditRequest>) -> Result<Response<EditResponse>, Status> {
-        let EditRequest { cluster_id, to_node_id, edit } = request.into_inner();
-        self.0.visit(move |core, _| Ok(core.check_identity(cluster_id, to_node_id))).await??;
-        let edit = Edit::open(&edit).ok_or_else(|| Error::invalid("the edit cannot be decoded"))?;
-        Ok(Response::new(EditResponse { meta: edits::edit_here(&self.0, edit).await?.seal() }))
     }
 }
