@@ -84,7 +84,7 @@ impl Outbox {
     }
 }
 
-/// A write has happened, and its retry gets the stored outcome.
+/// A read or a denial has changed nothing. A write has happened, and its retry gets the stored outcome.
 fn shed_error(reply: &Reply) -> Error {
     let kind = reply.outcome.as_ref().and_then(|outcome| outcome.kind.as_ref());
     let is_read = matches!(
@@ -98,6 +98,10 @@ fn shed_error(reply: &Reply) -> Error {
                 | Kind::DescribeLock(_)
                 | Kind::ListLocks(_)
                 | Kind::ReadChanges(_)
+                | Kind::Lookup(_)
+                | Kind::TestBloom(_)
+                | Kind::ListOverdue(_)
+                | Kind::ReadUsage(_)
         )
     );
     let is_denial = matches!(kind, Some(Kind::Error(error)) if error.code().is_denial());
@@ -168,4 +172,24 @@ async fn read_calls(
     }
     take(MAX_OPEN_CALLS).await;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use ringkeep_proto::v1::Outcome;
+
+    use super::*;
+
+    #[test]
+    fn only_a_write_whose_reply_is_shed_has_an_unknown_outcome() {
+        for (kind, code) in [
+            (Kind::Get(Default::default()), ErrorCode::Busy),
+            (Kind::Lookup(Default::default()), ErrorCode::Busy),
+            (Kind::TestBloom(Default::default()), ErrorCode::Busy),
+            (Kind::Put(Default::default()), ErrorCode::OutcomeUnknown),
+        ] {
+            let reply = Reply { id: 1, outcome: Some(Outcome { kind: Some(kind) }) };
+            assert_eq!(shed_error(&reply).code(), code, "{reply:?}");
+        }
+    }
 }
