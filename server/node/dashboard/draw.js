@@ -34,10 +34,10 @@ export function table(header, rows, ifEmpty) {
   return element("table", "", row("th", header), ...rows.map((cells) => row("td", cells)));
 }
 
-/** @param {number[]} values The newest is last. @param {number} capacity @param {(value: number) => string} show */
-export function chart(values, capacity, show) {
+/** @param {number[]} values The newest is last. @param {(value: number) => string} show */
+export function chart(values, show) {
   const top = Math.max(...values, 1);
-  const step = 400 / Math.max(Math.min(values.length, capacity) - 1, 1);
+  const step = 400 / Math.max(values.length - 1, 1);
   const points = values.map((value, i) => `${i * step},${88 - (value / top) * 72}`);
   return shape(
     "svg",

@@ -73,22 +73,10 @@ function showTraffic(now) {
     const sign = bucket < bounds.length ? "≤" : ">";
     fill("latency", bucket < 0 ? "–" : `${sign} ${duration(history[history.length - 1].p99)}`);
   }
-  fill(
-    "rate-chart",
-    chart(
-      history.map((point) => point.rate),
-      KEPT_POINTS,
-      count,
-    ),
-  );
-  fill(
-    "latency-chart",
-    chart(
-      history.map((point) => point.p99),
-      KEPT_POINTS,
-      duration,
-    ),
-  );
+  const rates = history.map((point) => point.rate);
+  const latencies = history.map((point) => point.p99);
+  fill("rate-chart", chart(rates, count));
+  fill("latency-chart", chart(latencies, duration));
 
   const hot = now.activity.hot_keys.map((key) => [key.namespace, key.key, count(key.calls_per_second)]);
   fill("hot-keys", table(["Namespace", "Key", "Calls a second"], hot, "No key stands out."));

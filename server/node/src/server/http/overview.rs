@@ -91,7 +91,6 @@ async fn contents(client: &Client, map: &ClusterMap) -> Result<Value, Error> {
                 "namespace": namespace.name,
                 "name": key_as_text(&lock.name),
                 "holder": first.label,
-                "token": first.token,
                 "age_ms": first.age_ms,
                 "holders": lock.holder_count,
                 "waiters": lock.waiter_count,
