@@ -103,7 +103,7 @@ impl Handle {
         self.meta().map(|meta| meta.map)
     }
 
-    /// The same for a member, and otherwise why it serves no one.
+    /// The map and users if this node is a member, and otherwise why it serves no one.
     pub fn member_of(&self) -> Result<Meta, v1::Error> {
         let cause = match self.meta() {
             Some(meta) if meta.map.member(self.id).is_some() => return Ok(meta),
@@ -250,12 +250,12 @@ impl Driver {
                 self.transport.send((node_id, address), lane, batch);
             }
         }
-        let cluster_time_us = self.core.cluster_time_us().unwrap_or(0);
-        let time_us = self.core.cluster_time_us().unwrap_or(now.wall_us);
+        let cluster_time_us = self.core.cluster_time_us();
+        let time_us = cluster_time_us.unwrap_or(now.wall_us);
         self.time_offset_us.store(time_us.wrapping_sub(now.mono.as_micros() as u64), Relaxed);
         for (id, replies) in effects.replies {
             if let Some(outbox) = self.connections.get(&id) {
-                outbox.send(replies, cluster_time_us);
+                outbox.send(replies, cluster_time_us.unwrap_or(0));
             }
         }
         effects.log.into_iter().for_each(|write| self.workers.write(write));

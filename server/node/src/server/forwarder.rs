@@ -68,6 +68,7 @@ impl Forwarder {
         self.forwarded_bytes.available_permits() == MAX_FORWARDED_BYTES
     }
 
+    /// Keeps the forwarder from being idle, so that a node which stops waits a moment.
     pub fn begin_work(&self) -> Option<SemaphorePermit<'_>> {
         self.forwarded_bytes.try_acquire().ok()
     }

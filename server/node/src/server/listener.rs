@@ -1,8 +1,8 @@
 //! Accepts connections for every port, and bounds them.
 //!
 //! A connection starts as a *stranger*, of which there are few, each for a short time. Its first
-//! call that passes the gate admits it: a peer's or the administrator's always, and
-//! a client's while there is room.
+//! call that passes the gate admits it: a peer's or the administrator's always, and a client's
+//! while there is room.
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};

@@ -7,7 +7,6 @@ use std::time::Duration;
 use ringkeep_proto::HexId;
 use ringkeep_proto::v1::{ClusterMap, Member};
 use ringkeep_storage::EngineKind;
-
 use tokio::net::TcpListener;
 
 use crate::Error;
