@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ringkeep_client::Client;
 use ringkeep_node::Caller;
-use ringkeep_proto::v1::{Error, ErrorCode, Level};
+use ringkeep_proto::v1::{Error, ErrorCode, Level, Operation, Outcome};
 
 use crate::Shared;
 use crate::draft::{Key, Namespace};
@@ -100,6 +100,10 @@ pub fn at_least(least: i64, text: &[u8], message: &str) -> Answer<u64> {
     integer(text).filter(|&number| number >= least).map(|n| n as u64).ok_or_else(|| error(message))
 }
 
+pub fn number(what: &str, text: &[u8]) -> Answer<u64> {
+    at_least(0, text, &format!("the {what} is not a whole number"))
+}
+
 /// An integer that can be negated.
 pub fn symmetric(text: &[u8]) -> Answer<i64> {
     Some(parse_integer(text)?).filter(|&number| number != i64::MIN).ok_or_else(|| {
@@ -145,10 +149,18 @@ impl Call {
         self.origin.namespace.to_string()
     }
 
-    /// The shard knows whose lease each is.
+    /// It acts for the connection's user, since a shard lets only that user act on a lease.
     pub fn client(&self) -> Answer<Client> {
         let user_id = self.origin.caller.as_ref().map_or(0, Caller::user_id);
         Ok(self.origin.shared.host.client()?.on_behalf_of(user_id))
+    }
+
+    /// Makes one operation by itself, outside any draft.
+    pub async fn send<T: TryFrom<Outcome, Error = Error>>(
+        &self,
+        request: impl Into<Operation>,
+    ) -> Answer<T> {
+        Ok(self.client()?.forward(request.into()).await.try_into()?)
     }
 
     pub fn wrong_arity(&self) -> Stop {

@@ -36,13 +36,13 @@ struct Node {
 }
 
 impl Node {
-    /// Clients expect 40 digits.
     fn id(&self) -> String {
         long_id(self.node_id)
     }
 }
 
-fn long_id(node_id: u64) -> String {
+/// Clients expect 40 digits.
+pub fn long_id(node_id: u64) -> String {
     format!("{:0>40}", HexId(node_id).to_string())
 }
 
@@ -66,7 +66,9 @@ impl Cached {
                 .leader(shard)
                 .and_then(|(id, _)| nodes.iter().position(|node| node.node_id == id));
             let at = leader.unwrap_or(shard as usize % nodes.len().max(1));
-            nodes.get_mut(at).into_iter().for_each(|node| node.slots.push([first, end - 1]));
+            if let Some(node) = nodes.get_mut(at) {
+                node.slots.push([first, end - 1]);
+            }
         }
         let has_all_leaders = (0..shards).all(|shard| survey.leader(shard).is_some());
         let topology = Arc::new(Topology { epoch: map.version, has_all_leaders, nodes });

@@ -85,9 +85,9 @@ pub fn expire(draft: &mut Draft, call: &Call) -> Answer {
     let mut given = [false; 4];
     for option in &call.args[3..] {
         let known = [b"NX", b"XX", b"GT", b"LT"].iter().position(|known| known[..] == word(option));
-        given
-            [known.ok_or_else(|| error(format_args!("Unsupported option {}", quote(option))))?] =
-            true;
+        let at =
+            known.ok_or_else(|| error(format_args!("Unsupported option {}", quote(option))))?;
+        given[at] = true;
     }
     let [nx, xx, gt, lt] = given;
     if nx && (xx || gt || lt) {

@@ -26,7 +26,7 @@ async fn add_items(
         initial_capacity,
         initial_error_rate,
     };
-    Ok(call.client()?.forward(add.into()).await.try_into()?)
+    call.send(add).await
 }
 
 async fn test_items(call: &Call, items: &[Bytes]) -> Answer<v1::TestBloomResponse> {
@@ -35,7 +35,7 @@ async fn test_items(call: &Call, items: &[Bytes]) -> Answer<v1::TestBloomRespons
         name: call.args[1].clone(),
         items: items.to_vec(),
     };
-    Ok(call.client()?.forward(test.into()).await.try_into()?)
+    call.send(test).await
 }
 
 pub fn reserve(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
@@ -109,8 +109,7 @@ pub fn delete(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let delete =
             v1::DeleteBloomRequest { namespace: call.namespace(), name: call.args[1].clone() };
-        let v1::DeleteBloomResponse { deleted } =
-            call.client()?.forward(delete.into()).await.try_into()?;
+        let v1::DeleteBloomResponse { deleted } = call.send(delete).await?;
         Ok(deleted.into())
     })
 }

@@ -1,11 +1,14 @@
 //! Commands on named keys of any kind.
 
+use std::collections::BTreeSet;
+
+use ringkeep_proto::v1::Level;
+
 use super::connection::database;
 use crate::call::{Answer, Call, error, syntax_error, unknown_option, word};
 use crate::draft::{Draft, Head, Key};
 use crate::engine::every;
 use crate::reply::{OK, Reply};
-use ringkeep_proto::v1::Level;
 
 fn count_present(draft: &mut Draft, keys: impl Iterator<Item = Key>) -> Answer<usize> {
     Ok(every(keys.map(|key| draft.head(&key)))?.into_iter().flatten().count())
@@ -16,7 +19,7 @@ pub fn exists(draft: &mut Draft, call: &Call) -> Answer {
 }
 
 pub fn del(draft: &mut Draft, call: &Call) -> Answer {
-    let keys: std::collections::BTreeSet<_> = (1..call.args.len()).map(|at| call.key(at)).collect();
+    let keys: BTreeSet<_> = (1..call.args.len()).map(|at| call.key(at)).collect();
     let deleted = count_present(draft, keys.iter().cloned())?;
     keys.into_iter().for_each(|key| draft.delete(key));
     Ok(deleted.into())

@@ -3,17 +3,13 @@
 use futures_util::future::BoxFuture;
 use ringkeep_proto::v1::{self, acquire_request::Lease};
 
-use crate::call::{Answer, Call, at_least, error, syntax_error, unknown_option, word};
+use crate::call::{Answer, Call, error, number, syntax_error, unknown_option, word};
 use crate::draft::Draft;
 use crate::reply::{OK, Reply};
 use crate::session::Session;
 
 /// A lease of this port holds one lock.
 const CLAIM_ID: u64 = 1;
-
-pub fn number(what: &str, text: &[u8]) -> Answer<u64> {
-    at_least(0, text, &format!("the {what} is not a whole number"))
-}
 
 pub fn lock(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
@@ -62,8 +58,7 @@ fn lease_id(call: &Call) -> Answer<u64> {
 pub fn renew(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let renew = v1::RenewLeaseRequest { lease_id: lease_id(&call)? };
-        let renewed: v1::RenewLeaseResponse =
-            call.client()?.forward(renew.into()).await.try_into()?;
+        let renewed: v1::RenewLeaseResponse = call.send(renew).await?;
         Ok(renewed.valid_ms.into())
     })
 }
@@ -71,7 +66,7 @@ pub fn renew(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
 pub fn unlock(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let release = v1::ReleaseRequest { lease_id: lease_id(&call)?, claim_id: CLAIM_ID };
-        let v1::ReleaseResponse {} = call.client()?.forward(release.into()).await.try_into()?;
+        let v1::ReleaseResponse {} = call.send(release).await?;
         Ok(OK)
     })
 }
@@ -83,8 +78,7 @@ pub fn describe(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
             name: call.args[1].clone(),
             wait_while_token: None,
         };
-        let v1::DescribeLockResponse { lock } =
-            call.client()?.forward(describe.into()).await.try_into()?;
+        let v1::DescribeLockResponse { lock } = call.send(describe).await?;
         let holder = |v1::Holder { token, terms, label, age_ms, .. }| {
             let value = terms.unwrap_or_default().value;
             Reply::map([

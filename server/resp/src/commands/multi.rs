@@ -38,7 +38,7 @@ pub struct Watched {
     key: Key,
     /// 0 if it was absent.
     version: u64,
-    /// Then, its shard's position. A key that comes and goes again has no version to show for it.
+    /// Its shard's position, if it was absent: a key that comes and goes has no version to show for it.
     position: Option<u64>,
     is_spoiled: AtomicBool,
 }
@@ -67,7 +67,9 @@ impl Queue {
             }
             // Copied, so that a queue keeps no buffer of the connection alive.
             call.args.iter_mut().for_each(|arg| *arg = Bytes::copy_from_slice(arg));
-            self.calls.iter_mut().zip([call]).for_each(|(calls, call)| calls.push(call));
+            if let Some(calls) = &mut self.calls {
+                calls.push(call);
+            }
             return Reply::status("QUEUED");
         };
         self.spoil();
@@ -180,7 +182,8 @@ pub fn exec(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
             (within.into_iter(), later.into_iter(), Vec::new());
         let mut bytes = 0;
         for is_within in is_within {
-            match later.by_ref().take((!is_within).into()).next() {
+            let call = if is_within { None } else { later.next() };
+            match call {
                 Some(_) if bytes > MAX_REQUEST_BYTES => {
                     replies.push(error("the reply is past the limit of 64 MiB").into())
                 }

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use ringkeep_proto::limits::MAX_VALUE_BYTES;
+use ringkeep_proto::namespace_or_default;
 use ringkeep_proto::v1::Level;
-use ringkeep_proto::{HexId, namespace_or_default};
 
+use super::cluster::long_id;
 use super::connection::{DATABASES, namespace_of};
 use crate::call::{Answer, Call, error, word};
 use crate::draft::Draft;
@@ -40,9 +41,9 @@ pub fn info(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         let (clients, max_clients) = shared.host.occupancy();
         let server = format!(
             "redis_version:{REDIS_VERSION}\nserver_name:ringkeep\nvalkey_version:{VALKEY_VERSION}\nringkeep_version:{}\n\
-             redis_mode:standalone\nserver_mode:standalone\nrun_id:{:0>40}\nuptime_in_seconds:{}\n",
+             redis_mode:standalone\nserver_mode:standalone\nrun_id:{}\nuptime_in_seconds:{}\n",
             env!("CARGO_PKG_VERSION"),
-            HexId(shared.host.node_id()).to_string(),
+            long_id(shared.host.node_id()),
             shared.started_at.elapsed().as_secs(),
         );
         let sections = [

@@ -4,19 +4,11 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use ringkeep_proto::v1::{self, Error, Operation, Outcome, invalidate_request::Target};
+use ringkeep_proto::v1::{self, invalidate_request::Target};
 
-use super::locks::number;
-use crate::call::{Answer, Call, syntax_error, unknown_option, word};
+use crate::call::{Answer, Call, number, syntax_error, unknown_option, word};
 use crate::reply::{OK, Reply};
 use crate::session::Session;
-
-async fn send<T: TryFrom<Outcome, Error = Error>>(
-    call: &Call,
-    request: impl Into<Operation>,
-) -> Answer<T> {
-    Ok(call.client()?.forward(request.into()).await.try_into()?)
-}
 
 fn subject(call: &Call) -> (String, Bytes) {
     (call.namespace(), call.args[1].clone())
@@ -40,7 +32,7 @@ pub fn get(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         loop {
             let (namespace, key) = subject(&call);
             let v1::LookupResponse { entry, loading, held } =
-                send(&call, v1::LookupRequest { namespace, key, wait_while_loading }).await?;
+                call.send(v1::LookupRequest { namespace, key, wait_while_loading }).await?;
             let ((namespace, key), replace_version) =
                 (subject(&call), entry.as_ref().map_or(0, |entry| entry.version));
             match entry.filter(|entry| entry.fresh_ms.is_none_or(|ms| ms > 0)) {
@@ -56,7 +48,7 @@ pub fn get(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
                         replace_version,
                     };
                     if let v1::TakeTicketResponse { ticket: ticket @ 1.., .. } =
-                        send(&call, take).await?
+                        call.send(take).await?
                     {
                         return answer("LOAD", ticket.into());
                     }
@@ -90,7 +82,7 @@ pub fn fill(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         };
         let ((namespace, key), ticket) = (subject(&call), number("ticket", &call.args[2])?);
         let v1::FillResponse { stored } =
-            send(&call, v1::FillRequest { namespace, key, ticket, entry }).await?;
+            call.send(v1::FillRequest { namespace, key, ticket, entry }).await?;
         Ok(stored.into())
     })
 }
@@ -103,7 +95,7 @@ pub fn extend(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
             number("TTL", &call.args[3])?,
         );
         let v1::ExtendResponse { extended } =
-            send(&call, v1::ExtendRequest { namespace, key, id, ttl_ms }).await?;
+            call.send(v1::ExtendRequest { namespace, key, id, ttl_ms }).await?;
         Ok(extended.into())
     })
 }
@@ -112,7 +104,7 @@ pub fn hold(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let ((namespace, key), ttl_ms) = (subject(&call), number("TTL", &call.args[2])?);
         let v1::HoldResponse { hold } =
-            send(&call, v1::HoldRequest { namespace, key, ttl_ms, ..Default::default() }).await?;
+            call.send(v1::HoldRequest { namespace, key, ttl_ms, ..Default::default() }).await?;
         Ok(hold.into())
     })
 }
@@ -121,7 +113,7 @@ pub fn release(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let ((namespace, key), hold) = (subject(&call), number("hold", &call.args[2])?);
         let release = v1::ReleaseHoldRequest { namespace, key, hold, ..Default::default() };
-        send::<v1::ReleaseHoldResponse>(&call, release).await.map(|_| OK)
+        call.send::<v1::ReleaseHoldResponse>(release).await.map(|_| OK)
     })
 }
 

@@ -119,20 +119,12 @@ fn gsub(
         put(&text[copied..found.start])?;
         if let Some(template) = &template {
             matcher.spend(template.as_bytes().len())?;
-            expand(
-                &template.as_bytes(),
-                whole,
-                |index| {
-                    lua.coerce_string(capture(
-                        lua,
-                        &text,
-                        *captures
-                            .get(index)
-                            .ok_or_else(|| Error::runtime("invalid capture index"))?,
-                    )?)
-                },
-                put,
-            )?;
+            let nth = |index: usize| {
+                let nth =
+                    captures.get(index).ok_or_else(|| Error::runtime("invalid capture index"))?;
+                lua.coerce_string(capture(lua, &text, *nth)?)
+            };
+            expand(&template.as_bytes(), whole, nth, put)?;
         } else {
             parts.raw_push(lua.create_string(std::mem::take(&mut out))?)?;
             let replacement = match &with {
