@@ -37,10 +37,12 @@ tests:
         values: 100x300
       - series: ringkeep_tls_reload_failed{instance="a"}
         values: 0x150 1x150
+      - series: ringkeep_follower_lag_seconds{instance="a",follower="shop"}
+        values: 0x150 60x150
     promql_expr_test:
       - expr: ALERTS
         eval_time: 145m
         exp_samples: []
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 295m
-        exp_samples: [{ labels: "{}", value: 11 }]
+        exp_samples: [{ labels: "{}", value: 12 }]
