@@ -34,7 +34,7 @@ struct Run {
 #[derive(Default)]
 struct Log {
     read: BTreeMap<Key, Option<Record>>,
-    /// Every key under these prefixes is in `read`.
+    /// A key under these prefixes is in `read`, or else was absent.
     scanned: Vec<Key>,
     /// `None` deletes.
     written: BTreeMap<Key, Option<(Bytes, Option<Expiry>)>>,
@@ -167,8 +167,11 @@ impl Log {
         request
     }
 
-    /// Keeps the first thing that was read of a key.
+    /// Keeps the first thing that was read of a key. A scan has read as absent every key that it did
+    /// not list, so one that has come since must not get into its range's guard.
     fn note(&mut self, key: Key, record: Option<v1::Record>) {
+        let covers = |(namespace, prefix): &Key| *namespace == key.0 && key.1.starts_with(prefix);
+        let record = if self.scanned.iter().any(covers) { None } else { record };
         self.read.entry(key).or_insert(record.map(Record::from_wire));
     }
 

@@ -94,6 +94,27 @@ async fn a_scan_guards_its_range_and_an_error_from_a_stale_read_is_not_returned(
 }
 
 #[tokio::test]
+async fn a_key_that_comes_after_a_scan_is_a_conflict_even_if_the_run_then_reads_it() -> Result<()> {
+    let (_cluster, client) = start().await;
+    let client = &client;
+    for (prefix, key) in [("get:", "get:1"), ("scan:", "scan:1")] {
+        let seen = client.transact(|txn| async move {
+            let first = txn.scan(prefix).await?.len();
+            if first == 0 {
+                client.put(key, "").await?;
+            }
+            let second = match prefix {
+                "get:" => usize::from(txn.get(key).await?.is_some()),
+                _ => txn.scan(prefix).await?.len(),
+            };
+            Ok::<_, Error>((first, second))
+        });
+        assert_eq!(seen.await?, (1, 1), "{prefix}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn the_nodes_settle_what_a_dead_client_left() -> Result<()> {
     let (_cluster, client) = start().await;
     let shard = |key: &str| ringkeep_proto::slot::shard_of(key.as_bytes(), 16);
