@@ -15,7 +15,7 @@ use ringkeep_proto::{Touch, v1::Verdict};
 
 use super::parts::{Parts, Votes, room_after};
 use super::{Shards, all_of, call, conflict, is_conflict};
-use crate::router::MAY_HAVE_APPLIED;
+use crate::router::as_refusal;
 
 /// Outlasts a failover. It is also how long a dead client's pins stay.
 const MIN_PIN_TTL: Duration = Duration::from_secs(2);
@@ -45,14 +45,6 @@ struct Attempt {
     deadline_us: Option<u64>,
 }
 
-/// Before its decision, no failure of a transaction is ambiguous.
-fn uncommitted(error: Error) -> Error {
-    if !error.code().is_ambiguous() {
-        return error;
-    }
-    Error::new(ErrorCode::Unavailable, error.message.trim_start_matches(MAY_HAVE_APPLIED))
-}
-
 impl<S: Shards> Coordinator<S> {
     pub fn new(shards: S, timeout: Duration) -> Self {
         let began = shards.now();
@@ -73,7 +65,7 @@ impl<S: Shards> Coordinator<S> {
                 self.peek_twice(&parts).await
             } else if parts.by_shard.len() <= 1 {
                 return self.run_on_one_shard(&mut parts).await.map_err(|error| match only_reads {
-                    true => uncommitted(error),
+                    true => as_refusal(error),
                     false => error,
                 });
             } else {
@@ -82,7 +74,7 @@ impl<S: Shards> Coordinator<S> {
             };
             match result {
                 Err(error) if is_conflict(&error) => self.back_off(conflicts).await?,
-                Err(error) if only_reads => return Err(uncommitted(error)),
+                Err(error) if only_reads => return Err(as_refusal(error)),
                 result => return result,
             }
         }
@@ -161,7 +153,7 @@ impl<S: Shards> Coordinator<S> {
                 let only_reads = request.only_reads();
                 let parts = Parts::split(request, self.shards.count())?;
                 let result = self.commit_parts(&parts, Some(attempt), false).await;
-                result.map_err(|error| if only_reads { uncommitted(error) } else { error })?
+                result.map_err(|error| if only_reads { as_refusal(error) } else { error })?
             }
         };
         if response.succeeded { Ok(response.outcomes) } else { Err(conflict()) }
@@ -352,7 +344,8 @@ impl<S: Shards> Coordinator<S> {
         };
         let outcomes =
             self.shards.call_all(requests.into_iter().map(call).collect(), self.deadline).await;
-        let prepared: Vec<v1::PrepareResponse> = all_of(outcomes).map_err(uncommitted)?;
+        // Before its decision, no failure of a transaction is ambiguous.
+        let prepared: Vec<v1::PrepareResponse> = all_of(outcomes).map_err(as_refusal)?;
         let deadlines = prepared.iter().map(|prepared| prepared.deadline_us);
         attempt.deadline_us = deadlines.chain(attempt.deadline_us).min();
         Ok(shards

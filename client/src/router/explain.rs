@@ -7,11 +7,19 @@ use super::call::{Call, Kind};
 use super::node::Fault;
 
 /// How the message of an unknown outcome begins.
-pub const MAY_HAVE_APPLIED: &str = "the write may or may not have taken effect: ";
+const MAY_HAVE_APPLIED: &str = "the write may or may not have taken effect: ";
 
 /// Turns a refusal that followed an ambiguous attempt into what the caller may conclude.
 pub(super) fn unknown(cause: &Error) -> Error {
     Error::new(ErrorCode::OutcomeUnknown, format!("{MAY_HAVE_APPLIED}{cause}"))
+}
+
+/// The reverse, for a caller whose write has no lasting effect even if it applied.
+pub fn as_refusal(error: Error) -> Error {
+    if !error.code().is_ambiguous() {
+        return error;
+    }
+    Error::new(ErrorCode::Unavailable, error.message.trim_start_matches(MAY_HAVE_APPLIED))
 }
 
 impl<T> Router<T> {

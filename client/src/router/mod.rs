@@ -33,7 +33,7 @@ use ringkeep_proto::v1::{CallBatch, ClusterMap, Error, ErrorCode, Operation, Out
 use slab::Slab;
 
 use call::{Call, Kind};
-pub(crate) use explain::MAY_HAVE_APPLIED;
+pub(crate) use explain::as_refusal;
 use node::{ClusterClock, Node};
 use shard::Shard;
 

@@ -10,6 +10,7 @@ use super::leases::Lease;
 use super::{
     CALL_TIMEOUT, Event, Grant, Id, LeaseKey, Loss, Purpose, Session, Timer, Wish, set_timer,
 };
+use crate::router::as_refusal;
 
 /// However short its wait, a wish has this long for its first answer.
 const MIN_ANSWER_TIME: Duration = Duration::from_secs(2);
@@ -161,12 +162,8 @@ impl Session {
     }
 
     /// Nothing is left behind, so the outcome is never unknown.
-    pub(super) fn fail(&mut self, id: Id, mut error: Error) {
-        if error.code().is_ambiguous() {
-            let cause = error.message.split_once(": ").map_or(&*error.message, |(_, cause)| cause);
-            error = Error::new(ErrorCode::Unavailable, cause);
-        }
-        self.end(id, Event::Failed(error));
+    pub(super) fn fail(&mut self, id: Id, error: Error) {
+        self.end(id, Event::Failed(as_refusal(error)));
     }
 
     pub(super) fn claim_due(&mut self, now: Duration, id: Id) {
