@@ -126,6 +126,7 @@ impl Client {
         &self,
         request: v1::ScanRequest,
     ) -> Result<v1::ScanResponse, v1::Error> {
+        // One deadline for the page, which may take two rounds of calls.
         let (driver, deadline) = (&*self.driver, self.deadline());
         let ask = move |shard, part: v1::ScanShardRequest| async move {
             driver.call(Submission::new(part.into(), shard, deadline)).await.try_into()

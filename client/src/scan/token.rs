@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::DEFAULT_NAMESPACE;
+use ringkeep_proto::namespace_or_default;
 use ringkeep_proto::v1::{Error, ScanRequest};
 
 const FORMAT: u8 = 1;
@@ -20,12 +20,9 @@ struct Token {
     next_key: Bytes,
 }
 
-fn namespace(request: &ScanRequest) -> &str {
-    if request.namespace.is_empty() { DEFAULT_NAMESPACE } else { &request.namespace }
-}
-
 pub(super) fn encode(cluster_id: u64, request: &ScanRequest, next_key: Bytes) -> Bytes {
-    let (namespace, prefix) = (namespace(request).to_owned(), request.prefix.clone());
+    let (namespace, prefix) =
+        (namespace_or_default(&request.namespace).to_owned(), request.prefix.clone());
     let token = Token { cluster_id, namespace, prefix, next_key };
     [&[FORMAT][..], &token.encode_to_vec()].concat().into()
 }
@@ -41,7 +38,10 @@ pub(super) fn start_key(cluster_id: u64, request: &ScanRequest) -> Result<Bytes,
     match token.filter(|token| !token.next_key.is_empty()) {
         None => refuse("is damaged, or is from a newer release"),
         Some(token) if token.cluster_id != cluster_id => refuse("is from another cluster"),
-        Some(token) if token.namespace != namespace(request) || token.prefix != request.prefix => {
+        Some(token)
+            if token.namespace != namespace_or_default(&request.namespace)
+                || token.prefix != request.prefix =>
+        {
             refuse("is for another namespace or prefix")
         }
         Some(token) => Ok(token.next_key),
