@@ -11,11 +11,12 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::{Cache, LoadError};
 use crate::driver::{Handle, MAX_TIMEOUT};
-use crate::session::RETRY_PAUSE;
 use crate::{Error, ErrorCode, IntoBytes};
 
 /// A value outlives this many periods, so that one slow or failed load causes no miss.
 const PERIODS_PER_TTL: u32 = 3;
+/// Before standing for election again. A refusal, as of a user without the right, comes at once.
+const STAND_BY_PAUSE: Duration = Duration::from_secs(1);
 
 impl Cache {
     /// Loads the key now, and again every `period`, for as long as this future runs. Of all the
@@ -47,7 +48,10 @@ impl Cache {
             match client.lock(&lock).run(|_| cache.fill_every(&key, period, &mut loader)).await {
                 Ok(Err(error)) => return error,
                 Err(error) if is_lasting(&error) => return error,
-                Err(_) => sleep(RETRY_PAUSE).await,
+                Err(error) => {
+                    tracing::warn!(key = %key.escape_ascii(), "a schedule has no lock: {error}");
+                    sleep(STAND_BY_PAUSE).await;
+                }
             }
         }
         Handle::stopped(true).into()
