@@ -48,8 +48,8 @@ impl Default for ClientBuilder {
 
 impl ClientBuilder {
     /// The namespace that calls use; `default` unless set.
-    pub fn namespace(self, name: impl Into<String>) -> Self {
-        Self { namespace: name.into(), ..self }
+    pub fn namespace(self, name: impl AsRef<str>) -> Self {
+        Self { namespace: name.as_ref().into(), ..self }
     }
 
     /// How long each call may take, retries included; 10 s unless set.

@@ -33,15 +33,15 @@ fn prefix_of(service: &str) -> Result<String> {
 impl Client {
     /// Lists an instance of `service` for as long as the [`Registration`] lives. It is the key
     /// `services/SERVICE/ADDRESS`, with the weight in decimal as its value.
-    pub fn register(&self, service: impl Into<String>, address: impl Into<String>) -> Register {
-        let (service, address) = (service.into(), address.into());
+    pub fn register(&self, service: impl AsRef<str>, address: impl AsRef<str>) -> Register {
+        let (service, address) = (service.as_ref().to_owned(), address.as_ref().to_owned());
         Register { client: self.clone(), service, address, weight: 1, ttl: DEFAULT_LOCK_TTL }
     }
 
     /// Follows the registered instances of `service`, to choose among them. While the cluster
     /// cannot be reached, the last known ones stay in use.
-    pub async fn instances(&self, service: &str, policy: Balance) -> Result<Instances> {
-        let prefix = prefix_of(service)?;
+    pub async fn instances(&self, service: impl AsRef<str>, policy: Balance) -> Result<Instances> {
+        let prefix = prefix_of(service.as_ref())?;
         let (known, balancer) = (BTreeMap::new(), Balancer::new(policy, []));
         let rng = fastrand::Rng::new();
         let pool = Arc::new(Mutex::new(Pool { prefix, policy, known, balancer, rng }));

@@ -39,7 +39,7 @@ impl Client {
     /// the whole cluster. A cache that is over its new budget evicts at once. A store keeps its keys.
     pub async fn set_namespace(
         &self,
-        name: &str,
+        name: impl AsRef<str>,
         policy: Policy,
         max_bytes: Option<u64>,
     ) -> Result<()> {
@@ -53,7 +53,7 @@ impl Client {
         let settings =
             Some(NamespaceSettings { policy: policy.into(), max_bytes: max_bytes.unwrap_or(0) });
         self.forward_set_namespace(v1::SetNamespaceRequest {
-            namespace: name.into(),
+            namespace: name.as_ref().into(),
             settings,
             version: 0,
         })

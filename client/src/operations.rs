@@ -123,8 +123,8 @@ macro_rules! builder {
 
         impl<C> $name<C> {
             /// Uses this namespace instead of the client's.
-            pub fn namespace(mut self, name: impl Into<String>) -> Self {
-                self.namespace = Some(name.into());
+            pub fn namespace(mut self, name: impl AsRef<str>) -> Self {
+                self.namespace = Some(name.as_ref().into());
                 self
             }
         }

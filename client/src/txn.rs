@@ -31,11 +31,11 @@ impl<'a> Txn<'a> {
     /// Adds a guard on a key in another namespace.
     pub fn when_in(
         mut self,
-        namespace: impl Into<String>,
+        namespace: impl AsRef<str>,
         key: impl IntoBytes,
         condition: Condition,
     ) -> Self {
-        let (namespace, condition) = (namespace.into(), Some(condition.into_wire()));
+        let (namespace, condition) = (namespace.as_ref().to_owned(), Some(condition.into_wire()));
         self.guards.push(v1::Guard { namespace, key: key.into_bytes(), condition });
         self
     }

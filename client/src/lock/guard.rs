@@ -93,8 +93,8 @@ pub struct Fence(v1::Fence);
 
 impl Fence {
     /// A fence for a token that came from elsewhere, such as `RINGKEEP_FENCING_TOKEN`.
-    pub fn new(namespace: impl Into<String>, name: impl IntoBytes, token: u64) -> Self {
-        Self(v1::Fence { namespace: namespace.into(), name: name.into_bytes(), token })
+    pub fn new(namespace: impl AsRef<str>, name: impl IntoBytes, token: u64) -> Self {
+        Self(v1::Fence { namespace: namespace.as_ref().into(), name: name.into_bytes(), token })
     }
 
     /// The fencing token.
