@@ -74,6 +74,7 @@ impl Client {
     }
 
     /// The members and the placement of shards, as this client last learned them.
+    #[doc(hidden)]
     pub fn cluster_map(&self) -> ClusterMap {
         self.driver.map.borrow().clone()
     }

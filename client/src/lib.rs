@@ -41,6 +41,8 @@
 //! [`Client::lease`] and [`Client::watch_prefix`]. To cache a database, see [`Cache`]. To
 //! spread requests over an application's own instances, see [`Client::instances`].
 //!
+//! What these pages leave out is public only for Ringkeep's own programs, and may change in any release.
+//!
 //! # Errors
 //!
 //! A write ends in one of three ways: a result, a refusal that changed nothing, or an unknown
@@ -109,6 +111,7 @@ mod web_sessions;
 
 pub use bytes::Bytes;
 pub use ringkeep_macros::{cached, locked};
+#[doc(hidden)]
 pub use ringkeep_proto::v1::ClusterMap;
 
 pub use balance::Balance;
