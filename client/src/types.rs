@@ -49,7 +49,8 @@ impl IntoBytes for String {
 pub struct Record {
     /// Empty if the read left values out.
     pub value: Bytes,
-    /// Rises with every change of the key, even across a delete. Never 0.
+    /// Rises with every change of the key, even across a delete. It is 0 only for a
+    /// [`Transaction`](crate::Transaction)'s own write.
     pub version: u64,
     /// Time left to live, or `None` if the key does not expire.
     pub ttl: Option<Duration>,

@@ -1,3 +1,5 @@
+//! The checks on users and their rights.
+
 use std::fmt;
 
 use super::{Checked, namespace, within};
