@@ -53,6 +53,7 @@ pub enum UpdateError<T, E> {
     Write(E),
     /// The write succeeded, but the cluster could not be told. If the keys were held until the
     /// commit, nothing is stale. To be sure, [`invalidate`](super::Cache::invalidate) them later.
+    #[non_exhaustive]
     NotInvalidated {
         /// What the write returned.
         output: T,
