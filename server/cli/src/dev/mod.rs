@@ -151,6 +151,7 @@ async fn supervise(
         Some(why) = endings.next() => return Err(Failure::other(why)),
     };
     drop(endings);
+    fit_to_members(&map, children, out).await?;
     announce(dir, &map, created, children, out)?;
 
     let watch =
@@ -183,13 +184,43 @@ async fn form_or_resume(
             && map.members.iter().all(|member| admin.endpoints.contains(&member.address))
             && Some(map.replication) == shape.replicas
     };
-    match admin.find(CALL_TIMEOUT).await {
-        Ok(found) if !is_as_formed(&found.map) => {
-            out.note("The members or replicas have changed; start the nodes that you added, too.");
-            Ok((found.map, false))
-        }
+    // Every answer is awaited, since a removed node may have a map that still lists it.
+    let answers = join_all(admin.endpoints.iter().map(|at| admin.describe(at, CALL_TIMEOUT))).await;
+    let maps = answers.into_iter().filter_map(|answer| answer.ok()?.map);
+    match maps.max_by_key(|map| map.version) {
+        Some(map) if !is_as_formed(&map) => Ok((map, false)),
         _ => init::form(&admin, &admin.endpoints, shape, timeout, out).await,
     }
+}
+
+/// Stops and drops the nodes that are no longer members, and names the members that are not ours.
+/// At least one node is left.
+async fn fit_to_members(map: &ClusterMap, children: &mut Vec<Child>, out: Output) -> Result<()> {
+    let is_member = |child: &Child| map.members.iter().any(|m| m.address == child.address);
+    for child in children.iter_mut().filter(|child| !is_member(child)) {
+        child.stop().await;
+        let (number, address, restart) = (child.number, &child.address, child.restart_command());
+        out.note(format_args!(
+            "Node {number} ({address}) was removed from the cluster, and is left out. To add it \
+             again, delete its data directory, start it, and run `ringkeep cluster add {address}`. \
+             To start it:\n  {restart}\n"
+        ));
+    }
+    children.retain(is_member);
+
+    let addresses = map.members.iter().map(|member| member.address.as_str());
+    let added = addresses.filter(|address| children.iter().all(|child| child.address != *address));
+    let added = Vec::from_iter(added).join(", ");
+    if children.is_empty() {
+        return Err(Failure::other(format!(
+            "every node of this directory was removed from its cluster, which is now at {added}; \
+             give another --dir for a new cluster"
+        )));
+    }
+    if !added.is_empty() {
+        out.note(format_args!("Start the nodes that you added, too: {added}\n"));
+    }
+    Ok(())
 }
 
 fn announce(

@@ -84,6 +84,32 @@ fn it_outlives_a_node_and_no_node_outlives_it() {
 }
 
 #[test]
+fn it_resumes_without_a_node_that_was_removed() {
+    let dev = Dev::new();
+    let [removed, kept] = [dev.port, dev.port + 1].map(|port| format!("127.0.0.1:{port}"));
+    let client =
+        |line: &str| ringkeep(&format!("{line} --timeout 60s --endpoints {kept}")).run().ok();
+    let first = Running::start(&mut dev.command("--nodes 2 --shards 2 --json"));
+    assert_eq!(first.json()["event"], "ready");
+    client("put k v");
+    client(&format!("cluster remove {removed}"));
+    assert_eq!(first.stop(Signal::TERM), Some(0));
+
+    let second = Running::merged(&mut dev.resume(""));
+    let mut text = String::new();
+    while !text.contains("Ctrl-C") {
+        text += &format!("{}\n", second.line());
+    }
+    let (notes, ready) = text.split_once("is ready").unwrap();
+    assert!(notes.contains(&format!("Node 0 ({removed}) was removed")), "{text}");
+    assert!(!notes.contains("that you added") && !ready.contains(&removed), "{text}");
+    assert!(ready.contains(&format!("redis://127.0.0.1:{}", dev.port + 101)), "{text}");
+    assert!(TcpStream::connect(&removed).is_err());
+    assert_eq!(client("get k"), "v\n");
+    assert_eq!(second.stop(Signal::TERM), Some(0));
+}
+
+#[test]
 fn a_refusal_leaves_nothing_behind() {
     let dev = Dev::new();
     dev.command("--nodes 2 --replicas 3").run().fails(2, "3 replicas need 3 nodes");
