@@ -19,6 +19,7 @@ use crate::template::Template;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 /// With `ringkeep_` before it, a name must fit PostgreSQL's 63 bytes.
 const MAX_NAME_BYTES: usize = 54;
+const NO_BREAK_SPACES: [char; 3] = ['\u{a0}', '\u{2007}', '\u{202f}'];
 
 /// A database, and what each of its changes invalidates.
 pub struct Rules {
@@ -108,6 +109,20 @@ fn line_of(text: &str, span: Range<usize>) -> usize {
     1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count()
 }
 
+/// Names what a copy from a page may have left on the line, which the parser only trips over.
+fn explain(text: &str, (span, what): Mistake) -> String {
+    let number = line_of(text, span);
+    let line = text.trim_start_matches('\u{feff}').lines().nth(number - 1).unwrap_or_default();
+    let what = if ["```", "~~~"].into_iter().any(|fence| line.trim_start().starts_with(fence)) {
+        "this is a Markdown code fence; keep only the lines between the fences".into()
+    } else if line.contains(NO_BREAK_SPACES) {
+        format!("this line has a no-break space, which looks like a plain one; retype it ({what})")
+    } else {
+        what
+    };
+    format!("line {number}: {what}")
+}
+
 impl Rules {
     /// Paths in the file start at its directory.
     pub fn load(path: &Path) -> Result<Self, String> {
@@ -129,7 +144,7 @@ impl Rules {
         });
         fields
             .and_then(|fields| Self::from_fields(fields, text, directory))
-            .map_err(|(span, what)| format!("line {}: {what}", line_of(text, span)))
+            .map_err(|mistake| explain(text, mistake))
     }
 
     fn from_fields(fields: FileFields, text: &str, directory: &Path) -> Result<Self, Mistake> {
@@ -298,6 +313,12 @@ mod tests {
             (HEAD.replace("/shop'", "/shop"), 2, ""),
             (HEAD.replace("/shop", "/shop?sslmode=require"), 2, "tls_ca"),
             (format!("{HEAD}password_file = 'nowhere'"), 3, "nowhere"),
+            (rule("\u{a0}\u{a0}keys = ['a']"), 5, "no-break space"),
+            (rule("keys =\u{a0}['a']"), 5, "no-break space"),
+            (HEAD.replace("database =", "database\u{202f}="), 2, "no-break space"),
+            (HEAD.replace("'shop'", "'shop\u{a0}'"), 1, "no-break space"),
+            (format!("\u{feff}```toml\n{}", rule("keys = ['a']\n```\n")), 1, "code fence"),
+            (rule("keys = ['a']\n```\n"), 6, "code fence"),
         ] {
             let error = Rules::parse(&text, "".as_ref()).err().unwrap();
             assert!(
