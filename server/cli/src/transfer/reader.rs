@@ -47,9 +47,20 @@ impl<R: BufRead> Reader<R> {
                                key_base64 or value_base64"
                     .into()),
             };
-            return Ok(Some(entry.map_err(|why| format!("line {}: {why}", self.number))));
+            return Ok(Some(entry.map_err(|why| self.explain(&why))));
         }
         Ok(None)
+    }
+
+    /// Records that end in CR alone are read as one line, which fails for some other reason.
+    fn explain(&self, why: &str) -> String {
+        let mut after_cr = self.line.split(|&byte| byte == b'\r').skip(1);
+        let why = if after_cr.any(|rest| rest.trim_ascii_start().starts_with(b"{")) {
+            "its records end in a carriage return (CR) alone; save the file with LF or CRLF line ends"
+        } else {
+            why
+        };
+        format!("line {}: {why}", self.number)
     }
 }
 
@@ -103,6 +114,11 @@ mod tests {
             (br#"{"key": "k", "hash_base64": {"!": ""}}"#, "hash_base64 is not base64"),
             (br#"{"key": "k", "list": ["a"], "continued": true}"#, "follow one"),
             (long_key.as_bytes(), "8 KiB"),
+            (
+                b"{\"key\": \"k\", \"value\": \"\"}\r{\"key\": \"l\", \"value\": \"\"}\r",
+                "(CR) alone",
+            ),
+            (b"{\"key\": \"k\"}\r\n", "no value"),
         ] {
             let error = read(&[b"\n\n", line].concat()[..]).remove(0).unwrap_err();
             assert!(error.starts_with("line 3: ") && error.contains(expected), "{error}");
