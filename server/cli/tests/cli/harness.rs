@@ -95,17 +95,20 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// The first of three free ports, with three more 200 above for `dev`'s HTTP. They lie below the range that systems hand out, so they stay
-/// free while a node restarts, and a fourth is held to keep other runs of these tests off them.
+/// The first of three free ports, with three more 100 and 200 above for `dev`'s Redis and HTTP. They
+/// lie below the range that systems hand out, so they stay free while a node restarts, and a fourth
+/// is held to keep other runs of these tests off them.
 pub fn free_ports() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     loop {
-        let block = (std::process::id() % 1_000) as u16 + NEXT.fetch_add(1, Ordering::Relaxed);
-        let first = 12_000 + block / 50 * 400 + block % 50 * 4;
+        let block = (std::process::id() % 500) as u16 + NEXT.fetch_add(1, Ordering::Relaxed);
+        let first = 12_000 + block / 25 * 300 + block % 25 * 4;
         let bind = |port| TcpListener::bind(("127.0.0.1", port));
         if let Ok(claim) = bind(first + 3) {
             std::mem::forget(claim);
-            if (first..first + 3).all(|port| bind(port).is_ok() && bind(port + 200).is_ok()) {
+            if (first..first + 3)
+                .all(|port| [port, port + 100, port + 200].into_iter().all(|at| bind(at).is_ok()))
+            {
                 return first;
             }
         }
