@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use ringkeep_client::{Client, ErrorCode, Policy};
-use ringkeep_proto::follower;
+use ringkeep_proto::{follower, v1};
 use serde::Serialize;
 
 use crate::batch::{Target, cover};
@@ -105,7 +105,8 @@ pub async fn check(rules: &Arc<Rules>, client: &Client) -> Result<Vec<Problem>> 
     };
     let name = cache.namespace();
     let listed = namespaces.iter().find(|namespace| namespace.name == name);
-    if listed.map_or(!name.ends_with(".cache"), |namespace| namespace.policy == Policy::Store) {
+    let starts_as_store = v1::NamespaceSettings::initial(name).policy() == v1::Policy::Store;
+    if listed.map_or(starts_as_store, |namespace| namespace.policy == Policy::Store) {
         for (index, rule) in rules.all.iter().enumerate() {
             if let Some(harm) = harm_to_a_store(rule, rules.allows_store) {
                 let message = format!(

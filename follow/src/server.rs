@@ -45,10 +45,10 @@ impl Server {
         if url.query().is_some() || url.fragment().is_some() {
             return Err("the database's URL takes no options; for TLS, set tls or tls_ca".into());
         }
-        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let required = |what, text: &str| match text.is_empty() {
             true => Err(format!("the database's URL has no {what}; {EXAMPLE}")),
-            false => Ok(percent_decode_str(text).decode_utf8_lossy().into_owned()),
+            false => Ok(decode(text)),
         };
         let host = required("host", url.host_str().unwrap_or_default().trim_matches(['[', ']']))?;
         if host.contains('/') {

@@ -129,11 +129,6 @@ pub fn namespace(text: &str) -> Parsed<String> {
     Ok(text.into())
 }
 
-/// So that an unset shell variable cannot stand for `default`.
-pub fn named_namespace(text: &str) -> Parsed<String> {
-    if text.is_empty() { Err("give the namespace's name".into()) } else { namespace(text) }
-}
-
 pub fn path(text: &str) -> Parsed<PathBuf> {
     if text.is_empty() { Err("give a path".into()) } else { Ok(text.into()) }
 }
@@ -191,7 +186,7 @@ pub fn token(text: &str) -> Parsed<u64> {
 pub fn fence(text: OsString) -> Parsed<(Bytes, u64)> {
     let text = Bytes::from(text.into_vec());
     let at = text.iter().rposition(|&byte| byte == b'=').filter(|&at| at > 0);
-    let at = at.ok_or("give NAME=TOKEN, such as \"{job}=$RINGKEEP_FENCING_TOKEN\"")?;
+    let at = at.ok_or("give NAME=TOKEN, such as \"job=$RINGKEEP_FENCING_TOKEN\"")?;
     Ok((text.slice(..at), token(&String::from_utf8_lossy(&text[at + 1..]))?))
 }
 

@@ -30,7 +30,7 @@ mod zones;
 pub use budget::{Budgets, Round};
 pub use change::{change, new_replicas, rebuild, settle};
 pub use error::Error;
-pub use plan::{DEFAULT_REBUILD_AFTER_MS, bootstrap, replan};
+pub use plan::{bootstrap, replan};
 pub use ring::ring_order;
 pub use survey::{Absence, Answer, NodeState, Survey, address_of, name_groups};
 pub use validate::{

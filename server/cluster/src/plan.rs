@@ -10,7 +10,7 @@ use crate::zones::Spread;
 use crate::{Error, MAX_REPLICATION, validate, validate_shape};
 
 /// Longer than a reboot, and short beside the time in which a second node is likely to fail.
-pub const DEFAULT_REBUILD_AFTER_MS: u64 = 10 * 60 * 1_000;
+const DEFAULT_REBUILD_AFTER_MS: u64 = 10 * 60 * 1_000;
 const MAX_FORMER_MEMBERS: usize = 32;
 
 /// A new cluster's first map. Each group's replicas have the ids 1, 2 and so on.

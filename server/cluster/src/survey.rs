@@ -76,6 +76,11 @@ impl Survey {
         self.0[&node_id].as_ref()
     }
 
+    /// A sentence on why the member gave no status, if it gave none.
+    pub fn absence(&self, member: &Member) -> Option<String> {
+        Some(format!("{} {}", member.address, self.node(member.node_id).err()?.reason))
+    }
+
     pub fn replica(&self, node_id: u64, group: u32) -> Option<&ReplicaStatus> {
         let replicas = &self.node(node_id).ok()?.replicas;
         replicas.binary_search_by_key(&group, |replica| replica.group).ok().map(|i| &replicas[i])

@@ -14,7 +14,7 @@ pub enum Namespaces {
     /// over its new budget evicts at once.
     Set {
         /// The namespace; it needs no creation
-        #[arg(value_parser = parse::named_namespace)]
+        #[arg(value_parser = parse::namespace)]
         name: String,
         #[command(flatten)]
         settings: NamespaceSettings,
@@ -22,7 +22,7 @@ pub enum Namespaces {
     /// Delete every key of a namespace; its settings, locks and Bloom filters stay
     Flush {
         /// The namespace
-        #[arg(value_parser = parse::named_namespace)]
+        #[arg(value_parser = parse::namespace)]
         name: String,
     },
 }

@@ -67,7 +67,7 @@ impl Writer {
         Ok(writer)
     }
 
-    /// A message is never empty here, since a length of 0 ends the frames.
+    /// An empty message is left out, since a length of 0 ends the frames.
     pub fn frame(&mut self, message: &impl Message) -> io::Result<()> {
         let body = message.encode_to_vec();
         if body.is_empty() {

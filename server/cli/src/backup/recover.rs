@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use ringkeep_cluster::{Survey, address_of, name_groups};
-use ringkeep_proto::v1::{ClusterMap, ExportShardRequest, Member, Placement};
+use ringkeep_proto::v1::{ClusterMap, ExportShardRequest, Placement};
 use serde::Serialize;
 use serde_json::json;
 
@@ -88,10 +88,8 @@ pub async fn run(path: &Path, caution: Caution, admin: &Admin, out: Output) -> R
         plan.whole.len(),
         counted(map.shard_count(), "shard")
     );
-    let absent =
-        |m: &Member| Some(format!("{} {}", m.address, survey.node(m.node_id).err()?.reason));
-    let lines: Vec<_> =
-        map.members.iter().filter_map(absent).chain([whole]).chain(caveats.clone()).collect();
+    let absences = map.members.iter().filter_map(|m| survey.absence(m));
+    let lines: Vec<_> = absences.chain([whole]).chain(caveats.clone()).collect();
     let replacing = if path.exists() { ", in place of the file that is there" } else { "" };
     let text =
         format!("Plan: write what survives to {path:?}{replacing}.\n  {}", lines.join("\n  "));

@@ -227,9 +227,7 @@ impl Plan {
         nodes.sort_by(|a, b| a.address.cmp(&b.address));
         let copied =
             || new_replicas(map, next).map(|(group, _)| group).filter(|&group| group != META_GROUP);
-        let absent =
-            |m: &Member| Some(format!("{} {}", m.address, survey.node(m.node_id).err()?.reason));
-        let mut warnings: Vec<_> = map.members.iter().filter_map(absent).collect();
+        let mut warnings: Vec<_> = map.members.iter().filter_map(|m| survey.absence(m)).collect();
         if next.replication == 1 && map.replication > 1 {
             warnings.push("with one replica, the loss of any disk loses data".into());
         }

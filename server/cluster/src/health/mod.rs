@@ -134,10 +134,8 @@ pub fn assess(map: &ClusterMap, survey: &Survey) -> Report {
     let mut nodes: Vec<_> = map.members.iter().map(|member| node(map, survey, member)).collect();
     nodes.sort_by(|a, b| a.address.cmp(&b.address));
 
-    let absent =
-        |m: &Member| Some(format!("{} {}", m.address, survey.node(m.node_id).err()?.reason));
     let needed = map.members.iter().filter(|member| member.state() == MemberState::Active);
-    let mut problems: Vec<_> = needed.filter_map(absent).collect();
+    let mut problems: Vec<_> = needed.filter_map(|m| survey.absence(m)).collect();
     problems.sort();
     problems.extend(group_problems(&groups));
     let warnings = nodes.iter().filter_map(|node| {
