@@ -39,14 +39,16 @@ async fn during_a_snapshot(engine: EngineKind) {
     let writers = Writers::start(&ledger, &client, 100);
     fill_all(&mut cluster).await;
     // The meta group's small snapshot may have got through.
-    let is_installed = cluster.nodes[0].log().contains("installed a snapshot group=0 ");
-    assert!(!is_installed, "the disk filled too late");
+    let is_installed =
+        |cluster: &Cluster| cluster.nodes[0].log().contains("installed a snapshot group=0 ");
+    assert!(!is_installed(&cluster), "the disk filled too late");
 
     cluster.start_stopped();
     writers.advance(20).await;
     writers.stop().await;
     cluster.assert_identical().await;
     assert!(cluster.nodes[0].counter("snapshots_installed").await > 0);
+    until("the log to tell of the shard's snapshot", async || is_installed(&cluster)).await;
     ledger.check(&client).await;
 }
 

@@ -38,7 +38,7 @@ async fn it_keeps_up(product: Product) {
     println!(
         "{product:?}: a million rows followed in {took:.1} s, {ratio:.2} times a million puts at {puts:.0} a second, in {peak} MiB"
     );
-    assert!(rig.cached.scan("item:").await.unwrap().items.is_empty());
+    assert!(rig.cached.scan("item:").items().into_vec().await.unwrap().is_empty());
     assert!(p99 < Duration::from_millis(50) && ratio < 2.0 && peak < 200);
 }
 

@@ -44,9 +44,13 @@ async fn changes_invalidate_their_keys_and_no_others(product: Product) {
     rig.expect("DELETE FROM items WHERE id = 3", "item:2 -item:3").await;
     rig.assert_cached("a delete", "a -b").await;
 
-    rig.sql.run("INSERT INTO late VALUES (1)").await;
+    // The key is cached again only once it has gone, so that nothing but the repeat can delete it.
     rig.cache("late:1").await;
-    until("the repeat", async || rig.cached.get("late:1").await.unwrap().is_none()).await;
+    rig.sql.run("INSERT INTO late VALUES (1)").await;
+    let is_gone = async || rig.cached.get("late:1").await.unwrap().is_none();
+    until("the first invalidation", is_gone).await;
+    rig.cache("late:1").await;
+    until("the repeat", is_gone).await;
 
     waits_until_a_commit_is_visible(&mut rig).await;
 

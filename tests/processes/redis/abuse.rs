@@ -18,13 +18,11 @@ fn malformed_input_ends_only_its_own_connection() {
             let mut wire = connect(&cluster, 0);
             wire.send(&[b"PING\r\n", &input[..]].concat()).unwrap();
             assert_eq!(wire.read().text(), "PONG");
-            assert!(
-                wire.read().text().starts_with("ERR Protocol error") && wire.try_read().is_err()
-            );
+            assert!(wire.read().text().starts_with("ERR Protocol error") && wire.ends());
         }
         let mut browser = connect(&cluster, 0);
         browser.send(b"POST / HTTP/1.1\r\nHost: a\r\n\r\nSET a 1\r\n").unwrap();
-        assert!(browser.try_read().is_err());
+        assert!(browser.ends());
 
         assert!(
             bystander.call(&["SET", &"k".repeat(8_193), "v"]).text().contains("the limit is 8192")

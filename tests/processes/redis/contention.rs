@@ -2,10 +2,11 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
+use std::time::Instant;
 
 use super::wire::encode;
 use super::{connect, start};
-use crate::harness::run;
+use crate::harness::{PATIENCE, run};
 
 #[test]
 fn fifty_clients_run_one_script_on_one_key_and_none_starves() {
@@ -15,7 +16,7 @@ fn fifty_clients_run_one_script_on_one_key_and_none_starves() {
     run(async {
         let cluster = start().await;
         let wires = Vec::from_iter((0..50).map(|n| connect(&cluster, n)));
-        let (began, client) = (std::time::Instant::now(), |mut wire: super::Wire| {
+        let (began, client) = (Instant::now(), |mut wire: super::Wire| {
             thread::spawn(move || {
                 Vec::from_iter((0..CALLS).map(|_| wire.call(&["EVAL", SCRIPT, "1", "n"]).number()))
             })
@@ -68,8 +69,10 @@ fn readers_and_backups_see_whole_transactions_and_pipelines_in_order() {
                 });
             }
             let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-                let mut wire = connect(&cluster, 0);
-                while audit(&mut wire) < 100 {}
+                let (mut wire, began) = (connect(&cluster, 0), Instant::now());
+                while audit(&mut wire) < 100 {
+                    assert!(began.elapsed() < PATIENCE, "the counting writer has stopped");
+                }
                 cluster.command(&["backup", &file]).succeeded();
             }));
             stop.store(true, Relaxed);

@@ -39,7 +39,7 @@ impl fmt::Debug for Value {
     }
 }
 
-pub struct Wire(pub BufReader<TcpStream>);
+pub struct Wire(BufReader<TcpStream>);
 
 pub fn encode(args: &[impl AsRef<[u8]>]) -> Vec<u8> {
     let mut bytes = format!("*{}\r\n", args.len()).into_bytes();
@@ -60,7 +60,7 @@ impl Wire {
         self.0.get_mut().write_all(bytes)
     }
 
-    pub fn try_read(&mut self) -> io::Result<Value> {
+    fn try_read(&mut self) -> io::Result<Value> {
         let mut line = Vec::new();
         self.0.read_until(b'\n', &mut line)?;
         let [marker, ref text @ .., b'\r', b'\n'] = line[..] else {
@@ -87,6 +87,12 @@ impl Wire {
 
     pub fn read(&mut self) -> Value {
         self.try_read().unwrap()
+    }
+
+    /// Whether the connection ends with no further reply. One that stays silent has not ended.
+    pub fn ends(&mut self) -> bool {
+        use io::ErrorKind::{ConnectionReset, UnexpectedEof};
+        self.try_read().is_err_and(|error| matches!(error.kind(), UnexpectedEof | ConnectionReset))
     }
 
     pub fn call(&mut self, args: &[impl AsRef<[u8]>]) -> Value {

@@ -205,7 +205,7 @@ fn a_key_seen_expired_stays_so_when_time_comes_back_earlier() {
         |sim| {
             sim.write(put("brief", Some(2_000)))?;
             // Reads come faster than sweeps, so nearly always a read is the first to find it due.
-            sim.run_until("the key is due", LONG, |sim| sim.value() == Ok(None))?;
+            sim.run_until("the key is due", LONG, |sim| sim.value().unwrap().is_none())?;
             // The hardest case: the survivors start cold, with clocks that are both an hour slow.
             let [leader, followers @ ..] = sim.roles();
             sim.kill(leader);
@@ -266,7 +266,10 @@ fn a_wiped_node_helps_no_stale_replica_to_lead() {
             sim.hosts[b].wipe(&sim.plan, &mut sim.rng);
             sim.restart_after(b, ms(0));
             sim.network.heal();
-            assert!(sim.run_until("a leader", ms(10_000), |sim| sim.leader(0).is_some()).is_err());
+            for _ in 0..1_000 {
+                sim.run_for(ms(10))?;
+                assert_eq!(sim.leader(0), None);
+            }
             sim.restart_after(a, ms(0));
             assert_eq!(sim.value()?.as_deref(), Some("acknowledged"));
             Ok(())
