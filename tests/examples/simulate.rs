@@ -75,10 +75,10 @@ fn run_sweep(args: &Args) -> bool {
     let results = Mutex::new((0u64, Paths::new(), Vec::new()));
     let work = || {
         while !stop.load(Relaxed) && args.time.is_none_or(|time| started.elapsed() < *time) {
-            let Some(nth) = Some(taken.fetch_add(1, Relaxed)).filter(|&nth| nth < args.seeds)
-            else {
+            let nth = taken.fetch_add(1, Relaxed);
+            if nth >= args.seeds {
                 return;
-            };
+            }
             let report = sweep::run(args.from + nth, false);
             let (done, paths, failed) = &mut *results.lock().expect("no panic while it is held");
             *done += 1;

@@ -23,16 +23,15 @@ pub struct Workload {
     rng: Rng,
     namespace: String,
     families: usize,
-    ttls: bool,
     prefixes: bool,
     /// The last key whose record was seen, to aim conditions at.
     last_seen: Option<(Bytes, Record)>,
 }
 
 impl Workload {
-    pub fn new(seed: u64, keys: usize, ttls: bool) -> Self {
+    pub fn new(seed: u64, keys: usize) -> Self {
         let (rng, families) = (Rng::with_seed(seed), keys.div_ceil(FAMILY_KEYS));
-        Self { rng, namespace: String::new(), families, ttls, prefixes: false, last_seen: None }
+        Self { rng, namespace: String::new(), families, prefixes: false, last_seen: None }
     }
 
     pub fn in_namespace(self, name: impl Into<String>) -> Self {
@@ -174,6 +173,6 @@ impl Workload {
 
     fn ttl_ms(&mut self) -> Option<u64> {
         let longest_ms = if self.rng.bool() { 300 } else { 4_000 };
-        (self.ttls && self.rng.u8(..3) == 0).then(|| self.rng.u64(1..longest_ms))
+        (self.rng.u8(..3) == 0).then(|| self.rng.u64(1..longest_ms))
     }
 }

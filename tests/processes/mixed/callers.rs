@@ -113,7 +113,7 @@ impl Callers {
             stopping: false.into(),
         });
         let mut rng = fastrand::Rng::with_seed(seed);
-        let mut workload = || Workload::new(rng.u64(..), KEYS, true).in_namespace(namespace);
+        let mut workload = || Workload::new(rng.u64(..), KEYS).in_namespace(namespace);
         let clients = [cluster.client().await, cluster.client().await];
         let hasty = clients[0].with_timeout(HASTY_TIMEOUT);
         let library = [&hasty].into_iter().chain(clients.iter().cycle()).take(LIBRARY_CALLERS);

@@ -65,6 +65,8 @@ pub struct Sim {
     hosts: Vec<Host>,
     clients: Vec<Client>,
     network: Network,
+    /// Random faults strike, and the operator acts, only while this holds.
+    faults_are_on: bool,
     ambushes: Ambushes,
     features: Vec<Box<dyn Feature>>,
     /// The first that a feature has found in what a client saw.
@@ -100,6 +102,7 @@ impl Sim {
             doomed: BTreeSet::new(),
             hosts,
             clients: Vec::new(),
+            faults_are_on: false,
             ambushes: Ambushes::default(),
             violation: None,
             paths: Paths::new(),

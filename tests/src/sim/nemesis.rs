@@ -91,7 +91,6 @@ pub enum FaultEvent {
 
 #[derive(Default)]
 pub struct Ambushes {
-    pub active: bool,
     /// None strikes before then, so that the cluster gets work done in between.
     rest_until: Duration,
     /// Whose next renewal is awaited.
@@ -100,7 +99,7 @@ pub struct Ambushes {
 
 impl Sim {
     pub(super) fn start_faults(&mut self) {
-        self.ambushes.active = true;
+        self.faults_are_on = true;
         self.after(Duration::ZERO, Event::Fault(FaultEvent::Next));
         if self.plan.has_operator {
             self.after(self.plan.fault_interval, Event::Operator);
@@ -113,7 +112,7 @@ impl Sim {
     /// Ends every fault, but for lost disks and wrong clocks. A client's pause runs out by itself.
     pub(super) fn stop_faults(&mut self) {
         self.headline(|| "the faults stop".into());
-        self.ambushes.active = false;
+        self.faults_are_on = false;
         self.network.heal();
         for index in 0..self.hosts.len() {
             if self.hosts[index].power.tripped() {
@@ -138,7 +137,7 @@ impl Sim {
                 self.restart_after(host, downtime);
             }
             FaultEvent::Exit(_) => {}
-            _ if !self.ambushes.active => {}
+            _ if !self.faults_are_on => {}
             FaultEvent::ClearWeather => self.network.weather = Weather::default(),
             FaultEvent::Strike(fault, host) => self.strike(fault, host),
             FaultEvent::NextAtClient => {
@@ -176,7 +175,7 @@ impl Sim {
 
     /// The reply to a renewal has just left for `client`.
     pub(super) fn ambush_renewal(&mut self, client: usize, valid: Duration) {
-        if self.ambushes.active && self.ambushes.client.take_if(|c| *c == client).is_some() {
+        if self.faults_are_on && self.ambushes.client.take_if(|c| *c == client).is_some() {
             let pause = self.between(Duration::ZERO, valid);
             self.headline(|| format!("client {client} pauses for {pause:?}, and is cut off"));
             self.count("renewals_ambushed");
@@ -342,7 +341,7 @@ impl Sim {
     }
 
     pub(super) fn plan_ambush(&mut self, host: usize, effects: &Effects) {
-        if !self.ambushes.active
+        if !self.faults_are_on
             || self.now < self.ambushes.rest_until
             || !self.plan.faults.contains(&Fault::Ambush)
         {

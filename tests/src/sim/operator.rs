@@ -14,7 +14,7 @@ const MENDING_BOUND: Duration = Duration::from_secs(60);
 
 impl Sim {
     pub(super) fn operate(&mut self) {
-        if !self.ambushes.active {
+        if !self.faults_are_on {
             return;
         }
         let pause = self.between(ms(0), ms(2_000));

@@ -20,7 +20,7 @@ pub struct Keys {
 
 impl Keys {
     pub fn new(plan: &Plan, rng: &mut Rng) -> Self {
-        let workload = Workload::new(rng.u64(..), plan.keys, true).with_prefixes();
+        let workload = Workload::new(rng.u64(..), plan.keys).with_prefixes();
         Self {
             workload,
             history: History::default(),
