@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use ringkeep_client::{Cache, UpdateError, cache::Stats};
 use ringkeep_storage::EngineKind::Fjall;
 
-use crate::harness::{Cluster, Link, PATIENCE, Source, Spec, run, until};
+use crate::harness::{Cluster, Link, PATIENCE, Spec, run, until};
 
 async fn read(cache: &Cache, key: &str, row: u64) -> u64 {
     cache.get_or_compute(key, || async { Ok::<_, Infallible>(row) }).await.unwrap()
@@ -79,7 +79,7 @@ fn cut_off_a_near_cache_stops_within_its_bound_loads_are_capped_and_invalidation
         })
         .await;
 
-        (0..3).for_each(|node| cluster.network.set(Source::Clients, node, Link::Cut));
+        cluster.set_client_links(Link::Cut);
         // The row changes now. Whatever reply was on its way was asked for earlier.
         tokio::time::sleep_until((Instant::now() + BOUND).into()).await;
         let Stats { loads, misses, .. } = cache.stats();

@@ -26,7 +26,7 @@ fn each_read_gets_its_own_value_when_half_are_cancelled() {
         // The longest delay makes the client give up on nodes and ask again elsewhere.
         for delay_ms in [0, 1, 10, 100, 1_500] {
             let held_before = held();
-            (0..3).for_each(|node| network.set(Source::Clients, node, Link::RepliesHeld));
+            cluster.set_client_links(Link::RepliesHeld);
             let mut reads: Vec<_> = (0..KEYS / 2).map(read).collect();
             until("a reply to be held", async || held() > held_before).await;
 

@@ -36,12 +36,15 @@ fn a_count_in_a_file_is_exact_while_each_node_in_turn_is_killed() {
             ends
         };
         let faults = async {
-            until("the first increment", async || dir.join("tokens").exists()).await;
-            for node in &mut cluster.nodes {
-                node.kill();
+            let progress = || fs::metadata(dir.join("tokens")).map_or(0, |file| file.len());
+            until("the first increment", async || progress() > 0).await;
+            for node in 0..3 {
+                cluster.nodes[node].kill();
                 sleep(OUTAGE).await;
-                node.start();
-                sleep(OUTAGE).await;
+                let before = progress();
+                until("an increment while a node is down", async || progress() > before).await;
+                cluster.nodes[node].start();
+                cluster.settle_leaders().await;
             }
             done.set(true);
         };
@@ -68,8 +71,6 @@ fn a_count_in_a_file_is_exact_while_each_node_in_turn_is_killed() {
 fn a_frozen_holder_is_fenced_off_and_then_stopped() {
     run(async {
         let cluster = Cluster::start(Spec::standard(Fjall)).await;
-        let start =
-            |args: &[&str]| Background::start(&cluster.endpoints(), &cluster.scratch(""), args);
         let write = |value| {
             format!(
                 "\"$0\" put {{job}}state {value} --fence {{job}}=$RINGKEEP_FENCING_TOKEN --json"
@@ -77,11 +78,12 @@ fn a_frozen_holder_is_fenced_off_and_then_stopped() {
         };
         // Only `lock` is frozen, so its command goes on, and writes after the next holder has.
         let late = format!("{HOLD}; {}; exec sleep 600", write("late"));
-        let mut frozen = start(&["lock", "{job}", "--ttl", "4s", "--", "sh", "-c", &late, BINARY]);
+        let mut frozen =
+            cluster.spawn(&["lock", "{job}", "--ttl", "4s", "--", "sh", "-c", &late, BINARY]);
         frozen.line().await.parse::<u64>().unwrap();
         frozen.signal(Signal::STOP);
 
-        let next = start(&["lock", "{job}", "--", "sh", "-c", &write("next"), BINARY]);
+        let next = cluster.spawn(&["lock", "{job}", "--", "sh", "-c", &write("next"), BINARY]);
         assert_eq!(next.finish().await.0, Some(0));
         fs::write(cluster.scratch("done"), "").unwrap();
         let refusal = frozen.line().await;
@@ -97,13 +99,12 @@ fn a_frozen_holder_is_fenced_off_and_then_stopped() {
 on_each_engine!(locks_and_ephemeral_keys_survive_a_restart_of_all_nodes);
 async fn locks_and_ephemeral_keys_survive_a_restart_of_all_nodes(engine: EngineKind) {
     let mut cluster = Cluster::start(Spec::small(engine)).await;
-    let (endpoints, dir) = (cluster.endpoints(), cluster.scratch(""));
     let args = ["lock", "job", "--ttl", "5m", "--", "sh", "-c", HOLD];
     let client = cluster.client().await;
     let describe = async || client.describe_lock("job").await.unwrap().unwrap();
-    let mut holder = Background::start(&endpoints, &dir, &args);
+    let mut holder = cluster.spawn(&args);
     let token: u64 = holder.line().await.parse().unwrap();
-    let mut waiter = Background::start(&endpoints, &dir, &args);
+    let mut waiter = cluster.spawn(&args);
     until("the waiter to queue", async || describe().await.waiter_count == 1).await;
     let lease = client.lease(Duration::from_secs(300)).await.unwrap();
     lease.put("worker", "here").await.unwrap();
@@ -117,7 +118,7 @@ async fn locks_and_ephemeral_keys_survive_a_restart_of_all_nodes(engine: EngineK
     assert_eq!(get()["ephemeral"], true);
     assert!(lease.is_held());
 
-    fs::write(dir.join("done"), "").unwrap();
+    fs::write(cluster.scratch("done"), "").unwrap();
     assert_eq!(holder.finish().await.0, Some(0));
     assert!(waiter.line().await.parse::<u64>().unwrap() > token);
     assert_eq!(waiter.finish().await.0, Some(0));

@@ -63,8 +63,7 @@ fn a_stranger_at_a_members_address_changes_neither_cluster() {
         let members_dir = std::mem::replace(&mut cluster.nodes[2].dir, strangers_dir);
         cluster.nodes[2].start();
         let address = cluster.nodes[2].address.clone();
-        let init = ringkeep(&["cluster", "init", &address, "--shards", "4", "--replicas", "1"]);
-        assert_eq!(init.code, Some(0), "{init:?}");
+        ringkeep(&["cluster", "init", &address, "--shards", "4", "--replicas", "1"]).succeeded();
         let connect = async || Client::builder().timeout(PATIENCE).connect([&address]).await.ok();
         let stranger = until_some("the stranger to answer", connect).await;
         let strangers_map = stranger.cluster_map();

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use ringkeep_storage::EngineKind::Fjall;
 use serde_json::Value;
 
-use crate::harness::{Background, Cluster, Link, Spec, run};
+use crate::harness::{Cluster, Spec, run};
 
 /// The changes that the watch must print of each shard, in each stage.
 const CHANGES: usize = 20;
@@ -18,8 +18,7 @@ fn a_watch_has_no_gap_and_no_repeat_when_a_leader_is_cut_off_or_killed() {
     run(async {
         let mut cluster = Cluster::start(Spec::small(Fjall)).await;
         let (client, keys) = (cluster.client().await, cluster.key_per_shard("n/"));
-        let args = ["watch", "n/", "--json", "--timeout", "2m"];
-        let mut watch = Background::start(&cluster.endpoints(), &cluster.scratch(""), &args);
+        let mut watch = cluster.spawn(&["watch", "n/", "--json", "--timeout", "2m"]);
         assert!(watch.line().await.contains("watching"));
 
         // Each shard counts by itself, so a gap or a repeat shows in the values.
@@ -56,9 +55,7 @@ fn a_watch_has_no_gap_and_no_repeat_when_a_leader_is_cut_off_or_killed() {
         let leader = cluster.leaders().await[&0].0;
         cluster.isolate(leader);
         follow(CHANGES).await;
-        cluster
-            .others(leader)
-            .for_each(|other| cluster.network.set_between(leader, other, Link::Open));
+        cluster.network.heal();
         cluster.converge().await;
 
         let leader = cluster.leaders().await[&0].0;

@@ -93,11 +93,7 @@ impl Rig {
     }
 
     fn spawn(&self) -> Background {
-        Background::start(
-            &self.cluster.endpoints(),
-            &self.cluster.scratch(""),
-            &["follow", "rules.toml"],
-        )
+        self.cluster.spawn(&["follow", "rules.toml"])
     }
 
     async fn follow(&mut self) -> Background {

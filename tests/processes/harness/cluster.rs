@@ -13,7 +13,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 use super::network::{Link, Network, Source};
-use super::{Ledger, Node, Output, PATIENCE, ringkeep, until, until_some};
+use super::{Background, Ledger, Node, Output, PATIENCE, ringkeep, until, until_some};
 
 const PRINTED_LOG_LINES: usize = 40;
 
@@ -154,6 +154,11 @@ impl Cluster {
         ringkeep(&[args, tls, &["--endpoints", &self.endpoints()]].concat())
     }
 
+    /// Starts a client command in the scratch directory.
+    pub fn spawn(&self, args: &[&str]) -> Background {
+        Background::start(&self.endpoints(), self.root.path(), args)
+    }
+
     /// What `ringkeep bench` reaches a second.
     pub fn bench_puts(&self) -> f64 {
         self.command(&["bench", "--json"]).succeeded().json()["put"]["per_second"].as_f64().unwrap()
@@ -200,6 +205,11 @@ impl Cluster {
     /// Sets the links from all its peers to a node.
     pub fn set_inbound(&self, node: usize, link: Link) {
         self.others(node).for_each(|other| self.network.set(Source::Node(other), node, link));
+    }
+
+    /// Sets the links from the clients to every node.
+    pub fn set_client_links(&self, link: Link) {
+        (0..self.nodes.len()).for_each(|node| self.network.set(Source::Clients, node, link));
     }
 
     /// What a node's peers have sent it so far.

@@ -7,7 +7,7 @@ use ringkeep_client::DEFAULT_TIMEOUT;
 use ringkeep_storage::EngineKind::Fjall;
 use tokio::time::sleep;
 
-use crate::harness::{Background, Cluster, Counters, Ledger, Load, MIB, Route, Spec, noise, run};
+use crate::harness::{Cluster, Counters, Ledger, Load, MIB, Route, Spec, noise, run};
 
 const PERIOD: Duration = Duration::from_secs(3);
 
@@ -98,7 +98,7 @@ fn the_cost_of_tls() {
 /// Prints what a command took, and returns the highest memory of it and of the nodes, in MiB.
 async fn measure(cluster: &Cluster, args: &[&str]) -> u64 {
     let (began, mut own) = (Instant::now(), 0);
-    let command = Background::start(&cluster.endpoints(), &cluster.scratch(""), args);
+    let command = cluster.spawn(args);
     while let Some(peak) = command.peak_resident_bytes() {
         own = peak / MIB;
         sleep(Duration::from_millis(50)).await;

@@ -8,8 +8,8 @@ use ringkeep_storage::EngineKind::Fjall;
 
 use super::{User, deployed};
 use crate::harness::{
-    BINARY, Cluster, Counters, Ledger, Link, PATIENCE, Route, Source, Spec, output_of,
-    reserve_port, ringkeep, run, until, until_some,
+    BINARY, Cluster, Counters, Ledger, Link, PATIENCE, Route, Spec, output_of, reserve_port,
+    ringkeep, run, until, until_some,
 };
 
 /// Calls that each node's replicas have answered.
@@ -49,7 +49,7 @@ fn one_reachable_node_relays_to_the_others() {
     run(async {
         let cluster = Cluster::start(Spec { secure: true, ..Spec::small(Fjall) }).await;
         let user = User::set(&cluster, "app", "write:default").await;
-        (0..3).for_each(|node| cluster.network.set(Source::Clients, node, Link::Cut));
+        cluster.set_client_links(Link::Cut);
         let door = cluster.nodes[0].listen_address();
         let client = user.builder().via_proxy().connect([&door]).await.unwrap();
         for key in cluster.key_per_shard("key") {
@@ -88,7 +88,7 @@ fn with_tools_haproxy_is_the_only_way_in_while_nodes_restart() {
             .kill_on_drop(true)
             .spawn()
             .unwrap();
-        (0..3).for_each(|node| cluster.network.set(Source::Clients, node, Link::Cut));
+        cluster.set_client_links(Link::Cut);
 
         let connect = async || user.builder().via_proxy().connect([&front]).await.ok();
         let (client, mut ledger) =

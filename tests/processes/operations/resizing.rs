@@ -7,7 +7,7 @@ use ringkeep_client::Client;
 use ringkeep_storage::EngineKind::{Fjall, Sled};
 use rustix::process::Signal;
 
-use crate::harness::{Background, Cluster, Counters, Ledger, Route, Spec, run, until};
+use crate::harness::{Cluster, Counters, Ledger, Route, Spec, run, until};
 
 async fn count_on(cluster: &Cluster, client: &Client) -> Counters {
     Counters::start(Route::Library(client.clone()), cluster.key_per_shard("counter")).await
@@ -143,11 +143,7 @@ fn a_move_outlives_its_command_its_destination_and_its_source() {
         // More than the log in memory holds, so that the replicas move as snapshots.
         ledger.write(&client, 400, 32 << 10).await;
         let new = cluster.start_node().await;
-        let add = Background::start(
-            &cluster.endpoints(),
-            &cluster.scratch(""),
-            &["cluster", "add", &new],
-        );
+        let add = cluster.spawn(&["cluster", "add", &new]);
         until("the copying to begin", async || cluster.inbound_bytes(3) > 256 << 10).await;
         add.signal(Signal::KILL);
         cluster.nodes[3].kill();
