@@ -12,7 +12,7 @@ use crate::rows::{ROW_OVERHEAD_BYTES, Rows};
 use crate::{Fault, Table};
 
 const MAX_LISTED: usize = 256;
-/// A pin's place in the index.
+/// A pin's place in the index. Changing it changes what a log means.
 const SPAN_OVERHEAD_BYTES: usize = 128;
 
 /// A stored format.

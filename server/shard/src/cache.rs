@@ -9,13 +9,13 @@ use ringkeep_proto::v1::{self, Error, ErrorCode, WriteId, invalidate_request::Ta
 use crate::coordination::Coordination;
 use crate::invalidations::Invalidation;
 use crate::layout::{Record, record_key, split_record_key};
-use crate::pins::{Hold, NO_ATTEMPT};
 use crate::records::View;
 use crate::tags::Tags;
 use crate::tickets::Ticket;
 use crate::{Fault, Limits, Shard, Table, Written, collections, sweep};
 
 /// Repeats of bulk invalidations in one sweep, which leave all their keys to later sweeps.
+/// Changing it changes what a log means.
 const MAX_BULK_REPEATS: usize = 16;
 
 fn check_room(charged_bytes: usize, limits: &Limits) -> Result<(), Error> {
@@ -32,8 +32,7 @@ impl Shard {
         table: &impl Table,
         key: &[u8],
     ) -> Result<Result<v1::LookupResponse, Error>, Fault> {
-        let record = table.get(key)?.map(Record::parse).transpose()?;
-        let record = record.filter(|record| view.is_cached(key, record));
+        let record = Record::load(table, key)?.filter(|record| view.is_cached(key, record));
         if let Some(collection) = record.as_ref().filter(|record| record.header.is_some()) {
             return Ok(Err(collections::wrong_kind(collection)));
         }
@@ -226,12 +225,14 @@ impl Shard {
         tickets.expire(now_us, news);
         let due: Vec<_> =
             invalidations.due(now_us).take(max_keys).map(|(id, row)| (id, row.clone())).collect();
-        let (limits, mut in_bulk) = (Limits { eager_delete_keys: 0, ..Limits::STANDARD }, 0);
+        let limits =
+            Limits { tombstones: sweep::MAX_TOMBSTONES, eager_delete_keys: 0, ..Limits::default() };
+        let mut in_bulk = 0;
         for (id, owed) in due {
             in_bulk += usize::from(owed.in_bulk);
             let pins = &self.coordination.attempts.pins;
             if (owed.in_bulk && in_bulk > MAX_BULK_REPEATS)
-                || pins.has((&owed.key, owed.in_bulk), Hold::Shared, NO_ATTEMPT)
+                || pins.has_any((&owed.key, owed.in_bulk))
                 || self.run(table, &owed, &limits)?.is_err()
             {
                 // To the back of the line, so that it keeps no hold from ending.

@@ -13,7 +13,6 @@ use ringkeep_proto::namespace_or_default;
 use ringkeep_proto::v1::Operation;
 
 use crate::layout::{Life, Record, namespace_of, prefix_end, record_key};
-use crate::pins::{Hold, NO_ATTEMPT};
 use crate::records::Footprint;
 use crate::sketch::Sketch;
 use crate::sweep::{self, MAX_PASS_BYTES};
@@ -78,12 +77,8 @@ impl Shard {
         for Eviction { record_key, version } in evictions {
             // The namespace may have become a store since the choice was made.
             if self.summary.excess_bytes(namespace_of(record_key)) > 0
-                && !self.coordination.attempts.pins.has(
-                    (record_key, false),
-                    Hold::Shared,
-                    NO_ATTEMPT,
-                )
-                && let Some(record) = table.get(record_key)?.map(Record::parse).transpose()?
+                && !self.coordination.attempts.pins.has_any((record_key, false))
+                && let Some(record) = Record::load(table, record_key)?
                 && record.version == *version
                 && !matches!(record.life, Life::Lease(_))
             {
@@ -98,7 +93,7 @@ impl Shard {
 impl Evictor {
     /// Notes a read that has been answered.
     pub fn note(&mut self, shard: &Shard, read: &Operation) {
-        if !shard.summary.budgets.is_empty() {
+        if shard.has_budgets() {
             for touch in read.touches().filter(|touch| !touch.is_prefix) {
                 self.note_key(shard, namespace_or_default(touch.namespace), touch.key);
             }

@@ -29,11 +29,11 @@ use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
 use ringkeep_proto::{namespace_or_default, v1};
 
-use crate::Fault;
 use crate::cut::Cut;
 use crate::namespaces::{Budget, Size};
 use crate::pins::Waiter;
 use crate::tags::Tags;
+use crate::{Fault, Table};
 
 pub const FORMAT_VERSION: u32 = 1;
 
@@ -230,6 +230,11 @@ impl Life {
 }
 
 impl Record {
+    /// What `table` holds under a record's key, alive or not.
+    pub fn load(table: &impl Table, key: &[u8]) -> Result<Option<Self>, Fault> {
+        table.get(key)?.map(Self::parse).transpose()
+    }
+
     /// What it counts for in a budget, beside its key.
     pub fn value_bytes(&self) -> u64 {
         self.header.as_ref().map_or(self.value.len() as u64, |header| header.bytes)

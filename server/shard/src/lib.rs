@@ -2,7 +2,7 @@
 //!
 //! Replicas that apply the same [`Command`]s hold the same bytes and give the same outcomes. So
 //! nothing here reads a clock, draws a random number or depends on a node's settings: whatever
-//! can change a result arrives in the command.
+//! can change a result arrives in the command, or is a constant that a later release must keep.
 //!
 //! A [`Table`] may refuse a read with [`Fault::WouldBlock`]. Every step therefore finishes its
 //! reads before its first write, and can be run again on a thread that may wait for the disk.
@@ -222,9 +222,7 @@ impl Shard {
                 quiet = loading != 0 && loading == request.wait_while_loading;
                 response.map_or_else(Into::into, Into::into)
             }
-            Some(Kind::TestBloom(request)) => {
-                bloom::test(table, request, now_us.max(self.summary.time_us))?.into()
-            }
+            Some(Kind::TestBloom(request)) => bloom::test(table, request, now_us)?.into(),
             Some(Kind::ReadUsage(request)) => {
                 namespaces::usage(&self.summary, self.coordination.namespaces(), request, now_us)
                     .into()

@@ -30,7 +30,7 @@ pub struct Claim {
     pub terms: Terms,
     /// The revision at which it joined the queue, or 0 if it never had to.
     #[prost(uint64, tag = "3")]
-    ticket: u64,
+    queued_revision: u64,
     /// 0 while it waits. Claims that re-enter a hold share its token and its weight.
     #[prost(uint64, tag = "4")]
     pub token: u64,
@@ -52,7 +52,7 @@ impl Claim {
     fn response(&self) -> ClaimResponse {
         match self.broken_at_us {
             Some(_) => ClaimResponse::default(),
-            None => ClaimResponse { token: self.token, queued_revision: self.ticket },
+            None => ClaimResponse { token: self.token, queued_revision: self.queued_revision },
         }
     }
 }
@@ -74,7 +74,7 @@ pub struct Locks {
     last_number: u64,
     /// By lock and token.
     holding: BTreeSet<(u64, u64, ClaimId)>,
-    /// By lock and ticket.
+    /// By lock and the revision at which each joined its queue.
     waiting: BTreeMap<(u64, u64), ClaimId>,
     /// The unbroken claims that were granted from a queue, by lease and the grant's revision.
     grants: BTreeMap<(u64, u64), ClaimId>,
@@ -160,7 +160,7 @@ impl Locks {
         }
 
         if must_wait {
-            claim.ticket = summary.take_revision();
+            claim.queued_revision = summary.take_revision();
         } else {
             grant(&mut claim, hold, summary);
             news.push(News::Lock(claim.lock_key.clone()));
@@ -306,7 +306,7 @@ impl Locks {
         });
         if claim.token == 0 {
             lock.waiters += 1;
-            self.waiting.insert((lock.number, claim.ticket), id);
+            self.waiting.insert((lock.number, claim.queued_revision), id);
             return;
         }
         if !has_token(&self.holding, lock, claim.token) {
@@ -321,7 +321,7 @@ impl Locks {
         if !claim.terms.owner.is_empty() {
             self.owned.insert((lock.number, id.0, claim.terms.owner.clone(), claim.token, id.1));
         }
-        if claim.ticket != 0 {
+        if claim.queued_revision != 0 {
             self.grants.insert((id.0, claim.granted_revision), id);
         }
     }
@@ -332,7 +332,7 @@ impl Locks {
         let lock = self.locks.get_mut(&claim.lock_key)?;
         if claim.token == 0 {
             lock.waiters -= 1;
-            self.waiting.remove(&(lock.number, claim.ticket));
+            self.waiting.remove(&(lock.number, claim.queued_revision));
         } else {
             self.holding.remove(&(lock.number, claim.token, id));
             self.broken.remove(&id);

@@ -219,7 +219,7 @@ impl<'a, T: Table> Step<'a, T> {
             let (stored, live) = (change.stored.clone(), change.new.clone());
             return Ok(Found { stored, was_alive: change.was_alive, live, key });
         }
-        let record = self.table.get(&key)?.map(Record::parse).transpose()?;
+        let record = Record::load(self.table, &key)?;
         let stored = record.as_ref().map(Footprint::of);
         let live =
             record.filter(|r| !self.changes.has_cleared(&key) && self.view.is_alive(&key, r));

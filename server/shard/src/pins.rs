@@ -125,6 +125,11 @@ impl Pins {
                 .any(|(h, span)| counts(&(*h, span.hold())) && span.overlaps(place))
     }
 
+    /// Whether any attempt has pinned a key, or part of a prefix, in any way.
+    pub fn has_any(&self, place: (&[u8], bool)) -> bool {
+        self.has(place, Hold::Shared, NO_ATTEMPT)
+    }
+
     /// The first key under `prefix`, from `from` on, that a prepared write may change.
     pub fn first_staged<'a>(&'a self, prefix: &[u8], from: &'a [u8]) -> Option<&'a [u8]> {
         let mut prefixes = self.prefixes.iter().map(|(_, span)| span);

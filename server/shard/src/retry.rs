@@ -12,7 +12,7 @@ use ringkeep_proto::v1::{Error, ErrorCode, Outcome, WriteId};
 use crate::layout::{CLIENTS, client_key, split_numbered};
 use crate::{Fault, Limits, Table};
 
-/// Any outcome that holds no value is smaller.
+/// The outcome of a plain write is smaller. Changing it changes what a log means.
 const SMALL_OUTCOME_BYTES: u32 = 32;
 
 #[derive(Default)]

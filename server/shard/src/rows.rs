@@ -10,6 +10,7 @@ use crate::layout::{numbered_key, split_numbered};
 use crate::{Fault, Table};
 
 /// What a row is charged beyond its own bytes: its place in the trees that index it.
+/// Changing it changes what a log means.
 pub const ROW_OVERHEAD_BYTES: usize = 256;
 
 pub trait RowId: Copy + Ord {

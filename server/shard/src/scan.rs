@@ -14,6 +14,7 @@ use crate::{Fault, Table};
 const MAX_SKIPPED_KEYS: usize = 2_000;
 const MAX_EXAMINED_BYTES: usize = 32 << 20;
 /// A guard cannot stop halfway, so it goes further, and then says "busy".
+/// Changing it changes what a log means.
 const MAX_GUARD_SKIPPED_KEYS: usize = 50_000;
 
 /// It ends before a key that a transaction is about to write, or waits if that is its first.

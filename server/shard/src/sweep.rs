@@ -12,13 +12,15 @@ use crate::layout::{
     DEADLINES, LEASE_KEYS, Life, Record, Summary, Tombstone, namespace_of, numbered_key,
     prefix_end, split_numbered,
 };
-use crate::pins::{Hold, NO_ATTEMPT, Pins};
+use crate::pins::Pins;
 use crate::records::{self, Footprint};
 use crate::{Fault, Limits, Table, tags};
 
+// Changing one of these changes what a log means.
+/// For a transaction's own deletes, and for the sweep, whose command need carry no [`Limits`].
+pub const MAX_TOMBSTONES: u32 = 64;
 /// A pass also ends once it has read this many bytes of records.
 pub const MAX_PASS_BYTES: usize = 32 << 20;
-
 /// It also ends once it has passed over this many that are pinned.
 const MAX_PINNED_KEYS: usize = 1_000;
 /// Of a pass's keys, a value of this size counts as one more.
@@ -161,7 +163,7 @@ fn find_indexed(
         if number > *dying.end() || is_spent {
             return Ok((dead, pinned.first().copied().or(Some(number))));
         }
-        if pins.has((&key, false), Hold::Shared, NO_ATTEMPT) {
+        if pins.has_any((&key, false)) {
             pinned.push(number);
             continue;
         }
@@ -170,8 +172,7 @@ fn find_indexed(
         } else {
             Life::Lease(number)
         };
-        let record = table.get(&key)?.map(Record::parse).transpose()?;
-        let record = record
+        let record = Record::load(table, &key)?
             .filter(|record| record.life == life)
             .ok_or(Fault::Malformed("an index disagrees with a record"))?;
         bytes += record.value.len();

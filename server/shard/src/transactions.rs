@@ -16,6 +16,7 @@ use crate::operations::Step;
 use crate::pins::{self, Attempt, Hold, attempt_of, spans_of};
 use crate::{Fault, Limits, News, Shard, Table, Written, watch};
 
+// Changing it changes what a log means.
 const MAX_DECISION_LIFE_US: u64 = MAX_PIN_TTL_MS as u64 * 1_000;
 
 static NO_PART: LazyLock<v1::TxnRequest> = LazyLock::new(Default::default);

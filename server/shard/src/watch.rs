@@ -12,7 +12,8 @@ use crate::{Fault, Table};
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 const CHANGE_OVERHEAD_BYTES: usize = 64;
 
-/// Filters, arranged so that matching a change is one binary search.
+/// One read's filters, arranged so that matching a change is one binary search. It must agree with
+/// [`crate::Watchers`], which cannot merge nested filters, since it must tell whose each is.
 struct Matcher {
     /// Record keys, each with whether it is a prefix. Sorted, and none is within another.
     filters: Vec<(Vec<u8>, bool)>,
@@ -75,7 +76,7 @@ pub fn read(
         let value = match change.value {
             _ if request.for_near_cache => None,
             Some(value) => Some(Bytes::copy_from_slice(value)),
-            None => (table.get(change.key)?.map(Record::parse).transpose()?)
+            None => Record::load(table, change.key)?
                 .filter(|record| record.version == change.revision)
                 .map(|record| record.value),
         };

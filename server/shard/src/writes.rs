@@ -10,13 +10,14 @@ use crate::changes::Changes;
 use crate::layout::namespace_of;
 use crate::operations::Step;
 use crate::records::View;
-use crate::{Fault, Limits, Shard, Table, Write, bloom, namespaces, record_key, sweep};
+use crate::sweep::{self, MAX_TOMBSTONES};
+use crate::{Fault, Limits, Shard, Table, Write, bloom, namespaces, record_key};
 
 /// Past this, a command's remaining writes are refused as busy. Setting a TTL rewrites the value,
 /// so a small command could otherwise fill any memory. Changing it changes what a log means.
 const MAX_COMMAND_WRITTEN_BYTES: usize = 16 << 20;
 
-/// The outer error is a replica's own. The inner one is every replica's, and has changed nothing.
+/// The outer error is a replica's own. The inner one is every replica's, and has changed no key.
 pub type Written = Result<Result<Outcome, Error>, Fault>;
 
 impl Shard {
@@ -139,8 +140,10 @@ impl Shard {
         let needed =
             changes.cleared.iter().filter(|p| self.summary.size_of(namespace_of(p)).keys > 0);
         match (others.count(), needed.count()) {
-            (_, needed) if needed > Limits::STANDARD.tombstones as usize => {
-                let message = "a transaction deletes at most 64 prefixes on a shard; split it";
+            (_, needed) if needed > MAX_TOMBSTONES as usize => {
+                let message = format!(
+                    "a transaction deletes at most {MAX_TOMBSTONES} prefixes on a shard; split it"
+                );
                 Err(Error::new(ErrorCode::LimitExceeded, message))
             }
             (others, needed) if others > 0 && others + needed > limits.tombstones as usize => {
