@@ -56,11 +56,6 @@ impl Cache {
         self.entries.get(key)
     }
 
-    /// Whether `get` would hit. It does not count as a use.
-    pub fn contains(&self, key: &[u8]) -> bool {
-        self.entries.contains_key(key)
-    }
-
     /// Replaces what is known of `key`. The older value is gone even if this one is not kept.
     pub fn insert(&self, key: Bytes, value: Option<Bytes>) {
         if value.as_ref().is_some_and(|value| value.len() as u64 > self.entries.shard_capacity()) {
@@ -75,7 +70,8 @@ impl Cache {
     }
 
     /// The memory that the entries are charged for.
-    pub fn used_bytes(&self) -> u64 {
+    #[cfg(test)]
+    pub(crate) fn used_bytes(&self) -> u64 {
         self.entries.weight()
     }
 }

@@ -33,7 +33,7 @@ pub struct DataDir {
     pub node_id: u64,
     /// Holds a log, ready for [`Wal::open`].
     pub log: Arc<dyn Disk>,
-    /// For snapshots in transit. It is emptied at each start.
+    /// For snapshots and backups in transit. It is emptied at each start.
     pub spool: Arc<dyn Disk>,
     pub engine: Arc<dyn Engine>,
     /// Keep it for as long as any of the others is in use.

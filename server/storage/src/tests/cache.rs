@@ -21,7 +21,6 @@ fn hits(budget_bytes: u64) -> Vec<bool> {
 
         let key = random_key(&mut rng);
         let found = cache.get(&key);
-        assert_eq!(cache.contains(&key), found.is_some());
         assert!(found.is_none() || found.as_ref() == model.get(&key));
         found.is_some()
     };
