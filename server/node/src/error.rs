@@ -13,6 +13,7 @@ pub enum Error {
     /// The settings are unusable, or do not fit the data directory.
     #[error("{0}")]
     Settings(String),
+    /// The data or the cluster needs a newer release.
     #[error("{0}")]
     Unreadable(String),
     #[error("the node cannot go on: {0}")]

@@ -8,10 +8,10 @@
 
 use std::time::Duration;
 
+use super::Core;
 use super::config::TICK;
 use super::jobs::Work;
 use super::machine::Unsaved;
-use super::{Core, Job};
 
 pub struct Checkpoints {
     started_at: Duration,
@@ -58,7 +58,7 @@ impl Core {
         if !self.env.unsaved.is_empty() {
             self.checkpoints.writing = true;
             let unsaved = std::mem::take(&mut self.env.unsaved);
-            self.env.effects.jobs.push(Job(Work::Checkpoint(unsaved)));
+            self.env.start_job(Work::Checkpoint(unsaved));
         } else if std::mem::take(&mut self.checkpoints.in_round) {
             self.trim_logs();
         }

@@ -30,7 +30,7 @@ pub const PARK_PERIOD: Duration = Duration::from_millis(500);
 pub const MAX_PENDING_CALLS: usize = 65_536;
 /// Snapshots that a node has on its disk for other replicas at once.
 pub const MAX_SPOOLS: usize = 4;
-/// Of one shard.
+/// The most past changes that one shard keeps.
 const MAX_HISTORY_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Debug)]
@@ -64,7 +64,7 @@ pub struct Config {
     pub slow_after: Duration,
     /// The release's. An input, so that an upgrade can be tested.
     pub feature_level: u32,
-    /// But for their share of `history_bytes`.
+    /// Its `history_bytes` is ignored: [`Self::limits_for`] puts a shard's share there.
     pub limits: Limits,
 }
 

@@ -8,11 +8,12 @@ use bytes::Bytes;
 use ringkeep_proto::v1::{self, ClusterMap, Outcome, Reply, User};
 
 use super::clock::Clock;
+use super::jobs::Work;
 use super::journal::Journal;
 use super::machine::Unsaved;
 use super::peers::Peers;
 use super::traffic::Traffic;
-use super::{Config, ConnectionId, Effects, Lane, Meta, Storage};
+use super::{Config, ConnectionId, Effects, Job, Lane, Meta, Storage};
 use crate::wire;
 
 /// Both of the node's clocks, read after every input that it is passed with had arrived.
@@ -129,6 +130,14 @@ impl Env {
 
     pub fn count(&mut self, event: &'static str) {
         *self.counters.entry(event).or_default() += 1;
+    }
+
+    pub(super) fn start_job(&mut self, work: Work) {
+        self.effects.jobs.push(Job(work));
+    }
+
+    pub fn remove_generation(&mut self, generation: u64) {
+        self.start_job(Work::RemoveGeneration { generation, from: Bytes::new() });
     }
 
     pub fn new_generation(&mut self) -> u64 {

@@ -10,7 +10,7 @@ use ringkeep_shard::Command;
 use ringkeep_storage::{Cache, Disk};
 
 use super::machine::{StoreTable, Unsaved, open_shard};
-use super::{Core, Storage, checksum, spool};
+use super::{Core, Storage, checksum, no_replica, spool};
 use crate::Error;
 use crate::wire::Pull;
 
@@ -90,16 +90,10 @@ impl Drop for Exported {
 impl Core {
     /// Returns an id for [`Self::take_export`], which must be asked until it answers.
     pub fn start_export(&mut self, request: ExportShardRequest) -> Result<u64, v1::Error> {
-        let shard = request.shard;
-        let absent =
-            || v1::Error::new(ErrorCode::NotLeader, "this node has no replica of the shard");
-        let id = self.env.rng.u64(..);
+        let (shard, id) = (request.shard, self.env.rng.u64(..));
         self.touched.insert(shard);
-        self.replicas.get_mut(&shard).ok_or_else(absent)?.start_export(
-            id,
-            request,
-            &mut self.env,
-        )?;
+        let replica = self.replicas.get_mut(&shard).ok_or_else(no_replica)?;
+        replica.start_export(id, request, &mut self.env)?;
         Ok(id)
     }
 

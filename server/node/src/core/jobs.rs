@@ -1,5 +1,5 @@
-//! Everything that takes long or waits for the disk, other than the log. The core describes it, and the driver
-//! runs it on another thread.
+//! Everything that takes long or waits for the disk, other than the log. The core describes it,
+//! and the driver runs it on another thread.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;

@@ -19,9 +19,9 @@ use super::spool;
 use crate::Error;
 use crate::wire::{Amendment, Checkpoint};
 
-/// One run ends after this many bytes of entries and replies. On the core's thread it ends
-/// before, since heartbeats wait for it.
+/// One run ends after this many bytes of entries and replies.
 const MAX_RUN_BYTES: usize = 4 << 20;
+/// On the core's thread it ends short of this many, since heartbeats wait for it.
 const MAX_INLINE_BYTES: usize = 1 << 20;
 
 pub struct Machine {

@@ -37,6 +37,10 @@ impl Slot {
     }
 }
 
+fn bytes_of(entry: &wire::Entry) -> usize {
+    entry.data.len() + entry.amendment.len() + ENTRY_OVERHEAD_BYTES
+}
+
 impl MemLog {
     /// An empty log that follows the entry at `index` and `term`.
     pub fn new(index: u64, term: u64) -> Self {
@@ -68,7 +72,7 @@ impl MemLog {
         self.slots.truncate((first_index - self.base_index - 1) as usize);
         for entry in entries {
             let start = self.slots.back().unwrap_or(&self.base).end_bytes;
-            let end_bytes = start + entry.data.len() + entry.amendment.len() + ENTRY_OVERHEAD_BYTES;
+            let end_bytes = start + bytes_of(&entry);
             self.slots.push_back(Slot { entry, end_bytes });
         }
     }
@@ -117,7 +121,7 @@ impl raft::Storage for MemLog {
         let max_bytes = max_size.into().unwrap_or(u64::MAX);
         let (mut entries, mut bytes) = (Vec::new(), 0);
         for (index, entry) in (low..high).zip(self.entries_after(low - 1)) {
-            bytes += (entry.data.len() + entry.amendment.len() + ENTRY_OVERHEAD_BYTES) as u64;
+            bytes += bytes_of(entry) as u64;
             if bytes > max_bytes && !entries.is_empty() {
                 break;
             }

@@ -36,7 +36,6 @@ mod traffic;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use bytes::Bytes;
 use ringkeep_proto::HexId;
 use ringkeep_proto::v1::{self, Call, CallBatch, ClusterMap, ErrorCode, ReplicaStatus};
 use ringkeep_storage::{Disk, Wal};
@@ -49,8 +48,8 @@ pub use self::effects::{ConnectionId, Effects, Lane, LogWrite, write_log};
 use self::env::{Caller, Env};
 pub use self::env::{Now, Usage};
 pub use self::export::Exported;
+use self::jobs::Finished;
 pub use self::jobs::{Done, Job, Storage};
-use self::jobs::{Finished, Work};
 use self::journal::Journal;
 use self::membership::Membership;
 pub use self::meta::{Edit, Meta};
@@ -68,6 +67,10 @@ pub struct Core {
     checkpoints: Checkpoints,
     membership: Membership,
     rebalancer: Rebalancer,
+}
+
+fn no_replica() -> v1::Error {
+    v1::Error::new(ErrorCode::NotLeader, "this node has no replica of the shard")
 }
 
 impl Core {
@@ -127,10 +130,7 @@ impl Core {
             core.touched.insert(group);
         }
         for generation in recovery.garbage {
-            core.env
-                .effects
-                .jobs
-                .push(Job(Work::RemoveGeneration { generation, from: Bytes::new() }));
+            core.env.remove_generation(generation);
         }
         Ok((core, wal))
     }
@@ -193,9 +193,7 @@ impl Core {
             self.env.count("busy_refusals");
             return Err(v1::Error::new(ErrorCode::Busy, "the node has too many calls; slow down"));
         }
-        let replica = self.replicas.get_mut(&call.shard).ok_or_else(|| {
-            v1::Error::new(ErrorCode::NotLeader, "this node has no replica of the shard")
-        })?;
+        let replica = self.replicas.get_mut(&call.shard).ok_or_else(no_replica)?;
         self.touched.insert(call.shard);
         if operation.read_consistency().is_some() {
             return replica.read(caller, operation, &self.env);

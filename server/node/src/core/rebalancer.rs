@@ -9,7 +9,7 @@ use ringkeep_proto::v1::{ClusterMap, Error, ErrorCode, MemberState};
 
 use super::jobs::Work;
 use super::replica::Replica;
-use super::{Core, Job, Lane, Meta};
+use super::{Core, Lane, Meta};
 use crate::wire::FinishedMove;
 
 /// Every new map goes to every node, so moves that end close together share one.
@@ -126,7 +126,7 @@ impl Core {
         if !overdue.is_empty() || !returned.is_empty() {
             self.rebalancer.next_rebuild_at = None;
             let (map, down) = (env.map.clone(), env.peers.down(now));
-            env.effects.jobs.push(Job(Work::PlanRebuild { map, overdue, returned, down }));
+            env.start_job(Work::PlanRebuild { map, overdue, returned, down });
         }
     }
 

@@ -9,7 +9,6 @@ use ringkeep_storage::Sealed;
 
 use super::Replica;
 use crate::Error;
-use crate::core::Job;
 use crate::core::env::Env;
 use crate::core::jobs::{Loan, Work};
 use crate::core::machine::{Apply, Machine, Output, Permits, Read, Task, Unsaved};
@@ -216,7 +215,7 @@ impl Replica {
             let tasks = std::mem::take(&mut applier.tasks);
             let permits = Permits { disk: true, ..permits };
             let loan = Loan { machine, tasks, permits, output: Output::default() };
-            env.effects.jobs.push(Job(Work::RunMachine { group: self.group, loan }));
+            env.start_job(Work::RunMachine { group: self.group, loan });
         } else {
             applier.machine = Some(machine);
         }
@@ -300,7 +299,7 @@ impl Replica {
         }
         if let Some(unsaved) = output.digest.filter(|_| !self.applier.digesting) {
             self.applier.digesting = true;
-            env.effects.jobs.push(Job(Work::Digest(*unsaved)));
+            env.start_job(Work::Digest(*unsaved));
         }
     }
 }

@@ -4,7 +4,6 @@ use ringkeep_proto::v1::{Error, ErrorCode, ExportShardRequest};
 use ringkeep_shard::Command;
 
 use super::Replica;
-use crate::core::Job;
 use crate::core::env::Env;
 use crate::core::jobs::Work;
 use crate::core::machine::Unsaved;
@@ -60,7 +59,7 @@ impl Replica {
         let unapplied = self.log().entries_after(index).take_while(|_| after.is_none());
         let entries = unapplied.map(|entry| entry.data.clone()).collect();
         self.export = Some(Export::Writing { id });
-        env.effects.jobs.push(Job(Work::Export { unsaved, entries, id, cut }));
+        env.start_job(Work::Export { unsaved, entries, id, cut });
     }
 
     pub(super) fn exported(&mut self, result: Result<u64, Error>, env: &mut Env) {

@@ -63,10 +63,10 @@ impl Replica {
         let (Some(lead), now) = (&self.lead, env.now.mono) else { return Vec::new() };
         let past_grace = now >= lead.since + ELECTION_GRACE;
         // A lone replica's cluster time jumps with its wall clock when it restarts.
-        let is_outvoted = !self.is_sole_voter();
+        let has_other_voters = !self.is_sole_voter();
         let due: BTreeSet<_> = (lead.bindings.disconnected.iter().map(|&lease_id| (lease_id, 0)))
             .chain(self.timers.ended_by_own_clock(now).take_while(|_| past_grace))
-            .chain(self.timers.ended_by_cluster_time(time_us).take_while(|_| is_outvoted))
+            .chain(self.timers.ended_by_cluster_time(time_us).take_while(|_| has_other_voters))
             .take(MAX_EXPIRIES_PER_ENTRY)
             .collect();
         due.into_iter().filter_map(|id| self.timers.expiry(id)).collect()

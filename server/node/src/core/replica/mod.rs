@@ -230,7 +230,7 @@ impl Replica {
         while let Some(synced) = self.unsynced.pop_front_if(|u| env.journal.is_synced(u.frame)) {
             self.raw.on_persist_ready(synced.ready_number);
             self.send_all(synced.messages, env);
-            synced.replaced_generation.inspect(|&old| snapshot_in::discard(old, env));
+            synced.replaced_generation.inspect(|&old| env.remove_generation(old));
         }
         // Applying can call for another proposal: the time that an expired key needs.
         loop {

@@ -7,7 +7,7 @@ use raft::eraftpb::{ConfChangeSingle, ConfChangeType, ConfChangeV2};
 use raft::{INVALID_ID, ProgressState};
 use ringkeep_proto::v1::{ClusterMap, Error, ErrorCode};
 
-use super::{Peer, Replica, snapshot_in};
+use super::{Peer, Replica};
 use crate::core::checksum;
 use crate::core::env::{Env, Usage};
 use crate::core::roster::{Condition, Step};
@@ -229,6 +229,6 @@ impl Replica {
         self.applier.abandon(&moved, env);
         env.usage.update(self.usage, Usage::default());
         let replaced = self.unsynced.drain(..).filter_map(|unsynced| unsynced.replaced_generation);
-        replaced.chain([self.generation]).for_each(|old| snapshot_in::discard(old, env));
+        replaced.chain([self.generation]).for_each(|old| env.remove_generation(old));
     }
 }

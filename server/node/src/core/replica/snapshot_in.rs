@@ -7,15 +7,13 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
-
 use super::{Logged, Replica};
 use crate::core::env::Env;
 use crate::core::jobs::{Staged, Work};
 use crate::core::machine::Machine;
 use crate::core::memlog::MemLog;
 use crate::core::timers::Timers;
-use crate::core::{Job, Lane, TICK};
+use crate::core::{Lane, TICK};
 use crate::wire::{Pull, Pulled, RaftMessage};
 
 /// A pull is repeated after this long, and twice as long each time, since on a slow link a
@@ -103,7 +101,7 @@ impl Replica {
         {
             incoming.stage = Stage::Writing;
             let generation = incoming.generation;
-            env.effects.jobs.push(Job(Work::StageChunk { generation, pulled }));
+            env.start_job(Work::StageChunk { generation, pulled });
         }
     }
 
@@ -177,11 +175,7 @@ impl Replica {
     pub(super) fn abandon_incoming(&mut self, env: &mut Env) {
         if let Some(incoming) = self.incoming.take() {
             env.count("snapshots_abandoned");
-            discard(incoming.generation, env);
+            env.remove_generation(incoming.generation);
         }
     }
-}
-
-pub fn discard(generation: u64, env: &mut Env) {
-    env.effects.jobs.push(Job(Work::RemoveGeneration { generation, from: Bytes::new() }));
 }

@@ -10,7 +10,7 @@ use crate::core::config::MAX_SPOOLS;
 use crate::core::env::Env;
 use crate::core::jobs::Work;
 use crate::core::machine::Unsaved;
-use crate::core::{Job, Lane, spool};
+use crate::core::{Lane, spool};
 use crate::wire::{Kind, Offer, Pull, Pulled, RaftMessage};
 
 const OFFER_INTERVAL: Duration = Duration::from_millis(500);
@@ -85,7 +85,7 @@ impl Replica {
         self.outgoing.spooling = true;
         env.spools += 1;
         unsaved.spool = Some(spool::End { snapshot_id, offset: 0, chunk_bytes });
-        env.effects.jobs.push(Job(Work::Spool(unsaved)));
+        env.start_job(Work::Spool(unsaved));
     }
 
     pub(super) fn spooled(&mut self, snapshot_id: u64, end: Option<spool::End>, env: &mut Env) {
@@ -193,7 +193,7 @@ impl Replica {
     pub fn serve_pull(&mut self, to_node_id: u64, pull: Pull, env: &mut Env) {
         if self.offers(&pull) && !self.outgoing.reading_for.contains(&to_node_id) {
             self.outgoing.reading_for.push(to_node_id);
-            env.effects.jobs.push(Job(Work::ReadChunk { to_node_id, pull }));
+            env.start_job(Work::ReadChunk { to_node_id, pull });
         }
     }
 
@@ -221,5 +221,5 @@ impl Replica {
 
 fn remove(snapshot_id: u64, env: &mut Env) {
     env.spools -= 1;
-    env.effects.jobs.push(Job(Work::RemoveSpool { snapshot_id }));
+    env.start_job(Work::RemoveSpool { snapshot_id });
 }
