@@ -64,10 +64,15 @@ async fn curve(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> 
     Ok(figures)
 }
 
+/// Rises with every election, won or not.
+async fn sum_of_terms(cluster: &Cluster) -> Result<u64> {
+    ringkeep::sum_over_groups(cluster.members(), |replica| replica.term).await
+}
+
 async fn overload(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
     let (stores, mut figures) = (cluster.connect_many(OVERLOADING_CLIENTS).await?, Vec::new());
     PUTS.fill(&stores[0]).await?;
-    let (terms, span) = (ringkeep::sum_of_terms(cluster.members()).await?, options.span());
+    let (terms, span) = (sum_of_terms(cluster).await?, options.span());
     for _ in 0..options.rounds {
         let peak = load::measure(PUTS.callers(&stores, 2_048), span / 4, span).await?.rate();
         let callers = PUTS.callers(&stores, stores.len());
@@ -76,7 +81,7 @@ async fn overload(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure
         figures.push(Figure::new(row, Unit::Ratio, served.rate() / peak));
         figures.push(Figure::rate("twice the peak offered: served", served));
     }
-    let elections = ringkeep::sum_of_terms(cluster.members()).await? - terms;
+    let elections = sum_of_terms(cluster).await? - terms;
     figures.extend([
         Figure::new("twice the peak offered: elections", Unit::Count, elections as f64),
         Figure::new(

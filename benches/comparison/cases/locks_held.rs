@@ -1,13 +1,10 @@
 //! What it costs the cluster that one client keeps many locks, against few.
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ringkeep_client::{Client, DEFAULT_LOCK_TTL, LockGuard};
-use ringkeep_proto::v1::StatusRequest;
-use ringkeep_proto::v1::admin_client::AdminClient;
 use tokio::time::sleep;
 
 use super::Case;
@@ -57,15 +54,7 @@ async fn run(cluster: &mut Cluster, _: &Options) -> Result<Vec<Figure>> {
 
 /// Of all groups together.
 async fn committed_entries(cluster: &Cluster) -> Result<u64> {
-    let mut highest = BTreeMap::new();
-    for member in cluster.members() {
-        let mut admin = AdminClient::connect(format!("http://{}", member.client_address)).await?;
-        for replica in admin.status(StatusRequest::default()).await?.into_inner().replicas {
-            let index = highest.entry(replica.group).or_default();
-            *index = replica.commit_index.max(*index);
-        }
-    }
-    Ok(highest.values().sum())
+    ringkeep::sum_over_groups(cluster.members(), |replica| replica.commit_index).await
 }
 
 /// Both the client and the cluster must say that every lock still has its first grant.

@@ -144,7 +144,7 @@ pub type ChangeBoth = fn([Bytes; 2]) -> Result<[Bytes; 2]>;
 pub trait Store: Send + Sync {
     async fn put(&self, key: Bytes, value: Bytes) -> Result<()>;
 
-    /// A linearizable read.
+    /// The strongest read that the system has. Valkey's and ZooKeeper's are not linearizable.
     async fn get(&self, key: Bytes) -> Result<Option<Bytes>>;
 
     /// One caller's use of a lock, which excludes every other contender for `name`.

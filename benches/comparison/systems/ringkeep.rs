@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt};
 use ringkeep_client::{Cache, Client, Policy};
 use ringkeep_proto::CACHE_NAMESPACE;
-use ringkeep_proto::v1::{StatusRequest, admin_client::AdminClient};
+use ringkeep_proto::v1::{ReplicaStatus, StatusRequest, admin_client::AdminClient};
 use tonic::async_trait;
 
 use super::{CacheAside, ChangeBoth, Contender, Store, System, Use};
@@ -45,17 +45,17 @@ pub async fn connect(members: &[Member]) -> Result<Client> {
     Ok(Client::builder().timeout(TIMEOUT).connect(addresses(members)).await?)
 }
 
-/// Rises with every election, won or not.
-pub async fn sum_of_terms(members: &[Member]) -> Result<u64> {
-    let mut terms = BTreeMap::new();
+/// Takes the highest `figure` among each group's replicas, and adds those up.
+pub async fn sum_over_groups(members: &[Member], figure: fn(&ReplicaStatus) -> u64) -> Result<u64> {
+    let mut highest = BTreeMap::new();
     for address in addresses(members) {
         let mut admin = AdminClient::connect(format!("http://{address}")).await?;
         for replica in admin.status(StatusRequest::default()).await?.into_inner().replicas {
-            let term = terms.entry(replica.group).or_default();
-            *term = replica.term.max(*term);
+            let known = highest.entry(replica.group).or_default();
+            *known = figure(&replica).max(*known);
         }
     }
-    Ok(terms.values().sum())
+    Ok(highest.values().sum())
 }
 
 #[async_trait]
