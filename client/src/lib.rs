@@ -125,7 +125,7 @@ pub use error::{Error, ErrorCode, Result};
 pub use instances::{Instances, Pick, Register, Registration};
 pub use lease::{Lease, NewLease};
 pub use lock::{Acquire, DEFAULT_LOCK_TTL, Election, Fence, Holder, LockGuard, LockInfo, Observer};
-pub use namespaces::{Namespace, Policy};
+pub use namespaces::{NamespaceInfo, Policy};
 pub use operations::{Delete, Get, Increment, Operation, Put, SetTtl};
 pub use scan::{Items, Scan};
 #[doc(inline)]

@@ -18,10 +18,10 @@ pub enum Policy {
     Cache,
 }
 
-/// See [`Client::namespaces`].
+/// See [`Client::list_namespaces`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Namespace {
+pub struct NamespaceInfo {
     /// Its name.
     pub name: String,
     /// What it does at its budget.
@@ -62,12 +62,12 @@ impl Client {
     }
 
     /// Lists, by name, `default`, `cache`, and every namespace that has keys or settings.
-    pub async fn namespaces(&self) -> Result<Vec<Namespace>> {
+    pub async fn list_namespaces(&self) -> Result<Vec<NamespaceInfo>> {
         let show = |v1::Namespace { name, settings, keys, bytes }| {
             let settings = settings.unwrap_or_default();
             let policy =
                 if settings.policy() == v1::Policy::Cache { Policy::Cache } else { Policy::Store };
-            Namespace {
+            NamespaceInfo {
                 name,
                 policy,
                 max_bytes: Some(settings.max_bytes).filter(|&most| most > 0),

@@ -99,7 +99,7 @@ pub async fn check(rules: &Arc<Rules>, client: &Client) -> Result<Vec<Problem>> 
     }
 
     // A user who may not list namespaces is taken at its word.
-    let namespaces = match client.namespaces().await {
+    let namespaces = match client.list_namespaces().await {
         Err(error) if error.code() == ErrorCode::PermissionDenied => return Ok(problems),
         namespaces => namespaces?,
     };

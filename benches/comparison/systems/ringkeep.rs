@@ -170,8 +170,12 @@ impl CacheAside for Cached {
     }
 
     async fn usage(&self) -> Result<(u64, u64)> {
-        let own =
-            self.client.namespaces().await?.into_iter().find(|found| found.name == CACHE_NAMESPACE);
+        let own = self
+            .client
+            .list_namespaces()
+            .await?
+            .into_iter()
+            .find(|found| found.name == CACHE_NAMESPACE);
         own.map(|own| (own.keys, own.bytes)).context("the namespace is not listed")
     }
 }

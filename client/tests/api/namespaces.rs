@@ -9,7 +9,7 @@ const BUDGET: u64 = 100_000;
 
 async fn used(client: &Client) -> Result<u64> {
     Ok(client
-        .namespaces()
+        .list_namespaces()
         .await?
         .iter()
         .find(|found| found.name == client.namespace())

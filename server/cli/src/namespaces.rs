@@ -1,7 +1,7 @@
 //! `namespace`: what each holds, its budget, and emptying one.
 
 use bytesize::ByteSize;
-use ringkeep_client::{Client, Namespace, Policy};
+use ringkeep_client::{Client, NamespaceInfo, Policy};
 use ringkeep_proto::v1;
 use serde_json::{Value, json};
 
@@ -13,11 +13,14 @@ use crate::target::Target;
 pub async fn run(command: Namespaces, target: &Target, out: Output) -> Result<Exit> {
     let client = target.connect().await?;
     match command {
-        Namespaces::List => list(&client.namespaces().await?, out)?,
+        Namespaces::List => list(&client.list_namespaces().await?, out)?,
         Namespaces::Set { name, settings } => set(&client, &name, settings, out).await?,
         Namespaces::Flush { name } => {
             // It is flushed all the same, which voids the loads in progress.
-            if client.namespaces().await.is_ok_and(|all| all.iter().all(|known| known.name != name))
+            if client
+                .list_namespaces()
+                .await
+                .is_ok_and(|all| all.iter().all(|known| known.name != name))
             {
                 out.note(format_args!(
                     "namespace {name} had no keys; see `ringkeep namespace list`"
@@ -46,16 +49,16 @@ fn settings_json(name: &str, policy: Policy, max_bytes: Option<u64>) -> Value {
     json!({ "name": name, "policy": policy_name(policy), "max_bytes": max_bytes })
 }
 
-fn list(all: &[Namespace], out: Output) -> Result<()> {
+fn list(all: &[NamespaceInfo], out: Output) -> Result<()> {
     if out.json {
-        let line = |namespace: &Namespace| {
+        let line = |namespace: &NamespaceInfo| {
             let mut json = settings_json(&namespace.name, namespace.policy, namespace.max_bytes);
             (json["keys"], json["bytes"]) = (namespace.keys.into(), namespace.bytes.into());
             json_line(&json)
         };
         return print(&all.iter().flat_map(line).collect::<Vec<_>>());
     }
-    let row = |Namespace { name, policy, max_bytes, keys, bytes, .. }: &Namespace| {
+    let row = |NamespaceInfo { name, policy, max_bytes, keys, bytes, .. }: &NamespaceInfo| {
         vec![
             name.clone(),
             policy_name(*policy).into(),
@@ -71,7 +74,7 @@ fn list(all: &[Namespace], out: Output) -> Result<()> {
 }
 
 async fn set(client: &Client, name: &str, settings: NamespaceSettings, out: Output) -> Result<()> {
-    let old = client.namespaces().await?.into_iter().find(|namespace| namespace.name == name);
+    let old = client.list_namespaces().await?.into_iter().find(|namespace| namespace.name == name);
     let policy = match settings.policy {
         Some(args::Policy::Store) => Policy::Store,
         Some(args::Policy::Cache) => Policy::Cache,

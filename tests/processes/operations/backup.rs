@@ -48,7 +48,9 @@ fn a_restore_keeps_what_was_stored_and_outbids_every_token() {
             ringkeep(&["backup", "--check", &damaged]).assert_failed(3, "cannot use the backup");
         }
         new.command(&["restore", &file, "--dry-run"]).succeeded();
-        assert!(client.namespaces().await.unwrap().iter().all(|namespace| namespace.keys == 0));
+        assert!(
+            client.list_namespaces().await.unwrap().iter().all(|namespace| namespace.keys == 0)
+        );
 
         // What an interrupted restore leaves: its marker, and some of the keys.
         let checksum = whole[whole.len() - 32..].to_vec();
@@ -70,7 +72,7 @@ fn a_restore_keeps_what_was_stored_and_outbids_every_token() {
             .await;
         let ttl = client.with_namespace("other").ttl(b"\0\xff").await.unwrap().unwrap();
         assert!(HOUR / 2 < ttl && ttl < HOUR, "{ttl:?}");
-        let namespaces = client.namespaces().await.unwrap();
+        let namespaces = client.list_namespaces().await.unwrap();
         let other = namespaces.iter().find(|namespace| namespace.name == "other").unwrap();
         assert_eq!((other.policy, other.max_bytes), (Policy::Cache, Some(1 << 30)));
         let filter = client.bloom_filter("seen");

@@ -90,7 +90,7 @@ pub async fn check_lasting(cluster: &Cluster) {
     let other = client.with_namespace("other");
     assert_eq!(other.get(BINARY).await.unwrap().unwrap().value, BINARY);
     assert!(other.ttl(BINARY).await.unwrap().unwrap() > CENTURY / 2);
-    let namespaces = client.namespaces().await.unwrap();
+    let namespaces = client.list_namespaces().await.unwrap();
     let other = namespaces.iter().find(|namespace| namespace.name == "other").unwrap();
     assert_eq!((other.policy, other.max_bytes, other.keys), (Policy::Store, Some(1 << 30), 1));
 

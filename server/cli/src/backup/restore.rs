@@ -224,7 +224,7 @@ fn not_empty(holds: &str) -> Failure {
 
 async fn check_empty(client: &Client) -> Result<()> {
     // A count includes the dead keys that await the sweep.
-    for namespace in client.namespaces().await?.iter().filter(|namespace| namespace.keys > 0) {
+    for namespace in client.list_namespaces().await?.iter().filter(|namespace| namespace.keys > 0) {
         let client = client.with_namespace(&namespace.name);
         if client.scan("").omit_values().items().try_next().await?.is_some() {
             return Err(not_empty(&format!("keys in namespace {}", namespace.name)));
