@@ -65,9 +65,17 @@ impl Settings {
             let path = path.display();
             Failure::usage(format!("cannot read {path}: {error}; give --config a UTF-8 TOML file"))
         })?;
-        let mut settings = Self::from_toml(&path.display().to_string(), &text)?;
-        settings.0.extend(variables.0);
-        Ok(settings)
+        let file = Self::from_toml(&path.display().to_string(), &text)?;
+        Ok(file.under(variables))
+    }
+
+    fn under(mut self, stronger: Self) -> Self {
+        // The two are ways to give one thing.
+        if stronger.0.contains_key("password_file") {
+            self.0.remove("password");
+        }
+        self.0.extend(stronger.0);
+        self
     }
 
     /// The flag's value if it was given, and otherwise the setting's.
@@ -240,6 +248,18 @@ mod tests {
             let message = Settings::from_toml("f", text).err().unwrap().message;
             assert!(message.contains(expected), "{message}");
         }
+    }
+
+    #[test]
+    fn a_variable_for_the_password_file_outranks_a_password_in_the_file() {
+        let password = |variable| {
+            let file = Settings::from_toml("f", "password = 'old'").unwrap();
+            file.under(variables(variable, "p").unwrap())
+                .get("password", None, parse::text)
+                .unwrap()
+        };
+        assert_eq!(password("RINGKEEP_PASSWORD_FILE"), None);
+        assert_eq!(password("RINGKEEP_USER").as_deref(), Some("old"));
     }
 
     #[test]
