@@ -169,8 +169,13 @@ async fn pass_on_thread(
         draft.runtime = None;
         (draft, passed)
     };
-    let stopping = |_| Error::new(ErrorCode::Unavailable, "this node is stopping; use another");
-    tokio::task::spawn_blocking(work).await.map_err(stopping)
+    tokio::task::spawn_blocking(work).await.map_err(|ended| {
+        let cause = match ended.is_panic() {
+            true => "the command met a bug, and changed nothing; see the node's log",
+            false => "this node is stopping; use another",
+        };
+        Error::new(ErrorCode::Unavailable, cause)
+    })
 }
 
 /// Returns `None` if the draft must fetch first. If it `only_asks`, slow commands do not run, and

@@ -33,7 +33,7 @@ type Table = HashMap<Bytes, HashMap<u64, Arc<Inbox>>>;
 pub struct Hub(Mutex<[Table; 2]>);
 
 struct Inbox {
-    caller: Caller,
+    caller: Mutex<Caller>,
     /// `None` ends the connection.
     sender: mpsc::UnboundedSender<Option<Reply>>,
     queued_bytes: AtomicUsize,
@@ -78,7 +78,7 @@ impl Hub {
                 Some(pattern) => vec!["pmessage".into(), pattern.clone().into()],
             };
             message.extend([channel.clone().into(), payload.clone().into()]);
-            host.permit(&inbox.caller, Level::Read, &publication.namespace).is_ok()
+            host.permit(&inbox.caller(), Level::Read, &publication.namespace).is_ok()
                 && inbox.send(Reply::Push(message))
         })
     }
@@ -89,6 +89,10 @@ impl Hub {
 }
 
 impl Inbox {
+    fn caller(&self) -> MutexGuard<'_, Caller> {
+        self.caller.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn send(&self, message: Reply) -> bool {
         if self.queued_bytes.load(Relaxed) > MAX_QUEUED_BYTES {
             return false;
@@ -102,8 +106,13 @@ impl Inbox {
 impl Subscriber {
     pub fn new(shared: Arc<Shared>, id: u64, caller: Caller) -> Self {
         let (sender, messages) = mpsc::unbounded_channel();
-        let inbox = Arc::new(Inbox { caller, sender, queued_bytes: 0.into() });
+        let inbox = Arc::new(Inbox { caller: caller.into(), sender, queued_bytes: 0.into() });
         Self { shared, id, inbox, messages, names: Default::default(), held_bytes: 0 }
+    }
+
+    /// The same user has logged in again, perhaps with a new password.
+    pub fn renew(&self, caller: Caller) {
+        *self.inbox.caller() = caller;
     }
 
     pub fn count(&self) -> usize {

@@ -104,6 +104,7 @@ async fn log_in(session: &mut Session, user: &[u8], password: &[u8]) -> Answer<(
     if *session.user != *login.0 {
         (session.user, session.subscriber) = (login.0.into(), None);
     }
+    session.subscriber.iter().for_each(|subscriber| subscriber.renew(caller.clone()));
     session.origin = Arc::new(Origin { caller: Some(caller), ..Origin::clone(&session.origin) });
     Ok(())
 }
