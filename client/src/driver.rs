@@ -10,10 +10,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
 use prost::Message;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::v1::{CallBatch, ClusterMap, Error, ErrorCode, Outcome, ReplyBatch};
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{self, Instant};
 
@@ -158,32 +159,46 @@ impl Handle {
         async move { while map.changed().await.is_ok() {} }
     }
 
-    pub async fn call(&self, submission: Submission) -> Outcome {
+    /// Starts the call at once, if there is room. The future stays small, as callers copy it about.
+    pub fn call(&self, submission: Submission) -> impl Future<Output = Outcome> {
         let is_read = submission.operation.read_consistency().is_some();
         let (sender, outcome) = oneshot::channel();
-        self.submit(submission, Recipient::Caller(sender)).await;
-        outcome.await.unwrap_or_else(|_| Self::stopped(is_read).into())
+        let submitted = self.submit(submission, Recipient::Caller(sender));
+        async move {
+            submitted.await;
+            outcome.await.unwrap_or_else(|_| Self::stopped(is_read).into())
+        }
     }
 
-    /// Hands a call to the driver once the budget has room for it.
-    pub async fn submit(&self, submission: Submission, recipient: Recipient) {
+    /// Hands a call to the driver: at once if the budget has room for it, and else when awaited.
+    pub fn submit(
+        &self,
+        submission: Submission,
+        recipient: Recipient,
+    ) -> OptionFuture<BoxFuture<'_, ()>> {
         let bytes = submission.operation.encoded_len();
         let cost = bytes.clamp(MIN_CALL_COST, MAX_BYTES_IN_FLIGHT) as u32;
-        let permit = match self.budget.try_acquire_many(cost) {
-            Ok(permit) => Ok(Ok(permit)),
-            Err(_) => {
-                let deadline = self.epoch + submission.deadline;
-                // Boxed, so that the usual path does not carry a timer in its future.
-                Box::pin(time::timeout_at(deadline, self.budget.acquire_many(cost))).await
-            }
+        if let Ok(permit) = self.budget.try_acquire_many(cost) {
+            self.hand_over(submission, recipient, permit);
+            return None.into();
+        }
+        let waiting = async move {
+            let deadline = self.epoch + submission.deadline;
+            let Ok(Ok(permit)) = time::timeout_at(deadline, self.budget.acquire_many(cost)).await
+            else {
+                let message = format!(
+                    "timed out: this client is at its limit of {MAX_CALLS_IN_FLIGHT} calls or 64 MiB \
+                     in flight; send less at once, or see `ringkeep cluster status`"
+                );
+                return recipient.deliver(Error::new(ErrorCode::Busy, message).into());
+            };
+            self.hand_over(submission, recipient, permit);
         };
-        let Ok(Ok(permit)) = permit else {
-            let message = format!(
-                "timed out: this client is at its limit of {MAX_CALLS_IN_FLIGHT} calls or 64 MiB \
-                 in flight; send less at once, or see `ringkeep cluster status`"
-            );
-            return recipient.deliver(Error::new(ErrorCode::Busy, message).into());
-        };
+        Some(waiting.boxed()).into()
+    }
+
+    fn hand_over(&self, submission: Submission, recipient: Recipient, permit: SemaphorePermit) {
+        let cost = permit.num_permits() as u32;
         match self.calls.send((submission, Token::Caller { recipient, cost })) {
             Err(mpsc::error::SendError((_, Token::Caller { recipient, .. }))) => {
                 recipient.deliver(Self::stopped(true).into());

@@ -1,9 +1,11 @@
 //! Calls in the contract's own types. The typed API is built on them, and a node forwards its
 //! unary calls through them.
 
+use std::future::ready;
 use std::ops::Range;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::slot::shards_of_prefix;
 use ringkeep_proto::v1::{self, Error, ErrorCode, Outcome, invalidate_request::Target};
@@ -47,10 +49,15 @@ impl Client {
     /// Validates and runs a single-key operation or a transaction.
     #[doc(hidden)]
     pub async fn forward(&self, operation: v1::Operation) -> Outcome {
+        self.start(operation).await
+    }
+
+    /// The same, but it may start before it is awaited.
+    pub(crate) fn start(&self, operation: v1::Operation) -> impl Future<Output = Outcome> {
         match self.route(&operation) {
-            Ok(Some(shard)) => self.driver.call(self.submission(operation, shard)).await,
-            Ok(None) => Box::pin(self.coordinate(operation)).await,
-            Err(error) => error.into(),
+            Ok(Some(shard)) => self.driver.call(self.submission(operation, shard)).left_future(),
+            Ok(None) => self.coordinate(operation).boxed().right_future(),
+            Err(error) => ready(error.into()).boxed().right_future(),
         }
     }
 

@@ -144,7 +144,7 @@ macro_rules! builder {
                 let operation = Operation { kind: Kind::$name(request), namespace };
                 let (operation, expected) = operation.into_wire(client);
                 Box::pin(async move {
-                    match expected.read(client.forward(operation).await)? {
+                    match expected.read(client.start(operation).await)? {
                         Outcome::$name(output) => Ok(output),
                         _ => Err(mismatch()),
                     }
