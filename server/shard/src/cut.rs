@@ -145,6 +145,10 @@ impl<T: Table> Table for Copying<'_, T> {
         self.table.get(key)
     }
 
+    fn get_last(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
+        self.table.get_last(key)
+    }
+
     fn range(&self, from: &[u8], to: &[u8]) -> Result<Pairs<'_>, Fault> {
         self.table.range(from, to)
     }

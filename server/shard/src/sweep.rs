@@ -172,7 +172,8 @@ fn find_indexed(
         } else {
             Life::Lease(number)
         };
-        let record = Record::load(table, &key)?
+        let record = table.get_last(&key)?.map(Record::parse).transpose()?;
+        let record = record
             .filter(|record| record.life == life)
             .ok_or(Fault::Malformed("an index disagrees with a record"))?;
         bytes += record.value.len();

@@ -25,6 +25,11 @@ pub type Pairs<'a> = Box<dyn Iterator<Item = Result<(Bytes, Bytes), Fault>> + 'a
 pub trait Table {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>, Fault>;
 
+    /// Gets a key that is about to be deleted, and so is not worth caching.
+    fn get_last(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
+        self.get(key)
+    }
+
     /// From `from` up to but excluding `to`. Once this succeeds, no later read of the same table
     /// may give [`Fault::WouldBlock`].
     fn range(&self, from: &[u8], to: &[u8]) -> Result<Pairs<'_>, Fault>;

@@ -8,6 +8,8 @@ use bytes::Bytes;
 use foldhash::fast::FixedState;
 use quick_cache::{OptionsBuilder, Weighter, sync::DefaultLifecycle};
 
+use crate::Key;
+
 /// Fixed, because quick_cache's default follows the number of cores.
 const SHARDS: usize = 4;
 /// An entry's memory beyond its key and value: its slot and table bucket with room to grow, its
@@ -15,8 +17,6 @@ const SHARDS: usize = 4;
 const ENTRY_OVERHEAD_BYTES: u64 = 224;
 /// Only sizes the list of ghosts.
 const TYPICAL_ENTRY_BYTES: u64 = 512;
-
-type Key = Box<[u8]>;
 
 #[derive(Clone)]
 struct RealBytes;
@@ -57,12 +57,17 @@ impl Cache {
     }
 
     /// Replaces what is known of `key`. The older value is gone even if this one is not kept.
-    pub fn insert(&self, key: Bytes, value: Option<Bytes>) {
+    pub fn insert(&self, key: &[u8], value: Option<Bytes>) {
         if value.as_ref().is_some_and(|value| value.len() as u64 > self.entries.shard_capacity()) {
-            return self.remove(&key);
+            return self.remove(key);
         }
-        // Both are copied: a slice would keep its whole buffer alive, outside the budget.
-        self.entries.insert(key[..].into(), value.as_deref().map(Bytes::copy_from_slice));
+        // It is copied: a slice would keep its whole buffer alive, outside the budget.
+        self.entries.insert(Key::from_slice(key), value.as_deref().map(Bytes::copy_from_slice));
+    }
+
+    /// Only a key that is here is remembered as absent.
+    pub(crate) fn note_deleted(&self, key: &[u8]) {
+        let _ = self.entries.replace(Key::from_slice(key), None, true);
     }
 
     pub(crate) fn remove(&self, key: &[u8]) {

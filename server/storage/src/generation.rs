@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
-use crate::{Engine, Error, Result};
+use crate::{Engine, Error, Key, Result};
 
 const NUMBER_BYTES: usize = 8;
 const REGISTER: [u8; NUMBER_BYTES] = [0; NUMBER_BYTES];
@@ -53,7 +53,7 @@ impl Generation {
         changes: impl Iterator<Item = (&'a [u8], Option<Bytes>)>,
         header: Bytes,
     ) -> Result<Batch> {
-        let mut batch: Batch = changes.map(|(key, value)| (self.engine_key(key), value)).collect();
+        let mut batch: Batch = changes.map(|(key, value)| (self.shared_key(key), value)).collect();
         batch.push((self.register_key(), Some(header)));
         self.engine.write(&batch)?;
         batch.pop();
@@ -71,7 +71,7 @@ impl Generation {
                 break;
             }
             bytes += value.len();
-            batch.push((self.engine_key(&key), None));
+            batch.push((self.shared_key(&key), None));
         }
         let finished = next.is_none();
         match next {
@@ -95,8 +95,14 @@ impl Generation {
         &*self.engine
     }
 
-    pub(crate) fn engine_key(&self, key: &[u8]) -> Bytes {
-        [&self.number.to_be_bytes(), key].concat().into()
+    pub(crate) fn engine_key(&self, key: &[u8]) -> Key {
+        let mut engine_key = Key::from_slice(&self.number.to_be_bytes());
+        engine_key.extend_from_slice(key);
+        engine_key
+    }
+
+    fn shared_key(&self, key: &[u8]) -> Bytes {
+        Bytes::copy_from_slice(&self.engine_key(key))
     }
 
     fn register_key(&self) -> Bytes {

@@ -11,11 +11,13 @@ use std::sync::{Mutex, MutexGuard};
 use bytes::Bytes;
 use foldhash::fast::FixedState;
 
-/// A key's memory beyond its bytes and its value's: its slots with room to grow, and two allocations.
+use crate::Key;
+
+/// A key's memory beyond its bytes and its value's: its slots with room to grow, and the value's allocation.
 const KEY_OVERHEAD_BYTES: usize = 192;
 
 pub struct Layer {
-    changes: HashMap<Bytes, Change, FixedState>,
+    changes: HashMap<Key, Change, FixedState>,
     order: Mutex<Order>,
     pub bytes: usize,
 }
@@ -31,8 +33,8 @@ pub struct Change {
 /// Has each key of the layer, in one or the other.
 #[derive(Default)]
 struct Order {
-    sorted: BTreeSet<Bytes>,
-    unsorted: Vec<Bytes>,
+    sorted: BTreeSet<Key>,
+    unsorted: Vec<Key>,
     ever_sorted: usize,
 }
 
@@ -45,11 +47,11 @@ impl Layer {
         self.changes.get(key)
     }
 
-    pub fn set(&mut self, key: Bytes, value: Option<Bytes>, is_new: bool) {
+    pub fn set(&mut self, key: &[u8], value: Option<Bytes>, is_new: bool) {
         let key_bytes = key.len() + KEY_OVERHEAD_BYTES;
         let size = |value: &Option<Bytes>| key_bytes + value.as_ref().map_or(0, Bytes::len);
         let order = self.order.get_mut().expect("no panic while it is held");
-        match self.changes.entry(key) {
+        match self.changes.entry(Key::from_slice(key)) {
             Entry::Vacant(vacant) => {
                 let place = order.ever_sorted + order.unsorted.len();
                 order.unsorted.push(vacant.key().clone());
@@ -70,8 +72,8 @@ impl Layer {
     }
 
     /// In no order.
-    pub fn changes(&self) -> impl Iterator<Item = (&Bytes, &Change)> {
-        self.changes.iter()
+    pub fn changes(&self) -> impl Iterator<Item = (&[u8], &Change)> {
+        self.changes.iter().map(|(key, change)| (&key[..], change))
     }
 
     /// From `from` up to but excluding `to`, in order.
@@ -80,7 +82,7 @@ impl Layer {
         from: &[u8],
         to: &[u8],
     ) -> impl Iterator<Item = (Bytes, Option<Bytes>)> + use<'a> {
-        let to = Bytes::copy_from_slice(to);
+        let to = Key::from_slice(to);
         let next = move |from: Bound<&[u8]>| {
             let order = self.sorted();
             order
@@ -91,7 +93,7 @@ impl Layer {
                 .cloned()
         };
         std::iter::successors(next(Bound::Included(from)), move |last| next(Bound::Excluded(last)))
-            .map(|key| (key.clone(), self.changes[&key].value.clone()))
+            .map(|key| (Bytes::copy_from_slice(&key), self.changes[&key].value.clone()))
     }
 
     fn sorted(&self) -> MutexGuard<'_, Order> {
@@ -108,7 +110,7 @@ impl Order {
     }
 
     /// Returns the key that has taken its place. It sorts nothing, since Raft's thread may call it.
-    fn remove(&mut self, key: &[u8], place: usize) -> Option<&Bytes> {
+    fn remove(&mut self, key: &[u8], place: usize) -> Option<&Key> {
         let Some(index) = place.checked_sub(self.ever_sorted) else {
             self.sorted.remove(key);
             return None;
@@ -126,7 +128,7 @@ fn keys_that_come_and_go_between_ranges_leave_nothing_behind() {
         for _ in 0..rng.usize(..50) {
             let key = Bytes::from(vec![rng.u8(..40)]);
             let is_new = !model.remove(&key) && model.insert(key.clone());
-            layer.set(key, is_new.then(Bytes::new), is_new);
+            layer.set(&key, is_new.then(Bytes::new), is_new);
         }
         let keys = Vec::from_iter(layer.range(&[], &[u8::MAX]).map(|(key, _)| key));
         assert_eq!(keys, Vec::from_iter(model.clone()));

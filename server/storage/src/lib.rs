@@ -26,3 +26,6 @@ pub use error::{Error, Result};
 pub use generation::Generation;
 pub use store::{Merged, Sealed, Store};
 pub use wal::{MAX_PAYLOAD_BYTES, Wal, WalStats};
+
+/// A key in a table in memory. A short one lies in its slot, which spares each lookup a cache miss.
+type Key = smallvec::SmallVec<[u8; 36]>;

@@ -51,9 +51,16 @@ impl Store {
         let value = generation.engine().get(&key)?;
         // An absence is not worth a slot: most are the reads before a key's first write.
         if value.is_some() {
-            cache.insert(key, value.clone());
+            cache.insert(&key, value.clone());
         }
         Ok(value)
+    }
+
+    /// The same, but leaves the cache as it is.
+    pub fn get_uncached(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        let generation = &self.sealed.generation;
+        self.get_resident(key)
+            .map_or_else(|| generation.engine().get(&generation.engine_key(key)), Ok)
     }
 
     /// From `from` up to but excluding `to`. Reads the disk, and leaves the cache alone.
@@ -64,7 +71,7 @@ impl Store {
     /// Sets or, with `None`, deletes. `is_new` promises that the key is absent now, so that a
     /// delete before the next seal cancels out.
     pub fn set(&mut self, key: Bytes, value: Option<Bytes>, is_new: bool) {
-        self.open.set(key, value, is_new);
+        self.open.set(&key, value, is_new);
     }
 
     pub fn seal(&mut self) -> Sealed {
@@ -110,11 +117,11 @@ impl Sealed {
     }
 
     /// Each changed key's latest value, in order.
-    pub fn changes(&self) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> {
+    pub fn changes(&self) -> impl Iterator<Item = (&[u8], &Option<Bytes>)> {
         self.latest().into_iter().map(|(key, change)| (key, &change.value))
     }
 
-    fn latest(&self) -> Vec<(&Bytes, &Change)> {
+    fn latest(&self) -> Vec<(&[u8], &Change)> {
         let mut latest = Vec::from_iter(self.newest_first().flat_map(Layer::changes));
         // Stable, so that the newest is kept.
         latest.sort_by_key(|&(key, _)| key);
@@ -125,14 +132,15 @@ impl Sealed {
     /// Writes the changes and `header` in one atomic batch. Does not sync.
     pub fn write(&self, header: Bytes) -> Result<()> {
         let latest = self.latest();
-        let changes = latest.iter().map(|(key, change)| (&key[..], change.value.clone()));
+        let changes = latest.iter().map(|&(key, change)| (key, change.value.clone()));
         for ((key, value), (_, change)) in
             self.generation.write(changes, header)?.into_iter().zip(&latest)
         {
-            // Many new keys are never read, and would only push out those that are.
-            match change.is_new {
-                true => self.cache.remove(&key),
-                false => self.cache.insert(key, value),
+            // Many new or deleted keys are never read, and would only push out those that are.
+            match value {
+                _ if change.is_new => self.cache.remove(&key),
+                Some(_) => self.cache.insert(&key, value),
+                None => self.cache.note_deleted(&key),
             }
         }
         Ok(())

@@ -242,6 +242,10 @@ impl Table for StoreTable<'_> {
         }
     }
 
+    fn get_last(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
+        if self.disk { self.store.get_uncached(key).map_err(fault) } else { self.get(key) }
+    }
+
     fn range(&self, from: &[u8], to: &[u8]) -> Result<Pairs<'_>, Fault> {
         match self.disk {
             true => Ok(Box::new(self.store.range(from, to).map(|pair| pair.map_err(fault)))),

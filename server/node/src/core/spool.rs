@@ -40,8 +40,9 @@ pub fn write(disk: &dyn Disk, end: End, unsaved: &Unsaved) -> Result<Option<End>
             state.all().map(|pair| pair.map(|(key, value)| Pair { key, value: Some(value) }));
         write_chunks(disk.create(&name), end, pairs, checkpoint)?
     } else {
-        let pairs =
-            state.changes().map(|(key, value)| Ok(Pair { key: key.clone(), value: value.clone() }));
+        let pairs = state.changes().map(|(key, value)| {
+            Ok(Pair { key: Bytes::copy_from_slice(key), value: value.clone() })
+        });
         // It may have been removed meanwhile.
         let Ok(file) = disk.open(&name) else { return Ok(None) };
         write_chunks(Ok(file), end, pairs, checkpoint)?

@@ -15,7 +15,7 @@ fn hits(budget_bytes: u64) -> Vec<bool> {
     let step = |_| {
         let (key, len) = (random_key(&mut rng), [0, 10, 300, 3_900, 30_000][rng.usize(..5)]);
         let value = (rng.u8(..4) > 0).then(|| random_bytes(&mut rng, len));
-        cache.insert(key.clone(), value.clone());
+        cache.insert(&key, value.clone());
         model.insert(key, value);
         assert!(cache.used_bytes() <= budget_bytes);
 
@@ -40,9 +40,11 @@ fn serves_only_the_latest_value_and_repeats_exactly_at_any_size() {
 fn remembers_absence_and_keeps_no_large_buffer_alive() {
     let cache = Cache::new(1 << 20, 1);
     let buffer = Bytes::from(vec![1; 1 << 20]);
-    cache.insert(buffer.slice(..4), Some(buffer.slice(4..8)));
-    cache.insert("absent".into(), None);
+    cache.insert(&buffer[..4], Some(buffer.slice(4..8)));
+    cache.insert(b"absent", Some(Bytes::new()));
+    cache.note_deleted(b"absent");
+    cache.note_deleted(b"unread");
     assert!(buffer.is_unique());
     assert_eq!(cache.get(&[1; 4]), Some(Some(vec![1; 4].into())));
-    assert_eq!(cache.get(b"absent"), Some(None));
+    assert_eq!((cache.get(b"absent"), cache.get(b"unread")), (Some(None), None));
 }
