@@ -172,8 +172,17 @@ pub fn add(
     if request.build == 0 {
         summary.bloom_added_at_us = summary.time_us;
     }
-    added.truncate(if capacity == 0 { 0 } else { request.items.len() });
+    added.truncate(reported_items(request));
     Ok(Ok(v1::AddToBloomResponse { added, created }.into()))
+}
+
+fn reported_items(request: &v1::AddToBloomRequest) -> usize {
+    if request.initial_capacity == 0 { 0 } else { request.items.len() }
+}
+
+/// An add cannot be undone, so its room in the retry table is checked before it runs.
+pub fn largest_outcome(request: &v1::AddToBloomRequest) -> v1::Outcome {
+    v1::AddToBloomResponse { added: vec![true; reported_items(request)], created: true }.into()
 }
 
 /// Bits are only ever set, so what was added since the build started stays.

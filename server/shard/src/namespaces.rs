@@ -97,6 +97,11 @@ pub fn recount(summary: &mut Summary, record_key: &[u8], old: Option<u64>, new: 
     }
 }
 
+/// False if [`admit`] would take any write, which spares counting its bytes.
+pub fn may_refuse(summary: &Summary) -> bool {
+    !summary.budgets.is_empty() || summary.sizes.len() >= MAX_NAMESPACES
+}
+
 /// Decides whether the write `id` may grow a namespace by `bytes`, beside those that are `reserved`.
 pub fn admit(
     summary: &mut Summary,

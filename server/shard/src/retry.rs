@@ -3,7 +3,7 @@
 //! An outcome is forgotten only when a repeat would be refused anyway: its write id has expired,
 //! or is below its client's floor. A floor is kept until every id that was applied has expired.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use prost::Message;
 use ringkeep_proto::limits::MAX_WRITE_ID_LIFE_US;
@@ -26,12 +26,20 @@ pub struct RetryTable {
     next_expiry_us: Option<u64>,
 }
 
-/// A stored format.
-#[derive(Clone, PartialEq, Message)]
+#[derive(Default)]
 struct Client {
-    #[prost(uint64, tag = "1")]
     floor: u64,
     /// The latest expiry of any write that was applied.
+    expires_at_us: u64,
+    /// In the order of their sequences. Nearly all join at the back, and leave at the front.
+    applied: VecDeque<(u64, Applied)>,
+}
+
+/// A stored format.
+#[derive(Clone, PartialEq, Message)]
+struct StoredClient {
+    #[prost(uint64, tag = "1")]
+    floor: u64,
     #[prost(uint64, tag = "2")]
     expires_at_us: u64,
     /// By sequence.
@@ -47,13 +55,31 @@ struct Applied {
     outcome: Outcome,
 }
 
+impl Client {
+    /// Where the outcome of `sequence` is, or else where it would go.
+    fn find(&self, sequence: u64) -> Result<usize, usize> {
+        match self.applied.back().is_some_and(|&(last, _)| last >= sequence) {
+            true => self.applied.binary_search_by_key(&sequence, |&(own, _)| own),
+            false => Err(self.applied.len()),
+        }
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        let (floor, expires_at_us) = (self.floor, self.expires_at_us);
+        StoredClient { floor, expires_at_us, applied: self.applied.iter().cloned().collect() }
+            .encode_to_vec()
+    }
+}
+
 impl RetryTable {
     pub fn open(table: &impl Table) -> Result<Self, Fault> {
         let mut retries = Self::default();
         for pair in table.range(&[CLIENTS], &[CLIENTS + 1])? {
             let (key, bytes) = pair?;
-            let client = Client::decode(&bytes[..])
-                .map_err(|_| Fault::Malformed("the retry table cannot be decoded"))?;
+            let StoredClient { floor, expires_at_us, applied } =
+                StoredClient::decode(&bytes[..])
+                    .map_err(|_| Fault::Malformed("the retry table cannot be decoded"))?;
+            let client = Client { floor, expires_at_us, applied: applied.into_iter().collect() };
             retries.clients.insert(split_numbered(key)?.0, client);
         }
         retries.recount();
@@ -62,10 +88,13 @@ impl RetryTable {
 
     pub fn save(&mut self, table: &mut impl Table) {
         for id in std::mem::take(&mut self.unsaved) {
-            match self.clients.get(&id) {
-                Some(client) => table.put(client_key(id), client.encode_to_vec().into()),
-                None => table.delete(client_key(id)),
-            }
+            let Some(client) = self.clients.get_mut(&id) else {
+                table.delete(client_key(id));
+                continue;
+            };
+            // The bounds count outcomes, so the room of a past burst must not stay.
+            client.applied.shrink_to_fit();
+            table.put(client_key(id), client.to_bytes().into());
         }
     }
 
@@ -77,17 +106,17 @@ impl RetryTable {
         if let Some(client) = self.clients.get_mut(&id.client) {
             if id.floor > client.floor {
                 client.floor = id.floor;
-                while let Some(first) = client.applied.first_entry().filter(|e| *e.key() < floor) {
+                while let Some((_, first)) = client.applied.pop_front_if(|(own, _)| *own < floor) {
                     self.outcomes -= 1;
-                    self.bytes -= charge(&first.remove().outcome);
+                    self.bytes -= charge(&first.outcome);
                 }
                 self.unsaved.insert(id.client);
             }
-            if let Some(applied) = client.applied.get(&id.sequence) {
-                return Some(applied.outcome.clone());
+            if let Ok(at) = client.find(id.sequence) {
+                return Some(client.applied[at].1.outcome.clone());
             }
             floor = client.floor;
-            predecessor_applied = client.applied.contains_key(&id.predecessor);
+            predecessor_applied = id.predecessor != 0 && client.find(id.predecessor).is_ok();
         }
 
         if id.sequence < floor {
@@ -139,7 +168,8 @@ impl RetryTable {
         let client = self.clients.entry(id.client).or_default();
         client.floor = client.floor.max(id.floor);
         client.expires_at_us = client.expires_at_us.max(expires_at_us);
-        client.applied.insert(id.sequence, Applied { expires_at_us, outcome });
+        let at = client.find(id.sequence).expect_err("a repeat does not pass");
+        client.applied.insert(at, (id.sequence, Applied { expires_at_us, outcome }));
     }
 
     pub fn expire(&mut self, now_us: u64) {
@@ -148,7 +178,7 @@ impl RetryTable {
         }
         self.clients.retain(|&id, client| {
             let before = client.applied.len();
-            client.applied.retain(|_, applied| applied.expires_at_us > now_us);
+            client.applied.retain(|(_, applied)| applied.expires_at_us > now_us);
             let keep = client.expires_at_us > now_us;
             if !keep || client.applied.len() < before {
                 self.unsaved.insert(id);
@@ -163,7 +193,8 @@ impl RetryTable {
     }
 
     fn recount(&mut self) {
-        let applied = || self.clients.values().flat_map(|client| client.applied.values());
+        let applied =
+            || self.clients.values().flat_map(|client| &client.applied).map(|(_, one)| one);
         self.outcomes = applied().count();
         self.bytes = applied().map(|applied| charge(&applied.outcome)).sum();
         let floors = self.clients.values().map(|client| client.expires_at_us);

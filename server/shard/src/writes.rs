@@ -88,7 +88,12 @@ impl Shard {
             Some(Kind::ReleaseHold(request)) => self.release_hold(table, id, request, limits),
             Some(Kind::Invalidate(request)) => self.invalidate(table, request, limits),
             Some(Kind::StartBloomBuild(request)) => bloom::start_build(summary, table, request),
-            Some(Kind::AddToBloom(request)) => bloom::add(summary, table, request, written_bytes),
+            Some(Kind::AddToBloom(request)) => {
+                match self.retries.check_room(id, &bloom::largest_outcome(request), limits) {
+                    Ok(()) => bloom::add(summary, table, request, written_bytes),
+                    Err(full) => Ok(Err(full)),
+                }
+            }
             Some(Kind::FinishBloomBuild(request)) => bloom::finish_build(summary, table, request),
             Some(Kind::VouchForBloom(request)) => bloom::vouch(summary, table, request),
             Some(Kind::DeleteBloom(request)) => bloom::delete(summary, table, request),
@@ -165,7 +170,9 @@ impl Shard {
         id: &WriteId,
         changes: Changes,
     ) -> Result<(), Error> {
-        changes.growth().try_for_each(|(name, bytes)| self.admit(name, bytes, id))?;
+        if namespaces::may_refuse(&self.summary) {
+            changes.growth().try_for_each(|(name, bytes)| self.admit(name, bytes, id))?;
+        }
         self.commit(table, changes);
         Ok(())
     }
