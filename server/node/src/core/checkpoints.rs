@@ -38,7 +38,7 @@ impl Core {
         let (env, checkpoints) = (&self.env, &mut self.checkpoints);
         let age = env.now.mono - checkpoints.started_at;
         let due = env.usage.dirty >= env.config.dirty_bytes / 2
-            || env.usage.unsaved >= env.config.log_bytes / 2
+            || env.usage.unsaved >= env.config.backlog_bytes() / 2
             || env.journal.grown_bytes() >= env.config.purge_bytes
             || (age >= env.config.checkpoint_interval && env.usage.unsaved > 0);
         if due && age >= TICK && !checkpoints.writing {

@@ -28,6 +28,10 @@ pub const PARK_PERIOD: Duration = Duration::from_millis(500);
 
 /// Calls that the node holds without having answered them.
 pub const MAX_PENDING_CALLS: usize = 65_536;
+/// Renewals and other upkeep have this much more room, so that overload costs no one a lock.
+pub const MAX_PENDING_UPKEEP: usize = 16_384;
+/// A purge restates the backlog in one frame, which may be a few times this, and at most 1 GiB.
+const MAX_BACKLOG_BYTES: usize = 192 << 20;
 /// Snapshots that a node has on its disk for other replicas at once.
 pub const MAX_SPOOLS: usize = 4;
 /// The most past changes that one shard keeps.
@@ -52,7 +56,7 @@ pub struct Config {
     /// Writes join an entry, and entries a message, until it has this size.
     pub entry_bytes: usize,
     pub chunk_bytes: usize,
-    /// Dead keys swept each tick across all shards, beyond keeping up with new writes.
+    /// Dead keys swept each tick across all shards, while there are no writes.
     pub sweep_keys: u32,
     /// The longest that a change waits for a checkpoint.
     pub checkpoint_interval: Duration,
@@ -91,6 +95,11 @@ impl Config {
             feature_level: ringkeep_proto::FEATURE_LEVEL,
             limits: Limits::STANDARD,
         }
+    }
+
+    /// The share of entries that no checkpoint has yet.
+    pub fn backlog_bytes(&self) -> usize {
+        self.log_bytes.min(MAX_BACKLOG_BYTES)
     }
 
     /// Past this, only what callers wait for is applied: followers lag, and sweeps crawl. An engine

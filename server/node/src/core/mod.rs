@@ -189,7 +189,8 @@ impl Core {
                 call.shard
             )));
         }
-        if self.env.pending_calls > config::MAX_PENDING_CALLS {
+        let extra_room = if operation.is_upkeep() { config::MAX_PENDING_UPKEEP } else { 0 };
+        if self.env.pending_calls > config::MAX_PENDING_CALLS + extra_room {
             self.env.count("busy_refusals");
             return Err(v1::Error::new(ErrorCode::Busy, "the node has too many calls; slow down"));
         }

@@ -13,10 +13,16 @@ use crate::core::env::Env;
 use crate::core::jobs::{Loan, Work};
 use crate::core::machine::{Apply, Machine, Output, Permits, Read, Task, Unsaved};
 
+/// A follower puts off applying until it has this part of a full entry, or until the next tick.
+/// A run of entries costs less than each alone, and does not delay its answer to the leader.
+const BATCH_DIVISOR: usize = 16;
+
 pub struct Applier {
     /// `None` while it is lent.
     machine: Option<Box<Machine>>,
     tasks: VecDeque<Task>,
+    /// The bytes of the entries in `tasks`, while all of those may be put off.
+    put_off_bytes: Option<usize>,
     /// The last entry put in `tasks`.
     queued_index: u64,
     /// Confirmed reads, each with the entry that it must follow.
@@ -72,6 +78,7 @@ impl Applier {
             seen: Seen::of(&machine, replica_id),
             machine: Some(machine),
             tasks: VecDeque::new(),
+            put_off_bytes: None,
             deferred: VecDeque::new(),
             digest: None,
             digesting: false,
@@ -84,6 +91,9 @@ impl Applier {
 
     pub fn push(&mut self, apply: Apply) {
         self.queued_index = apply.index;
+        let before = if self.tasks.is_empty() { Some(0) } else { self.put_off_bytes };
+        let may_wait = apply.amendment.is_none() && apply.callers.is_empty();
+        self.put_off_bytes = before.filter(|_| may_wait).map(|bytes| bytes + apply.data.len());
         self.tasks.push_back(Task::Apply(apply));
         self.release_reads();
     }
@@ -91,7 +101,7 @@ impl Applier {
     /// Runs `reads` once the committed entry at `index` is applied.
     pub fn read_after(&mut self, index: u64, reads: Vec<Read>) {
         if index <= self.queued_index {
-            self.tasks.extend(reads.into_iter().map(Task::Read));
+            self.push_reads(reads);
         } else if !reads.is_empty() {
             self.deferred.push_back((index, reads));
         }
@@ -99,8 +109,20 @@ impl Applier {
 
     fn release_reads(&mut self) {
         while let Some((_, reads)) = self.deferred.pop_front_if(|(i, _)| *i <= self.queued_index) {
-            self.tasks.extend(reads.into_iter().map(Task::Read));
+            self.push_reads(reads);
         }
+    }
+
+    fn push_reads(&mut self, reads: Vec<Read>) {
+        if !reads.is_empty() {
+            self.hurry();
+        }
+        self.tasks.extend(reads.into_iter().map(Task::Read));
+    }
+
+    /// What is queued is put off no longer.
+    pub fn hurry(&mut self) {
+        self.put_off_bytes = None;
     }
 
     pub fn choose_evictions(&mut self) {
@@ -178,6 +200,9 @@ impl Replica {
     }
 
     pub(super) fn machine_returned(&mut self, mut loan: Loan, env: &mut Env) {
+        if !loan.tasks.is_empty() {
+            self.applier.hurry();
+        }
         loan.tasks.append(&mut self.applier.tasks);
         (self.applier.machine, self.applier.tasks) = (Some(loan.machine), loan.tasks);
         self.deliver(loan.output, env);
@@ -199,8 +224,12 @@ impl Replica {
         let apply = !held_up && machine.store.dirty_bytes() < dirty_bytes;
         let mut permits = Permits { disk: false, apply, dirty_bytes };
         let mut output = Output::default();
+        let batch_bytes = env.config.entry_bytes / BATCH_DIVISOR;
+        let may_put_off =
+            self.lead.is_none() && applier.put_off_bytes.is_some_and(|bytes| bytes < batch_bytes);
         let lend = match applier.tasks.front() {
             None => false,
+            Some(_) if may_put_off => false,
             // Not to be lent again, or the snapshot might never get its turn.
             Some(_) if installing => false,
             Some(Task::Apply(_)) if !apply => {
@@ -238,7 +267,7 @@ impl Replica {
     pub(super) fn is_held_up_by_scan(&self, env: &Env) -> bool {
         self.is_scanned()
             && (self.usage.dirty >= env.config.dirty_bytes * 3 / 4
-                || self.usage.unsaved >= env.config.log_bytes * 3 / 4)
+                || self.usage.unsaved >= env.config.backlog_bytes() * 3 / 4)
     }
 
     fn seal_if_wanted(&mut self, env: &mut Env) {

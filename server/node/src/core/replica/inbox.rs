@@ -80,8 +80,8 @@ impl Replica {
     /// A follower whose disk cannot keep up drops entries, and the leader sends them again. It
     /// does so only while waiting will free memory, since a commit may need those very entries.
     fn has_room(&self, env: &mut Env) -> bool {
-        let full = env.usage.unsaved >= env.config.log_bytes * 3 / 2
-            || env.journal.unsynced_bytes() >= env.config.log_bytes;
+        let full = env.usage.unsaved >= env.config.backlog_bytes() * 3 / 2
+            || env.journal.unsynced_bytes() >= env.config.backlog_bytes();
         if full {
             env.count("appends_dropped");
         }

@@ -204,6 +204,7 @@ impl Replica {
 
     pub fn tick(&mut self, env: &mut Env) {
         env.clock.note_committed(self.applier.seen.time_us);
+        self.applier.hurry();
         self.raw.tick();
         self.notice_role(env);
         self.tick_election(env);

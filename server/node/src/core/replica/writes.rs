@@ -93,6 +93,13 @@ impl Writes {
     }
 }
 
+/// The keys to sweep after this many `writes`. They are more than those can have added, so a backlog
+/// always shrinks. The idle pace gives way to writes: it can take a small node's whole CPU.
+fn sweep_pace(idle_pace: u32, writes: u32) -> u32 {
+    let keep_up = writes.saturating_add(writes.div_ceil(8));
+    keep_up.saturating_add(idle_pace / writes.saturating_add(1)).min(MAX_SWEEP_KEYS)
+}
+
 impl Replica {
     pub fn write(
         &mut self,
@@ -108,7 +115,8 @@ impl Replica {
         let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
         // Renewals and other upkeep have room beyond other writes, so that overload costs no one a lock.
         let is_upkeep = operation.is_upkeep();
-        let budget = env.config.log_bytes + if is_upkeep { env.config.log_bytes / 2 } else { 0 };
+        let budget =
+            env.config.backlog_bytes() + if is_upkeep { env.config.backlog_bytes() / 2 } else { 0 };
         let mut own = self.usage.uncommitted + lead.writes.queued_bytes;
         // Nor do they use up the others' room. What an earlier leader left could be of either kind.
         if !is_upkeep && self.raw.raft.commit_to_current_term() {
@@ -149,10 +157,8 @@ impl Replica {
             writes.sweep_keys = if env.usage.dirty >= env.config.background_dirty_bytes() {
                 least
             } else {
-                // Faster than writes can add dead keys, so a backlog always shrinks.
-                let pace = (env.config.sweep_keys / env.map.shard_count()).max(least);
-                let keep_up = std::mem::take(&mut writes.since_sweep).saturating_mul(2);
-                pace.saturating_add(keep_up).min(MAX_SWEEP_KEYS)
+                let idle_pace = (env.config.sweep_keys / env.map.shard_count()).max(least);
+                sweep_pace(idle_pace, std::mem::take(&mut writes.since_sweep))
             };
         } else {
             // With no backlog there is nothing to make up, and a first sweep must not be huge.
@@ -248,4 +254,11 @@ impl Replica {
         self.applier.push(apply);
         self.applier.read_after(index, reads);
     }
+}
+
+#[test]
+fn a_sweep_outruns_the_writes_and_leaves_a_busy_shard_to_them() {
+    assert_eq!(sweep_pace(128, 0), 128);
+    assert!((0..10_000).all(|writes| sweep_pace(128, writes) > writes));
+    assert!((32..10_000).all(|writes| sweep_pace(128, writes) < writes * 3 / 2));
 }

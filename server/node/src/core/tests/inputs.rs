@@ -8,6 +8,7 @@ use ringkeep_proto::v1::{put_request::Expiry, *};
 
 use super::cluster::{CLUSTER_ID, Cluster, SHARDS};
 use super::{boundary, checksummed, mutate, seeds};
+use crate::core::config::MAX_PENDING_CALLS;
 use crate::wire::{
     Amendment, Checkpoint, Chunk, Entry, FinishedMove, Hello, Offer, PeerBatch, Pong, Pull, Pulled,
     RaftMessage, Roster, Seat,
@@ -65,6 +66,25 @@ fn every_odd_call_gets_one_reply() {
         assert!(replies.iter().map(|reply| reply.id).eq(0..1_000));
         assert!(replies.iter().any(|reply| reply.outcome.as_ref().unwrap().error().is_none()));
     }
+}
+
+#[test]
+fn a_node_that_is_full_of_calls_still_takes_a_renewal() {
+    let mut cluster = Cluster::start();
+    let (put, renewal) = (cluster.call(), cluster.call());
+    let key = put.operation.as_ref().unwrap().key().unwrap().1.clone();
+    let get = GetRequest { key, consistency: Consistency::Local.into(), ..Default::default() };
+    let get = Call { id: 0, operation: Some(get.into()), ..put.clone() };
+    let renew = RenewLeaseRequest { lease_id: ringkeep_proto::lease::id(1, renewal.shard) };
+    let ids = [put.id, renewal.id];
+    cluster.submit(1, vec![get; MAX_PENDING_CALLS]);
+    cluster.submit(1, vec![put, Call { operation: Some(renew.into()), ..renewal }]);
+    cluster.tick();
+    let is_busy = ids.map(|id| {
+        let reply = cluster.nodes[0].replies.iter().find(|reply| reply.id == id).unwrap();
+        reply.outcome.as_ref().unwrap().error().unwrap().code() == ErrorCode::Busy
+    });
+    assert_eq!(is_busy, [true, false]);
 }
 
 fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
@@ -138,18 +158,31 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
 #[test]
 fn odd_peer_messages_never_stop_a_node() {
     let (mut refused, mut sent) = (0, 0);
+    let malformed = |cluster: &Cluster| {
+        cluster.nodes[0].core.counters().get("malformed_messages").copied().unwrap_or(0)
+    };
     for seed in seeds(200) {
         println!("seed {seed}");
         let (mut cluster, mut rng) = (Cluster::start(), Rng::with_seed(seed));
         for _ in 0..40 {
             cluster.write();
             for _ in 0..rng.usize(..8) {
-                cluster.deliver(odd_batch(&mut rng, &cluster));
-                sent += 1;
+                // Apart, since an odd map is counted like an odd message.
+                let mut rest = odd_batch(&mut rng, &cluster);
+                let (raft, before) = (std::mem::take(&mut rest.raft), malformed(&cluster));
+                let PeerBatch { cluster_id, from_node_id, to_node_id, .. } = rest;
+                cluster.deliver(PeerBatch {
+                    cluster_id,
+                    from_node_id,
+                    to_node_id,
+                    raft,
+                    ..Default::default()
+                });
+                (refused, sent) = (refused + malformed(&cluster) - before, sent + 1);
+                cluster.deliver(rest);
             }
             cluster.tick();
         }
-        refused += cluster.nodes[0].core.counters().get("malformed_messages").unwrap_or(&0);
     }
-    assert!(refused > sent / 10, "{refused} of {sent} were refused");
+    assert!((sent / 10..sent * 9 / 10).contains(&refused), "{refused} of {sent} were refused");
 }
