@@ -68,6 +68,9 @@ pub struct Options {
     /// Ringkeep's shards
     #[arg(long, default_value_t = 16, value_parser = value_parser!(u32).range(2..=1_024))]
     shards: u32,
+    /// Runs Ringkeep without read leases, so that each read waits for a quorum as etcd's does
+    #[arg(long)]
+    strict_reads: bool,
     /// Puts a second in the half-peak case [default: half of etcd's peak in this run]
     #[arg(long, value_parser = value_parser!(u32).range(1..).map(f64::from))]
     fixed_rate: Option<f64>,

@@ -91,6 +91,7 @@ impl System for Ringkeep {
         arguments.extend(flags.map(OsString::from));
         arguments.extend(["--data-dir".into(), member.data_dir.clone().into()]);
         arguments.extend(["--resp-listen".into(), self.redis_address(member).to_string().into()]);
+        arguments.extend(options.strict_reads.then(|| "--strict-reads".into()));
         Ok(arguments)
     }
 
