@@ -56,7 +56,7 @@ pub struct Config {
     /// Writes join an entry, and entries a message, until it has this size.
     pub entry_bytes: usize,
     pub chunk_bytes: usize,
-    /// Dead keys swept each tick across all shards, while there are no writes.
+    /// Dead keys swept each tick across all shards, while there are few writes.
     pub sweep_keys: u32,
     /// The longest that a change waits for a checkpoint.
     pub checkpoint_interval: Duration,

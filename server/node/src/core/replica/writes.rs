@@ -20,6 +20,8 @@ const SMALL_WRITE_DIVISOR: usize = 4_096;
 const WRITE_OVERHEAD_BYTES: usize = 192;
 const MIN_SWEEP_KEYS: u32 = 16;
 const MAX_SWEEP_KEYS: u32 = 16_384;
+/// This many writes between two sweeps halve the idle pace.
+const TRICKLE_WRITES: u32 = 6;
 
 #[derive(Default)]
 pub struct Writes {
@@ -94,10 +96,11 @@ impl Writes {
 }
 
 /// The keys to sweep after this many `writes`. They are more than those can have added, so a backlog
-/// always shrinks. The idle pace gives way to writes: it can take a small node's whole CPU.
+/// always shrinks. The idle pace can take a small node's whole CPU, so it gives way to all but a trickle.
 fn sweep_pace(idle_pace: u32, writes: u32) -> u32 {
     let keep_up = writes.saturating_add(writes.div_ceil(8));
-    keep_up.saturating_add(idle_pace / writes.saturating_add(1)).min(MAX_SWEEP_KEYS)
+    let load = writes.saturating_pow(2) / TRICKLE_WRITES.pow(2);
+    keep_up.saturating_add(idle_pace / (1 + load)).min(MAX_SWEEP_KEYS)
 }
 
 impl Replica {
@@ -258,7 +261,7 @@ impl Replica {
 
 #[test]
 fn a_sweep_outruns_the_writes_and_leaves_a_busy_shard_to_them() {
-    assert_eq!(sweep_pace(128, 0), 128);
+    assert!((0..TRICKLE_WRITES).all(|writes| sweep_pace(128, writes) >= 128));
     assert!((0..10_000).all(|writes| sweep_pace(128, writes) > writes));
     assert!((32..10_000).all(|writes| sweep_pace(128, writes) < writes * 3 / 2));
 }
