@@ -100,7 +100,8 @@ pub fn address_of(map: &ClusterMap, node_id: u64) -> &str {
 
 /// "shard 3", "shards 1, 2, meta": a few, and a count of the rest.
 pub fn name_groups(groups: &[u32]) -> String {
-    const MAX_NAMED: usize = 16;
+    // The default number of shards, and the meta group.
+    const MAX_NAMED: usize = 17;
     let name = |&group: &u32| if group == META_GROUP { "meta".into() } else { group.to_string() };
     let names = groups.iter().take(MAX_NAMED).map(name).collect::<Vec<_>>().join(", ");
     match groups {
