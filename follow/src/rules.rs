@@ -1,7 +1,7 @@
 //! The rules file. Every mistake in it is reported with its line.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
@@ -123,17 +123,20 @@ fn explain(text: &str, (span, what): Mistake) -> String {
     format!("line {number}: {what}")
 }
 
+fn read_text(path: &Path) -> Result<String, String> {
+    let text = File::open(path)
+        .and_then(|file| io::read_to_string(file.take(MAX_FILE_BYTES + 1)))
+        .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    if text.len() as u64 > MAX_FILE_BYTES {
+        return Err(format!("{} is past the limit of 1 MiB", path.display()));
+    }
+    Ok(text)
+}
+
 impl Rules {
     /// Paths in the file start at its directory.
     pub fn load(path: &Path) -> Result<Self, String> {
-        let mut text = String::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
-            .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-        if text.len() as u64 > MAX_FILE_BYTES {
-            return Err(format!("{} is past the limit of 1 MiB", path.display()));
-        }
-        Self::parse(&text, path.parent().unwrap_or(path))
+        Self::parse(&read_text(path)?, path.parent().unwrap_or(path))
             .map_err(|why| format!("{}, {why}", path.display()))
     }
 
@@ -156,9 +159,7 @@ impl Rules {
         let mut server = Server::parse(fields.database.get_ref()).map_err(at(&fields.database))?;
         let read = |file: &Spanned<String>| {
             let path = directory.join(file.get_ref());
-            let text =
-                fs::read_to_string(&path).map_err(|error| format!("cannot read {path:?}: {error}"));
-            text.map(|text| (path, text)).map_err(at(file))
+            read_text(&path).map(|text| (path, text)).map_err(at(file))
         };
         if let Some(file) = &fields.password_file {
             server.password = read(file)?.1.trim_start_matches('\u{feff}').trim().into();
@@ -313,6 +314,7 @@ mod tests {
             (HEAD.replace("/shop'", "/shop"), 2, ""),
             (HEAD.replace("/shop", "/shop?sslmode=require"), 2, "tls_ca"),
             (format!("{HEAD}password_file = 'nowhere'"), 3, "nowhere"),
+            (format!("{HEAD}password_file = '/dev/zero'"), 3, "past the limit of 1 MiB"),
             (rule("\u{a0}\u{a0}keys = ['a']"), 5, "no-break space"),
             (rule("keys =\u{a0}['a']"), 5, "no-break space"),
             (HEAD.replace("database =", "database\u{202f}="), 2, "no-break space"),

@@ -1,7 +1,7 @@
 //! Connections to the Redis that is copied. No message quotes its URL, which may hold a password.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::time::Duration;
 
 use redis::aio::{ConnectionLike, MultiplexedConnection};
@@ -10,7 +10,7 @@ use redis::{IntoConnectionInfo, Pipeline, RedisError, TlsCertificates, Value, cm
 
 use crate::args::Import;
 use crate::failure::{Failure, Result};
-use crate::settings::read_password;
+use crate::settings::{read_password, read_text};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -62,10 +62,9 @@ impl Source {
                     .map_err(|error| unreadable(path, error))?,
             );
         }
-        let authority = args
-            .redis_ca
-            .as_ref()
-            .map(|path| fs::read(path).map_err(|error| unreadable(path, error)));
+        let authority = args.redis_ca.as_ref().map(|path| {
+            read_text(path).map(String::into_bytes).map_err(|error| unreadable(path, error))
+        });
         Ok(Self { info, given, authority: authority.transpose()? })
     }
 
