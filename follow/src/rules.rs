@@ -1,7 +1,7 @@
 //! The rules file. Every mistake in it is reported with its line.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use ringkeep_proto::limits::{
 };
 use ringkeep_proto::v1::{GetRequest, Operation};
 use serde::Deserialize;
+use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
 use toml::Spanned;
 
 use crate::server::{Product, Server};
@@ -124,13 +125,14 @@ fn explain(text: &str, (span, what): Mistake) -> String {
 }
 
 fn read_text(path: &Path) -> Result<String, String> {
-    let text = File::open(path)
-        .and_then(|file| io::read_to_string(file.take(MAX_FILE_BYTES + 1)))
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
         .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-    if text.len() as u64 > MAX_FILE_BYTES {
+    if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(format!("{} is past the limit of 1 MiB", path.display()));
     }
-    Ok(text)
+    String::from_utf8(bytes).map_err(|_| format!("{} is not UTF-8 text", path.display()))
 }
 
 impl Rules {
@@ -163,11 +165,20 @@ impl Rules {
         };
         if let Some(file) = &fields.password_file {
             server.password = read(file)?.1.trim_start_matches('\u{feff}').trim().into();
+            let is_line =
+                !server.password.is_empty() && !server.password.contains(char::is_control);
+            ensure(is_line, file, "the password's file must hold one line of text")?;
         }
         server.uses_tls = fields.tls.unwrap_or(server.uses_tls || fields.tls_ca.is_some());
         if let Some(file) = &fields.tls_ca {
             ensure(server.uses_tls, file, "tls_ca is set, but tls is false")?;
-            server.tls_ca = Some(read(file)?.0);
+            let (path, pem) = read(file)?;
+            // The databases' clients read the file themselves, and skip a certificate after a mark.
+            let what = "the authority's file starts with a byte-order mark; save it as ASCII";
+            ensure(!pem.starts_with('\u{feff}'), file, what)?;
+            let what = "the authority's file holds no certificate as PEM text";
+            ensure(CertificateDer::from_pem_slice(pem.as_bytes()).is_ok(), file, what)?;
+            server.tls_ca = Some(path);
         }
         if let Some(cache) = &fields.cache {
             let get = GetRequest { namespace: cache.get_ref().clone(), ..Default::default() };
@@ -296,6 +307,31 @@ mod tests {
             ("::1", "s@cret", false)
         );
         assert_eq!((all[0].line, all[0].summary()), (4, "shop.a Key=a:{id}".into()));
+    }
+
+    #[test]
+    fn a_named_file_that_cannot_serve_is_refused_with_the_cause() {
+        let directory = tempfile::tempdir().unwrap();
+        let pem = "-----BEGIN CERTIFICATE-----\r\nAAAA\r\n-----END CERTIFICATE-----\r\n";
+        let parse = |field: &str, bytes: &[u8]| {
+            std::fs::write(directory.path().join("f"), bytes).unwrap();
+            let text = format!("{HEAD}{field} = 'f'\n[[rule]]\ntable = 'a'\nkeys = ['a']");
+            Rules::parse(&text, directory.path())
+        };
+        assert!(parse("tls_ca", pem.as_bytes()).unwrap().server.uses_tls);
+        let marked = parse("password_file", "\u{feff}pw\r\n".as_bytes());
+        assert_eq!(marked.unwrap().server.password, "pw");
+        for (field, bytes, cause) in [
+            ("tls_ca", format!("\u{feff}{pem}{pem}").as_bytes(), "byte-order mark"),
+            ("tls_ca", b"", "no certificate"),
+            ("tls_ca", b"\x30\x82", "not UTF-8 text"),
+            ("password_file", b"\n", "one line"),
+            ("password_file", b"a\r\nb", "one line"),
+            ("password_file", "é".repeat(1 << 20).as_bytes(), "past the limit"),
+        ] {
+            let error = parse(field, bytes).err().unwrap();
+            assert!(error.starts_with("line 3: ") && error.contains(cause), "{error}");
+        }
     }
 
     #[test]

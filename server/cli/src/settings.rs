@@ -170,11 +170,12 @@ impl Settings {
 
 /// Reads a small UTF-8 file.
 pub fn read_text(path: &Path) -> io::Result<String> {
-    let text = io::read_to_string(File::open(path)?.take(MAX_FILE_BYTES + 1))?;
-    if text.len() as u64 > MAX_FILE_BYTES {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other("it is larger than 1 MiB"));
     }
-    Ok(text)
+    io::read_to_string(&bytes[..])
 }
 
 /// One line, without the mark and the white space that an editor may add around it.

@@ -43,6 +43,11 @@ fn with_tools_a_secured_server_is_copied_but_for_what_we_lack() {
         let refused = cluster.command(&["import", &url("wrong"), "--redis-ca", &ca]);
         assert!(refused.code == Some(3) && !refused.stderr.contains(":wrong"), "{refused:?}");
         cluster.command(&["import", &url("s%40cret")]).assert_failed(3, "certificate");
+        let keyed = cluster.command(&["import", &url("s%40cret"), "--redis-ca", &key]);
+        keyed.assert_failed(2, "holds no certificate");
+        // The imports below take it as a Windows editor saves it.
+        let pem = std::fs::read_to_string(&ca).unwrap();
+        std::fs::write(&ca, format!("\u{feff}{}", pem.replace('\n', "\r\n"))).unwrap();
 
         let mut ours = connect(&cluster, 0);
         let (dry, skipped) = (

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io;
+use std::path::Path;
 use std::time::Duration;
 
 use redis::aio::{ConnectionLike, MultiplexedConnection};
 use redis::{AsyncConnectionConfig, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, InfoDict};
 use redis::{IntoConnectionInfo, Pipeline, RedisError, TlsCertificates, Value, cmd};
+use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use crate::args::Import;
 use crate::failure::{Failure, Result};
@@ -34,6 +37,14 @@ fn failed((host, port): &Address, error: RedisError) -> Failure {
     Failure::unavailable(format!("cannot read Redis at {host}:{port}: {error}{hint}"))
 }
 
+/// Without a byte-order mark, after which a certificate would be skipped.
+fn read_authority(path: &Path) -> io::Result<Vec<u8>> {
+    let pem = Vec::from(read_text(path)?.trim_start_matches('\u{feff}'));
+    CertificateDer::from_pem_slice(&pem)
+        .map_err(|_| io::Error::other("it holds no certificate as PEM text"))?;
+    Ok(pem)
+}
+
 impl Source {
     pub fn new(url: &str, args: &Import) -> Result<Self> {
         let misspelled = || {
@@ -52,9 +63,8 @@ impl Source {
             }
             _ => return Err(misspelled()),
         };
-        let unreadable = |path: &std::path::Path, error| {
-            Failure::usage(format!("cannot read {path:?}: {error}"))
-        };
+        let unreadable =
+            |path: &Path, error| Failure::usage(format!("cannot read {path:?}: {error}"));
         if let Some(path) = &args.redis_password_file {
             info.redis.password = Some(
                 File::open(path)
@@ -62,9 +72,8 @@ impl Source {
                     .map_err(|error| unreadable(path, error))?,
             );
         }
-        let authority = args.redis_ca.as_ref().map(|path| {
-            read_text(path).map(String::into_bytes).map_err(|error| unreadable(path, error))
-        });
+        let authority = (args.redis_ca.as_ref())
+            .map(|path| read_authority(path).map_err(|error| unreadable(path, error)));
         Ok(Self { info, given, authority: authority.transpose()? })
     }
 
