@@ -19,6 +19,9 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(230, 159, 0),
     RGBColor(0, 0, 0),
 ];
+const SIZE: (u32, u32) = (960, 480);
+/// The legend stands beside the lines, so that it hides none.
+const LEGEND_WIDTH: u32 = 190;
 const FONT: (&str, u32) = ("sans-serif", 16);
 
 pub fn write(path: &Path, report: &Report) -> Result<()> {
@@ -39,10 +42,11 @@ pub fn write(path: &Path, report: &Report) -> Result<()> {
             .log_scale()
     };
 
-    let area = SVGBackend::new(path, (800, 480)).into_drawing_area();
+    let area = SVGBackend::new(path, SIZE).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
         .margin(16)
+        .margin_right(LEGEND_WIDTH)
         .x_label_area_size(48)
         .y_label_area_size(64)
         .build_cartesian_2d(range(|point| point.0), range(|point| point.1))?;
@@ -61,9 +65,7 @@ pub fn write(path: &Path, report: &Report) -> Result<()> {
             .label(format!("{prefix}{}", system.name()))
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
-    (chart.configure_series_labels().position(SeriesLabelPosition::UpperLeft))
-        .label_font(FONT)
-        .background_style(WHITE)
-        .draw()?;
+    let beside = SeriesLabelPosition::Coordinate(chart.plotting_area().dim_in_pixel().0 as i32, 0);
+    chart.configure_series_labels().position(beside).label_font(FONT).draw()?;
     Ok(area.present()?)
 }
