@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 
 use prost::Message;
 use ringkeep_node::core::Config;
@@ -44,8 +45,18 @@ fn tar(action: &str, release: &Path, engine: EngineKind, dir: &Path) {
         .succeeded();
 }
 
-on_each_engine!(every_released_directory_opens_whole);
-async fn every_released_directory_opens_whole(engine: EngineKind) {
+/// Both engines at once, since each mostly waits for the frozen leases to end.
+#[test]
+fn every_released_directory_opens_whole() {
+    thread::scope(|scope| {
+        for engine in [EngineKind::Fjall, EngineKind::Sled] {
+            let named = thread::Builder::new().name(engine.to_string());
+            named.spawn_scoped(scope, move || run(open_every_directory(engine))).unwrap();
+        }
+    });
+}
+
+async fn open_every_directory(engine: EngineKind) {
     for release in releases() {
         let mut cluster = Cluster::unstarted(spec(engine)).await;
         fs::create_dir(&cluster.nodes[0].dir).unwrap();

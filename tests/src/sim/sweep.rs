@@ -325,18 +325,30 @@ impl Sim {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Mutex;
+    use std::thread;
+
     use super::*;
 
     #[test]
     fn a_fixed_set_of_seeds_keeps_every_promise_and_takes_every_rare_path() {
-        let mut total = Paths::new();
+        let total = Mutex::new(Paths::new());
         // The last two crash a node as its shard goes from two voters to one, and as it joins.
-        for seed in (0..150).chain([1_317, 3_402]) {
-            let report = run(seed, false);
-            assert!(report.verdict.is_ok(), "{}", run(seed, true));
-            add_paths(&mut total, &report.paths);
-        }
-        assert_eq!(missed_paths(&total), [""; 0]);
+        let seeds = (0..150).chain([1_317, 3_402]);
+        // In two halves at once, since this is the longest test by far.
+        thread::scope(|scope| {
+            for half in 0..2 {
+                let (seeds, total) = (seeds.clone(), &total);
+                scope.spawn(move || {
+                    for seed in seeds.skip(half).step_by(2) {
+                        let report = run(seed, false);
+                        assert!(report.verdict.is_ok(), "{}", run(seed, true));
+                        add_paths(&mut total.lock().unwrap(), &report.paths);
+                    }
+                });
+            }
+        });
+        assert_eq!(missed_paths(&total.into_inner().unwrap()), [""; 0]);
     }
 
     #[test]
