@@ -21,7 +21,7 @@ const COLOURS: [RGBColor; 7] = [
 ];
 const SIZE: (u32, u32) = (960, 480);
 /// The legend stands beside the lines, so that it hides none.
-const LEGEND_WIDTH: u32 = 190;
+const LEGEND_WIDTH: u32 = 170;
 const FONT: (&str, u32) = ("sans-serif", 16);
 
 pub fn write(path: &Path, report: &Report) -> Result<()> {
@@ -44,9 +44,9 @@ pub fn write(path: &Path, report: &Report) -> Result<()> {
 
     let area = SVGBackend::new(path, SIZE).into_drawing_area();
     area.fill(&WHITE)?;
-    let mut chart = ChartBuilder::on(&area)
+    let (plot, legend) = area.split_horizontally(SIZE.0 - LEGEND_WIDTH);
+    let mut chart = ChartBuilder::on(&plot)
         .margin(16)
-        .margin_right(LEGEND_WIDTH)
         .x_label_area_size(48)
         .y_label_area_size(64)
         .build_cartesian_2d(range(|point| point.0), range(|point| point.1))?;
@@ -57,15 +57,12 @@ pub fn write(path: &Path, report: &Report) -> Result<()> {
         .x_label_formatter(&plain)
         .y_label_formatter(&plain)
         .draw()?;
-    for ((system, points), colour) in curves.iter().zip(COLOURS) {
+    for (((system, points), colour), y) in curves.iter().zip(COLOURS).zip((24..).step_by(20)) {
         let style = colour.filled().stroke_width(2);
         let prefix = if system.is_ringkeep() { "Ringkeep on " } else { "" };
-        chart
-            .draw_series(LineSeries::new(points.iter().copied(), style).point_size(3))?
-            .label(format!("{prefix}{}", system.name()))
-            .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
+        chart.draw_series(LineSeries::new(points.iter().copied(), style).point_size(3))?;
+        legend.draw(&PathElement::new([(0, y), (20, y)], style))?;
+        legend.draw(&Text::new(format!("{prefix}{}", system.name()), (28, y - 5), FONT))?;
     }
-    let beside = SeriesLabelPosition::Coordinate(chart.plotting_area().dim_in_pixel().0 as i32, 0);
-    chart.configure_series_labels().position(beside).label_font(FONT).draw()?;
     Ok(area.present()?)
 }
