@@ -15,6 +15,7 @@ mod socket_owner;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use ringkeep_storage::EngineKind;
 use tokio::net::TcpSocket;
 
 pub use background::Background;
@@ -36,6 +37,19 @@ pub const MIB: u64 = 1 << 20;
 pub fn run(test: impl Future<Output = ()>) {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     runtime.worker_threads(2).enable_all().build().unwrap().block_on(test);
+}
+
+/// Runs `test` on all of `engines` at once. A thread has its engine's name, which a panic shows.
+pub fn run_side_by_side(
+    engines: impl IntoIterator<Item = EngineKind>,
+    test: impl AsyncFn(EngineKind) + Sync,
+) {
+    std::thread::scope(|scope| {
+        for engine in engines {
+            let (named, test) = (std::thread::Builder::new().name(engine.to_string()), &test);
+            named.spawn_scoped(scope, move || run(test(engine))).unwrap();
+        }
+    });
 }
 
 /// Repeats `attempt` until it gives a value.

@@ -14,7 +14,7 @@ use ringkeep_storage::EngineKind::{self, Fjall, Sled};
 
 use self::callers::Callers;
 use self::fault::Fault;
-use crate::harness::{Cluster, Spec, run, settings};
+use crate::harness::{Cluster, Spec, run_side_by_side, settings};
 
 on_each_engine!(one_epoch);
 async fn one_epoch(engine: EngineKind) {
@@ -25,10 +25,8 @@ async fn one_epoch(engine: EngineKind) {
 #[ignore = "takes minutes; run `tests/faults mixed`"]
 fn for_a_long_time() {
     let (seed, duration) = (settings::seed(), settings::duration(Duration::from_secs(20 * 60)));
-    std::thread::scope(|scope| {
-        for engine in settings::engines(&[Fjall, Sled]) {
-            scope.spawn(move || run(suffer(engine, seed, duration, 100..4_000)));
-        }
+    run_side_by_side(settings::engines(&[Fjall, Sled]), async |engine| {
+        suffer(engine, seed, duration, 100..4_000).await;
     });
 }
 

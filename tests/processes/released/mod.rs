@@ -8,13 +8,12 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::thread;
 
 use prost::Message;
 use ringkeep_node::core::Config;
 use ringkeep_storage::{DataDir, EngineKind, Generation};
 
-use crate::harness::{Cluster, MIB, Spec, output_of, run, until};
+use crate::harness::{Cluster, MIB, Spec, output_of, run, run_side_by_side, until};
 
 const BACKUP: &str = "backup";
 const DESCRIPTORS: &str = "descriptors.binpb";
@@ -48,12 +47,7 @@ fn tar(action: &str, release: &Path, engine: EngineKind, dir: &Path) {
 /// Both engines at once, since each mostly waits for the frozen leases to end.
 #[test]
 fn every_released_directory_opens_whole() {
-    thread::scope(|scope| {
-        for engine in [EngineKind::Fjall, EngineKind::Sled] {
-            let named = thread::Builder::new().name(engine.to_string());
-            named.spawn_scoped(scope, move || run(open_every_directory(engine))).unwrap();
-        }
-    });
+    run_side_by_side([EngineKind::Fjall, EngineKind::Sled], open_every_directory);
 }
 
 async fn open_every_directory(engine: EngineKind) {
