@@ -1,6 +1,8 @@
 //! Every operation of the public API, against a real cluster.
 
 mod attributes;
+#[cfg(feature = "tower-sessions")]
+mod axum_login;
 mod cache;
 mod invalidation;
 mod locks;
