@@ -1,6 +1,6 @@
 //! An application's own instances: each keeps an ephemeral key, and callers follow those by a watch.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -258,9 +258,8 @@ async fn list(client: &Client, pool: &Mutex<Pool>) -> Result<Watch> {
     let prefix = lock(pool).prefix.clone();
     let (present, watch) = client.watch_prefix(prefix.clone()).list_first().await?;
     let mut pool = lock(pool);
-    pool.known.retain(|address, _| {
-        present.iter().any(|put| put.key[prefix.len()..] == *address.as_bytes())
-    });
+    let addresses: HashSet<_> = present.iter().map(|put| &put.key[prefix.len()..]).collect();
+    pool.known.retain(|address, _| addresses.contains(address.as_bytes()));
     present.iter().for_each(|put| pool.apply(put));
     pool.rebalance();
     Ok(watch)
