@@ -30,6 +30,19 @@ pub struct BloomFilter {
     longest_write: Duration,
 }
 
+/// What tells a filter from the others in its cluster.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct FilterName {
+    pub namespace: String,
+    pub name: Bytes,
+}
+
+impl FilterName {
+    pub fn on(self, client: &Client) -> BloomFilter {
+        client.with_namespace(self.namespace).bloom_filter(self.name)
+    }
+}
+
 /// See [`BloomFilter::info`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -171,6 +184,10 @@ impl BloomFilter {
             items,
         }
         .into()
+    }
+
+    pub(crate) fn full_name(&self) -> FilterName {
+        FilterName { namespace: self.client.namespace().into(), name: self.name.clone() }
     }
 
     pub(crate) fn is_of(&self, client: &Client) -> bool {

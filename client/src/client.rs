@@ -26,6 +26,7 @@ pub struct Client {
     pub(crate) timeout: Duration,
     /// Only in a node, which forwards for its users.
     pub(crate) user_id: u64,
+    pub(crate) cache_readers: Arc<crate::cache::ReadersByNamespace>,
 }
 
 impl Client {
@@ -42,7 +43,13 @@ impl Client {
 
     pub(crate) fn new(driver: Handle) -> Self {
         let namespace = DEFAULT_NAMESPACE.into();
-        Self { driver: Arc::new(driver), namespace, timeout: DEFAULT_TIMEOUT, user_id: 0 }
+        Self {
+            driver: Arc::new(driver),
+            namespace,
+            timeout: DEFAULT_TIMEOUT,
+            user_id: 0,
+            cache_readers: Arc::default(),
+        }
     }
 
     /// Drops this clone, and returns once the others and all guards, leases and watches are gone

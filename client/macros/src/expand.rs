@@ -7,7 +7,7 @@ use syn::{
 };
 
 use crate::arguments::Arguments;
-use crate::template;
+use crate::template::{self, Template};
 
 pub type Expand = fn(TokenStream, TokenStream) -> Result<TokenStream>;
 
@@ -15,12 +15,12 @@ pub fn cached(arguments: TokenStream, function: TokenStream) -> Result<TokenStre
     let arguments = Arguments::parse(arguments, &["cache", "key", "tags", "ttl", "not_found_ttl"])?;
     let (mut function, body, is_optional) = open(function, "cached")?;
     let source = arguments.required("cache", "self.cache")?;
-    let key = template::expand(arguments.required("key", "\"product:{id}\"")?, &function.sig)?;
+    let key = template::parse(arguments.required("key", "\"product:{id}\"")?, &function.sig)?;
     let mut settings = settings(&arguments, &["ttl", "not_found_ttl"], "with_")?;
     match arguments.optional("tags") {
         Some(Expr::Array(list)) => {
-            let tags = list.elems.iter().map(|tag| template::expand(tag, &function.sig));
-            for tag in tags.collect::<Result<Vec<_>>>()? {
+            let tags = list.elems.iter().map(|tag| template::parse(tag, &function.sig));
+            for tag in tags.collect::<Result<Vec<_>>>()?.iter().map(Template::text) {
                 settings.extend(quote!(.with_tags([#tag])));
             }
         }
@@ -33,10 +33,16 @@ pub fn cached(arguments: TokenStream, function: TokenStream) -> Result<TokenStre
         None => {}
     }
     let read = if is_optional { quote!(get_or_load) } else { quote!(get_or_compute) };
-    let [cache, name] = locals();
+    let [cache, name, is_ambiguous, load] = locals();
+    let (key, check) = (key.text(), key.is_ambiguous().unwrap_or(quote!(false)));
     function.block = parse_quote!({
         let (#cache, #name) = (::ringkeep_client::Cache::clone(&#source) #settings, #key);
-        #cache.#read(#name, move || #body).await.map_err(::ringkeep_client::LoadError::merge)
+        let #is_ambiguous = #check;
+        let #load = move || #body;
+        if #is_ambiguous {
+            return #load().await;
+        }
+        #cache.#read(#name, #load).await.map_err(::ringkeep_client::LoadError::merge)
     });
     Ok(function.into_token_stream())
 }
@@ -46,7 +52,8 @@ pub fn locked(arguments: TokenStream, function: TokenStream) -> Result<TokenStre
         Arguments::parse(arguments, &["client", "name", "ttl", "wait", "max_hold", "fence"])?;
     let (mut function, body, _) = open(function, "locked")?;
     let source = arguments.required("client", "self.client")?;
-    let lock = template::expand(arguments.required("name", "\"stock:{id}\"")?, &function.sig)?;
+    let lock =
+        template::parse(arguments.required("name", "\"stock:{id}\"")?, &function.sig)?.text();
     let settings = settings(&arguments, &["ttl", "wait", "max_hold"], "")?;
     let fence = match arguments.optional("fence") {
         Some(Expr::Path(name)) if name.path.get_ident().is_some() => quote!(#name),
@@ -68,8 +75,8 @@ pub fn locked(arguments: TokenStream, function: TokenStream) -> Result<TokenStre
 }
 
 /// Names that the function's own code cannot see.
-fn locals() -> [Ident; 2] {
-    ["first", "second"].map(|name| Ident::new(name, Span::mixed_site()))
+fn locals<const N: usize>() -> [Ident; N] {
+    std::array::from_fn(|n| Ident::new(&format!("local{n}"), Span::mixed_site()))
 }
 
 /// A call of the method for each of these durations that is given.

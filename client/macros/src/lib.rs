@@ -23,7 +23,8 @@ use proc_macro::TokenStream;
 /// | `ttl`, `not_found_ttl` | Such as `"90s"`, or any expression that gives a `Duration` |
 ///
 /// The function returns a `Result`, whose error is `From<ringkeep_client::Error>`. If its value is
-/// written as `Option<…>`, `None` is cached as "not found".
+/// written as `Option<…>`, `None` is cached as "not found". A call is not cached if other strings
+/// could give its key, as `"a:b"` and `"c"` do for `"{x}:{y}"`; `{x:?}` quotes a string.
 #[proc_macro_attribute]
 pub fn cached(arguments: TokenStream, function: TokenStream) -> TokenStream {
     run(expand::cached, arguments, function)

@@ -3,7 +3,7 @@
 use proc_macro2::{Ident, TokenStream};
 use quote::quote;
 use syn::ext::IdentExt;
-use syn::{Error, Expr, ExprLit, FnArg, Lit, Member, Pat, Result, Signature};
+use syn::{Error, Expr, ExprLit, FnArg, Lit, LitStr, Member, Pat, Result, Signature};
 
 /// The names that a function's arguments bind.
 fn names(signature: &Signature) -> Vec<Ident> {
@@ -28,18 +28,61 @@ fn bind(pattern: &Pat, names: &mut Vec<Ident>) {
     }
 }
 
-/// An expression of type `String`.
-pub fn expand(template: &Expr, signature: &Signature) -> Result<TokenStream> {
+pub struct Template {
+    source: LitStr,
+    format: LitStr,
+    placeholders: Vec<Placeholder>,
+}
+
+struct Placeholder {
+    value: TokenStream,
+    is_quoted: bool,
+    /// The text up to the next placeholder.
+    separator: String,
+}
+
+impl Template {
+    /// An expression of type `String`.
+    pub fn text(&self) -> TokenStream {
+        let format = &self.format;
+        let values = self.placeholders.iter().map(|placeholder| &placeholder.value);
+        quote!(::std::fmt::format(::core::format_args!(#format #(, #values)*)))
+    }
+
+    /// An expression that says whether other strings could give the same text, if any ever can.
+    pub fn is_ambiguous(&self) -> Option<TokenStream> {
+        let unquoted = self.placeholders.iter().filter(|placeholder| !placeholder.is_quoted);
+        let module = quote!(::ringkeep_client::cache::template);
+        let arguments = Vec::from_iter(unquoted.map(|Placeholder { value, separator, .. }| {
+            quote!(((&#module::Argument(&#value)).as_text(), #separator))
+        }));
+        let source = &self.source;
+        (arguments.len() > 1).then(|| {
+            quote!({
+                #[allow(unused_imports)]
+                use #module::{IsNotText as _, IsText as _};
+                #module::is_ambiguous(#source, &[#(#arguments),*])
+            })
+        })
+    }
+}
+
+pub fn parse(template: &Expr, signature: &Signature) -> Result<Template> {
     let refuse = |message: String| Error::new_spanned(template, message);
     let Expr::Lit(ExprLit { lit: Lit::Str(literal), .. }) = template else {
         return Err(refuse("write a template in quotes, as in \"product:{id}\"".into()));
     };
     let (text, names) = (literal.value(), names(signature));
-    let (mut rest, mut format, mut values) = (&text[..], String::new(), Vec::new());
+    let (mut rest, mut format) = (&text[..], String::new());
+    let mut placeholders: Vec<Placeholder> = Vec::new();
     while let Some(at) = rest.find(['{', '}']) {
         format += &rest[..at];
+        let is_escape = rest[at..].starts_with("{{") || rest[at..].starts_with("}}");
+        if let Some(last) = placeholders.last_mut() {
+            last.separator += &rest[..at + usize::from(is_escape)];
+        }
         rest = &rest[at..];
-        if rest.starts_with("{{") || rest.starts_with("}}") {
+        if is_escape {
             format += &rest[..2];
             rest = &rest[2..];
             continue;
@@ -68,10 +111,14 @@ pub fn expand(template: &Expr, signature: &Signature) -> Result<TokenStream> {
                 .map_err(|_| refuse(format!("`{part}` in `{{{inside}}}` is not a field's name")))
         };
         let fields = parts.map(field).collect::<Result<Vec<_>>>()?;
-        values.push(quote!(#name #(.#fields)*));
+        placeholders.push(Placeholder {
+            value: quote!(#name #(.#fields)*),
+            is_quoted: style.ends_with('?'),
+            separator: String::new(),
+        });
         format += &format!("{{:{style}}}");
         rest = after;
     }
-    let format = syn::LitStr::new(&(format + rest), literal.span());
-    Ok(quote!(::std::fmt::format(::core::format_args!(#format #(, #values)*))))
+    let format = LitStr::new(&(format + rest), literal.span());
+    Ok(Template { source: literal.clone(), format, placeholders })
 }

@@ -103,6 +103,7 @@ impl CacheBuilder {
             fallback: Fallback::new(client.driver.shards, self.max_fallback_loads),
             near: (near_bytes > 0)
                 .then(|| NearCache::start(&client, near_bytes, self.max_staleness)),
+            readers: client.cache_readers.of(client.namespace()),
             counters: Default::default(),
             client,
             cluster_timeout,

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::options::{decode, encode};
+use super::codec::{decode, encode_and_compare};
 use super::pursuit::Pursuit;
 use super::{Cache, Shared};
 use crate::router::Submission;
@@ -150,7 +150,8 @@ impl Cache {
         }
         let timed = async { Ok((Instant::now(), load.await?)) };
         let (began, loaded) = fallback.capped(is_outage, timed).await?;
-        let value = loaded.as_ref().map_or(Some(Bytes::new()), |value| encode(key, value));
+        let value =
+            loaded.as_ref().map_or(Some(Bytes::new()), |value| encode_and_compare(value).ok());
         *last = value.map(|value| {
             (began, CacheEntry { value, not_found: loaded.is_none(), ..Default::default() })
         });

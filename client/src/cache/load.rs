@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::claim::Ticket;
+use super::codec::{Encode, encode_and_compare};
 use super::options::is_within;
 use super::pursuit::{Pursuit, Turn};
 use super::{Cache, LoadError};
@@ -67,7 +68,9 @@ impl Cache {
         let in_background = |cache: Self, ticket: Ticket, key: Bytes, loader: L| {
             tokio::spawn(async move {
                 let deadline = cache.pursuit(key.clone(), true).deadline;
-                if let Err(error) = cache.load_and_fill(ticket, deadline, loader).await {
+                if let Err(error) =
+                    cache.load_and_fill(ticket, deadline, loader, encode_and_compare).await
+                {
                     tracing::warn!(key = %key.escape_ascii(), error = ?error.to_string(), "a refresh failed");
                 }
             });
@@ -131,15 +134,18 @@ impl Cache {
                         spawn(self.clone(), ticket, key.clone(), loader);
                         old
                     }
-                    (Some(ticket), None) => {
-                        self.load_and_fill(ticket, deadline, loader).await.unwrap_or_else(|_| {
+                    (Some(ticket), None) => self
+                        .load_and_fill(ticket, deadline, loader, encode_and_compare)
+                        .await
+                        .unwrap_or_else(|_| {
                             tracing::warn!(key = %key.escape_ascii(), "a refresh failed");
                             old
-                        })
-                    }
+                        }),
                 });
             }
-            Ok(Turn::Load(ticket)) => self.load_and_fill(ticket, deadline, loader).await,
+            Ok(Turn::Load(ticket)) => {
+                self.load_and_fill(ticket, deadline, loader, encode_and_compare).await
+            }
             Ok(Turn::LoadUnstored { is_outage }) => {
                 self.by_deadline(
                     deadline,
@@ -152,17 +158,18 @@ impl Cache {
         result.or_else(|error| self.stale_value(&pursuit).map(Some).ok_or(error))
     }
 
-    pub(super) async fn load_and_fill<T: Serialize, E, F>(
+    pub(super) async fn load_and_fill<T, E, F>(
         &self,
         ticket: Ticket,
         deadline: Instant,
         loader: impl FnOnce() -> F,
+        encode: Encode<T>,
     ) -> Result<Option<T>, LoadError<E>>
     where
         F: IntoFuture<Output = Result<Option<T>, E>>,
     {
         let loaded = self.by_deadline(deadline, self.load(loader)).await?;
-        let filled = ticket.fill(self, loaded.as_ref());
+        let filled = ticket.fill(self, loaded.as_ref(), encode);
         let _ = timeout_at(deadline, filled).await;
         Ok(loaded)
     }

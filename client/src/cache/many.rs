@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout_at;
 
 use super::claim::Ticket;
+use super::codec::encode_and_compare;
 use super::pursuit::{Pursuit, Turn};
 use super::seek::Step;
 use super::{Cache, LoadError};
@@ -119,7 +120,7 @@ impl Cache {
         for (id, _, ticket) in misses {
             let row = rows.remove(&id);
             found.remove(&id);
-            fills.extend(ticket.map(|ticket| ticket.fill(self, row.as_ref())));
+            fills.extend(ticket.map(|ticket| ticket.fill(self, row.as_ref(), encode_and_compare)));
             found.extend(row.map(|row| (id, row)));
         }
         let _ = timeout_at(deadline, join_all(fills)).await;

@@ -2,6 +2,7 @@
 
 mod builder;
 mod claim;
+mod codec;
 mod error;
 mod fallback;
 mod load;
@@ -9,14 +10,17 @@ mod many;
 mod near;
 mod options;
 mod pursuit;
+mod readers;
 mod schedule;
 #[doc(hidden)]
 pub mod seek;
 mod stats;
+#[doc(hidden)]
+pub mod template;
 mod update;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use self::builder::CacheBuilder;
@@ -24,12 +28,14 @@ pub use self::error::{LoadError, UpdateError};
 use self::fallback::Fallback;
 use self::near::NearCache;
 use self::options::Options;
+use self::readers::Readers;
+pub(crate) use self::readers::ReadersByNamespace;
 use self::stats::Counters;
 pub use self::stats::Stats;
 use crate::{BloomFilter, Client, IntoBytes};
 
 /// Typed values in front of a database, shared by every process that uses the cluster. Values are
-/// stored as JSON. It is cheap to clone.
+/// stored as JSON, and one that would not come back the same is not cached. It is cheap to clone.
 ///
 /// ```
 /// # #[tokio::main]
@@ -60,6 +66,7 @@ struct Shared {
     hold_ttl: Duration,
     fallback: Fallback,
     near: Option<NearCache>,
+    readers: Arc<Mutex<Readers>>,
     counters: Counters,
 }
 
@@ -127,16 +134,22 @@ impl Cache {
     }
 
     /// Has the cluster repeat each update's or invalidation's delete after `delay`. Use it if
-    /// loaders read from a replica of the database that may lag by that much.
+    /// loaders read from a replica of the database that may lag by that much. Once this clone
+    /// has loaded a key, it holds for all of the client's caches in the namespace.
     #[must_use]
     pub fn with_repeat_after(&self, delay: Duration) -> Self {
         self.with(|options| options.repeat_after = delay)
     }
 
-    /// Answers "not found", without the loader, for keys that `filter` does not have. Updates and
-    /// invalidations by key add their keys to it. It must have every key that this cache can find.
+    /// Answers "not found", without the loader, for keys that `filter` does not have. It must have
+    /// every key that this clone can find. From now on, updates and invalidations by key add their
+    /// keys to it, through any of the client's caches in the namespace.
     #[must_use]
     pub fn with_bloom_filter(&self, filter: BloomFilter) -> Self {
+        // One that cannot work fails its own clone's calls, and must not fail the others'.
+        if filter.is_of(&self.shared.client) && filter.test_request(Vec::new()).validate().is_ok() {
+            self.readers().add_filter(filter.full_name());
+        }
         self.with(|options| options.filter = Some(filter))
     }
 

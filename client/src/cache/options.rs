@@ -5,9 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use ringkeep_proto::limits::{MAX_TTL_MS, MAX_VALUE_BYTES};
 use ringkeep_proto::v1::{CacheEntry, Error, NewEntry};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
+use super::codec::Encode;
 use crate::BloomFilter;
 use crate::clock::millis;
 
@@ -74,9 +73,17 @@ impl Options {
     }
 
     /// `None` for what is not to be stored.
-    pub fn new_entry<T: Serialize>(&self, key: &[u8], loaded: Option<&T>) -> Option<NewEntry> {
+    pub fn new_entry<T>(
+        &self,
+        key: &[u8],
+        loaded: Option<&T>,
+        encode: Encode<T>,
+    ) -> Option<NewEntry> {
+        let warn = |reason: &String| {
+            tracing::warn!(key = %key.escape_ascii(), reason = ?reason, "a value is not cached");
+        };
         let (value, ttl, stale_ms) = match loaded {
-            Some(value) => (encode(key, value)?, self.ttl, self.stale_ms()),
+            Some(value) => (encode(value).inspect_err(warn).ok()?, self.ttl, self.stale_ms()),
             None if self.not_found_ttl.is_zero() => return None,
             None => (Bytes::new(), self.not_found_ttl.min(self.ttl), 0),
         };
@@ -87,16 +94,4 @@ impl Options {
         let ttl_ms = millis(ttl.mul_f64(1.0 - self.jitter * fastrand::f64())).clamp(1, millis(ttl));
         Some(NewEntry { value, not_found: loaded.is_none(), ttl_ms, stale_ms })
     }
-}
-
-pub fn encode<T: Serialize>(key: &[u8], value: &T) -> Option<Bytes> {
-    let warn = |error: &serde_json::Error| {
-        tracing::warn!(key = %key.escape_ascii(), error = ?error.to_string(), "a value cannot be written as JSON, so it is not cached");
-    };
-    serde_json::to_vec(value).inspect_err(warn).ok().map(Bytes::from)
-}
-
-/// `Ok(None)` for "not found".
-pub fn decode<T: DeserializeOwned>(entry: &CacheEntry) -> serde_json::Result<Option<T>> {
-    (!entry.not_found).then(|| serde_json::from_slice(&entry.value)).transpose()
 }

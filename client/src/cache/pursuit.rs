@@ -9,7 +9,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Cache;
 use super::claim::Ticket;
-use super::options::{decode, is_within};
+use super::codec::decode;
+use super::options::is_within;
 use super::seek::{Seek, Step};
 use crate::clock::millis;
 use crate::driver::MAX_TIMEOUT;
@@ -30,6 +31,8 @@ pub struct Pursuit {
     is_counted: bool,
     is_filtered: bool,
     has_waited: bool,
+    /// The last lookup found an entry, which a load would replace.
+    has_old_entry: bool,
 }
 
 /// What is left for the caller to do.
@@ -53,6 +56,7 @@ impl Cache {
             is_counted: false,
             is_filtered: false,
             has_waited: false,
+            has_old_entry: false,
         }
     }
 
@@ -64,9 +68,12 @@ impl Cache {
     ) -> Result<Option<Turn<T>>> {
         loop {
             let turn = match pursuit.seek.step {
-                Step::Load { ticket } => {
-                    Ok(Some(Turn::Load(Ticket::keep(self, pursuit.key.clone(), ticket))))
-                }
+                Step::Load { ticket } => Ok(Some(Turn::Load(Ticket::keep(
+                    self,
+                    pursuit.key.clone(),
+                    ticket,
+                    pursuit.has_old_entry,
+                )))),
                 Step::Hit | Step::LoadUnstored => Ok(Some(Turn::LoadUnstored { is_outage: false })),
                 step if pauses(step) => return Ok(None),
                 Step::Look => match self.look_near(pursuit) {
@@ -133,6 +140,7 @@ impl Cache {
     ) -> Result<Option<Turn<T>>, v1::Error> {
         let stamp = self.shared.near.as_ref().map(|near| (near, near.stamp(&pursuit.key)));
         let response: v1::LookupResponse = self.call(self.request(pursuit)).await?;
+        pursuit.has_old_entry = response.entry.is_some();
         let entry =
             response.entry.as_ref().filter(|entry| pursuit.may_be_absent || !entry.not_found);
         let usable = entry.filter(|entry| is_within(entry, self.options.stale_while_revalidate));
@@ -169,7 +177,10 @@ impl Cache {
                 .call::<v1::TestBloomResponse>(filter.test_request(vec![pursuit.key.clone()]))
                 .await
             {
-                Ok(tested) if tested.absent == [true] => {
+                Ok(tested)
+                    if tested.absent == [true]
+                        && !self.readers().may_lack(&filter.full_name(), &pursuit.key) =>
+                {
                     self.shared.counters.filtered.add();
                     return Ok(Some(Turn::Found(None)));
                 }
@@ -193,7 +204,7 @@ impl Cache {
         let mut pursuit = self.pursuit(key.clone(), true);
         pursuit.seek.step = Step::Take { replace_version };
         let v1::TakeTicketResponse { ticket, .. } = self.call(self.request(&pursuit)).await?;
-        Ok((ticket != 0).then(|| Ticket::keep(self, pursuit.key, ticket)))
+        Ok((ticket != 0).then(|| Ticket::keep(self, pursuit.key, ticket, replace_version != 0)))
     }
 
     pub(super) fn decode<T: DeserializeOwned>(

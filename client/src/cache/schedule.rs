@@ -9,6 +9,7 @@ use ringkeep_proto::v1;
 use serde::Serialize;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
+use super::codec::encode;
 use super::{Cache, LoadError};
 use crate::driver::{Handle, MAX_TIMEOUT};
 use crate::{Error, ErrorCode, IntoBytes};
@@ -94,7 +95,7 @@ impl Cache {
         let version = self.entry(pursuit.key.clone()).await?.map_or(0, |entry| entry.version);
         match self.take_to_refresh(&pursuit.key, version).await.map_err(Error::from)? {
             Some(ticket) => {
-                self.load_and_fill(ticket, pursuit.deadline, loader).await.map(|_| true)
+                self.load_and_fill(ticket, pursuit.deadline, loader, encode).await.map(|_| true)
             }
             None => Ok(false),
         }

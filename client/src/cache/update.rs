@@ -11,8 +11,9 @@ use ringkeep_proto::v1::{self, NewEntry, invalidate_request::Target};
 use serde::Serialize;
 
 use super::claim::Extender;
+use super::codec::encode;
 use super::{Cache, UpdateError};
-use crate::clock::millis;
+use crate::clock::{millis, monotonic};
 use crate::{IntoBytes, Result};
 
 /// If it is dropped unreleased, its write may still commit. So it is left to run out.
@@ -55,7 +56,7 @@ impl Cache {
         self.options.validate().map_err(|error| UpdateError::NotStarted(error.into()))?;
         let key = key.into_bytes();
         self.write_under_holds([key.clone()].into(), write, |row| {
-            self.options.new_entry(&key, Some(row))
+            self.options.new_entry(&key, Some(row), encode)
         })
         .await
     }
@@ -79,7 +80,7 @@ impl Cache {
     ) -> Result<T, UpdateError<T, E>> {
         let (holds, added) = tokio::join!(
             join_all(keys.iter().map(|key| self.hold(key))),
-            self.add_to_filter(&keys)
+            self.add_to_filters(&keys)
         );
         let failure = holds.iter().find_map(|hold| hold.as_ref().err().cloned()).or(added.err());
         let holds = holds.into_iter().flatten().collect();
@@ -93,8 +94,7 @@ impl Cache {
             Ok(output) => output,
             Err(error) => {
                 let repeat_after = self
-                    .options
-                    .repeat_after
+                    .note_delete()
                     .saturating_add(self.shared.hold_ttl)
                     .min(Duration::from_millis(MAX_REPEAT_AFTER_MS));
                 if let Err(error) = self.release(holds, None, repeat_after).await {
@@ -103,11 +103,11 @@ impl Cache {
                 return Err(UpdateError::Write(error));
             }
         };
-        // The filter gets the keys again, in case it was rebuilt during a long write.
+        // Filters get the keys again, in case one was rebuilt during a long write.
         let entry = entry_of(&output);
         let (released, added) = tokio::join!(
-            self.release(holds, entry, self.options.repeat_after),
-            self.add_to_filter(&keys)
+            self.release(holds, entry, self.note_delete()),
+            self.add_to_filters(&keys)
         );
         match released.and(added) {
             Ok(()) => Ok(output),
@@ -122,7 +122,7 @@ impl Cache {
             key: key.clone(),
             ttl_ms: millis(ttl),
             tags: self.options.tags.clone(),
-            repeat_after_ms: millis(self.options.repeat_after),
+            repeat_after_ms: millis(self.readers().repeat_after(self.options.repeat_after)),
         };
         let v1::HoldResponse { hold: id } = client.forward(request.into()).await.try_into()?;
         self.forget_near(&Target::Key(key.clone()));
@@ -157,11 +157,21 @@ impl Cache {
             .try_for_each(|outcome| v1::ReleaseHoldResponse::try_from(outcome).map(drop))?)
     }
 
-    async fn add_to_filter(&self, keys: &BTreeSet<Bytes>) -> Result<()> {
-        match &self.options.filter {
-            Some(filter) => filter.add_many(Vec::from_iter(keys.iter().cloned())).await,
-            None => Ok(()),
-        }
+    async fn add_to_filters(&self, keys: &BTreeSet<Bytes>) -> Result<()> {
+        let own = self.options.filter.as_ref();
+        let mut others = self.readers().change(keys);
+        others.retain(|other| own.is_none_or(|own| own.full_name() != *other));
+        let others = others.into_iter().map(|other| other.on(&self.shared.client));
+        let filters = Vec::from_iter(others.chain(own.cloned()));
+        let adds = Vec::from_iter(
+            filters.iter().map(|filter| filter.add_many(Vec::from_iter(keys.iter().cloned()))),
+        );
+        join_all(adds).await.into_iter().collect()
+    }
+
+    /// Call it after a commit. Returns how much later the cluster must repeat the delete.
+    fn note_delete(&self) -> Duration {
+        self.readers().delete(self.options.repeat_after, monotonic())
     }
 
     /// Deletes a key, and refuses the fill of any load that has begun. Call it after the row's
@@ -179,7 +189,8 @@ impl Cache {
     ) -> Result<()> {
         let keys: BTreeSet<_> = keys.into_iter().map(IntoBytes::into_bytes).collect();
         let invalidations = keys.iter().map(|key| self.invalidate_target(Target::Key(key.clone())));
-        let (invalidated, added) = tokio::join!(join_all(invalidations), self.add_to_filter(&keys));
+        let (invalidated, added) =
+            tokio::join!(join_all(invalidations), self.add_to_filters(&keys));
         invalidated.into_iter().chain([added]).collect()
     }
 
@@ -199,7 +210,7 @@ impl Cache {
     }
 
     async fn invalidate_target(&self, target: Target) -> Result<()> {
-        let (client, repeat_after_ms) = (&self.shared.client, millis(self.options.repeat_after));
+        let (client, repeat_after_ms) = (&self.shared.client, millis(self.note_delete()));
         let request = v1::InvalidateRequest {
             namespace: client.wire_namespace(),
             target: Some(target.clone()),
@@ -211,7 +222,7 @@ impl Cache {
     }
 
     /// So that this process reads its own writes, without waiting to be told of them.
-    fn forget_near(&self, target: &Target) {
+    pub(super) fn forget_near(&self, target: &Target) {
         self.shared.near.iter().for_each(|near| near.forget(target));
     }
 }

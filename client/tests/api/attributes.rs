@@ -83,3 +83,43 @@ async fn the_attributes_cache_by_their_key_and_exclude_by_their_name() -> Result
     assert_eq!(code(job(&client).await), Some(ErrorCode::NotAcquired));
     Ok(())
 }
+
+#[cached(cache = cache, key = "ratios:{divisor}")]
+async fn ratios(cache: &Cache, divisor: u8) -> Result<Vec<Option<f64>>> {
+    Ok(vec![Some(1.0 / f64::from(divisor))])
+}
+
+#[cached(cache = cache, key = "{{{team}}}:{number}:{name}")]
+async fn member(
+    cache: &Cache,
+    team: &str,
+    number: u8,
+    name: String,
+) -> Result<(String, u8, String)> {
+    Ok((team.into(), number, name))
+}
+
+#[cached(cache = cache, key = "{host}:{port}")]
+async fn address(cache: &Cache, host: &str, port: u16) -> Result<u16> {
+    Ok(port)
+}
+
+#[tokio::test]
+async fn a_cached_function_returns_what_its_body_would_for_the_same_arguments() -> Result<()> {
+    let (cluster, _) = start().await;
+    let cache = cache_of(&cluster).await;
+    for _ in 0..2 {
+        assert_eq!(ratios(&cache, 0).await?, [Some(f64::INFINITY)]);
+        for (team, number, name) in [("a}:1:b", 2, "c"), ("a", 1, "b}:2:c")] {
+            assert_eq!(
+                member(&cache, team, number, name.into()).await?,
+                (team.into(), number, name.into())
+            );
+        }
+    }
+    // Keys that can be read in only one way keep their names, and are cached.
+    address(&cache, "::1", 80).await?;
+    assert_eq!(cache.get("::1:80").await?, Some(80));
+    assert_eq!(cache.get("{a}:1:b}:2:c").await?, Some(("a".to_owned(), 1, "b}:2:c".to_owned())));
+    Ok(())
+}

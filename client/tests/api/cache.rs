@@ -1,7 +1,8 @@
 //! Reading through the cache: who loads, who waits, and what a failing loader does to the others.
 
 use std::collections::HashMap;
-use std::future::pending;
+use std::fmt::Debug;
+use std::future::{pending, ready};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
@@ -10,6 +11,8 @@ use anyhow::{Result, anyhow};
 use futures_util::future::{join_all, try_join_all};
 use ringkeep_client::{Cache, Client, ErrorCode, LoadError};
 use ringkeep_node::LocalCluster;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinHandle;
 
@@ -304,5 +307,72 @@ async fn one_instance_fills_on_a_schedule_and_another_takes_over() -> Result<()>
     first.abort();
     eventually(async || has_run(1, 1).await).await?;
     second.abort();
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_value_that_json_would_change_is_returned_and_never_cached() -> Result<()> {
+    async fn check<T>(cache: &Cache, good: T, bad: T) -> Result<()>
+    where
+        T: Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static,
+    {
+        let name = format!("{bad:?}");
+        let one = |value: &T| ready(anyhow::Ok(value.clone()));
+        let row = |value: &T| ready(anyhow::Ok(Some(value.clone())));
+        let eager = cache.with_ttl(10 * HOUR).with_refresh_ahead(HOUR);
+        for way in ["load", "compute", "many", "set", "update", "refresh", "ahead", "background"] {
+            let key = &format!("{way} {name}");
+            // These replace an entry, of which the near cache has a copy.
+            if !["load", "compute", "many"].contains(&way) {
+                cache.set(key, &good).await?;
+                cache.get_or_compute(key, || one(&good)).await?;
+            }
+            match way {
+                "load" => drop(cache.get_or_load(key, || row(&bad)).await?),
+                "compute" => drop(cache.get_or_compute(key, || one(&bad)).await?),
+                "many" => {
+                    let rows = |_| ready(anyhow::Ok([(key, bad.clone())]));
+                    cache.get_or_load_many([key], |key| *key, rows).await?;
+                }
+                "set" => cache.set(key, &bad).await?,
+                "update" => drop(cache.update_and_fill(key, || one(&bad)).await?),
+                "refresh" => assert!(cache.refresh(key, || row(&bad)).await?),
+                "ahead" => drop(eager.get_or_load(key, || row(&bad)).await?),
+                _ => {
+                    let loaded = row(&bad);
+                    eager.get_or_refresh(key, || loaded).await?;
+                    eventually(async || Ok(cache.get::<T>(key).await?.is_none())).await?;
+                    continue;
+                }
+            }
+            for _ in 0..2 {
+                let found = cache.get_or_compute(key, || one(&bad)).await?;
+                assert_eq!(format!("{found:?}"), name, "{way}");
+            }
+        }
+
+        // Callers share a load of a held key through the same JSON.
+        let misses = cache.stats().misses;
+        let load = || async {
+            until(|| cache.stats().misses == misses + 5).await;
+            one(&bad).await
+        };
+        let readers = || try_join_all((0..5).map(|_| cache.get_or_compute(&name, load)));
+        let found = cache.update([&name], readers).await.unwrap();
+        assert!(found.iter().all(|found| format!("{found:?}") == name), "{found:?}");
+        Ok(())
+    }
+
+    let (_cluster, client) = start().await;
+    let builder = Cache::builder(&client).cluster_timeout(PATIENCE).ticket_ttl(PATIENCE);
+    let cache = builder.near_cache(1 << 20).build().await?.with_timeout(2 * PATIENCE);
+    check(&cache, Some(1.0), Some(f64::INFINITY)).await?;
+    check(&cache, vec![Some(1.0)], vec![Some(f32::NAN)]).await?;
+    check(&cache, Some(Some(1)), Some(None)).await?;
+    check(&cache, None, Some(())).await?;
+
+    // A loader's own `Some` is not part of the JSON.
+    cache.get_or_load("row", || ready(anyhow::Ok(Some(None::<u8>)))).await?;
+    assert_eq!(cache.get("row").await?, Some(None::<u8>));
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Updates and invalidations that race with loaders, the near cache, and the Bloom filter.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use futures_util::future::{FutureExt, join_all, try_join_all};
@@ -166,5 +166,49 @@ async fn a_filter_spares_the_loader_and_never_hides_a_row() -> Result<()> {
         );
     }
     assert_eq!(code(filter.rebuild(u64::MAX, 0.01).await), Some(ErrorCode::LimitExceeded));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_row_that_is_written_through_one_clone_passes_the_filter_of_another() -> Result<()> {
+    let (_cluster, client) = start().await;
+    let build = async || Cache::builder(&client).cluster_timeout(PATIENCE).build().await;
+    let filters =
+        ["ids", "other ids"].map(|name| client.bloom_filter(name).longest_write(Duration::ZERO));
+    for filter in &filters {
+        filter.rebuild(1_000, 0.0001).await?.finish().await?;
+    }
+    let plain = build().await?.with_timeout(2 * PATIENCE);
+    invalidate(&plain, "update", "before the clone").await?;
+    let [filtered, sibling] = filters.clone().map(|filter| plain.with_bloom_filter(filter));
+    assert_eq!(read(&filtered, "before the clone", Some(2)).await, Some(2));
+
+    let _misnamed = plain.with_bloom_filter(client.with_namespace("a b").bloom_filter("ids"));
+    for (number, writer) in [plain, sibling, build().await?].iter().enumerate() {
+        for way in ["key", "update", "set"] {
+            let key = &format!("{way} {number}");
+            assert_eq!(read(&filtered, key, Some(1)).await, None);
+            invalidate(writer, way, key).await?;
+            assert_eq!(read(&filtered, key, Some(2)).await, Some(2), "{key}");
+            assert!(filters[0].may_contain(key).await?, "other processes must find {key} too");
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_clone_that_reads_a_lagging_replica_has_the_deletes_of_the_others_repeated() -> Result<()>
+{
+    let (cluster, _) = start().await;
+    let plain = cache_of(&cluster).await.with_ttl(HOUR);
+    let lagging = plain.with_repeat_after(Duration::from_millis(500));
+    // The first comes before the clone has loaded anything.
+    for way in ["key", "update", "prefix"] {
+        let caught_up_at = Instant::now() + Duration::from_millis(300);
+        invalidate(&plain, way, way).await?;
+        let replica = || async { anyhow::Ok(Some(Instant::now() >= caught_up_at)) };
+        eventually(async || Ok(lagging.get_or_load(way, replica).await.unwrap() == Some(true)))
+            .await?;
+    }
     Ok(())
 }
