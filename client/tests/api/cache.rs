@@ -281,7 +281,7 @@ async fn a_stale_value_is_served_only_when_asked_for_and_never_after_an_invalida
 
 #[tokio::test]
 async fn one_instance_fills_on_a_schedule_and_another_takes_over() -> Result<()> {
-    let (cluster, _) = start().await;
+    let (cluster, client) = start().await;
     let (cache, runs) =
         (cache_of(&cluster).await, Arc::new([AtomicU64::new(0), AtomicU64::new(0)]));
     let instance = |cache: Cache, number: usize| {
@@ -299,7 +299,10 @@ async fn one_instance_fills_on_a_schedule_and_another_takes_over() -> Result<()>
             .await?
             .is_some_and(|(by, run)| by == number && run >= times))
     };
-    let first = instance(cache_of(&cluster).await, 0);
+    // If it is stopped while it asks for a ticket, that passes on only when its TTL ends.
+    let mortal =
+        Cache::builder(&client).cluster_timeout(PATIENCE).ticket_ttl(Duration::from_secs(1));
+    let first = instance(mortal.build().await?.with_timeout(2 * PATIENCE), 0);
     eventually(async || has_run(0, 1).await).await?;
     let second = instance(cache_of(&cluster).await, 1);
     eventually(async || has_run(0, 20).await).await?;
