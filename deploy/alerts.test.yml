@@ -37,6 +37,16 @@ tests:
         values: 100x300
       - series: ringkeep_tls_reload_failed{instance="a"}
         values: 0x150 1x150
+      - series: ringkeep_tls_expiry_timestamp_seconds{instance="a"}
+        values: 2601000x300
+      - series: ringkeep_disk_store_bytes{instance="a"}
+        values: 70x150 90x150
+      - series: ringkeep_disk_store_limit_bytes{instance="a"}
+        values: 100x300
+      - series: ringkeep_disk_full{instance="a"}
+        values: 0x150 1x150
+      - series: ringkeep_engine_stalled{instance="a"}
+        values: 0x150 1x150
       - series: ringkeep_follower_lag_seconds{instance="a",follower="shop"}
         values: 0x150 60x150
     promql_expr_test:
@@ -45,4 +55,4 @@ tests:
         exp_samples: []
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 295m
-        exp_samples: [{ labels: "{}", value: 12 }]
+        exp_samples: [{ labels: "{}", value: 16 }]

@@ -67,6 +67,29 @@ groups:
         labels: { severity: page }
         annotations:
           summary: "{{ $labels.instance }} cannot use its certificate files, and would not start again. Its log says why."
+      - alert: RingkeepCertificateRunsOut
+        expr: ringkeep_tls_expiry_timestamp_seconds - time() < 30 * 86400
+        labels: { severity: ticket }
+        annotations:
+          summary: "A certificate of {{ $labels.instance }} runs out within 30 days. Renew it with `ringkeep certs`."
+      - alert: RingkeepDiskFilling
+        expr: ringkeep_disk_store_bytes > 0.8 * ringkeep_disk_store_limit_bytes
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: "The disk of {{ $labels.instance }} is filling. See 'A disk is filling' in the runbook."
+      - alert: RingkeepDiskFull
+        expr: ringkeep_disk_full == 1
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "The disk of {{ $labels.instance }} is full, and writes are refused. See 'A disk is filling' in the runbook."
+      - alert: RingkeepEngineStalled
+        expr: ringkeep_engine_stalled == 1
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "The engine of {{ $labels.instance }} does not answer. Check its disk, and restart it."
       - alert: RingkeepFollowerLags
         expr: max by (follower) (ringkeep_follower_lag_seconds) > 30
         for: 1m

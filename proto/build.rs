@@ -15,6 +15,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         // Few writes have a fence, and every operation would be the larger for it.
         .boxed("fence")
         .boxed("collection")
+        .boxed("cache_info")
         // It holds a password.
         .skip_debug([".ringkeep.v1.PutUserRequest"])
         .codec_path("crate::BoundedCodec")

@@ -45,8 +45,10 @@ pub enum ErrorCode {
     QueueFull,
     /// The changes that a watch needs are no longer kept.
     Resync,
-    /// The write would take a store namespace past its budget.
+    /// The write would take a store namespace past its budget, or a node's disk has no room for it.
     NamespaceFull,
+    /// The call needs a feature that the cluster has only once every node runs the new release.
+    UpgradeUnfinished,
     /// The nodes need credentials, and got none or wrong ones.
     Unauthenticated,
     /// The user lacks the right.
@@ -125,6 +127,7 @@ impl From<v1::Error> for Error {
     fn from(error: v1::Error) -> Self {
         use v1::ErrorCode as Wire;
         let code = match error.code() {
+            Wire::UpgradeUnfinished => ErrorCode::UpgradeUnfinished,
             Wire::InvalidArgument | Wire::CrossShard | Wire::UnsafeChange => {
                 ErrorCode::InvalidArgument
             }

@@ -26,6 +26,7 @@ impl ErrorCode {
                     | UnsafeChange
                     | WrongKind
                     | Conflict
+                    | UpgradeUnfinished
             )
             || self.is_denial()
     }
@@ -72,7 +73,7 @@ impl From<Error> for Status {
         let grpc = match code {
             InvalidArgument | LimitExceeded | CrossShard => Code::InvalidArgument,
             NotAnInteger | WrongNode | LeaseEnded | NotHolder | StaleToken | SizeMismatch
-            | UnsafeChange | WrongKind => Code::FailedPrecondition,
+            | UnsafeChange | WrongKind | UpgradeUnfinished => Code::FailedPrecondition,
             Unauthenticated => Code::Unauthenticated,
             PermissionDenied => Code::PermissionDenied,
             Overflow | Resync => Code::OutOfRange,

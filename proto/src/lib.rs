@@ -7,6 +7,7 @@ pub mod collection;
 mod error;
 pub mod follower;
 pub mod lease;
+mod level;
 pub mod limits;
 mod map;
 mod operation;
@@ -18,7 +19,8 @@ mod validate;
 #[doc(hidden)]
 pub use codec::BoundedCodec;
 pub use error::ERROR_TRAILER;
-pub use map::{FEATURE_LEVEL, HexId, META_GROUP};
+pub use level::{FEATURE_LEVEL, NeedsLevel, is_default};
+pub use map::{HexId, META_GROUP};
 pub use operation::{
     CACHE_NAMESPACE, DEFAULT_NAMESPACE, KeyRef, PROBE_NAMESPACE, namespace_or_default,
 };

@@ -7,10 +7,6 @@ use crate::v1::{ClusterMap, Member, Placement, Replica};
 /// The meta group's number. A shard's group has the shard's number.
 pub const META_GROUP: u32 = 65_535;
 
-/// What this release can do. A release that logs or sends something new raises it, and holds that
-/// back until the map's level has followed.
-pub const FEATURE_LEVEL: u32 = 1;
-
 /// Shows a node or cluster id as logs and commands do.
 #[derive(Clone, Copy, Debug)]
 pub struct HexId(pub u64);

@@ -39,5 +39,8 @@ mod overload;
 mod redis;
 mod released;
 mod slow_link;
+mod small_disks;
+mod space;
 mod steady;
+mod upgrade;
 mod watches;

@@ -152,6 +152,7 @@ impl Workload {
     fn put(&mut self, key: Bytes, condition: Option<Condition>) -> Operation {
         let keep = (self.rng.u8(..5) == 0).then_some(Expiry::KeepTtl(true));
         PutRequest {
+            cache_info: None,
             namespace: self.namespace.clone(),
             key,
             value: self.rng.u64(..1 << 60).to_string().into(),

@@ -6,7 +6,9 @@ use super::{Checked, key, namespace, value, within};
 use crate::bloom::{PAGE_BYTES, Shape};
 use crate::limits::*;
 use crate::v1::invalidate_request::Target;
-use crate::v1::{Error, ErrorCode, InvalidateRequest, NewEntry, Policy, SetNamespaceRequest};
+use crate::v1::{
+    CacheInfo, Error, ErrorCode, InvalidateRequest, NewEntry, Policy, SetNamespaceRequest,
+};
 
 pub fn id(field: &str, id: u64) -> Checked {
     match id {
@@ -23,9 +25,17 @@ pub fn claim_on_key(ttl_ms: u64, tags: &[Bytes], repeat_after_ms: u64) -> Checke
              {ttl_ms} ms; 3 s outlasts a failover"
         )));
     }
-    within("entry", tags.len(), MAX_TAGS, "tags", "use fewer, or invalidate by prefix")?;
-    tags.iter().try_for_each(|bytes| tag(bytes))?;
+    all_tags(tags)?;
     repeat(repeat_after_ms)
+}
+
+pub fn info(info: &CacheInfo) -> Checked {
+    all_tags(&info.tags)
+}
+
+fn all_tags(tags: &[Bytes]) -> Checked {
+    within("entry", tags.len(), MAX_TAGS, "tags", "use fewer, or invalidate by prefix")?;
+    tags.iter().try_for_each(|bytes| tag(bytes))
 }
 
 fn tag(tag: &[u8]) -> Checked {

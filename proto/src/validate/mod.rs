@@ -34,6 +34,7 @@ impl Operation {
             Some(Kind::Get(get)) => consistency(get.consistency),
             Some(Kind::Put(put)) => {
                 value(&put.value)?;
+                put.cache_info.as_deref().map_or(Ok(()), cache::info)?;
                 if let Some(Expiry::TtlMs(ms)) = put.expiry {
                     ttl(ms)?;
                 }

@@ -110,6 +110,7 @@ impl From<ringkeep_client::Error> for Failure {
             ErrorCode::SizeMismatch => "size_mismatch",
             ErrorCode::QueueFull => "queue_full",
             ErrorCode::NamespaceFull => "namespace_full",
+            ErrorCode::UpgradeUnfinished => "upgrade_unfinished",
             ErrorCode::Unauthenticated => "unauthenticated",
             ErrorCode::PermissionDenied => "permission_denied",
             ErrorCode::Resync => "resync",

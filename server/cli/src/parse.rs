@@ -245,6 +245,10 @@ pub fn weight(text: &str) -> Parsed<u32> {
     count(text, MAX_WEIGHT)
 }
 
+pub fn feature_level(text: &str) -> Parsed<u32> {
+    count(text, ringkeep_proto::FEATURE_LEVEL)
+}
+
 pub fn replicas(text: &str) -> Parsed<u32> {
     let count = text.parse().ok().filter(|count| matches!(count, 1 | 3 | 5));
     count.ok_or_else(|| "give 1, 3 or 5".into())

@@ -77,10 +77,17 @@ pub async fn run(
         weight: settings.get("weight", args.weight, parse::weight)?.unwrap_or(1),
         strict_reads: tuned.strict_reads,
         cluster_id: settings.get("cluster_id", args.cluster_id, parse::cluster_id)?,
+        held_feature_level: settings.get(
+            "feature_level",
+            args.feature_level,
+            parse::feature_level,
+        )?,
         ..defaults
     };
     let log_format = settings.get("log_format", args.log_format, parse::log_format)?;
     crate::log::to_stderr(tuned.log_level, log_format.unwrap_or(LogFormat::Text));
+    // The engines make files of their own, which hold every value.
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
     allow_open_files(options.max_connections);
     let scheme = if options.tls_dir.is_some() { "https" } else { "http" };
     exit_on_panic();

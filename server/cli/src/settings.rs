@@ -16,7 +16,7 @@ use crate::parse::{self, Parsed};
 pub const VARIABLE_PREFIX: &str = "RINGKEEP_";
 
 /// As a file spells them.
-const NAMES: [&str; 26] = [
+const NAMES: [&str; 27] = [
     "endpoints",
     "namespace",
     "timeout",
@@ -29,6 +29,7 @@ const NAMES: [&str; 26] = [
     "weight",
     "strict_reads",
     "cluster_id",
+    "feature_level",
     "log_level",
     "log_format",
     "http_listen",

@@ -158,8 +158,8 @@ fn divide_store(budget: u64, parts: &[Part]) -> Vec<(u64, bool)> {
     shares
 }
 
-fn level_cache(budget: u64, parts: &[Part]) -> Vec<(u64, bool)> {
-    let mut sizes: Vec<u64> = parts.iter().map(|part| part.used).collect();
+/// The size down to which the largest of `sizes` must come for all to fit in `budget`.
+pub fn common_level(budget: u64, mut sizes: Vec<u64>) -> u64 {
     sizes.sort_unstable();
     let (mut level, mut left) = (budget, budget);
     for (smaller, &size) in sizes.iter().enumerate() {
@@ -169,7 +169,12 @@ fn level_cache(budget: u64, parts: &[Part]) -> Vec<(u64, bool)> {
         }
         left -= size;
     }
-    let is_over = sum(sizes.into_iter()) > budget;
+    level
+}
+
+fn level_cache(budget: u64, parts: &[Part]) -> Vec<(u64, bool)> {
+    let sizes = || parts.iter().map(|part| part.used);
+    let (level, is_over) = (common_level(budget, sizes().collect()), sum(sizes()) > budget);
     let share = |part: &Part| match part.share.abs_diff(level) > level / LEVEL_TOLERANCE
         || (is_over && part.used > level)
     {

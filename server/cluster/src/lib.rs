@@ -27,7 +27,7 @@ mod tests;
 mod validate;
 mod zones;
 
-pub use budget::{Budgets, Round};
+pub use budget::{Budgets, Round, common_level};
 pub use change::{change, new_replicas, rebuild, settle};
 pub use error::Error;
 pub use plan::{bootstrap, replan};

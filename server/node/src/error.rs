@@ -30,7 +30,7 @@ impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         match fault {
             Fault::Malformed(what) => Self::damaged(what),
-            Fault::NewerFormat(_) => Self::Unreadable(fault.to_string()),
+            Fault::NewerLevel(_) => Self::Unreadable(fault.to_string()),
             Fault::WouldBlock => Self::Internal(fault.to_string()),
             Fault::Storage(cause) => match cause.downcast() {
                 Ok(storage) => Self::Storage(*storage),

@@ -122,10 +122,12 @@ pub fn start_build(
     }))
 }
 
+/// `room` says whether the filter may get more pages.
 pub fn add(
     summary: &mut Summary,
     table: &mut impl Table,
     request: &v1::AddToBloomRequest,
+    room: Result<(), Error>,
     written_bytes: &mut usize,
 ) -> Written {
     let (key, mut filter) = read(table, &request.namespace, &request.name)?;
@@ -147,6 +149,9 @@ pub fn add(
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(place) => {
                     let stored = read_page(table, place.key())?;
+                    if let (None, Err(refusal)) = (&stored, &room) {
+                        return Ok(Err(refusal.clone()));
+                    }
                     place.insert((stored.map_or_else(|| vec![0; PAGE_BYTES], Vec::from), false))
                 }
             };
@@ -308,10 +313,14 @@ pub fn test(
 
 pub fn sweep(summary: &mut Summary, table: &mut impl Table) -> Result<(), Fault> {
     let mut keys_left = SWEPT_KEYS;
-    while let Some(&id) = summary.dead_builds.last().filter(|_| keys_left > 0) {
-        let prefix = numbered_key(BLOOM_PAGES, id, &[]);
-        if delete_range(table, &prefix, &prefix_end(&prefix), &mut keys_left)? {
-            summary.dead_builds.pop();
+    while !summary.dead_builds.is_empty() && keys_left > 0 {
+        let at = if summary.is_level_1() { summary.dead_builds.len() - 1 } else { 0 };
+        let prefix = numbered_key(BLOOM_PAGES, summary.dead_builds[at], &[]);
+        let from = std::mem::take(&mut summary.next_dead_page).max(prefix.clone());
+        match delete_range(table, &from, &prefix_end(&prefix), &mut keys_left)? {
+            None => _ = summary.dead_builds.remove(at),
+            Some(_) if summary.is_level_1() => {}
+            Some(rest) => summary.next_dead_page = rest,
         }
     }
     Ok(())

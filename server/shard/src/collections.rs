@@ -10,18 +10,19 @@ use ringkeep_proto::v1::{self, Element, Error, ErrorCode};
 
 use crate::changes::ElementChange;
 use crate::layout::{
-    DEAD_COLLECTIONS, ELEMENTS, Header, Life, Record, Summary, numbered_key, prefix_end,
-    split_numbered,
+    ELEMENTS, Header, Life, Record, Summary, numbered_key, prefix_end, split_numbered,
 };
 use crate::operations::{Step, plain, too_large};
-use crate::sweep::delete_range;
 use crate::table::overlay;
 use crate::{Fault, Pairs, Table, Written};
 
 // Changing one of these changes what a log means.
 const MAX_PAGE_BYTES: usize = 4 << 20;
-/// In a sweep, beyond its keys.
-const SWEPT_ELEMENTS: usize = 512;
+/// A collection up to this size moves to a new id once far more elements were removed than remain.
+const MAX_MOVED_ELEMENTS: u64 = 4_096;
+const MAX_MOVED_BYTES: u64 = 1 << 20;
+const MIN_REMOVED_ELEMENTS: u64 = 256;
+const REMOVED_PER_ELEMENT: u64 = 4;
 
 /// An element's cursor and name.
 type Place = (u64, Bytes);
@@ -105,6 +106,9 @@ impl<T: Table> Step<'_, T> {
         };
         let (mut changes, mut written_bytes) = (ElementChanges::new(), 0);
         let earlier = self.changes.get(&found.key).map(|change| &change.elements);
+        // A list is read by its elements' names, and so never walks over removed ones.
+        let counts_removals =
+            !self.view.summary.is_level_1() && request.kind() != v1::CollectionKind::List;
         for Element { name, value } in &request.elements {
             let place = place_of(name);
             let size =
@@ -122,6 +126,9 @@ impl<T: Table> Step<'_, T> {
                 length.saturating_add(new.is_some().into()).saturating_sub(old.is_some().into());
             header.bytes =
                 header.bytes.saturating_add(new.unwrap_or(0)).saturating_sub(old.unwrap_or(0));
+            header.removed = header
+                .removed
+                .saturating_add((counts_removals && old.is_some() && new.is_none()).into());
             written_bytes += name.len() + value.as_ref().map_or(0, Bytes::len);
             let [name, value] =
                 [Some(name), value.as_ref()].map(|b| b.map(|b| Bytes::copy_from_slice(b)));
@@ -135,12 +142,45 @@ impl<T: Table> Step<'_, T> {
             return Ok(Ok(v1::PutElementsResponse { version: 0 }.into()));
         }
         (header.collection.kind, header.collection.runs) = (request.kind, request.runs.clone());
+        let old_id = header.is_mostly_removed().then(|| std::mem::take(&mut header.id));
+        if old_id.is_some() {
+            header.removed = 0;
+            written_bytes += header.bytes as usize;
+        }
         let (version, header) = (self.view.summary.next_revision(), Some(Box::new(header)));
         let record = Record { version, header, ..plain(Bytes::new(), life) };
-        self.change(found, Some(record)).elements.extend(changes);
+        let table = self.table;
+        let elements = &mut self.change(found, Some(record)).elements;
+        elements.extend(changes);
+        if let Some(old_id) = old_id {
+            *elements = as_new(table, old_id, elements)?;
+        }
         self.changes.written_bytes += written_bytes;
         Ok(Ok(v1::PutElementsResponse { version }.into()))
     }
+}
+
+impl Header {
+    /// An engine keeps removed elements for a while, and every page would walk over them. Under a
+    /// new id there are none, and the removals have paid for the copy.
+    fn is_mostly_removed(&self) -> bool {
+        let length = self.collection.length;
+        length <= MAX_MOVED_ELEMENTS
+            && self.bytes <= MAX_MOVED_BYTES
+            && self.removed >= MIN_REMOVED_ELEMENTS + REMOVED_PER_ELEMENT * length
+    }
+}
+
+/// All elements of collection `id` after `changed`, as changes to an empty one.
+fn as_new(table: &impl Table, id: u64, changed: &ElementChanges) -> Result<ElementChanges, Fault> {
+    let (from, to) = range_of(id);
+    let changed = changed.iter().map(|(at, change)| Ok((at.clone(), change.new.clone())));
+    let add = |((cursor, name), value): (Place, Bytes)| {
+        // What an engine returns may keep a whole block alive.
+        let [name, value] = [name, value].map(|bytes| Bytes::copy_from_slice(&bytes));
+        ((cursor, name), ElementChange { is_stored: false, new: Some(value) })
+    };
+    overlay(split(table.range(&from, &to)?), changed).map(|next| next.map(add)).collect()
 }
 
 /// Elements that share a cursor stay on one page, so that the next can start at a cursor.
@@ -186,8 +226,7 @@ pub fn commit(
     elements: ElementChanges,
 ) {
     if header.id == 0 {
-        summary.last_collection = summary.last_collection.saturating_add(1);
-        header.id = summary.last_collection;
+        header.id = summary.take_collection_id();
     }
     for (place, ElementChange { is_stored, new }) in elements {
         let key = element_key(header.id, &place);
@@ -198,26 +237,4 @@ pub fn commit(
             (false, None) => {}
         }
     }
-}
-
-pub fn discard(summary: &mut Summary, table: &mut impl Table, id: u64) {
-    table.put_new(numbered_key(DEAD_COLLECTIONS, id, &[]), Bytes::new());
-    summary.has_dead_collections = true;
-}
-
-pub fn sweep(summary: &mut Summary, table: &mut impl Table, max_keys: usize) -> Result<(), Fault> {
-    if !summary.has_dead_collections {
-        return Ok(());
-    }
-    let mut left = max_keys + SWEPT_ELEMENTS;
-    let dead = table.range(&[DEAD_COLLECTIONS], &[DEAD_COLLECTIONS + 1])?.take(left);
-    for id in dead.map(|pair| Ok(split_numbered(pair?.0)?.0)).collect::<Result<Vec<_>, Fault>>()? {
-        let (from, to) = range_of(id);
-        if !delete_range(table, &from, &to, &mut left)? {
-            return Ok(());
-        }
-        table.delete(numbered_key(DEAD_COLLECTIONS, id, &[]));
-    }
-    summary.has_dead_collections = left == 0;
-    Ok(())
 }

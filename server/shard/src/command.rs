@@ -3,8 +3,9 @@
 use bytes::{Buf, Bytes};
 use prost::Message;
 use ringkeep_proto::v1::{Operation, WriteId};
+use ringkeep_proto::{FEATURE_LEVEL, levels};
 
-use crate::{Eviction, Expiry, Fault};
+use crate::{Eviction, Expiry, Fault, Shortage};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Command {
@@ -32,6 +33,34 @@ pub struct Command {
     /// After the writes, evict these for as long as their cache is over its share.
     #[prost(message, repeated, tag = "8")]
     pub evictions: Vec<Eviction>,
+    /// The feature level whose rules apply from this entry on. Level 1 is left out, as 0.
+    #[prost(uint32, tag = "9")]
+    pub feature_level: u32,
+    /// Set while the disk of one of the shard's nodes is short of room.
+    #[prost(message, optional, tag = "10")]
+    pub shortage: Option<Shortage>,
+    /// With evictions: the most that the disks let one cache keep on this shard.
+    #[prost(uint64, optional, tag = "11")]
+    pub cache_limit_bytes: Option<u64>,
+}
+
+levels! {
+    message Command { time_us writes limits sweep_keys digest expiries shard evictions }
+        feature_level: 2 shortage: 2 cache_limit_bytes: 2;
+    message Write { id operation };
+    message Limits {
+        retry_entries retry_bytes tombstones eager_delete_keys history_bytes leases claim_bytes
+        lock_waiters fill_bytes transaction_bytes
+    };
+    message Expiry { lease_id claim_id renewals };
+    message Eviction { record_key version };
+}
+
+/// All of a command that a release can read whatever its level.
+#[derive(Message)]
+struct Stamp {
+    #[prost(uint32, tag = "9")]
+    feature_level: u32,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -94,6 +123,13 @@ impl Limits {
 
 const CHECKSUM_BYTES: usize = 4;
 
+/// Release 0.1.0 would skip the level as an unknown field, and apply the entry by its own rules. So
+/// above level 1 the checksum is inverted, and that release drops the message that brings the entry.
+fn checksum(body: &[u8], feature_level: u32) -> [u8; CHECKSUM_BYTES] {
+    let crc = crc32fast::hash(body);
+    if feature_level > 1 { !crc } else { crc }.to_le_bytes()
+}
+
 impl Command {
     /// The data of a log entry: a checksum, which goes with it from the leader to every state
     /// machine, and then the command.
@@ -101,15 +137,21 @@ impl Command {
         let mut data = Vec::with_capacity(CHECKSUM_BYTES + self.encoded_len());
         data.extend([0; CHECKSUM_BYTES]);
         self.encode_raw(&mut data);
-        let checksum = crc32fast::hash(&data[CHECKSUM_BYTES..]);
-        data[..CHECKSUM_BYTES].copy_from_slice(&checksum.to_le_bytes());
+        let checksum = checksum(&data[CHECKSUM_BYTES..], self.feature_level);
+        data[..CHECKSUM_BYTES].copy_from_slice(&checksum);
         data
+    }
+
+    /// The feature level of an entry that is [intact](Self::is_intact).
+    pub fn level_of(data: &[u8]) -> u32 {
+        let stamp = Stamp::decode(data.get(CHECKSUM_BYTES..).unwrap_or_default());
+        stamp.map_or(1, |stamp| stamp.feature_level.max(1))
     }
 
     /// Whether `data` is as a leader made it. Raft's own entries are empty.
     pub fn is_intact(data: &[u8]) -> bool {
         match data.split_first_chunk::<CHECKSUM_BYTES>() {
-            Some((checksum, body)) => *checksum == crc32fast::hash(body).to_le_bytes(),
+            Some((stored, body)) => *stored == checksum(body, Self::level_of(data)),
             None => data.is_empty(),
         }
     }
@@ -117,6 +159,10 @@ impl Command {
     pub fn from_entry(mut data: Bytes) -> Result<Self, Fault> {
         if !Self::is_intact(&data) {
             return Err(Fault::Malformed("a log entry fails its checksum"));
+        }
+        let level = Self::level_of(&data);
+        if level > FEATURE_LEVEL {
+            return Err(Fault::NewerLevel(level));
         }
         data.advance(data.len().min(CHECKSUM_BYTES));
         Self::decode(data).map_err(|_| Fault::Malformed("a log entry cannot be decoded"))

@@ -91,7 +91,13 @@ pub fn sweep(summary: &mut Summary, table: &mut impl Table) -> Result<(), Fault>
     if summary.has_dead_copies {
         let live = summary.cut.as_ref().map(|cut| cut.revision).filter(|&revision| revision != 0);
         let to = numbered_key(COPIES, live.unwrap_or(u64::MAX), &[]);
-        summary.has_dead_copies = !delete_range(table, &[COPIES], &to, &mut { SWEPT_COPIES })?;
+        let from = summary.next_dead_copy.as_ref().max(&[COPIES]);
+        let rest = delete_range(table, from, &to, &mut { SWEPT_COPIES })?;
+        summary.has_dead_copies = rest.is_some();
+        // A later cut's copies sort after it, so it stays true between cuts too.
+        if let Some(rest) = rest.filter(|_| !summary.is_level_1()) {
+            summary.next_dead_copy = rest;
+        }
     }
     Ok(())
 }

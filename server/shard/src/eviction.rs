@@ -16,7 +16,7 @@ use crate::layout::{Life, Record, namespace_of, prefix_end, record_key};
 use crate::records::Footprint;
 use crate::sketch::Sketch;
 use crate::sweep::{self, MAX_PASS_BYTES};
-use crate::{Fault, Shard, Table};
+use crate::{Fault, Shard, Size, Table};
 
 const LOWEST_PART: f64 = 0.25;
 const MAX_SAMPLES: usize = 512;
@@ -43,6 +43,8 @@ pub struct Evictor {
     sketch: Sketch,
     hands: BTreeMap<String, Hand>,
     turn: usize,
+    /// A disk has made a cache evict, so reads count in caches without a budget too.
+    is_disk_bound: bool,
 }
 
 #[derive(Default)]
@@ -66,17 +68,24 @@ impl Shard {
 
     /// Whether a cache is over its share of its budget.
     pub fn must_evict(&self) -> bool {
-        self.summary.budgets.keys().any(|name| self.summary.excess_bytes(name) > 0)
+        self.summary.budgets.keys().any(|name| self.summary.excess_bytes(name, None) > 0)
+    }
+
+    /// Of each cache that has keys.
+    pub fn cache_sizes(&self) -> impl Iterator<Item = Size> {
+        let sizes = self.summary.sizes.iter();
+        sizes.filter(|(name, _)| self.summary.is_cache(name)).map(|(_, &size)| size)
     }
 
     pub(crate) fn evict(
         &mut self,
         table: &mut impl Table,
         evictions: &[Eviction],
+        disk_limit_bytes: Option<u64>,
     ) -> Result<(), Fault> {
         for Eviction { record_key, version } in evictions {
             // The namespace may have become a store since the choice was made.
-            if self.summary.excess_bytes(namespace_of(record_key)) > 0
+            if self.summary.excess_bytes(namespace_of(record_key), disk_limit_bytes) > 0
                 && !self.coordination.attempts.pins.has_any((record_key, false))
                 && let Some(record) = Record::load(table, record_key)?
                 && record.version == *version
@@ -93,7 +102,7 @@ impl Shard {
 impl Evictor {
     /// Notes a read that has been answered.
     pub fn note(&mut self, shard: &Shard, read: &Operation) {
-        if shard.has_budgets() {
+        if shard.has_budgets() || self.is_disk_bound {
             for touch in read.touches().filter(|touch| !touch.is_prefix) {
                 self.note_key(shard, namespace_or_default(touch.namespace), touch.key);
             }
@@ -101,7 +110,8 @@ impl Evictor {
     }
 
     fn note_key(&mut self, shard: &Shard, name: &str, key: &[u8]) {
-        if shard.summary.budgets.get(name).is_some_and(|budget| budget.evicts())
+        let has_budget = shard.summary.budgets.get(name).is_some_and(|budget| budget.evicts());
+        if (has_budget || (self.is_disk_bound && shard.summary.is_cache(name)))
             && self.sketch.add((name, key), shard.summary.size_of(name).keys)
         {
             for hand in self.hands.values_mut() {
@@ -111,16 +121,22 @@ impl Evictor {
         }
     }
 
-    /// Chooses for one of the caches that are over their shares. It may take several calls to
-    /// choose any.
-    pub fn choose(&mut self, shard: &Shard, table: &impl Table) -> Result<Vec<Eviction>, Fault> {
+    /// Chooses for one of the caches that are over their shares, or over what the disks allow one.
+    /// It may take several calls to choose any.
+    pub fn choose(
+        &mut self,
+        shard: &Shard,
+        table: &impl Table,
+        disk_limit_bytes: Option<u64>,
+    ) -> Result<Vec<Eviction>, Fault> {
         table.await_disk()?;
+        self.is_disk_bound |= disk_limit_bytes.is_some();
         let summary = &shard.summary;
-        let over: Vec<_> =
-            summary.budgets.keys().filter(|name| summary.excess_bytes(name) > 0).collect();
+        let excess_of = |name: &str| summary.excess_bytes(name, disk_limit_bytes);
+        let over: Vec<_> = summary.sizes.keys().filter(|name| excess_of(name) > 0).collect();
         self.turn = self.turn.wrapping_add(1);
         let Some(&name) = over.get(self.turn % over.len().max(1)) else { return Ok(Vec::new()) };
-        let (excess, used) = (summary.excess_bytes(name), summary.size_of(name).bytes);
+        let (excess, used) = (excess_of(name), summary.size_of(name).bytes);
         let hand = self.hands.entry(name.clone()).or_default();
         let (start, part) = (record_key(name, &[]), LOWEST_PART.max(excess as f64 / used as f64));
         let mut chosen = BTreeMap::new();

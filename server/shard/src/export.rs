@@ -35,12 +35,13 @@ impl Shard {
         for pair in range(&[RECORDS], &[RECORDS + 1])? {
             let (stored_key, stored) = pair?;
             let record = Record::parse(stored)?;
-            // A restored fill would undo the invalidations that came after the backup.
-            let is_lasting = record.cached.is_none() && !matches!(record.life, Life::Lease(_));
-            if !is_lasting || !view.is_alive(&stored_key, &record) {
+            let (namespace, key) = split_record_key(&stored_key)?;
+            // Restoring it would undo the invalidations that came after the backup.
+            let is_cached = record.cached.is_some() || self.summary.is_cache(namespace);
+            let is_ephemeral = matches!(record.life, Life::Lease(_));
+            if is_cached || is_ephemeral || !view.is_alive(&stored_key, &record) {
                 continue;
             }
-            let (namespace, key) = split_record_key(&stored_key)?;
             let mut entry = BackupKey {
                 namespace: namespace.into(),
                 key: stored_key.slice_ref(key),

@@ -16,7 +16,7 @@
 //! | `11` namespace `0` name | that Bloom filter, as in `bloom.rs` |
 //! | `12` build, page | that page of a filter's bits |
 //! | `13` collection, cursor, name | that element's value |
-//! | `14` collection | empty: its elements await the sweep |
+//! | `14` number | the next element to sweep of a deleted collection, as in `dead_collections.rs` |
 //! | `15` cut, key | what that key held at the cut, as in `cut.rs` |
 //! | `16` user, attempt | that prepared transaction, as in `attempts.rs` |
 //! | `17` user, attempt | its decision, likewise |
@@ -27,15 +27,13 @@ use std::collections::BTreeMap;
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
-use ringkeep_proto::{namespace_or_default, v1};
+use ringkeep_proto::{FEATURE_LEVEL, namespace_or_default, v1};
 
 use crate::cut::Cut;
 use crate::namespaces::{Budget, Size};
 use crate::pins::Waiter;
 use crate::tags::Tags;
 use crate::{Fault, Table};
-
-pub const FORMAT_VERSION: u32 = 1;
 
 pub const SUMMARY_KEY: &[u8] = &[0];
 pub const CLIENTS: u8 = 1;
@@ -70,8 +68,9 @@ const CACHED_BYTES: usize = 11;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Summary {
+    /// The highest of any entry so far. It decides the rules, and is the version of this format.
     #[prost(uint32, tag = "1")]
-    pub format_version: u32,
+    pub feature_level: u32,
     #[prost(uint64, tag = "2")]
     pub time_us: u64,
     #[prost(uint64, tag = "3")]
@@ -116,6 +115,16 @@ pub struct Summary {
     /// Of cuts that have ended.
     #[prost(bool, tag = "18")]
     pub has_dead_copies: bool,
+    // From level 2, sweeps go on from these three. An engine keeps deleted keys for a while, so a
+    // sweep that started at the head of its range would walk over all that it has done.
+    /// No deleted collection has a lower number.
+    #[prost(uint64, tag = "19")]
+    pub next_dead_collection: u64,
+    #[prost(bytes = "bytes", tag = "20")]
+    pub next_dead_copy: Bytes,
+    /// Of the first of `dead_builds`.
+    #[prost(bytes = "bytes", tag = "21")]
+    pub next_dead_page: Bytes,
 }
 
 /// A bulk delete that is not swept yet. Records under `prefix` older than `revision` are dead.
@@ -143,12 +152,18 @@ impl Tombstone {
 impl Summary {
     pub fn parse(bytes: Bytes) -> Result<Self, Fault> {
         match Self::decode(bytes) {
-            Ok(summary) if summary.format_version == FORMAT_VERSION => Ok(summary),
-            Ok(summary) if summary.format_version > FORMAT_VERSION => {
-                Err(Fault::NewerFormat(summary.format_version))
+            Ok(summary) if summary.feature_level > FEATURE_LEVEL => {
+                Err(Fault::NewerLevel(summary.feature_level))
             }
+            Ok(summary) if summary.feature_level > 0 => Ok(summary),
             _ => Err(Fault::Malformed("a shard's summary cannot be decoded")),
         }
+    }
+
+    /// Entries of level 1 must store exactly what release 0.1.0 stores: old logs hold them, and old
+    /// replicas apply them beside new ones. Every rule that differs asks this.
+    pub fn is_level_1(&self) -> bool {
+        self.feature_level == 1
     }
 
     pub fn next_revision(&self) -> u64 {
@@ -158,6 +173,11 @@ impl Summary {
     pub fn take_revision(&mut self) -> u64 {
         self.revision = self.next_revision();
         self.revision
+    }
+
+    pub fn take_collection_id(&mut self) -> u64 {
+        self.last_collection = self.last_collection.saturating_add(1);
+        self.last_collection
     }
 
     /// Whether a prefix delete has killed this record.
@@ -192,6 +212,9 @@ pub struct Header {
     /// Of its elements' names and values.
     #[prost(uint64, tag = "3")]
     pub bytes: u64,
+    /// Elements that were removed under this id. Not counted at level 1, or for a list.
+    #[prost(uint64, tag = "4")]
+    pub removed: u64,
 }
 
 /// What a fill adds to a record.

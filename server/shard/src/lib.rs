@@ -15,6 +15,7 @@ mod collections;
 mod command;
 mod coordination;
 mod cut;
+mod dead_collections;
 mod eviction;
 mod export;
 mod history;
@@ -27,9 +28,11 @@ mod news;
 mod operations;
 mod pins;
 mod records;
+mod refusals;
 mod retry;
 mod rows;
 mod scan;
+mod shortage;
 mod sketch;
 mod sweep;
 mod table;
@@ -56,12 +59,14 @@ use coordination::Coordination;
 use cut::Copying;
 pub use eviction::{Eviction, Evictor};
 use history::History;
-use layout::{FORMAT_VERSION, SUMMARY_KEY, Summary};
+use layout::{SUMMARY_KEY, Summary};
 pub use layout::{is_alike_on_replicas, lock_key, record_key};
+pub use namespaces::Size;
 pub use news::{Expiry, News, Timer, TimerId};
 use operations::Step;
 use records::View;
 use retry::RetryTable;
+pub use shortage::{Growth, Shortage};
 pub use table::{Fault, Pairs, Table};
 pub use watchers::Watchers;
 use writes::Written;
@@ -74,6 +79,8 @@ pub struct Shard {
     history: History,
     /// Value bytes that the latest command has written.
     written_bytes: usize,
+    /// The latest command's.
+    shortage: Option<Shortage>,
 }
 
 /// Why a shard is saved. Only a snapshot is sure to have all the history that is in memory.
@@ -95,13 +102,14 @@ pub struct Read {
 
 impl Default for Shard {
     fn default() -> Self {
-        let summary = Summary { format_version: FORMAT_VERSION, ..Summary::default() };
+        let summary = Summary { feature_level: 1, ..Summary::default() };
         Self {
             summary,
             retries: RetryTable::default(),
             coordination: Coordination::default(),
             history: History::default(),
             written_bytes: 0,
+            shortage: None,
         }
     }
 }
@@ -117,6 +125,7 @@ impl Shard {
             history: History::open(table, summary.position)?,
             summary,
             written_bytes: 0,
+            shortage: None,
         })
     }
 
@@ -138,8 +147,10 @@ impl Shard {
         outcomes: &mut Vec<Outcome>,
     ) -> Result<(), Fault> {
         self.summary.time_us = self.summary.time_us.max(command.time_us);
+        self.summary.feature_level = self.summary.feature_level.max(command.feature_level);
         if outcomes.is_empty() {
             self.written_bytes = 0;
+            self.shortage.clone_from(&command.shortage);
             let limits = command.limits.as_ref();
             self.summary.history_bytes =
                 limits.map_or(self.summary.history_bytes, |l| l.history_bytes);
@@ -156,7 +167,7 @@ impl Shard {
         if command.sweep_keys > 0 || !command.evictions.is_empty() {
             table.await_disk()?;
             let mut table = Copying::new(table, &self.summary)?;
-            self.evict(&mut table, &command.evictions)?;
+            self.evict(&mut table, &command.evictions, command.cache_limit_bytes)?;
             if command.sweep_keys > 0 {
                 self.sweep(&mut table, command.sweep_keys as usize)?;
             }
@@ -170,7 +181,7 @@ impl Shard {
         let Self { summary, coordination, history, retries, .. } = self;
         bloom::sweep(summary, table)?;
         sweep::run(summary, coordination, history, table, max_keys)?;
-        collections::sweep(summary, table, max_keys)?;
+        dead_collections::sweep(summary, table, max_keys)?;
         cut::sweep(summary, table)?;
         retries.expire(summary.time_us);
         Ok(())
@@ -265,16 +276,27 @@ impl Shard {
         self.coordination.timers()
     }
 
+    pub fn feature_level(&self) -> u32 {
+        self.summary.feature_level
+    }
+
+    /// Whether something that was deleted as a whole still takes space.
+    pub fn has_bulk_to_sweep(&self) -> bool {
+        let Summary { tombstones, dead_builds, has_dead_collections, has_dead_copies, .. } =
+            &self.summary;
+        *has_dead_collections
+            || *has_dead_copies
+            || !tombstones.is_empty()
+            || !dead_builds.is_empty()
+    }
+
     /// The cluster time from which a sweep would reclaim something.
     pub fn sweep_due_us(&self) -> Option<u64> {
-        let has_ended_lease = self.coordination.leases.next_unswept().is_some();
-        let Summary { tombstones, dead_builds, cut, .. } = &self.summary;
-        let has_dead = self.summary.has_dead_collections || self.summary.has_dead_copies;
-        let now = has_ended_lease || has_dead || !tombstones.is_empty() || !dead_builds.is_empty();
+        let now = self.coordination.leases.next_unswept().is_some() || self.has_bulk_to_sweep();
         let Coordination { tickets, invalidations, .. } = &self.coordination;
         [
             now.then_some(0),
-            cut.as_ref().map(|cut| cut.until_us),
+            self.summary.cut.as_ref().map(|cut| cut.until_us),
             tickets.next_due_us(),
             invalidations.next_due_us(),
             self.summary.next_deadline_us,

@@ -58,10 +58,19 @@ impl Summary {
         self.sizes.get(name).copied().unwrap_or_default()
     }
 
-    /// How much a cache must evict. Always 0 for a store.
-    pub fn excess_bytes(&self, name: &str) -> u64 {
+    pub fn is_cache(&self, name: &str) -> bool {
+        let set = self.budgets.get(name).map(|budget| budget.settings);
+        set.unwrap_or_else(|| NamespaceSettings::initial(name)).policy() == Policy::Cache
+    }
+
+    /// How much a cache must evict to fit its share of its budget, and what the disks allow it.
+    /// Always 0 for a store.
+    pub fn excess_bytes(&self, name: &str, disk_limit_bytes: Option<u64>) -> u64 {
         let budget = self.budgets.get(name).filter(|budget| budget.evicts());
-        budget.map_or(0, |budget| self.size_of(name).bytes.saturating_sub(budget.share_bytes))
+        let limits =
+            [budget.map(|b| b.share_bytes), disk_limit_bytes.filter(|_| self.is_cache(name))];
+        let limit = limits.into_iter().flatten().min();
+        limit.map_or(0, |limit| self.size_of(name).bytes.saturating_sub(limit))
     }
 }
 

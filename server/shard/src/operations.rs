@@ -14,7 +14,7 @@ use crate::changes::{Change, Changes, Effects};
 use crate::layout::{Cached, Life, Record, record_key};
 use crate::records::{Footprint, View};
 use crate::tags::Tags;
-use crate::{Fault, Table, collections, leases, scan};
+use crate::{Fault, Table, collections, leases, refusals, scan};
 
 /// One operation or transaction. All that it changes gets the same revision.
 pub struct Step<'a, T> {
@@ -84,9 +84,16 @@ impl<'a, T: Table> Step<'a, T> {
                         None => return Ok(leases::ended().into()),
                     },
                 };
+                // An ephemeral record has no place for tags.
+                let info = put.cache_info.as_ref().filter(|_| !matches!(life, Life::Lease(_)));
+                let cached = info.map(|info| Cached {
+                    not_found: false,
+                    stale_ms: info.stale_ms,
+                    tags: Tags::pack(&info.tags),
+                });
                 let applied = found.meets(&put.condition);
                 let version = match applied {
-                    true => self.set(found, plain(put.value.clone(), life)),
+                    true => self.set(found, Record { cached, ..plain(put.value.clone(), life) }),
                     false => found.version(),
                 };
                 PutResponse { applied, version, previous }.into()
@@ -179,7 +186,7 @@ impl<'a, T: Table> Step<'a, T> {
         let (mut outcomes, mut bytes) = (Vec::with_capacity(operations.len()), 0);
         for operation in operations {
             let mut outcome = self.run(operation)?;
-            bytes += outcome.encoded_len();
+            bytes += refusals::stored(self.view.summary, &outcome).encoded_len();
             if bytes > room || self.changes.written_bytes > MAX_REQUEST_BYTES {
                 outcome = too_large().into();
             }

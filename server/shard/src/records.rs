@@ -5,10 +5,10 @@ use bytes::Bytes;
 use ringkeep_proto::v1;
 
 use crate::coordination::Coordination;
-use crate::layout::{Life, Record, Summary, user_key_len};
+use crate::layout::{Cached, Life, Record, Summary, user_key_len};
 use crate::pins::{Attempt, Hold, NO_ATTEMPT};
 use crate::tags::{self, Tags};
-use crate::{Table, collections, namespaces};
+use crate::{Table, dead_collections, namespaces};
 
 /// A shard as seen at one moment.
 pub struct View<'a> {
@@ -72,7 +72,12 @@ impl<'a> View<'a> {
 
     /// A live record as callers see it.
     pub fn show(&self, record: Record, omit_value: bool) -> v1::Record {
+        let cached = record.cached.filter(|_| !self.summary.is_level_1());
         v1::Record {
+            cache_info: cached.map(|Cached { stale_ms, tags, .. }| {
+                let tags = tags.iter().map(Bytes::copy_from_slice).collect();
+                Box::new(v1::CacheInfo { tags, stale_ms })
+            }),
             value: if omit_value { Bytes::new() } else { record.value },
             version: record.version,
             ttl_ms: record.life.deadline_us().map(|at| (at - self.now_us).div_ceil(1_000)),
@@ -132,7 +137,7 @@ pub fn replace(
 
     let [old_id, new_id] = both.map(|record| record.map_or(0, |record| record.collection_id));
     if old_id != 0 && old_id != new_id {
-        collections::discard(summary, table, old_id);
+        dead_collections::discard(summary, table, old_id);
     }
 
     let [old_life, new_life] = both.map(|f| f.map_or(Life::Endless, |f| f.life));

@@ -10,7 +10,7 @@ use ringkeep_proto::limits::MAX_WRITE_ID_LIFE_US;
 use ringkeep_proto::v1::{Error, ErrorCode, Outcome, WriteId};
 
 use crate::layout::{CLIENTS, client_key, split_numbered};
-use crate::{Fault, Limits, Table};
+use crate::{Fault, Limits, Table, refusals};
 
 /// The outcome of a plain write is smaller. Changing it changes what a log means.
 const SMALL_OUTCOME_BYTES: u32 = 32;
@@ -113,7 +113,7 @@ impl RetryTable {
                 self.unsaved.insert(id.client);
             }
             if let Ok(at) = client.find(id.sequence) {
-                return Some(client.applied[at].1.outcome.clone());
+                return Some(refusals::with_words(client.applied[at].1.outcome.clone()));
             }
             floor = client.floor;
             predecessor_applied = id.predecessor != 0 && client.find(id.predecessor).is_ok();

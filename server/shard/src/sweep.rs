@@ -110,26 +110,28 @@ pub fn delete_later(summary: &mut Summary, history: &mut History, prefix: Bytes,
     }
 }
 
-/// Deletes from a range until `keys_left` is used up. Returns whether the range is empty now.
+/// Deletes from a range until `keys_left` is used up. Returns the first key that is left, if any.
 pub fn delete_range(
     table: &mut impl Table,
     from: &[u8],
     to: &[u8],
     keys_left: &mut usize,
-) -> Result<bool, Fault> {
-    let (mut keys, mut is_empty) = (Vec::new(), true);
+) -> Result<Option<Bytes>, Fault> {
+    let (mut keys, mut rest) = (Vec::new(), None);
     for pair in table.range(from, to)? {
         let (key, value) = pair?;
-        is_empty = *keys_left > 0;
-        if !is_empty {
+        // A key read from an engine may keep a whole block alive.
+        let key = Bytes::copy_from_slice(&key);
+        if *keys_left == 0 {
+            rest = Some(key);
             break;
         }
         *keys_left = keys_left.saturating_sub(1 + (key.len() + value.len()) / BYTES_PER_KEY);
-        keys.push(Bytes::copy_from_slice(&key));
+        keys.push(key);
     }
     *keys_left = keys_left.saturating_sub(keys.is_empty().into());
     keys.into_iter().for_each(|key| table.delete(key));
-    Ok(is_empty)
+    Ok(rest)
 }
 
 /// A watch knows which keys a prefix covers, but must be told which had a tag.

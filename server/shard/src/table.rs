@@ -13,8 +13,8 @@ pub enum Fault {
     WouldBlock,
     #[error("{0}")]
     Malformed(&'static str),
-    #[error("a shard is in format {0}, which is newer than this release reads; upgrade this node")]
-    NewerFormat(u32),
+    #[error("the cluster uses feature level {0}, which this release lacks; upgrade this node")]
+    NewerLevel(u32),
     #[error(transparent)]
     Storage(Box<dyn std::error::Error + Send + Sync>),
 }

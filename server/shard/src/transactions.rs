@@ -14,7 +14,7 @@ use crate::attempts::{Decision, Prepared};
 use crate::changes::Changes;
 use crate::operations::Step;
 use crate::pins::{self, Attempt, Hold, attempt_of, spans_of};
-use crate::{Fault, Limits, News, Shard, Table, Written, watch};
+use crate::{Fault, Limits, News, Shard, Table, Written, refusals, watch};
 
 // Changing it changes what a log means.
 const MAX_DECISION_LIFE_US: u64 = MAX_PIN_TTL_MS as u64 * 1_000;
@@ -104,7 +104,7 @@ impl Shard {
         }
         Ok(voted.and_then(|(vote, branches)| {
             let outcome = v1::PrepareResponse { vote: Some(vote), deadline_us }.into();
-            self.retries.check_room(id, &outcome, limits)?;
+            self.retries.check_room(id, &refusals::stored(&self.summary, &outcome), limits)?;
             let mut growth = BTreeMap::new();
             for (name, bytes) in branches.iter().flat_map(Changes::growth) {
                 let most = growth.entry(name.to_owned()).or_insert(bytes);
@@ -202,7 +202,7 @@ impl Shard {
         }
         Ok(opened.and_then(|_| {
             let outcome = v1::DecideResponse { vote: Some(vote) }.into();
-            self.retries.check_room(id, &outcome, limits)?;
+            self.retries.check_room(id, &refusals::stored(&self.summary, &outcome), limits)?;
             if commits {
                 self.check_tombstones(&changes, limits)?;
                 self.admit_and_commit(table, id, changes)?;

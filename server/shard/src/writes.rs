@@ -11,7 +11,7 @@ use crate::layout::namespace_of;
 use crate::operations::Step;
 use crate::records::View;
 use crate::sweep::{self, MAX_TOMBSTONES};
-use crate::{Fault, Limits, Shard, Table, Write, bloom, namespaces, record_key};
+use crate::{Fault, Limits, Shard, Table, Write, bloom, namespaces, record_key, refusals};
 
 /// Past this, a command's remaining writes are refused as busy. Setting a TTL rewrites the value,
 /// so a small command could otherwise fill any memory. Changing it changes what a log means.
@@ -57,7 +57,7 @@ impl Shard {
     fn remember(&mut self, id: &WriteId, outcome: Outcome) -> Outcome {
         // After a passing refusal, the same write may still succeed.
         if outcome.error().is_none_or(|error| error.code().is_final()) {
-            self.retries.record(id, outcome.clone());
+            self.retries.record(id, refusals::stored(&self.summary, &outcome).into_owned());
             self.leave_line(id);
         }
         outcome
@@ -74,6 +74,8 @@ impl Shard {
             return Ok(Err(refusal));
         }
         let user_id = operation.user_id;
+        // Nothing evicts a filter, so it grows as a store does.
+        let room_for_filters = || self.shortage.as_ref().map_or(Ok(()), |short| short.admit(false));
         let (summary, written_bytes) = (&mut self.summary, &mut self.written_bytes);
         match &operation.kind {
             Some(Kind::DeletePrefix(request)) => {
@@ -90,14 +92,19 @@ impl Shard {
             Some(Kind::StartBloomBuild(request)) => bloom::start_build(summary, table, request),
             Some(Kind::AddToBloom(request)) => {
                 match self.retries.check_room(id, &bloom::largest_outcome(request), limits) {
-                    Ok(()) => bloom::add(summary, table, request, written_bytes),
+                    Ok(()) => {
+                        bloom::add(summary, table, request, room_for_filters(), written_bytes)
+                    }
                     Err(full) => Ok(Err(full)),
                 }
             }
             Some(Kind::FinishBloomBuild(request)) => bloom::finish_build(summary, table, request),
             Some(Kind::VouchForBloom(request)) => bloom::vouch(summary, table, request),
             Some(Kind::DeleteBloom(request)) => bloom::delete(summary, table, request),
-            Some(Kind::LoadBloom(request)) => bloom::load(table, request, written_bytes),
+            Some(Kind::LoadBloom(request)) => match room_for_filters() {
+                Ok(()) => bloom::load(table, request, written_bytes),
+                Err(refusal) => Ok(Err(refusal)),
+            },
             Some(Kind::RaiseRevision(request)) => {
                 summary.revision = summary.revision.max(request.revision);
                 Ok(Ok(RaiseRevisionResponse {}.into()))
@@ -159,18 +166,21 @@ impl Shard {
     }
 
     pub(crate) fn admit(&mut self, name: &str, bytes: i64, id: &WriteId) -> Result<(), Error> {
+        if let Some(shortage) = self.shortage.as_ref().filter(|_| bytes > 0) {
+            shortage.admit(self.summary.is_cache(name))?;
+        }
         let reserved = || self.coordination.attempts.reserved_bytes(name);
         namespaces::admit(&mut self.summary, name, (bytes, reserved), id)
     }
 
-    /// Commits, unless a namespace has no room.
+    /// Commits, unless a namespace or a disk has no room.
     pub(crate) fn admit_and_commit(
         &mut self,
         table: &mut impl Table,
         id: &WriteId,
         changes: Changes,
     ) -> Result<(), Error> {
-        if namespaces::may_refuse(&self.summary) {
+        if self.shortage.is_some() || namespaces::may_refuse(&self.summary) {
             changes.growth().try_for_each(|(name, bytes)| self.admit(name, bytes, id))?;
         }
         self.commit(table, changes);

@@ -2,25 +2,31 @@
 //!
 //! The identity file appears last and atomically, so a directory that has one is complete, and
 //! anything missing from it is damage. A directory that is refused is left as it was.
+//!
+//! A new directory has format 1, since the node may join a cluster of an older release. It keeps
+//! that until its [`Migration`] is run.
 
 use std::{
     fs::{self, File, TryLockError},
-    path::Path,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use crate::{
     Disk, Engine, EngineKind, Error, RealDisk, Result, Wal,
-    disk::list_dir,
+    disk::{list_dir, remove_tree, unless_gone},
     engine::{self, Opening},
     error::IoContext,
-    identity::Identity,
+    identity::{FORMAT, Identity},
 };
 
 const IDENTITY: &str = "identity";
 /// Made before anything else and renamed to `IDENTITY` last. While it exists, the directory holds
 /// only an unfinished first start.
 const IDENTITY_DRAFT: &str = "identity.new";
+/// Takes the place of `IDENTITY` in a migration.
+const IDENTITY_NEXT: &str = "identity.next";
 const LOG: &str = "log";
 const ENGINE: &str = "engine";
 const SPOOL: &str = "spool";
@@ -38,6 +44,34 @@ pub struct DataDir {
     pub engine: Arc<dyn Engine>,
     /// Keep it for as long as any of the others is in use.
     pub lock: DirLock,
+    /// Set if the directory is of an older format.
+    pub migration: Option<Migration>,
+}
+
+/// Raises a directory to this release's format, which older releases refuse.
+pub struct Migration {
+    path: PathBuf,
+    identity: Identity,
+    engine: Arc<dyn Engine>,
+}
+
+impl Migration {
+    /// One rename makes it, so a crash leaves either format whole. The engine changes its files only
+    /// afterwards, as it goes.
+    pub fn run(self) -> Result<()> {
+        let root = RealDisk::open(&self.path)?;
+        write_identity(&root, IDENTITY_NEXT, Identity { format: FORMAT, ..self.identity })?;
+        root.rename(IDENTITY_NEXT, IDENTITY)?;
+        root.sync_dir()?;
+        self.engine.allow_latest_format();
+        Ok(())
+    }
+}
+
+fn write_identity(root: &RealDisk, name: &str, identity: Identity) -> Result<()> {
+    let file = root.create(name)?;
+    file.write_at(0, identity.encode().as_bytes())?;
+    file.sync()
 }
 
 /// Keeps other processes out of a data directory until it is dropped or its process ends.
@@ -72,38 +106,43 @@ impl DataDir {
         let open_engine =
             |opening| engine::open(engine, &path.join(ENGINE), engine_memory_bytes, opening);
 
-        let (node_id, engine) = if names.iter().any(|name| name == IDENTITY) {
+        let (identity, engine) = if names.iter().any(|name| name == IDENTITY) {
             (check_existing(path, engine, &names)?, open_engine(Opening::Existing)?)
         } else {
             check_unused(path, &names)?;
-            let identity = Identity { node_id: root.random_u64()?.max(1), engine };
+            let identity = Identity { format: 1, node_id: root.random_u64()?.max(1), engine };
             // An earlier attempt's draft outlives its other leavings, in case this one stops too.
             for name in SUBDIRECTORIES {
                 remove_tree(&path.join(name))?;
             }
             root.sync_dir()?;
-            let draft = root.create(IDENTITY_DRAFT)?;
-            draft.write_at(0, identity.encode().as_bytes())?;
-            draft.sync()?;
+            write_identity(&root, IDENTITY_DRAFT, identity)?;
             root.sync_dir()?;
 
             Wal::create(Arc::new(RealDisk::open(path.join(LOG))?), segment_bytes)?;
             let engine = open_engine(Opening::New)?;
             root.sync_dir()?;
             root.rename(IDENTITY_DRAFT, IDENTITY)?;
-            (identity.node_id, engine)
+            (identity, engine)
         };
         root.sync_dir()?;
 
         let log = Arc::new(RealDisk::open(path.join(LOG))?);
         let spool = Arc::new(RealDisk::open(path.join(SPOOL))?);
         spool.list()?.iter().try_for_each(|name| spool.remove(name))?;
-        Ok(Self { node_id, log, spool, engine, lock })
+        make_private(path)?;
+        let is_older = identity.format < FORMAT;
+        if !is_older {
+            engine.allow_latest_format();
+        }
+        let migration =
+            is_older.then(|| Migration { path: path.into(), identity, engine: engine.clone() });
+        Ok(Self { node_id: identity.node_id, log, spool, engine, lock, migration })
     }
 }
 
-/// Returns the node's id, if this release can open the directory with the engine `wanted`.
-fn check_existing(path: &Path, wanted: EngineKind, names: &[String]) -> Result<u64> {
+/// Returns the identity, if this release can open the directory with the engine `wanted`.
+fn check_existing(path: &Path, wanted: EngineKind, names: &[String]) -> Result<Identity> {
     let file = path.join(IDENTITY);
     let identity = Identity::decode(&file, &fs::read(&file).context("read", &file)?)?;
     if identity.engine != wanted {
@@ -113,7 +152,7 @@ fn check_existing(path: &Path, wanted: EngineKind, names: &[String]) -> Result<u
     if !names.iter().any(|name| name == LOG) || list_dir(&path.join(LOG))?.is_empty() {
         return Err(Error::damaged(path.join(LOG).display(), "the log is missing"));
     }
-    Ok(identity.node_id)
+    Ok(identity)
 }
 
 /// Checks that a directory without an identity is empty, or holds only an unfinished first start.
@@ -135,9 +174,30 @@ fn check_unused(path: &Path, names: &[String]) -> Result<()> {
     }
 }
 
-fn remove_tree(path: &Path) -> Result<()> {
-    match fs::remove_dir_all(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-        removed => removed.context("remove", path),
+/// The files hold every value, and the users' password hashes.
+fn make_private(root: &Path) -> Result<()> {
+    for path in [IDENTITY].into_iter().chain(SUBDIRECTORIES).map(|name| root.join(name)) {
+        close_to_others(&path, true).context("restrict access to", &path)?;
     }
+    match close_to_others(root, false) {
+        // A volume's root may be another user's. All that is ours in it is closed.
+        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Ok(()),
+        closed => closed.context("restrict access to", root),
+    }
+}
+
+/// A directory comes after its contents, so one that is closed need not be searched again.
+fn close_to_others(path: &Path, with_contents: bool) -> std::io::Result<()> {
+    let metadata = fs::metadata(path)?;
+    let mode = metadata.permissions().mode();
+    if mode & 0o077 == 0 {
+        return Ok(());
+    }
+    if with_contents && metadata.is_dir() {
+        for entry in fs::read_dir(path)? {
+            // The engine is open, and may be removing files.
+            unless_gone(close_to_others(&entry?.path(), true))?;
+        }
+    }
+    fs::set_permissions(path, fs::Permissions::from_mode(mode & !0o077))
 }

@@ -6,11 +6,33 @@
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
 use crate::{Result, error::IoContext};
+
+/// The file system that a directory is on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Volume {
+    pub total_bytes: u64,
+    /// What this user may still write.
+    pub free_bytes: u64,
+}
+
+impl Volume {
+    pub fn of(path: &Path) -> Result<Self> {
+        let found = rustix::fs::statvfs(path).map_err(io::Error::from).context("measure", path)?;
+        let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize);
+        Ok(match found.f_blocks {
+            // Some file systems, such as ramfs, have no size.
+            0 => Self::UNLIMITED,
+            blocks => Self { total_bytes: bytes(blocks), free_bytes: bytes(found.f_bavail) },
+        })
+    }
+
+    pub const UNLIMITED: Self = Self { total_bytes: 1 << 50, free_bytes: 1 << 50 };
+}
 
 pub trait Disk: Send + Sync {
     /// The files' names, sorted.
@@ -29,6 +51,9 @@ pub trait Disk: Send + Sync {
     fn path_of(&self, name: &str) -> String;
     /// A number that users cannot guess. It comes from the disk so that a simulation can seed it.
     fn random_u64(&self) -> Result<u64>;
+    fn volume(&self) -> Result<Volume>;
+    /// What the files take of the volume.
+    fn file_bytes(&self) -> Result<u64>;
 }
 
 #[expect(clippy::len_without_is_empty)]
@@ -70,10 +95,7 @@ impl Disk for RealDisk {
     fn create(&self, name: &str) -> Result<Box<dyn DiskFile>> {
         let path = self.dir.join(name);
         // Unlinking rather than truncating leaves an open handle its bytes.
-        match fs::remove_file(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            removed => removed.context("replace", &path)?,
-        }
+        unless_gone(fs::remove_file(&path)).context("replace", &path)?;
         let file = File::create_new(&path).context("create", &path)?;
         Ok(Box::new(RealFile { file, path }))
     }
@@ -106,6 +128,14 @@ impl Disk for RealDisk {
         getrandom::u64()
             .map_err(|error| io::Error::other(error.to_string()))
             .context("draw a random number for", &self.dir)
+    }
+
+    fn volume(&self) -> Result<Volume> {
+        Volume::of(&self.dir)
+    }
+
+    fn file_bytes(&self) -> Result<u64> {
+        tree_bytes(&self.dir)
     }
 }
 
@@ -153,4 +183,31 @@ pub(crate) fn create_dir(path: &Path) -> Result<()> {
     let missing = path.ancestors().take_while(|dir| !dir.exists()).count();
     fs::create_dir_all(&path).context("create the directory", &path)?;
     path.ancestors().skip(1).take(missing).try_for_each(sync_path)
+}
+
+/// What a file, or all below a directory, takes of its volume. Files may go meanwhile.
+pub(crate) fn tree_bytes(path: &Path) -> Result<u64> {
+    fn walk(path: &Path) -> io::Result<u64> {
+        let metadata = fs::symlink_metadata(path)?;
+        if !metadata.is_dir() {
+            return Ok(metadata.blocks() * 512);
+        }
+        fs::read_dir(path)?.map(|entry| unless_gone(walk(&entry?.path()))).sum()
+    }
+    // With the slash, a link to a directory is followed.
+    let path = if path.is_dir() { &path.join("") } else { path };
+    unless_gone(walk(path)).context("measure", path)
+}
+
+/// Removes a file or a directory, if there is one.
+pub(crate) fn remove_tree(path: &Path) -> Result<()> {
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    unless_gone(removed).context("remove", path)
+}
+
+pub(crate) fn unless_gone<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(T::default()),
+        other => other,
+    }
 }

@@ -33,7 +33,7 @@ pub enum Error {
 
     #[error(
         "{path:?} has format {found}, which is newer than this release's format {supported}; \
-         run a newer release of Ringkeep"
+         upgrade this node"
     )]
     NewerFormat { path: String, found: u32, supported: u32 },
 
@@ -43,6 +43,10 @@ pub enum Error {
     )]
     NotOurs { path: String, entry: String },
 
+    /// Nothing was written, and the node can go on.
+    #[error("the disk of {path:?} has too little free space for it; delete keys or free some")]
+    NoRoom { path: String },
+
     /// The caller broke this crate's contract. Nothing was changed.
     #[error("invalid storage request: {0}")]
     Invalid(String),
@@ -51,6 +55,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn io(action: &'static str, path: impl Display, cause: io::Error) -> Self {
         Self::Io { action, path: path.to_string(), cause }
+    }
+
+    pub fn disk_full(path: impl Display) -> Self {
+        Self::io("write", path, io::ErrorKind::StorageFull.into())
     }
 
     pub(crate) fn damaged(path: impl Display, what: impl Display) -> Self {

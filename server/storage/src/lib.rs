@@ -19,9 +19,9 @@ mod tests;
 mod wal;
 
 pub use cache::Cache;
-pub use data_dir::{DataDir, DirLock};
-pub use disk::{Disk, DiskFile, RealDisk};
-pub use engine::{Engine, EngineKind, MAX_ENGINE_KEY_BYTES, UnknownEngine, panic_is_caught};
+pub use data_dir::{DataDir, DirLock, Migration};
+pub use disk::{Disk, DiskFile, RealDisk, Volume};
+pub use engine::{Engine, EngineKind, MAX_ENGINE_KEY_BYTES, Space, UnknownEngine, panic_is_caught};
 pub use error::{Error, Result};
 pub use generation::Generation;
 pub use store::{Merged, Sealed, Store};

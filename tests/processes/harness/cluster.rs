@@ -69,12 +69,17 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(spec: Spec) -> Self {
-        let (shards, replicas) = (spec.shards.to_string(), spec.replicas.to_string());
         let mut cluster = Self::unstarted(spec).await;
-        cluster.start_stopped();
-        let all = cluster.endpoints();
-        cluster.change(&["init", &all, "--shards", &shards, "--replicas", &replicas]).await;
+        cluster.init().await;
         cluster
+    }
+
+    /// Starts the nodes, and forms them into a cluster.
+    pub async fn init(&mut self) {
+        let (shards, replicas) = (self.spec.shards.to_string(), self.spec.replicas.to_string());
+        self.start_stopped();
+        let all = self.endpoints();
+        self.change(&["init", &all, "--shards", &shards, "--replicas", &replicas]).await;
     }
 
     /// Its nodes have no directories yet.

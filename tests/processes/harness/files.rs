@@ -1,7 +1,7 @@
 //! Copies and damages the files of a stopped node.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 /// Every file below `dir`, in order.
@@ -11,6 +11,11 @@ pub fn list(dir: &Path) -> Vec<PathBuf> {
         entries.flat_map(|path| if path.is_dir() { list(&path) } else { vec![path] }).collect();
     files.sort();
     files
+}
+
+/// What the files below `dir` take of their disk.
+pub fn bytes(dir: &Path) -> u64 {
+    list(dir).iter().flat_map(fs::metadata).map(|metadata| metadata.blocks() * 512).sum()
 }
 
 /// Makes `to` a copy of `from`, whatever it held.

@@ -11,6 +11,7 @@ mod network;
 mod node;
 pub mod settings;
 mod socket_owner;
+mod volume;
 
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -26,6 +27,7 @@ pub use ledger::{Ledger, Writers, noise};
 pub use load::Load;
 pub use network::{Link, Source};
 pub use node::{Exit, Node};
+pub use volume::Volume;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_ringkeep");
 /// How long anything that must happen may take. Only a failing test waits this long.

@@ -29,6 +29,8 @@ pub struct Node {
     pub address: String,
     pub dir: PathBuf,
     pub engine: EngineKind,
+    /// What it starts next.
+    pub binary: String,
     index: usize,
     /// Beyond those that every node has.
     pub flags: Vec<String>,
@@ -73,7 +75,7 @@ impl Exit {
     }
 
     #[track_caller]
-    fn assert_says(&self, message: &str) {
+    pub fn assert_says(&self, message: &str) {
         let Self { code, log, .. } = self;
         let clear = *code == Some(3) && log.contains(message) && !log.contains("panicked");
         assert!(clear, "expected status 3 and {message:?}, got {code:?} and:\n{log}");
@@ -97,6 +99,7 @@ impl Node {
             address: address.to_string(),
             dir: root.join(format!("node-{index}")),
             engine: spec.engines[index % spec.engines.len()],
+            binary: BINARY.into(),
             index,
             flags,
             dialer: Dialer::default().with_tls(tls),
@@ -140,7 +143,7 @@ impl Node {
     fn command(&self) -> Command {
         // With SIGXFSZ ignored, a write past the file size limit fails as on a full disk.
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", r#"trap '' XFSZ; exec "$0" "$@""#, BINARY]).env_clear();
+        command.args(["-c", r#"trap '' XFSZ; exec "$0" "$@""#, &self.binary]).env_clear();
         command.args(["serve", "--exit-with-stdin", "--data-dir"]).arg(&self.dir);
         command.args(["--listen", &self.listen_address(), "--http-listen", &self.http_address()]);
         command.args(["--advertise", &self.address, "--engine", &self.engine.to_string()]);
@@ -237,6 +240,15 @@ impl Node {
 
     pub fn resident_bytes(&self) -> u64 {
         memory_bytes(self.pid(), "VmRSS:").expect("the node has exited")
+    }
+
+    /// Of all its threads, in the kernel too.
+    pub fn cpu_time(&self) -> Duration {
+        let stat =
+            fs::read_to_string(format!("/proc/{}/stat", self.pid().as_raw_nonzero())).unwrap();
+        let fields = stat.rsplit_once(')').unwrap().1.split_whitespace();
+        // utime and stime, in hundredths of a second.
+        Duration::from_millis(fields.skip(11).take(2).map(|n| 10 * n.parse::<u64>().unwrap()).sum())
     }
 
     pub fn peak_resident_bytes(&self) -> u64 {

@@ -1,7 +1,7 @@
 //! What each release stored must open in this one, and its .proto files must still hold.
 //! `tests/released` has a directory for each; CONTRIBUTING.md says when to add one.
 
-mod contents;
+pub mod contents;
 mod contract;
 
 use std::collections::BTreeSet;

@@ -15,7 +15,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use porcupine_rs::CheckResult;
 use ringkeep_proto::v1::{
-    Consistency, Operation, Outcome, operation, outcome, put_request::Expiry,
+    Consistency, ErrorCode, Operation, Outcome, operation, outcome, put_request::Expiry,
 };
 
 pub use self::describe::{describe_operation, describe_outcome};
@@ -40,6 +40,8 @@ pub struct History {
     events: Vec<Arc<Event>>,
     /// Set after a cold start beside a wrong wall clock, when keys may outlive their TTLs.
     pub expiry_may_be_late: bool,
+    /// A write may then be refused for good, and must have had no effect.
+    pub disks_may_fill: bool,
 }
 
 impl History {
@@ -57,7 +59,10 @@ impl History {
             let code = event.outcome.error().map(|error| error.code());
             let unknown = code.is_some_and(|code| code.is_ambiguous());
             let read = event.operation.read_consistency();
-            if code.is_some_and(|code| code.is_final()) || (unknown && read.is_some()) {
+            let is_for_space =
+                self.disks_may_fill && read.is_none() && code == Some(ErrorCode::NamespaceFull);
+            let is_final = code.is_some_and(|code| code.is_final());
+            if (is_final && !is_for_space) || (unknown && read.is_some()) {
                 return Err(format!("a call ended as it never should: {event}"));
             }
             if (code.is_none() || unknown) && read != Some(Consistency::Local) {

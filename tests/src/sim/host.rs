@@ -10,8 +10,8 @@ use ringkeep_node::core::{
 };
 use ringkeep_node::wire::PeerBatch;
 use ringkeep_proto::v1::{CallBatch, Member, ReplyBatch};
-use ringkeep_storage::sim::{MemoryEngine, Power, SimDisk};
-use ringkeep_storage::{Cache, Disk, Engine, Wal};
+use ringkeep_storage::sim::{Fault, MemoryEngine, Power, SimDisk};
+use ringkeep_storage::{Cache, Disk, Engine, Volume, Wal};
 
 use super::network::End;
 use super::trace::describe_batch;
@@ -33,8 +33,13 @@ pub struct Host {
     pub slow_disk_until: Duration,
     /// Disk calls that start before then end then.
     pub stalled_disk_until: Duration,
+    /// Likewise for the engine alone.
+    pub stalled_engine_until: Duration,
+    /// By another program, so that the node may run out of room.
+    is_disk_filled: bool,
     /// Of the release that it starts next.
     pub feature_level: u32,
+    pub held_feature_level: Option<u32>,
     pub process: Option<Process>,
     /// Counts starts, so that what a dead process had begun is ignored.
     pub run: u64,
@@ -92,6 +97,7 @@ impl Host {
         let power = Power::new(rng.u64(..));
         let log = SimDisk::new(&power);
         Wal::create(log.clone(), plan.config.segment_bytes).expect("no fault is armed yet");
+        power.set_disk_bytes(plan.disk_bytes.unwrap_or(Volume::UNLIMITED.total_bytes));
         let wrong = plan.wrong_wall.filter(|&(host, _)| host == index);
         Self {
             node_id: Self::IDS_PER_LIFE + index as u64,
@@ -104,7 +110,10 @@ impl Host {
             paused_until: Duration::ZERO,
             slow_disk_until: Duration::ZERO,
             stalled_disk_until: Duration::ZERO,
+            stalled_engine_until: Duration::ZERO,
+            is_disk_filled: false,
             feature_level: plan.config.feature_level,
+            held_feature_level: plan.upgrade_at.filter(|_| index == 0).map(|_| 1),
             process: None,
             run: 0,
         }
@@ -114,6 +123,28 @@ impl Host {
     pub fn wipe(&mut self, plan: &Plan, rng: &mut Rng) {
         let fresh = Self::new(usize::MAX / 2, plan, rng);
         *self = Self { node_id: self.node_id + Self::IDS_PER_LIFE, run: self.run, ..fresh };
+    }
+
+    /// Leaves it this much more, unless it had less.
+    pub fn fill_disk(&mut self, left_bytes: u64) {
+        let left_bytes = left_bytes.min(self.power.volume().free_bytes);
+        self.power.set_disk_bytes(self.power.used_bytes() + left_bytes);
+        self.is_disk_filled = true;
+    }
+
+    pub fn free_disk(&mut self, plan: &Plan) {
+        self.power.set_disk_bytes(plan.disk_bytes.unwrap_or(Volume::UNLIMITED.total_bytes));
+        self.is_disk_filled = false;
+    }
+
+    /// A node must never fill its own disk. If another program has, its next write fails.
+    fn check_disk(&self) -> Checked {
+        match self.power.volume().free_bytes {
+            1.. => {}
+            0 if self.is_disk_filled => self.power.fail_after(0, Fault::DiskFull),
+            0 => return Err(format!("a node has filled its disk: {}", self.describe())),
+        }
+        Ok(())
     }
 
     pub fn member(&self) -> Member {
@@ -161,8 +192,9 @@ impl Host {
         self.engine.sync()?;
         let cache = Cache::new(plan.cache_bytes, seed);
         let storage = Storage { engine: self.engine.clone(), cache, spool: self.spool.clone() };
-        let Self { node_id, feature_level, .. } = *self;
-        let config = Config { node_id, seed, feature_level, ..plan.config.clone() };
+        let Self { node_id, feature_level, held_feature_level, .. } = *self;
+        let config =
+            Config { node_id, seed, feature_level, held_feature_level, ..plan.config.clone() };
         let (core, wal) = Core::open(config, storage.clone(), self.log.clone(), now)?;
         Ok(Process {
             core,
@@ -188,13 +220,31 @@ impl Sim {
                 Ok(())
             }
             HostEvent::Thread(run, thread) if run == host.run && host.process.is_some() => {
-                match host.paused_until.checked_sub(self.now).filter(|left| !left.is_zero()) {
+                let uses_engine = match &thread {
+                    Thread::Pool(job) => job.runs_machine(),
+                    other => matches!(other, Thread::Engine),
+                };
+                let stalled_until =
+                    if uses_engine { host.stalled_engine_until } else { Duration::ZERO };
+                match host
+                    .paused_until
+                    .max(stalled_until)
+                    .checked_sub(self.now)
+                    .filter(|left| !left.is_zero())
+                {
                     Some(left) => {
                         let late = self.between(left, left + ms(1));
                         self.spawn(index, late, thread);
                         Ok(())
                     }
-                    None => self.run_thread(index, thread)?,
+                    None => {
+                        if self.plan.disks_may_fill()
+                            && matches!(thread, Thread::Log | Thread::Engine)
+                        {
+                            host.check_disk()?;
+                        }
+                        self.run_thread(index, thread)?
+                    }
                 }
             }
             _ => Ok(()),
@@ -222,7 +272,8 @@ impl Sim {
     fn failed(&mut self, index: usize, error: &ringkeep_node::Error) -> Checked {
         self.headline(|| format!("node {index} stops: {error}"));
         let host = &self.hosts[index];
-        if host.power.tripped() {
+        let is_full = host.is_disk_filled && error.to_string().contains("the disk is full");
+        if host.power.tripped() || is_full {
             self.count("stops_at_a_disk_call");
             self.kill(index);
             self.hosts[index].power.restore();

@@ -88,7 +88,8 @@ impl Sim {
         let members = hosts[..plan.nodes].iter().map(Host::member).collect();
         let map = ringkeep_cluster::bootstrap(rng.u64(1..), members, plan.shards, plan.replication)
             .expect("a plan has enough nodes for its replicas");
-        let map = ClusterMap { rebuild_after_ms: plan.rebuild_after_ms, ..map };
+        let feature_level = plan.upgrade_at.map_or(map.feature_level, |_| 1);
+        let map = ClusterMap { rebuild_after_ms: plan.rebuild_after_ms, feature_level, ..map };
         let mut sim = Self {
             features: features::all(&plan, &mut rng),
             network: Network::new(plan.latency),

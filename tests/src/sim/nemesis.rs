@@ -25,6 +25,10 @@ pub enum Fault {
     /// A power cut at one of the disk calls of the next recovery.
     CutInRecovery,
     SlowDisk,
+    /// Another program takes all of the disk's free space, or most of it.
+    FillDisk,
+    /// The engine answers nothing, while the log goes on syncing.
+    StallEngine,
     Pause,
     Isolate,
     /// Random directions of random links, clients' included.
@@ -87,6 +91,9 @@ pub enum FaultEvent {
     /// A stopping node's process ends, even after the faults have.
     Exit(usize),
     ClearWeather,
+    FreeDisk(usize),
+    /// Node 0 restarts without its hold on the feature level, even after the faults have stopped.
+    Upgrade,
 }
 
 #[derive(Default)]
@@ -101,6 +108,9 @@ impl Sim {
     pub(super) fn start_faults(&mut self) {
         self.faults_are_on = true;
         self.after(Duration::ZERO, Event::Fault(FaultEvent::Next));
+        if let Some(at) = self.plan.upgrade_at {
+            self.after(at, Event::Fault(FaultEvent::Upgrade));
+        }
         if self.plan.has_operator {
             self.after(self.plan.fault_interval, Event::Operator);
         }
@@ -121,6 +131,8 @@ impl Sim {
             let host = &mut self.hosts[index];
             host.power.restore();
             (host.paused_until, host.slow_disk_until) = (self.now, self.now);
+            host.stalled_engine_until = self.now;
+            host.free_disk(&self.plan);
             self.restart_after(index, Duration::ZERO);
         }
     }
@@ -137,7 +149,12 @@ impl Sim {
                 self.restart_after(host, downtime);
             }
             FaultEvent::Exit(_) => {}
+            FaultEvent::Upgrade => {
+                self.hosts[0].held_feature_level = None;
+                self.strike(Fault::Stop, 0);
+            }
             _ if !self.faults_are_on => {}
+            FaultEvent::FreeDisk(host) => self.hosts[host].free_disk(&self.plan),
             FaultEvent::ClearWeather => self.network.weather = Weather::default(),
             FaultEvent::Strike(fault, host) => self.strike(fault, host),
             FaultEvent::NextAtClient => {
@@ -216,6 +233,12 @@ impl Sim {
                 self.hosts[host].power.fail_after(self.rng.u64(..12), kinds[self.rng.usize(..4)]);
             }
             Fault::SlowDisk => self.hosts[host].slow_disk_until = self.now + span,
+            Fault::FillDisk => {
+                let left = self.rng.choice([0, 20 << 10, 100 << 10]).expect("a choice");
+                self.hosts[host].fill_disk(left);
+                self.after(span, Event::Fault(FaultEvent::FreeDisk(host)));
+            }
+            Fault::StallEngine => self.hosts[host].stalled_engine_until = self.now + 2 * span,
             Fault::Pause => self.hosts[host].paused_until = self.now + span,
             Fault::Isolate => self.isolate(host, span),
             Fault::Partition => self.partition(span),

@@ -40,6 +40,10 @@ pub struct Plan {
     pub cache_tasks_per_client: usize,
     pub has_budgets: bool,
     pub transactions_per_client: usize,
+    /// Of each node, if it is so small that a workload fills it.
+    pub disk_bytes: Option<u64>,
+    /// The cluster starts at feature level 1, and node 0 holds it there until then.
+    pub upgrade_at: Option<Duration>,
     pub faults: Vec<Fault>,
     pub client_faults: Vec<ClientFault>,
     pub fault_interval: Duration,
@@ -78,6 +82,8 @@ impl Plan {
             cache_tasks_per_client: 0,
             has_budgets: false,
             transactions_per_client: 0,
+            disk_bytes: None,
+            upgrade_at: None,
             faults: Vec::new(),
             client_faults: Vec::new(),
             fault_interval: ms(1_000),
@@ -131,7 +137,7 @@ impl Plan {
         let wrong_wall = (nodes >= 3 && rng.bool())
             .then(|| (rng.usize(..nodes), pick(rng, &[-HOUR_US, 0, HOUR_US])));
         let has_operator = rng.bool();
-        Self {
+        let mut plan = Self {
             nodes,
             spare_nodes: if has_operator { rng.usize(1..=3) } else { 0 },
             has_operator,
@@ -158,6 +164,18 @@ impl Plan {
             fault_interval: pick(rng, &[ms(600), ms(1_500), ms(3_000)]),
             faulty_time: ms(rng.u64(6_000..14_000)),
             ..Self::calm(seed)
-        }
+        };
+        // Drawn last, so that the seeds which have found bugs keep their shape.
+        plan.faults
+            .extend([Fault::FillDisk, Fault::StallEngine].into_iter().filter(|_| rng.u8(..3) == 0));
+        plan.upgrade_at = (rng.u8(..4) == 0).then(|| ms(rng.u64(1_000..6_000)));
+        // Chunks of a hundred bytes would take minutes to move a full disk.
+        plan.disk_bytes = (rng.u8(..4) == 0 && plan.config.chunk_bytes > 100).then_some(600 << 10);
+        plan
+    }
+
+    /// Whether a write may be refused for a disk.
+    pub fn disks_may_fill(&self) -> bool {
+        self.disk_bytes.is_some() || self.faults.contains(&Fault::FillDisk)
     }
 }

@@ -37,12 +37,16 @@ pub const RARE_PATHS: &[&str] = &[
     "conflicts",
     "cuts_exported",
     "damage_reported",
+    "disk_fills",
+    "disk_refusals",
     "disks_lost_in_a_move",
+    "engine_stalls",
     "entries_restated",
     "ephemeral_keys_gone",
     "evictions_logged",
     "expiries_logged_for_reads",
     "failure_branches",
+    "feature_levels_raised",
     "fenced_across_shards",
     "fenced_writes_applied",
     "fenced_writes_refused",
@@ -94,6 +98,7 @@ pub const RARE_PATHS: &[&str] = &[
     "watched_values_omitted",
     "watches_resumed",
     "watches_resynced",
+    "writers_slowed",
 ];
 
 pub struct Report {
@@ -177,10 +182,7 @@ impl Sim {
         self.stop_faults();
         self.run_until("every shard serves", RECOVERY_BOUND, |sim| sim.all_groups_serve())?;
         self.export_cuts()?;
-        // A hundred bytes a round trip is less than the clients write, so such moves end only later.
-        if self.plan.config.chunk_bytes > 100 {
-            self.mend()?;
-        }
+        self.mend()?;
         let acknowledged = |sim: &Self| sim.paths.get("calls_acknowledged").copied().unwrap_or(0);
         let enough = MIN_ACKNOWLEDGED.max(acknowledged(self) + 100);
         self.run_until("enough calls succeed", PATIENCE, |sim| acknowledged(sim) >= enough)?;
@@ -333,8 +335,8 @@ mod tests {
     #[test]
     fn a_fixed_set_of_seeds_keeps_every_promise_and_takes_every_rare_path() {
         let total = Mutex::new(Paths::new());
-        // The last two crash a node as its shard goes from two voters to one, and as it joins.
-        let seeds = (0..150).chain([1_317, 3_402]);
+        // Those after the first have each found a bug, though they may no longer take its path.
+        let seeds = (0..150).chain([1_317, 3_402, 1_606, 3_662, 900_258, 900_638]);
         // In two halves at once, since this is the longest test by far.
         thread::scope(|scope| {
             for half in 0..2 {

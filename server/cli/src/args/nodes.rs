@@ -203,6 +203,9 @@ pub struct Serve {
     /// This node's share of the shards, relative to the others, up to 1000 [default: 1]
     #[arg(long, value_parser = parse::weight)]
     pub weight: Option<u32>,
+    /// Keep the cluster's feature level from rising above this, so that an upgrade can be undone
+    #[arg(long, value_name = "LEVEL", value_parser = parse::feature_level)]
+    pub feature_level: Option<u32>,
     /// Refuse a data directory of any other cluster
     #[arg(long, value_name = "ID", value_parser = parse::cluster_id)]
     pub cluster_id: Option<u64>,

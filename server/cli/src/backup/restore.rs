@@ -61,6 +61,8 @@ struct Contents {
     settings: BTreeMap<String, v1::SetNamespaceRequest>,
     #[serde(skip)]
     checksum: Bytes,
+    #[serde(skip)]
+    keys_by_namespace: BTreeMap<String, u64>,
 }
 
 fn unusable(path: &Path, error: io::Error) -> Failure {
@@ -79,7 +81,7 @@ impl Contents {
             bar.set_position(contents.keys);
         }
         let header = reader.header;
-        Ok(Self {
+        let mut contents = Self {
             cluster_id: HexId(header.cluster_id).to_string(),
             taken_at_us: header.taken_at_us,
             namespace_settings: contents.settings.len(),
@@ -88,13 +90,17 @@ impl Contents {
             caveats: header.caveats,
             checksum: reader.checksum.unwrap_or_default(),
             ..contents
-        })
+        };
+        contents.leave_out_caches();
+        Ok(contents)
     }
 
     fn count(&mut self, entry: Option<Kind>) -> std::result::Result<(), v1::Error> {
         let write: Operation = match entry {
             Some(Kind::Key(key)) => {
                 self.keys += u64::from(!key.continued);
+                *self.keys_by_namespace.entry(key.namespace.clone()).or_default() +=
+                    u64::from(!key.continued);
                 write_of(key, None)
             }
             Some(Kind::Bloom(bloom)) => {
@@ -114,6 +120,24 @@ impl Contents {
             None => return Err(v1::Error::invalid("it holds data of a newer release; upgrade")),
         };
         write.validate()
+    }
+
+    /// Release 0.1.0 saved plain values in caches too. Restoring them would undo the invalidations
+    /// that came after the backup.
+    fn is_cache(&self, namespace: &str) -> bool {
+        let set = self.settings.get(namespace).and_then(|set| set.settings);
+        set.unwrap_or_else(|| v1::NamespaceSettings::initial(namespace)).policy()
+            == v1::Policy::Cache
+    }
+
+    fn leave_out_caches(&mut self) {
+        let in_caches = self.keys_by_namespace.iter().filter(|(name, _)| self.is_cache(name));
+        let cached: u64 = in_caches.map(|(_, keys)| keys).sum();
+        self.keys -= cached;
+        if cached > 0 {
+            let keys = counted(cached, "key");
+            self.caveats.push(format!("It also has {keys} of caches, which a restore leaves out."));
+        }
     }
 
     fn render(&self) -> String {
@@ -185,7 +209,7 @@ pub async fn run(path: &Path, caution: Caution, target: &Target, out: Output) ->
         let mut restore =
             Restore { client: &client, found: &found, since: Instant::now(), bar, expired: 0 };
         restore.raise_revisions(contents.revision).await?;
-        let header = restore.write(path, &contents.checksum).await?;
+        let header = restore.write(path, &contents).await?;
         // Last, so that no budget refuses or evicts what the old cluster held.
         for set in contents.settings.values() {
             client
@@ -297,13 +321,14 @@ impl Restore<'_> {
         Ok(())
     }
 
-    async fn write(&mut self, path: &Path, checksum: &Bytes) -> Result<super::file::Header> {
+    async fn write(&mut self, path: &Path, contents: &Contents) -> Result<super::file::Header> {
         let mut reader = Reader::open(path).map_err(|error| unusable(path, error))?;
         let (mut batch, mut bytes, mut flying) = (Vec::new(), 0, FuturesUnordered::new());
         let mut filter: Option<v1::LoadBloomRequest> = None;
         while let Some(chunk) = reader.next().map_err(|error| unusable(path, error))? {
             for entry in chunk.entries.into_iter().filter_map(|entry| entry.kind) {
                 match entry {
+                    Kind::Key(key) if contents.is_cache(&key.namespace) => {}
                     Kind::Key(key) => {
                         bytes += key.encoded_len();
                         batch.extend(self.put_of(key));
@@ -324,7 +349,7 @@ impl Restore<'_> {
                 }
             }
         }
-        if reader.checksum.as_ref() != Some(checksum) {
+        if reader.checksum.as_ref() != Some(&contents.checksum) {
             return Err(Failure::other(format!("{path:?} was replaced after it was checked")));
         }
         self.finish_filter(filter).await?;

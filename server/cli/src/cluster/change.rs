@@ -158,7 +158,7 @@ fn check_newcomer(
             )
         }
         _ if new.feature_level < map.feature_level => format!(
-            "runs a release of feature level {}, and the cluster uses {}; upgrade it",
+            "offers feature level {}, and the cluster uses {}; upgrade it, and leave out --feature-level",
             new.feature_level, map.feature_level
         ),
         _ => return Ok(new.node),

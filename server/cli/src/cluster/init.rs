@@ -218,8 +218,11 @@ fn plan(found: &Found, shape: Shape) -> Result<ClusterMap> {
         .map_err(|error| Failure::other(format!("cannot draw a cluster id: {error}")))?;
     let members = found.values().map(|found| found.node.clone()).collect();
     let (shards, replicas) = shape.or_default();
-    ringkeep_cluster::bootstrap(cluster_id.max(1), members, shards, replicas)
-        .map_err(|error| Failure::other(error.to_string()))
+    let map = ringkeep_cluster::bootstrap(cluster_id.max(1), members, shards, replicas)
+        .map_err(|error| Failure::other(error.to_string()))?;
+    // The nodes may run an older release than this command.
+    let levels = found.values().map(|found| found.feature_level);
+    Ok(ClusterMap { feature_level: levels.fold(map.feature_level, u32::min), ..map })
 }
 
 impl Shape {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use ringkeep_cluster::health::{Health, Node, Report, assess};
 use ringkeep_cluster::{NodeState, name_groups};
 use ringkeep_proto::v1::ClusterMap;
@@ -34,7 +35,7 @@ fn render(map: &ClusterMap, report: &Report) -> String {
     };
     let header = [
         "ADDRESS", "NODE", "STATE", "ZONE", "WEIGHT", "RELEASE", "ENGINE", "REPLICAS", "LEADERS",
-        "KEYS", "CLOCK",
+        "KEYS", "FULL", "FREE", "CLOCK",
     ];
     let margin = match report.health {
         Health::Unavailable => String::new(),
@@ -73,6 +74,7 @@ fn row(node: &Node) -> Vec<String> {
         NodeState::Uninitialized => "uninitialized",
     };
     let live = node.live.as_ref();
+    let disk = live.and_then(|live| live.disk.as_ref());
     let cells = [
         Some(node.address.clone()),
         Some(node.node_id.clone()),
@@ -88,6 +90,8 @@ fn row(node: &Node) -> Vec<String> {
         Some(node.replicas.to_string()),
         live.map(|live| live.leaders.to_string()),
         live.map(|live| live.keys.to_string()),
+        disk.map(|disk| format!("{}%", disk.percent_full)),
+        disk.map(|disk| ByteSize(disk.free_bytes).to_string().replace(' ', "")),
         live.map(|live| format!("{:+}ms", live.wall_clock_offset_ms)),
     ];
     cells.map(|cell| cell.unwrap_or_else(|| "-".into())).into()

@@ -1,26 +1,27 @@
 //! Judges a cluster from its map and a survey. The report's fields are the JSON of `cluster status`.
 
 mod margin;
+mod nodes;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use ringkeep_proto::HexId;
 use ringkeep_proto::v1::{ClusterMap, Member, MemberState, Placement, Replica, ReplicaStatus};
 use serde::Serialize;
 
 pub use self::margin::Margin;
+use self::nodes::Findings;
+pub use self::nodes::{Disk, running_out};
 use crate::{NodeState, Survey, address_of, name_groups};
 
 /// Under load, healthy replicas answer some way apart.
 const MAX_LAG_ENTRIES: u64 = 10_000;
-/// Past this, a wall clock earns a warning. Cluster time does not follow one wrong clock.
-const MAX_CLOCK_OFFSET_MS: u64 = 1_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Health {
     Healthy,
-    /// Every key can be read and written, but something is missing.
+    /// Every shard serves, but something is missing or a disk is full.
     Degraded,
     /// Some keys cannot be written.
     Unavailable,
@@ -76,6 +77,11 @@ pub struct LiveNode {
     pub leaders: usize,
     pub keys: u64,
     pub bytes: u64,
+    pub held_feature_level: Option<u32>,
+    /// Unset on release 0.1.0.
+    pub disk: Option<Disk>,
+    pub engine_stalled: bool,
+    pub certificate_expires_at_s: Option<u64>,
     pub counters: BTreeMap<String, u64>,
 }
 
@@ -138,23 +144,15 @@ pub fn assess(map: &ClusterMap, survey: &Survey) -> Report {
     let mut problems: Vec<_> = needed.filter_map(|m| survey.absence(m)).collect();
     problems.sort();
     problems.extend(group_problems(&groups));
-    let warnings = nodes.iter().filter_map(|node| {
-        let offset = node.live.as_ref()?.wall_clock_offset_ms;
-        (offset.unsigned_abs() > MAX_CLOCK_OFFSET_MS).then(|| {
-            format!("the clock of {} is {offset:+} ms from cluster time; check NTP", node.address)
-        })
-    });
-    let mut warnings: Vec<_> = warnings.collect();
+    let Findings { problems: of_nodes, mut warnings, next_steps: mut steps_for_nodes } =
+        Findings::of(map, &nodes);
+    problems.extend(of_nodes);
     warnings.extend(nodes.iter().filter(|node| node.membership == "away").map(|node| {
         format!("{} was down so long that its replicas were sent elsewhere", node.address)
     }));
-    let versions: BTreeSet<_> = survey.statuses().map(|status| status.version.as_str()).collect();
-    if versions.len() > 1 {
-        let versions = Vec::from_iter(versions).join(" and ");
-        warnings.push(format!("the nodes run releases {versions}; finish the upgrade"));
-    }
-    let (tolerates, next_steps) =
-        (Margin::of(map, survey, &groups), next_steps(map, survey, &nodes, &groups));
+    let tolerates = Margin::of(map, survey, &groups);
+    let mut next_steps = next_steps(map, survey, &nodes, &groups);
+    next_steps.append(&mut steps_for_nodes);
 
     // Data traffic goes on without the meta group's leader, so that only degrades the cluster.
     let (meta, shards) = (groups.pop(), groups);
@@ -195,6 +193,10 @@ fn node(map: &ClusterMap, survey: &Survey, member: &Member) -> Node {
             leaders: shards().filter(|replica| replica.serving).count(),
             keys: shards().map(|replica| replica.keys).fold(0, u64::saturating_add),
             bytes: shards().map(|replica| replica.bytes).fold(0, u64::saturating_add),
+            held_feature_level: Some(status.held_feature_level).filter(|&level| level != 0),
+            disk: status.disk.map(Disk::from),
+            engine_stalled: status.engine_stalled,
+            certificate_expires_at_s: Some(status.certificate_expires_at_s).filter(|&at| at != 0),
             counters: status.counters.clone(),
         }
     });
@@ -352,7 +354,7 @@ fn group_problems(groups: &[Group]) -> impl Iterator<Item = String> {
 
 #[cfg(test)]
 mod tests {
-    use ringkeep_proto::v1::StatusResponse;
+    use ringkeep_proto::v1::{DiskStatus, StatusResponse};
 
     use super::*;
     use crate::fixtures::{map, survey};
@@ -372,11 +374,36 @@ mod tests {
         assert!(report.warnings[0].contains("n2:1 is -5000 ms"));
     }
 
+    fn disk(data_bytes: u64) -> Option<DiskStatus> {
+        let (store_limit_bytes, full) = (100, data_bytes >= 100);
+        Some(DiskStatus { data_bytes, store_limit_bytes, full, ..Default::default() })
+    }
+
+    #[test]
+    fn what_is_running_out_warns_before_it_degrades() {
+        assert_eq!(with(2, |s| s.disk = disk(79)).warnings, [""; 0]);
+        for (report, expected) in [
+            (with(2, |s| s.disk = disk(80)), "the disk of n2:1 is filling"),
+            (with(2, |s| s.certificate_expires_at_s = 20 * 86_400), "n2:1 expires within 21 days"),
+            (with(2, |s| (s.feature_level, s.held_feature_level) = (3, 2)), "held at 2 by n2:1"),
+        ] {
+            assert_eq!(report.health, Health::Healthy);
+            assert!(report.warnings[0].contains(expected), "{:?}", report.warnings);
+        }
+    }
+
     #[test]
     fn each_trouble_is_named() {
         use Health::*;
         for (report, health, expected) in [
             (with(2, |s| s.node_id = 9), Degraded, "n2:1 is node 0000000000000009"),
+            (with(2, |s| s.disk = disk(100)), Degraded, "the disk of n2:1 is full"),
+            (with(2, |s| s.engine_stalled = true), Degraded, "the engine of n2:1"),
+            (
+                with(2, |s| (s.certificate_expires_at_s, s.cluster_time_us) = (1, 2_000_000)),
+                Degraded,
+                "has expired",
+            ),
             (with(2, |s| s.cluster_id = 8), Degraded, "another cluster"),
             (with(2, |s| s.cluster_id = 0), Degraded, "has not joined"),
             (with(2, |s| s.replicas.truncate(1)), Degraded, "shards 1, meta: the replica on n2:1"),

@@ -13,18 +13,23 @@ use super::config::TICK;
 use super::jobs::Work;
 use super::machine::Unsaved;
 
+/// The active one, one that a purge has just cut in, and a spare.
+const IDLE_SEGMENTS: u64 = 3;
+
 pub struct Checkpoints {
     started_at: Duration,
     /// A round has started, and its first job is not done.
     in_round: bool,
     writing: bool,
+    /// The round purges the log however little that has grown.
+    shrinks_log: bool,
     /// The first frame that the next purge keeps.
     cut: u64,
 }
 
 impl Checkpoints {
     pub fn new(now: Duration, cut: u64) -> Self {
-        Self { started_at: now, in_round: false, writing: false, cut }
+        Self { started_at: now, in_round: false, writing: false, shrinks_log: false, cut }
     }
 }
 
@@ -37,12 +42,18 @@ impl Core {
         }
         let (env, checkpoints) = (&self.env, &mut self.checkpoints);
         let age = env.now.mono - checkpoints.started_at;
+        let is_slow = age >= env.config.checkpoint_interval;
+        // Once the writes have stopped, nothing else would give back what the log took for them.
+        let shrinks_log =
+            is_slow && env.space.log_file_bytes() > IDLE_SEGMENTS * env.config.segment_bytes;
         let due = env.usage.dirty >= env.config.dirty_bytes / 2
-            || env.usage.unsaved >= env.config.backlog_bytes() / 2
-            || env.journal.grown_bytes() >= env.config.purge_bytes
-            || (age >= env.config.checkpoint_interval && env.usage.unsaved > 0);
+            || env.usage.unsaved >= env.backlog_bytes() / 2
+            || env.journal.grown_bytes() >= env.space.reserve.purge_bytes
+            || (is_slow && env.usage.unsaved > 0)
+            || shrinks_log;
         if due && age >= TICK && !checkpoints.writing {
             (checkpoints.started_at, checkpoints.in_round) = (env.now.mono, true);
+            checkpoints.shrinks_log = shrinks_log;
             for (&group, replica) in &mut self.replicas {
                 replica.ask_checkpoint();
                 self.touched.insert(group);
@@ -75,6 +86,7 @@ impl Core {
         }
         self.checkpoints.in_round = false;
         self.trim_logs();
+        self.reclaim();
         // Memory was freed, which any replica may be waiting for.
         self.touched.extend(self.replicas.keys());
     }
@@ -85,7 +97,9 @@ impl Core {
             let spare_peers = env.usage.log < env.config.log_bytes * 2;
             self.replicas.values_mut().for_each(|replica| replica.compact(spare_peers, env));
         }
-        if env.journal.grown_bytes() >= env.config.purge_bytes {
+        if std::mem::take(&mut self.checkpoints.shrinks_log)
+            || env.journal.grown_bytes() >= env.space.reserve.purge_bytes
+        {
             env.journal.record_meta(env.meta().seal(), env.config.node_id);
             self.replicas.values_mut().for_each(|replica| replica.restate(env));
             let next_cut = env.journal.open_frame();

@@ -68,6 +68,8 @@ pub struct Config {
     pub slow_after: Duration,
     /// The release's. An input, so that an upgrade can be tested.
     pub feature_level: u32,
+    /// Keeps the cluster's level from rising above this, so that nodes can still go back.
+    pub held_feature_level: Option<u32>,
     /// Its `history_bytes` is ignored: [`Self::limits_for`] puts a shard's share there.
     pub limits: Limits,
 }
@@ -93,11 +95,12 @@ impl Config {
             move_bytes_per_second: 64 << 20,
             slow_after: Duration::from_millis(250),
             feature_level: ringkeep_proto::FEATURE_LEVEL,
+            held_feature_level: None,
             limits: Limits::STANDARD,
         }
     }
 
-    /// The share of entries that no checkpoint has yet.
+    /// The share of entries that no checkpoint has yet, where the disk is large enough.
     pub fn backlog_bytes(&self) -> usize {
         self.log_bytes.min(MAX_BACKLOG_BYTES)
     }
@@ -111,6 +114,11 @@ impl Config {
     pub fn limits_for(&self, shards: u32) -> Limits {
         let history_bytes = (self.history_bytes / shards as usize).min(MAX_HISTORY_BYTES) as u32;
         Limits { history_bytes, ..self.limits }
+    }
+
+    /// The log holds a few segments beyond its frames, which counts on a small disk.
+    pub fn segment_bytes_for(usable_bytes: u64) -> u64 {
+        (usable_bytes / 64).clamp(1 << 20, Self::SEGMENT_BYTES).next_power_of_two()
     }
 
     pub const SEGMENT_BYTES: u64 = 8 << 20;

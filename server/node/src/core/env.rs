@@ -12,6 +12,8 @@ use super::jobs::Work;
 use super::journal::Journal;
 use super::machine::Unsaved;
 use super::peers::Peers;
+use super::space::Space;
+use super::stall::EngineJobs;
 use super::traffic::Traffic;
 use super::{Config, ConnectionId, Effects, Job, Lane, Meta, Storage};
 use crate::wire;
@@ -63,6 +65,8 @@ pub struct Env {
     /// Empty until the node is a member.
     pub map: Arc<ClusterMap>,
     pub users: Arc<[User]>,
+    /// The cluster's, as far as this node knows. See `level.rs`.
+    pub feature_level: u32,
     /// Sealed, and committed by the meta group. The core adopts them as it flushes.
     pub offered_metas: Vec<Bytes>,
     pub peers: Peers,
@@ -73,6 +77,14 @@ pub struct Env {
     /// What the next checkpoint job will write.
     pub unsaved: Vec<Unsaved>,
     pub usage: Usage,
+    pub space: Space,
+    pub engine_jobs: EngineJobs,
+    /// This node's, as of the last tick.
+    pub health: wire::Health,
+    /// Of the writes that this node's leaders have taken, and that are not committed.
+    pub in_flight_bytes: usize,
+    /// Of the entries taken from leaders since the last flush, which `usage` does not have yet.
+    pub appended_bytes: usize,
     pub pending_calls: usize,
     pub spools: usize,
     /// The groups in which this node, as leader, is bringing a learner up to date.
@@ -90,6 +102,19 @@ pub struct Env {
 impl Env {
     pub fn cluster_time_us(&self) -> Option<u64> {
         self.clock.time_us(self.now.mono)
+    }
+
+    /// The share of the log that no checkpoint has yet.
+    pub fn backlog_bytes(&self) -> usize {
+        self.space.reserve.backlog_bytes
+    }
+
+    /// `None` for a peer that is down, or whose release does not tell.
+    pub fn health_of(&self, node_id: u64) -> Option<&wire::Health> {
+        match node_id == self.config.node_id {
+            true => Some(&self.health),
+            false => self.peers.health(node_id, self.now.mono),
+        }
     }
 
     pub fn reply(&mut self, caller: Caller, outcome: impl Into<Outcome>) {
@@ -133,7 +158,11 @@ impl Env {
     }
 
     pub(super) fn start_job(&mut self, work: Work) {
-        self.effects.jobs.push(Job(work));
+        let job = Job(work);
+        if job.writes_engine() {
+            self.engine_jobs.start();
+        }
+        self.effects.jobs.push(job);
     }
 
     pub fn remove_generation(&mut self, generation: u64) {

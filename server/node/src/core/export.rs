@@ -21,7 +21,7 @@ const CACHE_BYTES: u64 = 1 << 20;
 
 /// Applies `entries` to a copy of the state first. Returns the number of chunks.
 pub fn write(
-    disk: &dyn Disk,
+    room @ (disk, _): (&dyn Disk, u64),
     (id, cut): (u64, u64),
     unsaved: &Unsaved,
     entries: Vec<Bytes>,
@@ -47,13 +47,13 @@ pub fn write(
         bytes += entry.encoded_len();
         chunk.entries.push(entry);
         if bytes >= CHUNK_BYTES || chunk.entries.len() >= CHUNK_ENTRIES {
-            written = spool::append(&*file, &mut offset, &chunk);
+            written = spool::append(room, &*file, &mut offset, &chunk);
             chunk.entries.clear();
             (bytes, chunks) = (0, chunks + 1);
         }
         written.is_ok()
     })?;
-    let written = written.and_then(|()| spool::append(&*file, &mut offset, &chunk));
+    let written = written.and_then(|()| spool::append(room, &*file, &mut offset, &chunk));
     Ok(exported.and(written.map(|()| chunks).map_err(refusal)))
 }
 

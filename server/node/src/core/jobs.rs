@@ -10,6 +10,7 @@ use ringkeep_proto::v1::{self, ClusterMap, Digest};
 use ringkeep_storage::{Cache, Disk, Engine, Generation, Sealed};
 
 use super::machine::{Machine, Output, Permits, Task, Unsaved};
+use super::space::Measure;
 use super::{export, spool};
 use crate::Error;
 use crate::wire::{Pull, Pulled};
@@ -34,7 +35,11 @@ impl Storage {
 pub struct Job(pub(super) Work);
 
 /// The result of a [`Job`].
-pub struct Done(pub(super) Finished);
+pub struct Done {
+    pub(super) finished: Finished,
+    /// After a job that writes to the engine.
+    pub(super) engine_data_bytes: Option<u64>,
+}
 
 pub(super) struct Loan {
     pub machine: Box<Machine>,
@@ -52,6 +57,12 @@ pub(super) enum Work {
     RemoveGeneration {
         generation: u64,
         from: Bytes,
+    },
+    Measure {
+        log: Arc<dyn Disk>,
+    },
+    Reclaim {
+        disk_bytes: u64,
     },
     Digest(Unsaved),
     Spool(Unsaved),
@@ -71,6 +82,7 @@ pub(super) enum Work {
         entries: Vec<Bytes>,
         id: u64,
         cut: u64,
+        min_free_bytes: u64,
     },
     PlanRebuild {
         map: Arc<ClusterMap>,
@@ -87,6 +99,10 @@ pub(super) enum Finished {
     /// With the generation, if the job used one: the group may have another replica here by now.
     Replica(u32, Option<u64>, ForReplica),
     Rebuild(Option<ClusterMap>),
+    Measure(Measure),
+    Reclaim {
+        has_more: bool,
+    },
 }
 
 pub(super) enum ForReplica {
@@ -124,7 +140,10 @@ impl Job {
     pub fn writes_engine(&self) -> bool {
         matches!(
             self.0,
-            Work::Checkpoint(_) | Work::RemoveGeneration { .. } | Work::StageChunk { .. }
+            Work::Checkpoint(_)
+                | Work::RemoveGeneration { .. }
+                | Work::StageChunk { .. }
+                | Work::Reclaim { .. }
         )
     }
 
@@ -135,7 +154,20 @@ impl Job {
 
     /// An error means that the node must stop.
     pub fn run(self, storage: &Storage) -> Result<Done, Error> {
-        Ok(Done(match self.0 {
+        let writes_engine = self.writes_engine();
+        let finished = self.0.run(storage)?;
+        let engine_data_bytes = writes_engine.then(|| storage.engine.space().data_bytes());
+        Ok(Done { finished, engine_data_bytes })
+    }
+}
+
+impl Work {
+    fn run(self, storage: &Storage) -> Result<Finished, Error> {
+        Ok(match self {
+            Work::Measure { log } => Finished::Measure(Measure::take(storage, &*log)?),
+            Work::Reclaim { disk_bytes } => {
+                Finished::Reclaim { has_more: storage.engine.reclaim(disk_bytes)? }
+            }
             Work::RunMachine { group, mut loan } => {
                 loan.machine.run(group, &mut loan.tasks, &mut loan.permits, &mut loan.output)?;
                 Finished::Replica(
@@ -172,9 +204,9 @@ impl Job {
                     ForReplica::Spooled { snapshot_id, end },
                 )
             }
-            Work::Export { unsaved, entries, id, cut } => {
+            Work::Export { unsaved, entries, id, cut, min_free_bytes } => {
                 let exported = ForReplica::Exported(export::write(
-                    &*storage.spool,
+                    (&*storage.spool, min_free_bytes),
                     (id, cut),
                     &unsaved,
                     entries,
@@ -200,7 +232,7 @@ impl Job {
                 let staged = stage(storage, generation, &pull, pulled)?;
                 Finished::Replica(pull.group, None, ForReplica::Staged { generation, staged })
             }
-        }))
+        })
     }
 }
 

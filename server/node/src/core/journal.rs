@@ -10,7 +10,6 @@ use super::config::MAX_SYNC_WAIT;
 use super::{LogWrite, Now};
 use crate::wire::{Frame, GroupRecord};
 
-pub const FRAME_FORMAT_VERSION: u32 = 1;
 /// An idle node logs its wall clock's offset again once it has moved this far.
 const OFFSET_TOLERANCE_US: u64 = 250_000;
 
@@ -80,7 +79,12 @@ impl Journal {
     }
 
     /// Closes the open frame, if there is anything to write.
-    pub fn close_frame(&mut self, now: Now, cluster_time_us: Option<u64>) -> Option<LogWrite> {
+    pub fn close_frame(
+        &mut self,
+        now: Now,
+        cluster_time_us: Option<u64>,
+        feature_level: u32,
+    ) -> Option<LogWrite> {
         let offset_us = cluster_time_us.map(|time| time.wrapping_sub(now.wall_us) as i64);
         let offset_moved = offset_us.is_some_and(|offset| {
             self.logged_offset_us.is_none_or(|old| old.abs_diff(offset) > OFFSET_TOLERANCE_US)
@@ -90,7 +94,7 @@ impl Journal {
         }
         self.logged_offset_us = offset_us;
         let frame = Frame {
-            format_version: FRAME_FORMAT_VERSION,
+            format_version: feature_level,
             cluster_time_us: cluster_time_us.unwrap_or(0),
             clock_offset_us: offset_us.unwrap_or(0),
             ..std::mem::take(&mut self.frame)

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome};
-use ringkeep_shard::{Command, Eviction, Evictor, Fault, News, Pairs, Purpose, Shard, Table};
+use ringkeep_shard::{Command, Eviction, Evictor, Fault, News, Pairs, Purpose, Shard, Size, Table};
 use ringkeep_storage::{Cache, Generation, Sealed, Store};
 
 use super::env::Caller;
@@ -28,8 +28,8 @@ pub struct Machine {
     pub shard: Shard,
     /// The last entry applied.
     pub applied: Checkpoint,
-    /// The shard's keys and bytes as of `applied`. Its own counts move within an entry.
-    pub size: (u64, u64),
+    /// The shard's as of `applied`. Its own counts move within an entry.
+    pub size: Size,
     pub store: Store,
     pub parked: Parked,
     evictor: Evictor,
@@ -38,7 +38,8 @@ pub struct Machine {
 pub enum Task {
     Apply(Apply),
     Read(Read),
-    ChooseEvictions,
+    /// With the most that the disks let one cache keep.
+    ChooseEvictions(Option<u64>),
 }
 
 pub struct Apply {
@@ -78,15 +79,24 @@ pub struct Output {
     /// Reads that found a key expired by the clock, but not yet by the log.
     pub ahead_of_log: Vec<Read>,
     pub news: Vec<News>,
-    pub evictions: Option<Vec<Eviction>>,
+    pub evictions: Option<Evictions>,
     /// The state at an entry that asked for a digest.
     pub digest: Option<Box<Unsaved>>,
+}
+
+#[derive(Default)]
+pub struct Evictions {
+    pub keys: Vec<Eviction>,
+    /// That they were chosen for.
+    pub disk_limit_bytes: Option<u64>,
 }
 
 /// A replica's state as of one entry, of which the engine may lack the latest part.
 pub struct Unsaved {
     pub group: u32,
     pub checkpoint: Checkpoint,
+    pub feature_level: u32,
+    pub size: Size,
     pub state: Sealed,
     /// The spool that it is to be added to. Once that is done, its new end, or `None` if it failed.
     pub spool: Option<spool::End>,
@@ -105,13 +115,20 @@ impl Machine {
     ) -> Result<Box<Self>, Error> {
         let mut store = Store::new(generation, cache);
         let shard = open_shard(&StoreTable { store: &mut store, disk: true }, applied.index)?;
-        let (size, parked) = ((shard.keys(), shard.bytes()), Parked::default());
+        let (size, parked) = (Size { keys: shard.keys(), bytes: shard.bytes() }, Parked::default());
         Ok(Box::new(Self { size, shard, applied, store, parked, evictor: Evictor::default() }))
     }
 
     pub fn seal(&mut self, group: u32, purpose: Purpose) -> Unsaved {
         self.shard.save(&mut StoreTable { store: &mut self.store, disk: false }, purpose);
-        Unsaved { group, checkpoint: self.applied.clone(), state: self.store.seal(), spool: None }
+        Unsaved {
+            group,
+            checkpoint: self.applied.clone(),
+            feature_level: self.shard.feature_level(),
+            size: self.size,
+            state: self.store.seal(),
+            spool: None,
+        }
     }
 
     /// Works through `tasks`. Returns whether it stopped at one that a job should go on with.
@@ -128,8 +145,8 @@ impl Machine {
                 Task::Apply(_) if !permits.apply => return Ok(false),
                 Task::Apply(apply) => apply.data.len(),
                 Task::Read(_) => 0,
-                Task::ChooseEvictions if !permits.disk => return Ok(true),
-                Task::ChooseEvictions => 0,
+                Task::ChooseEvictions(_) if !permits.disk => return Ok(true),
+                Task::ChooseEvictions(_) => 0,
             };
             if bytes >= MAX_RUN_BYTES || (!permits.disk && bytes + next_bytes > MAX_INLINE_BYTES) {
                 return Ok(true);
@@ -144,7 +161,7 @@ impl Machine {
                 (Task::Apply(apply), _) => {
                     (self.applied.index, self.applied.term) = (apply.index, apply.term);
                     bytes += self.shard.written_bytes().saturating_sub(next_bytes);
-                    self.size = (self.shard.keys(), self.shard.bytes());
+                    self.size = Size { keys: self.shard.keys(), bytes: self.shard.bytes() };
                     match apply.amendment.map(|amendment| *amendment) {
                         Some(Amendment { roster: Some(roster), .. }) => {
                             self.applied.roster = Some(roster)
@@ -182,9 +199,10 @@ impl Machine {
                     output.replies.push((read.caller, read.operation, found.outcome));
                 }
                 (Task::Read(read), None) => output.ahead_of_log.push(read),
-                (Task::ChooseEvictions, _) => {
+                (Task::ChooseEvictions(disk_limit_bytes), _) => {
                     let table = StoreTable { store: &mut self.store, disk: true };
-                    output.evictions = Some(self.evictor.choose(&self.shard, &table)?);
+                    let keys = self.evictor.choose(&self.shard, &table, disk_limit_bytes)?;
+                    output.evictions = Some(Evictions { keys, disk_limit_bytes });
                 }
             }
         }
@@ -214,7 +232,7 @@ impl Task {
                 let trusts_clock = read.is_local() && read.time_us.is_some();
                 Ok((trusts_clock || !found.ahead_of_log).then_some(found))
             }
-            Self::ChooseEvictions => Ok(None),
+            Self::ChooseEvictions(_) => Ok(None),
         }
     }
 }

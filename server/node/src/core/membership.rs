@@ -15,7 +15,7 @@ use super::clock::Standing;
 use super::replica::Replica;
 use super::{Core, Lane, Meta, Now};
 use crate::Error;
-use crate::wire::{Hello, PeerBatch};
+use crate::wire::{Health, Hello, PeerBatch};
 
 /// The least time between two copies of the map for one node.
 const INFORM_INTERVAL: Duration = Duration::from_millis(400);
@@ -26,6 +26,8 @@ pub struct Membership {
     pub joined_in_frame: Option<u64>,
     /// Replicas that the map has dropped, each with the frame that says so.
     pub retired: Vec<(u64, Replica)>,
+    /// In Unix time. From then on, no peer or client that checks it can connect.
+    certificate_expiry: Option<Duration>,
     informed_at: BTreeMap<u64, Duration>,
 }
 
@@ -86,6 +88,9 @@ impl Core {
             let (nodes, moving) = (map.members.len(), map.moving_groups().count());
             tracing::info!(version = map.version, nodes, moving, "took up a new map");
         }
+        if map.feature_level > before.feature_level && before.version > 0 {
+            tracing::info!(level = map.feature_level, "the cluster's feature level has risen");
+        }
         if map.member(node_id).is_none() && before.member(node_id).is_some() {
             tracing::warn!("this node was removed; stop it, and delete its data directory");
         }
@@ -115,13 +120,7 @@ impl Core {
     /// The part of an adoption that a start repeats.
     pub(super) fn install(&mut self, meta: Meta, frame: u64) -> Result<(), Error> {
         let env = &mut self.env;
-        let (level, own_level) = (meta.map.feature_level, env.config.feature_level);
-        if level > own_level {
-            return Err(Error::Unreadable(format!(
-                "the cluster uses feature level {level}, and this release has only {own_level}; \
-                 run a newer release on this node"
-            )));
-        }
+        env.reach_level(meta.map.feature_level)?;
         let others = || meta.map.members.iter().filter(|m| m.node_id != env.config.node_id);
         let neighbours = neighbours(&meta.map, env.config.node_id);
         let standing = |member: &Member| Standing {
@@ -146,8 +145,9 @@ impl Core {
             address: own.map(|own| own.address.clone()).unwrap_or_default(),
             map_version: self.env.map.version,
             release: env!("CARGO_PKG_VERSION").into(),
-            feature_level: self.env.config.feature_level,
+            feature_level: self.env.offered_level(),
             stopping: self.env.stopping,
+            health: Some(self.env.health),
         }
     }
 
@@ -195,6 +195,28 @@ impl Core {
     /// Starts to hand every shard over, and leads none from now on.
     pub fn begin_stop(&mut self) {
         self.env.stopping = true;
+        self.greet_neighbours();
+    }
+
+    /// Tells the neighbours at once of a change that cannot wait for the next ping.
+    pub(super) fn tick_health(&mut self) {
+        let (old, new) = (self.env.health, self.health());
+        self.env.health = new;
+        if new.engine_stalled && !old.engine_stalled {
+            tracing::warn!("the engine does not answer, so other nodes will lead; check the disk");
+            self.env.count("engine_stalls");
+        }
+        // The limit itself moves all the time, and a little late is soon enough.
+        let outline = |health: Health| Health {
+            cache_limit_bytes: health.cache_limit_bytes.map(|_| 0),
+            ..health
+        };
+        if outline(old) != outline(new) {
+            self.greet_neighbours();
+        }
+    }
+
+    fn greet_neighbours(&mut self) {
         let hello = self.hello();
         if !hello.address.is_empty() {
             for node_id in neighbours(&self.env.map, self.env.config.node_id) {
@@ -214,14 +236,22 @@ impl Core {
     pub fn readiness(&self) -> Result<(), &'static str> {
         let voters = || self.replicas().filter(|replica| replica.voter);
         let leaderless = voters().filter(|replica| replica.leader_node_id == 0).count();
+        let wall = Duration::from_micros(self.env.now.wall_us);
+        let has_expired = self.membership.certificate_expiry.is_some_and(|expiry| wall > expiry);
         match () {
+            () if has_expired => Err("its certificate has expired"),
             () if self.map().is_none() => Err("it is in no cluster yet"),
             () if !self.is_member() => Err("it was removed from its cluster"),
             () if self.env.stopping => Err("it is stopping"),
             () if self.cluster_time_us().is_none() => Err("it has not reached its peers yet"),
+            () if self.env.health.engine_stalled => Err("its engine does not answer"),
             () if 2 * leaderless > voters().count() => Err("most of its shards have no leader"),
             () => Ok(()),
         }
+    }
+
+    pub fn set_certificate_expiry(&mut self, unix_time: Duration) {
+        self.membership.certificate_expiry = Some(unix_time);
     }
 
     pub fn is_stopping(&self) -> bool {

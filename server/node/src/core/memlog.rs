@@ -37,7 +37,7 @@ impl Slot {
     }
 }
 
-fn bytes_of(entry: &wire::Entry) -> usize {
+pub fn bytes_of(entry: &wire::Entry) -> usize {
     entry.data.len() + entry.amendment.len() + ENTRY_OVERHEAD_BYTES
 }
 

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use prost::{Message, Oneof};
 use ringkeep_proto::limits::{MAX_RIGHTS, MAX_USERS};
 use ringkeep_proto::v1::{ChangeRequest, ClusterMap, Error, ErrorCode, Level, User};
+use ringkeep_proto::{NeedsLevel, levels};
 
 use super::checksum;
 
@@ -37,6 +38,10 @@ pub enum Edit {
     PutUser(User),
     #[prost(string, tag = "3")]
     DeleteUser(String),
+}
+
+levels! {
+    oneof Edit { 1: Change | PutUser | DeleteUser; }
 }
 
 #[derive(Message)]
@@ -80,6 +85,7 @@ impl Meta {
 
     /// The next version, or `None` if all is as the edit asks. Planning can take a while.
     pub fn edited(&self, edit: &Edit, down: &BTreeSet<u64>) -> Result<Option<Self>, Error> {
+        edit.check_level(self.map.feature_level)?;
         let mut users = self.users.to_vec();
         match edit {
             Edit::Change(request) => {

@@ -16,6 +16,7 @@ mod env;
 mod export;
 mod jobs;
 mod journal;
+mod level;
 mod machine;
 mod membership;
 mod memlog;
@@ -27,7 +28,9 @@ mod rebalancer;
 mod recovery;
 mod replica;
 mod roster;
+mod space;
 mod spool;
+mod stall;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -36,8 +39,8 @@ mod traffic;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use ringkeep_proto::HexId;
 use ringkeep_proto::v1::{self, Call, CallBatch, ClusterMap, ErrorCode, ReplicaStatus};
+use ringkeep_proto::{HexId, NeedsLevel};
 use ringkeep_storage::{Disk, Wal};
 
 use self::checkpoints::Checkpoints;
@@ -56,6 +59,7 @@ pub use self::meta::{Edit, Meta};
 use self::rebalancer::Rebalancer;
 use self::recovery::Replay;
 use self::replica::Replica;
+use self::space::Space;
 use self::traffic::Traffic;
 use crate::{Error, wire::PeerBatch};
 
@@ -67,6 +71,8 @@ pub struct Core {
     checkpoints: Checkpoints,
     membership: Membership,
     rebalancer: Rebalancer,
+    /// Why the node must stop.
+    failure: Option<Error>,
 }
 
 fn no_replica() -> v1::Error {
@@ -82,7 +88,9 @@ impl Core {
         now: Now,
     ) -> Result<(Self, Wal), Error> {
         let mut replay = Replay::default();
-        let wal = Wal::open(log, config.segment_bytes, &mut |n, payload| replay.frame(n, payload))?;
+        let wal = Wal::open(log.clone(), config.segment_bytes, &mut |n, payload| {
+            replay.frame(n, payload)
+        })?;
         let recovery = replay.finish(config.node_id, &storage)?;
         let shard_times = recovery.replicas.iter().map(|r| r.machine.shard.time_us());
         replay.clock.time_us = shard_times.fold(replay.clock.time_us, u64::max);
@@ -93,18 +101,24 @@ impl Core {
             journal: Journal::new(wal.next_frame(), replay.bytes),
             next_generation: recovery.next_generation,
             traffic: Traffic::new(config.slow_after, now.mono),
+            space: Space::open(&config, &storage, log)?,
+            engine_jobs: Default::default(),
+            health: Default::default(),
+            in_flight_bytes: 0,
             config,
             storage,
             now,
             rng,
             map: Arc::default(),
             users: Arc::default(),
+            feature_level: 1,
             offered_metas: Vec::new(),
             peers: Default::default(),
             stopping: false,
             effects: Effects::default(),
             unsaved: Vec::new(),
             usage: Default::default(),
+            appended_bytes: 0,
             pending_calls: 0,
             spools: 0,
             lessons: 0,
@@ -120,7 +134,9 @@ impl Core {
             checkpoints: Checkpoints::new(now.mono, wal.next_frame()),
             membership: Membership::default(),
             rebalancer: Rebalancer::new(),
+            failure: None,
         };
+        core.env.reach_level(replay.feature_level)?;
         if let Some(meta) = replay.meta {
             core.install(meta, 0)?;
         }
@@ -147,9 +163,12 @@ impl Core {
 
     pub fn tick(&mut self, now: Now) {
         self.env.now = now;
+        self.env.engine_jobs.tick();
+        self.tick_space();
         if !self.is_member() {
             return;
         }
+        self.tick_health();
         self.env.traffic.tick(now.mono);
         for (node_id, ping) in self.env.clock.tick(now) {
             let (hello, batch) = (self.hello(), self.env.batch_to(node_id, Lane::Control));
@@ -182,6 +201,7 @@ impl Core {
     fn call(&mut self, caller: Caller, call: Call) -> Result<(), v1::Error> {
         let operation = call.operation.unwrap_or_default();
         operation.validate()?;
+        operation.check_level(self.env.feature_level)?;
         let shards = self.env.map.shard_count();
         if call.shard >= shards || operation.shard(shards)?.is_some_and(|own| own != call.shard) {
             return Err(v1::Error::invalid(format!(
@@ -251,6 +271,11 @@ impl Core {
         if !self.is_member() || self.env.map.member(from).is_none() {
             return;
         }
+        // Before any of it is stored. The node stops at the next flush.
+        if let Err(error) = self.env.reach_level(batch.level()) {
+            self.failure = Some(error);
+            return;
+        }
         self.rebalancer.hear(&batch.finished_moves, &self.env.map);
         if let Some(ping) = batch.ping {
             self.env.batch_to(from, Lane::Control).pong = Some(self.env.clock.pong(ping, now));
@@ -283,9 +308,15 @@ impl Core {
 
     pub fn job_done(&mut self, done: Done, now: Now) {
         self.env.now = now;
-        match done.0 {
+        if let Some(data_bytes) = done.engine_data_bytes {
+            self.env.engine_jobs.finish();
+            self.env.space.engine_data_bytes = data_bytes;
+        }
+        match done.finished {
             Finished::Checkpoint(all) => self.checkpoint_written(all),
-            Finished::Chore(next) => self.env.effects.jobs.extend(next.map(Job)),
+            Finished::Chore(next) => next.into_iter().for_each(|next| self.env.start_job(next)),
+            Finished::Measure(measure) => self.measured(measure),
+            Finished::Reclaim { has_more } => self.reclaimed(has_more),
             Finished::Rebuild(next) => self.rebuild_planned(next),
             Finished::Replica(group, generation, result) => {
                 self.touched.insert(group);
@@ -299,6 +330,7 @@ impl Core {
     /// Acts on the inputs since the last flush. An error means that the node must stop.
     pub fn flush(&mut self, now: Now) -> Result<Effects, Error> {
         self.env.now = now;
+        self.failure.take().map_or(Ok(()), Err)?;
         self.plan_checkpoint();
         self.bury_retired();
         self.adopt_offered()?;
@@ -308,8 +340,10 @@ impl Core {
             }
             self.adopt_offered()?;
         }
+        self.env.appended_bytes = 0;
         self.write_checkpoint();
-        self.env.effects.log = self.env.journal.close_frame(now, self.env.cluster_time_us());
+        let (time_us, level) = (self.env.cluster_time_us(), self.env.feature_level);
+        self.env.effects.log = self.env.journal.close_frame(now, time_us, level);
         Ok(std::mem::take(&mut self.env.effects))
     }
 
@@ -337,6 +371,16 @@ impl Core {
         let overdue =
             self.replicas.iter().filter(|(_, replica)| replica.leads_with_overdue(time_us));
         overdue.map(|(&shard, _)| shard).collect()
+    }
+
+    /// The cluster's, as far as this node knows.
+    pub fn feature_level(&self) -> u32 {
+        self.env.feature_level
+    }
+
+    /// The level that this node agrees to.
+    pub fn offered_level(&self) -> u32 {
+        self.env.offered_level()
     }
 
     pub fn usage(&self) -> Usage {

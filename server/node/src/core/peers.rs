@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::wire::Hello;
+use crate::wire::{Health, Hello};
 
 /// Several pings. A member that is silent for longer counts as down.
 const DOWN_AFTER: Duration = Duration::from_secs(2);
@@ -44,6 +44,10 @@ impl Peers {
         self.0.get(&node_id).is_some_and(|peer| peer.hello.stopping)
     }
 
+    pub fn health(&self, node_id: u64, now: Duration) -> Option<&Health> {
+        self.0.get(&node_id).filter(|peer| now <= peer.heard_at + DOWN_AFTER)?.hello.health.as_ref()
+    }
+
     pub fn down(&self, now: Duration) -> BTreeSet<u64> {
         self.down_for(Duration::ZERO, now)
     }
@@ -58,9 +62,11 @@ impl Peers {
         })
     }
 
-    /// 0 until every one has been heard.
-    pub fn lowest_feature_level(&self) -> Option<u32> {
-        self.0.values().map(|peer| peer.hello.feature_level).min()
+    /// The level that each agrees to. One that is away or stopping agrees to none, since it may come
+    /// back with an older release.
+    pub fn levels_offered(&self, now: Duration) -> impl Iterator<Item = u32> {
+        let is_there = move |peer: &Peer| now <= peer.heard_at + DOWN_AFTER && !peer.hello.stopping;
+        self.0.values().map(move |peer| if is_there(peer) { peer.hello.feature_level } else { 0 })
     }
 
     fn those(&self, test: impl Fn(&Peer) -> bool) -> BTreeSet<u64> {

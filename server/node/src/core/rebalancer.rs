@@ -77,15 +77,14 @@ impl Core {
         if self.meta_to_edit().is_err() {
             return;
         }
-        let own_level = self.env.config.feature_level;
         let feature_level =
-            self.env.peers.lowest_feature_level().unwrap_or(own_level).min(own_level);
+            self.env.peers.levels_offered(now).fold(self.env.offered_level(), u32::min);
         let finished = std::mem::take(&mut self.rebalancer.finished);
         if let Some(next) =
             (!finished.is_empty()).then(|| ringkeep_cluster::settle(&map, &finished)).flatten()
         {
             self.propose_map(next, "moves_settled");
-        } else if feature_level > map.feature_level {
+        } else if feature_level > map.feature_level && !self.env.stopping {
             let next =
                 ClusterMap { version: map.version + 1, feature_level, ..ClusterMap::clone(&map) };
             self.propose_map(next, "feature_levels_raised");

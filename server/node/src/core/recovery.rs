@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use prost::Message;
+use ringkeep_proto::FEATURE_LEVEL;
 use ringkeep_storage::{Error as StorageError, Generation};
 
 use super::clock::Logged;
-use super::journal::FRAME_FORMAT_VERSION;
 use super::machine::Machine;
 use super::memlog::MemLog;
 use super::message::MAX_NUMBER;
@@ -21,6 +21,7 @@ pub struct Replay {
     pub meta: Option<Meta>,
     pub clock: Logged,
     pub bytes: usize,
+    pub feature_level: u32,
     node_id: u64,
     groups: BTreeMap<u32, Replayed>,
 }
@@ -53,10 +54,11 @@ impl Replay {
         let damaged = |what| StorageError::Damaged(format!("frame {number} of the log {what}"));
         self.bytes += payload.len();
         let frame = Frame::decode(payload).map_err(|_| damaged("cannot be decoded"))?;
-        if frame.format_version > FRAME_FORMAT_VERSION {
-            let (found, supported) = (frame.format_version, FRAME_FORMAT_VERSION);
+        if frame.format_version > FEATURE_LEVEL {
+            let (found, supported) = (frame.format_version, FEATURE_LEVEL);
             return Err(StorageError::NewerFormat { path: "log".into(), found, supported });
         }
+        self.feature_level = self.feature_level.max(frame.format_version);
         if !frame.meta.is_empty() {
             let meta = Meta::open(&frame.meta);
             self.node_id = frame.node_id;

@@ -7,14 +7,14 @@
 
 use bytes::Bytes;
 use prost::Message;
+use ringkeep_proto::FEATURE_LEVEL;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
 use ringkeep_storage::{Disk, DiskFile, Generation, MAX_ENGINE_KEY_BYTES};
 
 use super::checksum;
 use super::machine::Unsaved;
-use crate::wire::{Checkpoint, Chunk, Pair, Pull};
+use crate::wire::{Chunk, Pair, Pull};
 
-const FORMAT_VERSION: u32 = 1;
 const LENGTH_BYTES: usize = 4;
 
 type Result<T> = ringkeep_storage::Result<T>;
@@ -29,56 +29,68 @@ pub struct End {
     pub snapshot_id: u64,
     pub offset: u64,
     pub chunk_bytes: usize,
+    /// What it must leave free of the disk.
+    pub min_free_bytes: u64,
 }
 
 /// Adds the whole state to a new spool, or its changes to one that has the state before. Returns
 /// the new end, or `None` if the spool cannot be written. An error is the engine's, and fatal.
 pub fn write(disk: &dyn Disk, end: End, unsaved: &Unsaved) -> Result<Option<End>> {
-    let (name, Unsaved { state, checkpoint, .. }) = (file_name(end.snapshot_id), unsaved);
+    let (name, Unsaved { state, .. }) = (file_name(end.snapshot_id), unsaved);
     let written = if end.offset == 0 {
         let pairs =
             state.all().map(|pair| pair.map(|(key, value)| Pair { key, value: Some(value) }));
-        write_chunks(disk.create(&name), end, pairs, checkpoint)?
+        write_chunks(disk, disk.create(&name), end, pairs, unsaved)?
     } else {
         let pairs = state.changes().map(|(key, value)| {
             Ok(Pair { key: Bytes::copy_from_slice(key), value: value.clone() })
         });
         // It may have been removed meanwhile.
         let Ok(file) = disk.open(&name) else { return Ok(None) };
-        write_chunks(Ok(file), end, pairs, checkpoint)?
+        write_chunks(disk, Ok(file), end, pairs, unsaved)?
     };
     Ok(written.inspect_err(|error| tracing::error!("a snapshot is put off: {error}")).ok())
 }
 
 fn write_chunks(
+    disk: &dyn Disk,
     file: Result<Box<dyn DiskFile>>,
     mut end: End,
     pairs: impl Iterator<Item = Result<Pair>>,
-    checkpoint: &Checkpoint,
+    Unsaved { checkpoint, feature_level, .. }: &Unsaved,
 ) -> Result<Result<End>> {
     let (file, mut pairs) = match file {
         Ok(file) => (file, pairs.peekable()),
         Err(error) => return Ok(Err(error)),
     };
     loop {
-        let End { snapshot_id, offset, chunk_bytes } = end;
+        let End { snapshot_id, offset, chunk_bytes, min_free_bytes } = end;
         let mut chunk =
-            Chunk { format_version: FORMAT_VERSION, snapshot_id, offset, ..Chunk::default() };
+            Chunk { format_version: *feature_level, snapshot_id, offset, ..Chunk::default() };
         let mut bytes = 0;
         while let Some(pair) = pairs.next_if(|_| bytes < chunk_bytes).transpose()? {
             bytes += pair.key.len() + pair.value.as_ref().map_or(0, Bytes::len);
             chunk.pairs.push(pair);
         }
         chunk.checkpoint = pairs.peek().is_none().then(|| checkpoint.clone());
-        let written = append(&*file, &mut end.offset, &chunk);
+        let written = append((disk, min_free_bytes), &*file, &mut end.offset, &chunk);
         if written.is_err() || chunk.checkpoint.is_some() {
             return Ok(written.map(|()| end));
         }
     }
 }
 
-pub fn append(file: &dyn DiskFile, offset: &mut u64, chunk: &impl Message) -> Result<()> {
+/// Fails rather than leave less than `min_free_bytes` of the disk.
+pub fn append(
+    (disk, min_free_bytes): (&dyn Disk, u64),
+    file: &dyn DiskFile,
+    offset: &mut u64,
+    chunk: &impl Message,
+) -> Result<()> {
     let data = checksum::seal(chunk);
+    if disk.volume()?.free_bytes < min_free_bytes + data.len() as u64 {
+        return Err(ringkeep_storage::Error::NoRoom { path: disk.path_of("") });
+    }
     file.write_at(*offset, &[&(data.len() as u32).to_le_bytes(), &data[..]].concat())?;
     *offset = next_offset(*offset, &data);
     Ok(())
@@ -102,7 +114,7 @@ pub fn open(data: Bytes, pull: &Pull) -> Option<Chunk> {
     let chunk: Chunk = checksum::open(&data)?;
     let fits =
         |pair: &Pair| *pair.key < *Generation::END_KEY && pair.key.len() < MAX_ENGINE_KEY_BYTES / 2;
-    let sound = chunk.format_version == FORMAT_VERSION
+    let sound = (1..=FEATURE_LEVEL).contains(&chunk.format_version)
         && (chunk.snapshot_id, chunk.offset) == (pull.snapshot_id, pull.offset)
         && chunk.pairs.is_sorted_by(|a, b| a.key < b.key)
         && chunk.pairs.iter().all(fits);

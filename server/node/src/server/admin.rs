@@ -14,6 +14,7 @@ use tonic::{Request, Response, Status};
 use super::driver::Handle;
 use super::edits;
 use super::forwarder::Answer;
+use super::tls::Certificates;
 use crate::core::{Edit, TICK};
 
 /// Shorter than the idle timeouts that proxies come with.
@@ -27,6 +28,7 @@ pub struct AdminService {
     member: Member,
     engine: EngineKind,
     resp_address: String,
+    certificates: Option<Arc<Certificates>>,
     started_at: Instant,
     exports: Arc<Semaphore>,
 }
@@ -38,9 +40,19 @@ impl AdminService {
         member: Member,
         engine: EngineKind,
         resp_address: String,
+        certificates: Option<Arc<Certificates>>,
     ) -> Self {
         let exports = Arc::new(Semaphore::new(MAX_EXPORTS));
-        Self { node, dialer, member, engine, resp_address, started_at: Instant::now(), exports }
+        Self {
+            node,
+            dialer,
+            member,
+            engine,
+            resp_address,
+            certificates,
+            started_at: Instant::now(),
+            exports,
+        }
     }
 
     pub async fn report(&self, with_traffic: bool) -> Result<StatusResponse, Error> {
@@ -55,6 +67,11 @@ impl AdminService {
                 replicas: core.replicas().collect(),
                 counters: core.counters().iter().map(|(&name, &n)| (name.into(), n)).collect(),
                 stopping: core.is_stopping(),
+                engine_stalled: core.is_engine_stalled(),
+                disk: Some(core.disk_status()),
+                held_feature_level: Some(core.offered_level())
+                    .filter(|&level| level < FEATURE_LEVEL)
+                    .unwrap_or(0),
                 traffic: with_traffic.then(|| core.traffic(now)),
                 ..Default::default()
             })
@@ -65,6 +82,10 @@ impl AdminService {
             feature_level: FEATURE_LEVEL,
             engine: self.engine.to_string(),
             resp_address: self.resp_address.clone(),
+            certificate_expires_at_s: self
+                .certificates
+                .as_ref()
+                .map_or(0, |c| c.expiry().first_s()),
             uptime_ms: self.started_at.elapsed().as_millis() as u64,
             ..from_core.await?
         })
@@ -94,12 +115,13 @@ impl Cluster for AdminService {
                 () = self.node.closing() => {}
             }
         }
-        let cluster_time_us = self.node.visit(|core, _| Ok(core.cluster_time_us())).await?;
+        let (cluster_time_us, feature_level) =
+            self.node.visit(|core, _| Ok((core.cluster_time_us(), core.offered_level()))).await?;
         Ok(Response::new(DescribeResponse {
             node: Some(self.member.clone()),
             map: self.node.map().as_deref().cloned(),
             cluster_time_us: cluster_time_us.unwrap_or(0),
-            feature_level: FEATURE_LEVEL,
+            feature_level,
         }))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use ringkeep_storage::{DirLock, Wal};
+use ringkeep_storage::{DirLock, Migration, Wal};
 use tokio::sync::mpsc;
 
 use super::driver::Input;
@@ -16,6 +16,8 @@ use crate::core::{Job, LogWrite, Storage, write_log};
 
 /// A log that is idle for this long is sealed, so that damage to its end cannot pass for a crash.
 const SEAL_AFTER: Duration = Duration::from_millis(20);
+/// Leaving an engine in the middle of a write is no worse than a crash.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Few, because each thread that allocates records keeps partly used pages of its own.
 const MACHINE_THREADS_PER_CORE: usize = 2;
 const MAX_MACHINE_THREADS: usize = 16;
@@ -96,7 +98,15 @@ impl Workers {
         }
     }
 
-    /// Waits for the log to be sealed, and for the engine's current write.
+    pub fn migrate(&self, migration: Migration) {
+        let shared = self.shared.clone();
+        tokio::task::spawn_blocking(move || match migration.run() {
+            Ok(()) => tracing::info!("the data directory has this release's format"),
+            Err(error) => _ = shared.report(Err(error.into())),
+        });
+    }
+
+    /// Waits for the log to be sealed, and for the engine's current write, unless one hangs.
     pub async fn stop(self) {
         let Self { shared, log, engine, machines, threads } = self;
         drop((log, engine, machines));
@@ -104,7 +114,7 @@ impl Workers {
             threads.into_iter().for_each(|thread| drop(thread.join()));
             drop(shared);
         };
-        let _ = tokio::task::spawn_blocking(join).await;
+        let _ = tokio::time::timeout(STOP_TIMEOUT, tokio::task::spawn_blocking(join)).await;
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use ringkeep_client::dial::Dialer;
 use ringkeep_proto::v1::{self, CallBatch, ClusterMap, ErrorCode};
-use ringkeep_storage::{DirLock, Wal};
+use ringkeep_storage::{DirLock, Migration, Wal};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
@@ -48,6 +48,7 @@ pub struct Parts {
     pub wal: Wal,
     pub storage: Storage,
     pub lock: DirLock,
+    pub migration: Option<Migration>,
 }
 
 /// Cluster time less monotonic time, wrapping. Until the first is known, the wall clock stands in.
@@ -144,6 +145,8 @@ impl Handle {
 struct Driver {
     core: Core,
     workers: Workers,
+    /// Waits for the cluster's feature level, so that the node can go back until then.
+    migration: Option<Migration>,
     transport: Transport,
     connections: HashMap<ConnectionId, Outbox>,
     meta: watch::Sender<Option<Meta>>,
@@ -157,7 +160,7 @@ pub fn spawn(
     dialer: Dialer,
     stop: oneshot::Receiver<()>,
 ) -> Result<(Handle, JoinHandle<Result<(), Error>>), Error> {
-    let Parts { node_id, core, wal, storage, lock } = parts;
+    let Parts { node_id, core, wal, storage, lock, migration } = parts;
     let (sender, mut inputs) = mpsc::channel(MAX_QUEUED_INPUTS);
     let (meta, meta_receiver) = watch::channel(core.meta());
     let published_version = core.map().map_or(0, |map| map.version);
@@ -167,6 +170,7 @@ pub fn spawn(
         time_offset_us: time_offset_us.clone(),
         core,
         workers,
+        migration,
         transport: Transport::new(dialer),
         connections: HashMap::new(),
         meta,
@@ -257,6 +261,9 @@ impl Driver {
             if let Some(outbox) = self.connections.get(&id) {
                 outbox.send(replies, cluster_time_us.unwrap_or(0));
             }
+        }
+        if let Some(migration) = self.migration.take_if(|_| self.core.feature_level() > 1) {
+            self.workers.migrate(migration);
         }
         effects.log.into_iter().for_each(|write| self.workers.write(write));
         effects.jobs.into_iter().for_each(|job| self.workers.run(job));

@@ -123,18 +123,19 @@ impl Server {
         if let Some(certificates) = certificates.clone() {
             let node = node.clone();
             tokio::spawn(async move {
-                tokio::select! { () = certificates.keep_fresh() => {}, () = node.stopped() => {} }
+                tokio::select! { () = certificates.keep_fresh(&node) => {}, () = node.stopped() => {} }
             });
         }
         let services = Services {
             gate: Gate::new(node.clone(), certificates.is_some()),
-            doors: Doors::new(certificates, options.max_connections),
+            doors: Doors::new(certificates.clone(), options.max_connections),
             admin: Arc::new(AdminService::new(
                 node.clone(),
                 dialer.clone(),
                 member.clone(),
                 options.engine,
                 resp_address.unwrap_or_default(),
+                certificates.clone(),
             )),
             broadcast: Broadcast::new(node.clone(), dialer.clone()),
             forwarder: forwarder.clone(),
@@ -246,11 +247,14 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
         DataDir::open(&options.data_dir, options.engine, memory / 100 * 35, Config::SEGMENT_BYTES)?;
     let random = || getrandom::u64().map_err(|error| Error::Internal(error.to_string()));
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let own_bytes = dir.log.file_bytes()? + dir.engine.space().file_bytes()?;
     let config = Config {
+        segment_bytes: Config::segment_bytes_for(dir.log.volume()?.free_bytes + own_bytes),
         strict_reads: options.strict_reads,
         always_lend: cores > MAX_CORES_FOR_INLINE_APPLY,
         move_bytes_per_second: options.move_bytes_per_second,
         slow_after: options.slow_after,
+        held_feature_level: options.held_feature_level,
         ..Config::new(dir.node_id, random()?, memory)
     };
     let storage =
@@ -268,5 +272,15 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
         options.check_membership(&member, map)?;
         tracing::info!(cluster = %HexId(map.cluster_id), "recovered {} replicas", core.replicas().count());
     }
-    Ok((member, driver::Parts { node_id: dir.node_id, core, wal, storage, lock: dir.lock }))
+    Ok((
+        member,
+        driver::Parts {
+            node_id: dir.node_id,
+            core,
+            wal,
+            storage,
+            lock: dir.lock,
+            migration: dir.migration,
+        },
+    ))
 }

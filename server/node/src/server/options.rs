@@ -48,6 +48,9 @@ pub struct Options {
     pub move_bytes_per_second: u64,
     /// A call that takes this long is remembered and logged.
     pub slow_after: Duration,
+    /// Keeps the cluster's feature level from rising above this, so that nodes can still go back to
+    /// an older release.
+    pub held_feature_level: Option<u32>,
 }
 
 impl Options {
@@ -72,6 +75,7 @@ impl Options {
             max_connections: 10_000,
             move_bytes_per_second,
             slow_after,
+            held_feature_level: None,
         }
     }
 
@@ -142,6 +146,10 @@ impl Options {
                  node's own directory, or an empty one",
                 HexId(wanted)
             )));
+        }
+        if self.held_feature_level.is_some_and(|held| held < map.feature_level) {
+            let level = map.feature_level;
+            tracing::warn!(level, "--feature-level has no effect: the cluster is above it already");
         }
         let Some(known) = map.member(node.node_id) else {
             tracing::warn!(%cluster, "this node was removed; stop it, and delete its data directory");

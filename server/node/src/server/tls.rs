@@ -1,4 +1,4 @@
-//! A node's certificates: the files, their reloading, and whom a peer's certificate names.
+//! A node's certificates: the files, their reloading and expiry, and whom a peer's certificate names.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -16,11 +16,17 @@ use tokio_rustls::rustls::{
     CertificateError, Error::InvalidCertificate, RootCertStore, ServerConfig, crypto,
 };
 
+use x509_cert::{Certificate, der::Decode};
+
+use super::driver::{Handle, now};
 use crate::Error;
+use crate::core::Core;
 
 /// A client whose certificate has this name may do all but speak as a node.
 pub const ADMINISTRATOR_NAME: &str = "admin.ringkeep.internal";
 const FILES: [&str; 3] = ["ca.pem", "cert.pem", "key.pem"];
+/// Between warnings that a certificate is running out.
+const WARNING_INTERVAL: Duration = Duration::from_secs(3_600);
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Whom a verified certificate names.
@@ -45,6 +51,27 @@ fn dns_name(name: &'static str) -> ServerName<'static> {
 
 type Contents = [Vec<u8>; 3];
 
+/// When the certificates in use run out, in Unix time.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Expiry {
+    own_s: u64,
+    /// Nodes do not check this, but most other TLS clients do.
+    authority_s: u64,
+}
+
+impl Expiry {
+    pub fn first_s(self) -> u64 {
+        self.own_s.min(self.authority_s)
+    }
+}
+
+/// When each certificate in a PEM file runs out, in Unix time.
+fn ends_s(pem: &[u8]) -> impl Iterator<Item = u64> {
+    let parsed =
+        CertificateDer::pem_slice_iter(pem).flatten().flat_map(|der| Certificate::from_der(&der));
+    parsed.map(|parsed| parsed.tbs_certificate.validity.not_after.to_unix_duration().as_secs())
+}
+
 pub struct Certificates {
     dir: PathBuf,
     loaded: RwLock<(Contents, TlsAcceptor)>,
@@ -67,14 +94,42 @@ impl Certificates {
         Ok(Self { dir: dir.into(), loaded, client, reload_failed: false.into() })
     }
 
+    pub fn expiry(&self) -> Expiry {
+        let [ca, cert, _] = &self.loaded.read().unwrap_or_else(PoisonError::into_inner).0;
+        // While authorities are being rotated, the old one may run out with no harm.
+        let authority_s = ends_s(ca).max().unwrap_or(u64::MAX);
+        Expiry { own_s: ends_s(cert).min().unwrap_or(u64::MAX), authority_s }
+    }
+
     pub fn acceptor(&self) -> TlsAcceptor {
         self.loaded.read().unwrap_or_else(PoisonError::into_inner).1.clone()
     }
 
     /// Takes up changed files for new connections. Files that do not fit, as when they are being
     /// copied one by one, leave the old ones in use.
-    pub async fn keep_fresh(self: Arc<Self>) {
+    pub async fn keep_fresh(self: Arc<Self>, node: &Handle) {
+        let (mut known, mut warned) = (None, None);
         loop {
+            let expiry = self.expiry();
+            if known.replace(expiry) != Some(expiry) {
+                let tell = move |core: &mut Core, _| {
+                    core.set_certificate_expiry(Duration::from_secs(expiry.own_s));
+                    Ok(())
+                };
+                let _ = node.visit(tell).await;
+            }
+            let now = now();
+            let state = (
+                expiry,
+                now.wall_us / 1_000_000 > expiry.first_s(),
+                now.mono.as_secs() / WARNING_INTERVAL.as_secs(),
+            );
+            if warned.replace(state) != Some(state)
+                && let Some(when) =
+                    ringkeep_cluster::health::running_out(expiry.first_s(), now.wall_us)
+            {
+                tracing::warn!(dir = ?self.dir, "a certificate {when}; renew it with `ringkeep certs`");
+            }
             tokio::time::sleep(RELOAD_INTERVAL).await;
             let this = self.clone();
             let Ok(result) = tokio::task::spawn_blocking(move || this.reload()).await else {

@@ -37,20 +37,15 @@ fn look_at_both(draft: &mut Draft, from: &Key, to: &Key) -> Answer<(Option<Head>
     Ok((heads.pop().flatten(), is_taken))
 }
 
-fn duplicate(
-    draft: &mut Draft,
-    from: &Key,
-    Head { collection, expiry }: Head,
-    to: &Key,
-) -> Answer<()> {
-    let Some(collection) = collection else {
+fn duplicate(draft: &mut Draft, from: &Key, head: Head, to: &Key) -> Answer<()> {
+    let Some(collection) = head.collection else {
         let value = draft.string(from)?.unwrap_or_default();
-        draft.replace(to.clone(), value, expiry);
+        draft.replace_with_head(to.clone(), value, head);
         return Ok(());
     };
     let elements = draft.all(from, collection.kind())?;
     draft.replace_elements(to, collection, elements);
-    draft.expire(to, expiry);
+    draft.expire(to, head.expiry);
     Ok(())
 }
 

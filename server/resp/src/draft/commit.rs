@@ -93,6 +93,7 @@ fn push_writes(writes: &mut Vec<Operation>, key: Key, written: Written, was_abse
             key: name(),
             value,
             expiry,
+            cache_info: head.cache_info,
             ..Default::default()
         };
         return writes.push(put.into());

@@ -117,12 +117,13 @@ impl Reads {
             }
             _ => outcome.try_into()?,
         };
-        let v1::Record { value, version, ttl_ms, deadline_us, collection, .. } =
+        let v1::Record { value, version, ttl_ms, deadline_us, collection, cache_info, .. } =
             record.unwrap_or_default();
         self.bytes += OVERHEAD_BYTES + key.name.len() + value.len();
         let known = self.known.entry(key).or_insert_with(|| {
             let expiry = ttl_ms.map(|left_ms| Expiry { deadline_us, left_ms, is_relative: false });
-            let head = Head { collection: collection.map(|collection| *collection), expiry };
+            let head =
+                Head { collection: collection.map(|collection| *collection), expiry, cache_info };
             Known { version, head: (version != 0).then_some(head), ..Default::default() }
         });
         if known.version != version {

@@ -17,7 +17,7 @@ use ringkeep_client::Client;
 use ringkeep_client::commit::{Coordinator, Shards};
 use ringkeep_node::wire::Publication;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
-use ringkeep_proto::v1::{Collection, Fence};
+use ringkeep_proto::v1::{CacheInfo, Collection, Fence};
 use tokio::runtime::Handle;
 
 pub use self::elements::Page;
@@ -41,6 +41,8 @@ pub struct Head {
     /// Unset for a string.
     pub collection: Option<Collection>,
     pub expiry: Option<Expiry>,
+    /// It stays with a value that is changed, renamed or copied, so that its tags still reach it.
+    pub cache_info: Option<Box<CacheInfo>>,
 }
 
 #[derive(Clone, Copy)]
@@ -265,7 +267,12 @@ impl Draft {
 
     /// Replaces whatever the key holds. It needs no read.
     pub fn replace(&mut self, key: Key, value: Bytes, expiry: Option<Expiry>) {
-        let (head, bytes) = (Some(Head { collection: None, expiry }), value.len());
+        self.replace_with_head(key, value, Head { expiry, ..Head::default() });
+    }
+
+    /// The same, with all of a string's head.
+    pub fn replace_with_head(&mut self, key: Key, value: Bytes, head: Head) {
+        let (head, bytes) = (Some(head), value.len());
         self.put(
             key,
             Written { head, value: Some(value), has_new_expiry: true, bytes, ..Default::default() },

@@ -23,7 +23,7 @@ struct Leader {
 
 impl Leader {
     fn apply(&mut self, command: Command) -> Vec<Outcome> {
-        let (Replica { shard, table }, mut outcomes) = (&mut self.replica, Vec::new());
+        let (Replica { shard, table, .. }, mut outcomes) = (&mut self.replica, Vec::new());
         shard.apply(table, &command, &mut outcomes).unwrap();
         outcomes
     }
@@ -44,7 +44,7 @@ impl Leader {
     }
 
     fn read<T: TryFrom<Outcome, Error = Error>>(&mut self, operation: impl Into<Operation>) -> T {
-        let (Replica { shard, table }, operation) = (&self.replica, operation.into());
+        let (Replica { shard, table, .. }, operation) = (&self.replica, operation.into());
         self.evictor.note(shard, &operation);
         shard.read(table, &operation, 0).unwrap().outcome.try_into().unwrap()
     }
@@ -57,7 +57,8 @@ impl Leader {
             self.write::<PutResponse>(PutRequest { key, ..Default::default() });
         }
         while self.replica.shard.must_evict() {
-            let evictions = self.evictor.choose(&self.replica.shard, &self.replica.table).unwrap();
+            let evictions =
+                self.evictor.choose(&self.replica.shard, &self.replica.table, None).unwrap();
             self.apply(Command { evictions, ..Default::default() });
         }
         found.record.is_some()

@@ -110,7 +110,7 @@ fn a_checkpoint_keeps_the_history_unless_the_shard_is_busy() {
         let purpose = if is_snapshot { Purpose::Snapshot } else { Purpose::Checkpoint };
         replica.shard.save(&mut replica.table, purpose);
         let (shard, table) = (Shard::open(&replica.table).unwrap(), replica.table.clone());
-        let restarted = Replica { shard, table };
+        let restarted = Replica { shard, table, ..Default::default() };
         let from = read(&restarted, &[], 0).dropped_position;
         let [own, other] = [&replica, &restarted].map(|r| read(r, &everything(), from));
         assert_eq!((&own.changes, own.position), (&other.changes, other.position));

@@ -3,11 +3,12 @@
 use bytes::Bytes;
 use fastrand::Rng;
 use prost::Message;
+use ringkeep_proto::FEATURE_LEVEL;
 use ringkeep_proto::v1::{put_request::Expiry, *};
 
 use super::random::Workload;
 use super::{Replica, seeds};
-use crate::layout::{Cached, FORMAT_VERSION, Life, Record, SUMMARY_KEY, Summary};
+use crate::layout::{Cached, Life, Record, SUMMARY_KEY, Summary};
 use crate::tags::Tags;
 use crate::{Command, Fault, Limits, Shard, Write};
 
@@ -306,12 +307,12 @@ fn writes(operations: impl IntoIterator<Item = Operation>) -> Vec<Write> {
 
 #[test]
 fn a_table_that_is_not_of_this_format_is_refused() {
-    let open = |format_version| {
-        let summary = Summary { format_version, ..Summary::default() }.encode_to_vec();
+    let open = |feature_level| {
+        let summary = Summary { feature_level, ..Summary::default() }.encode_to_vec();
         Shard::open(&super::Map::from([(SUMMARY_KEY.into(), summary.into())])).err()
     };
-    assert!(open(FORMAT_VERSION).is_none());
-    assert!(matches!(open(FORMAT_VERSION + 1), Some(Fault::NewerFormat(2))));
+    assert!((1..=FEATURE_LEVEL).all(|level| open(level).is_none()));
+    assert!(matches!(open(FEATURE_LEVEL + 1), Some(Fault::NewerLevel(_))));
     assert!(matches!(open(0), Some(Fault::Malformed(_))));
     assert!(matches!(Shard::open(&super::Map::new()), Err(Fault::Malformed(_))));
 }
@@ -332,7 +333,10 @@ fn a_damaged_entry_is_refused_and_a_resealed_one_never_panics() {
                 assert_eq!(Command::from_entry(damaged).is_ok(), valid);
 
                 let body = mutate(&mut workload.rng, &entry[4..]);
-                let resealed = [&crc32fast::hash(&body).to_le_bytes(), &body[..]].concat();
+                let mut resealed = [&crc32fast::hash(&body).to_le_bytes(), &body[..]].concat();
+                if Command::level_of(&resealed) > 1 {
+                    resealed[..4].iter_mut().for_each(|byte| *byte = !*byte);
+                }
                 if let Ok(command) = Command::from_entry(resealed.into()) {
                     let mut table = replica.save().clone();
                     let mut shard = Shard::open(&table).unwrap();

@@ -5,12 +5,14 @@ mod caches;
 mod changes;
 mod commit_commands;
 mod formats;
+mod levels;
 mod lock_commands;
 mod model;
 mod queues;
 mod random;
 mod replicas;
 mod scenarios;
+mod space;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -51,6 +53,12 @@ fn size_of_record(key: &[u8], record: &Record) -> u64 {
 struct Replica {
     shard: Shard,
     table: Map,
+    sequence: u64,
+}
+
+/// An empty command of this release.
+fn latest() -> Command {
+    Command { feature_level: ringkeep_proto::FEATURE_LEVEL, ..Default::default() }
 }
 
 impl Replica {
@@ -61,6 +69,20 @@ impl Replica {
         self.shard.apply(&mut self.table, &command, &mut outcomes).unwrap();
         self.check_bookkeeping();
         outcomes
+    }
+
+    /// Applies one write, with the rest of `command`.
+    fn write(&mut self, command: &Command, operation: impl Into<Operation>) -> Outcome {
+        self.sequence += 1;
+        self.repeat(command, operation)
+    }
+
+    /// The same, under the latest write's id.
+    fn repeat(&mut self, command: &Command, operation: impl Into<Operation>) -> Outcome {
+        let (sequence, expires_at_us) = (self.sequence, 1_000_000);
+        let id = WriteId { client: 1, sequence, floor: sequence, expires_at_us, predecessor: 0 };
+        let writes = vec![Write { id: Some(id), operation: Some(operation.into()) }];
+        self.apply(&Command { writes, limits: Some(Limits::STANDARD), ..command.clone() }).remove(0)
     }
 
     fn save(&mut self) -> &Map {

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use fastrand::Rng;
+use ringkeep_proto::FEATURE_LEVEL;
 use ringkeep_proto::v1::{condition::Test, invalidate_request::Target, put_request::Expiry, *};
 
 use crate::{Command, Limits, Write};
@@ -20,6 +21,8 @@ const CLIENTS: usize = 3;
 pub struct Workload {
     pub rng: Rng,
     clock_us: u64,
+    /// Commands until then are of level 1.
+    upgrade_at_us: u64,
     /// Each client's latest id.
     ids: [WriteId; CLIENTS],
     sent: Vec<Write>,
@@ -43,6 +46,7 @@ impl Workload {
         Self {
             rng: Rng::with_seed(seed),
             clock_us: 5_000,
+            upgrade_at_us: seed % 4 * 20_000,
             ids,
             sent: vec![],
             versions: vec![0],
@@ -173,7 +177,7 @@ impl Workload {
             writes,
             limits: Some(LIMITS),
             sweep_keys: self.pick(&[0, 0, 0, 0, 0, 1, 2]),
-            digest: false,
+            feature_level: if self.clock_us > self.upgrade_at_us { FEATURE_LEVEL } else { 0 },
             ..Default::default()
         }
     }
@@ -263,7 +267,7 @@ impl Workload {
                     expiry,
                     condition,
                     return_previous,
-                    fence: None,
+                    ..Default::default()
                 }
                 .into()
             }

@@ -13,7 +13,7 @@ use super::model::Model;
 use super::random::{LIMITS, Workload};
 use super::{Map, Replica, seeds};
 use crate::layout::CLIENTS;
-use crate::{Command, Evictor, Fault, Limits, Pairs, Table, Write};
+use crate::{Command, Evictor, Fault, Limits, Pairs, Table, Write, refusals};
 
 /// Refuses reads at random, as far as [`Table`] allows.
 struct SlowTable<'a> {
@@ -81,7 +81,7 @@ impl Run {
     }
 
     fn apply_interrupted(&mut self, command: &Command, outcomes: &[Outcome], rng: &mut Rng) {
-        let (Replica { shard, table }, mut resumed) = (&mut self.interrupted, Vec::new());
+        let (Replica { shard, table, .. }, mut resumed) = (&mut self.interrupted, Vec::new());
         loop {
             let (rng, has_scanned) = (rng.fork().into(), false.into());
             match shard.apply(
@@ -111,7 +111,8 @@ impl Run {
             return if timely { "below the floor" } else { "expired" };
         }
         if let Some(first) = first(id.sequence) {
-            assert_eq!(outcome, first, "{id:?} is a repeat");
+            let stored = |outcome| refusals::stored(&self.plain.shard.summary, outcome);
+            assert_eq!(stored(outcome), stored(first), "{id:?} is a repeat");
             return "repeat";
         }
         assert!(timely, "{id:?} is stale");
@@ -231,7 +232,7 @@ fn caches_come_out_the_same_however_a_replica_is_interrupted() {
         let (mut workload, mut run, mut evictor) =
             (Workload::new(seed), Run::default(), Evictor::default());
         for _ in 0..300 {
-            let evictions = evictor.choose(&run.plain.shard, &run.plain.table).unwrap();
+            let evictions = evictor.choose(&run.plain.shard, &run.plain.table, None).unwrap();
             evicted += evictions.len();
             let command = Command { evictions, ..workload.with_caches().command() };
             let outcomes = run.plain.apply(&command);

@@ -106,6 +106,7 @@ impl<'a> Args<'a> {
                 condition: self.condition()?,
                 return_previous: self.or_default("previous")?,
                 fence: self.fence()?,
+                cache_info: None,
             }
             .into(),
             "del" => {

@@ -5,7 +5,7 @@
 //! as a whole older than it was; only the log can tell that.
 
 mod fjall;
-mod fjall_files;
+mod pace;
 pub(crate) mod record;
 mod sled;
 
@@ -48,6 +48,36 @@ pub trait Engine: Send + Sync {
 
     /// Makes every written batch durable.
     fn sync(&self) -> Result<()>;
+
+    fn space(&self) -> &dyn Space;
+
+    /// Compacts, if that is worth it or the engine's files must fit in `disk_bytes`. Returns
+    /// whether there is more to do at once. It must not run beside a write.
+    fn reclaim(&self, disk_bytes: u64) -> Result<bool>;
+
+    /// From now on its files may take a form that older releases cannot read.
+    fn allow_latest_format(&self) {}
+}
+
+/// How an engine uses the disk. Only `file_bytes` waits for it.
+pub trait Space {
+    /// What its files take.
+    fn file_bytes(&self) -> Result<u64>;
+
+    /// About what its records take, without garbage and journals. Deletes count at once.
+    fn data_bytes(&self) -> u64;
+
+    /// About how much of `data_bytes` this many records make, whose keys and values have `bytes`.
+    fn estimate(&self, records: u64, bytes: u64) -> u64;
+
+    /// The most `data_bytes` with which it can go on writing and compacting within `disk_bytes`.
+    fn capacity(&self, disk_bytes: u64) -> u64;
+}
+
+/// The most data that fits in `room_bytes` with a quarter as much garbage, and with a second copy of
+/// as much as one compaction rewrites.
+fn capacity_within(room_bytes: u64, max_copy_bytes: u64) -> u64 {
+    (room_bytes / 9 * 4).max(room_bytes.saturating_sub(max_copy_bytes) / 5 * 4)
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -111,7 +141,7 @@ pub(crate) fn open(
 }
 
 /// An engine's raw storage: [`Engine`]'s contract, over encoded records and valid keys.
-pub(crate) trait Backend: Send + Sync {
+pub(crate) trait Backend: Space + Send + Sync {
     /// How messages refer to the engine.
     fn path(&self) -> &str;
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;
@@ -119,6 +149,8 @@ pub(crate) trait Backend: Send + Sync {
     fn range(&self, from: &[u8], to: &[u8]) -> Records<'_>;
     fn write(&self, records: Vec<(Bytes, Option<Bytes>)>) -> Result<()>;
     fn sync(&self) -> Result<()>;
+    fn reclaim(&self, disk_bytes: u64) -> Result<bool>;
+    fn allow_latest_format(&self) {}
 }
 
 pub(crate) struct Checked<B>(pub B);
@@ -173,6 +205,18 @@ impl<B: Backend> Engine for Checked<B> {
 
     fn sync(&self) -> Result<()> {
         catch_panic(self.0.path(), || self.0.sync())
+    }
+
+    fn space(&self) -> &dyn Space {
+        &self.0
+    }
+
+    fn reclaim(&self, disk_bytes: u64) -> Result<bool> {
+        catch_panic(self.0.path(), || self.0.reclaim(disk_bytes))
+    }
+
+    fn allow_latest_format(&self) {
+        self.0.allow_latest_format();
     }
 }
 

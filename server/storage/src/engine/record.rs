@@ -5,6 +5,8 @@ use bytes::{BufMut, Bytes};
 use crate::{Error, Result};
 
 const FORMAT: u8 = 1;
+/// In place of the format, it marks a record that only says where the real one is.
+const POINTER: u8 = 0;
 const TRAILER_BYTES: usize = 5;
 /// A shorter value is copied out, so that keeping it does not keep one of the engine's blocks.
 const MIN_SHARED_VALUE_BYTES: usize = 16 << 10;
@@ -20,9 +22,28 @@ fn checksum(key: &[u8], value_and_format: &[u8]) -> u32 {
 }
 
 pub(crate) fn encode(key: &[u8], value: &[u8]) -> Bytes {
+    encode_as(FORMAT, key, value)
+}
+
+pub(crate) fn encode_pointer(key: &[u8], pointer: &[u8]) -> Bytes {
+    encode_as(POINTER, key, pointer)
+}
+
+/// What an intact pointer holds. `None` for any other record.
+pub(crate) fn pointer_in<'a>(key: &[u8], record: &'a [u8]) -> Option<&'a [u8]> {
+    let (body, crc) = record.split_last_chunk()?;
+    body.strip_suffix(&[POINTER]).filter(|_| u32::from_le_bytes(*crc) == checksum(key, body))
+}
+
+/// The checksum that a record states, which is not verified.
+pub(crate) fn stated_checksum(record: &[u8]) -> u32 {
+    record.last_chunk().map_or(0, |crc| u32::from_le_bytes(*crc))
+}
+
+fn encode_as(format: u8, key: &[u8], value: &[u8]) -> Bytes {
     let mut record = Vec::with_capacity(value.len() + TRAILER_BYTES);
     record.put_slice(value);
-    record.put_u8(FORMAT);
+    record.put_u8(format);
     record.put_u32_le(checksum(key, &record));
     record.into()
 }

@@ -15,7 +15,7 @@ use super::{
     Fault, Power, lock,
     power::{Device, Failure},
 };
-use crate::{Disk, DiskFile, Error, Result};
+use crate::{Disk, DiskFile, Error, Result, Volume};
 
 #[derive(Default)]
 struct Content {
@@ -170,6 +170,10 @@ impl SimDisk {
 }
 
 impl Device for SimDisk {
+    fn used_bytes(&self) -> u64 {
+        lock(&self.directory).visible.values().map(|inode| lock(inode).visible.len() as u64).sum()
+    }
+
     fn cut(&self, rng: &mut Rng) {
         let directory = &mut *lock(&self.directory);
         for change in directory.unsynced.drain(..).filter(|_| rng.bool()) {
@@ -233,6 +237,14 @@ impl Disk for SimDisk {
 
     fn random_u64(&self) -> Result<u64> {
         Ok(self.power.fork_rng().u64(..))
+    }
+
+    fn volume(&self) -> Result<Volume> {
+        Ok(self.power.volume())
+    }
+
+    fn file_bytes(&self) -> Result<u64> {
+        Ok(self.used_bytes())
     }
 }
 

@@ -14,7 +14,7 @@ use super::{
     power::{Device, Failure},
 };
 use crate::{
-    Engine, Result,
+    Engine, Result, Space,
     engine::{Backend, Checked, Records},
 };
 
@@ -28,6 +28,9 @@ type Undo = Vec<(Bytes, Option<Bytes>)>;
 #[derive(Default)]
 struct State {
     records: BTreeMap<Bytes, Bytes>,
+    data_bytes: u64,
+    /// Of replaced records, which keep their space until it is reclaimed.
+    garbage_bytes: u64,
     unsynced: Vec<Undo>,
     /// The batches of each recent sync, oldest first.
     synced: VecDeque<Vec<Undo>>,
@@ -36,10 +39,15 @@ struct State {
 impl State {
     fn apply(&mut self, batch: Vec<(Bytes, Option<Bytes>)>) -> Undo {
         let replace = |(key, record): (Bytes, Option<Bytes>)| {
+            let size =
+                |found: &Option<Bytes>| found.as_ref().map_or(0, |r| key.len() + r.len()) as u64;
+            self.data_bytes += size(&record);
             let old = match record {
                 Some(record) => self.records.insert(key.clone(), record),
                 None => self.records.remove(&key),
             };
+            self.data_bytes -= size(&old);
+            self.garbage_bytes += size(&old);
             (key, old)
         };
         batch.into_iter().map(replace).collect()
@@ -119,6 +127,11 @@ impl MemoryEngine {
 }
 
 impl Device for MemoryEngine {
+    fn used_bytes(&self) -> u64 {
+        let state = lock(&self.memory().state);
+        state.data_bytes + state.garbage_bytes
+    }
+
     fn cut(&self, rng: &mut Rng) {
         lock(&self.memory().state).sync_partly(rng);
     }
@@ -139,6 +152,33 @@ impl Engine for MemoryEngine {
 
     fn sync(&self) -> Result<()> {
         self.0.sync()
+    }
+
+    fn space(&self) -> &dyn Space {
+        self.0.space()
+    }
+
+    fn reclaim(&self, disk_bytes: u64) -> Result<bool> {
+        self.0.reclaim(disk_bytes)
+    }
+}
+
+impl Space for Memory {
+    fn file_bytes(&self) -> Result<u64> {
+        let state = lock(&self.state);
+        Ok(state.data_bytes + state.garbage_bytes)
+    }
+
+    fn data_bytes(&self) -> u64 {
+        lock(&self.state).data_bytes
+    }
+
+    fn estimate(&self, _: u64, bytes: u64) -> u64 {
+        bytes
+    }
+
+    fn capacity(&self, disk_bytes: u64) -> u64 {
+        disk_bytes / 2
     }
 }
 
@@ -186,5 +226,10 @@ impl Backend for Memory {
             lock(&self.state).sync_partly(&mut self.power.fork_rng());
         }
         Err(fault.error("sync", PATH))
+    }
+
+    fn reclaim(&self, _: u64) -> Result<bool> {
+        lock(&self.state).garbage_bytes = 0;
+        Ok(false)
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use fastrand::Rng;
 
 use super::lock;
-use crate::{Error, Result};
+use crate::{Error, Result, Volume};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -24,6 +24,7 @@ pub enum Fault {
 /// Something that loses unsynced state with the power.
 pub(super) trait Device: Send + Sync {
     fn cut(&self, rng: &mut Rng);
+    fn used_bytes(&self) -> u64;
 }
 
 pub struct Power {
@@ -37,6 +38,7 @@ struct State {
     tripped: Option<Fault>,
     mutating_calls: u64,
     devices: Vec<Weak<dyn Device>>,
+    disk_bytes: u64,
 }
 
 /// Why a mutating call fails.
@@ -49,7 +51,9 @@ pub(super) struct Failure {
 impl Power {
     pub fn new(seed: u64) -> Arc<Self> {
         let rng = Rng::with_seed(seed);
-        let state = State { rng, armed: None, tripped: None, mutating_calls: 0, devices: vec![] };
+        let (devices, disk_bytes) = (Vec::new(), Volume::UNLIMITED.total_bytes);
+        let state =
+            State { rng, armed: None, tripped: None, mutating_calls: 0, devices, disk_bytes };
         Arc::new(Self { state: Mutex::new(state) })
     }
 
@@ -57,6 +61,21 @@ impl Power {
     /// every call after it, reads included.
     pub fn fail_after(&self, mutating_calls: u64, fault: Fault) {
         lock(&self.state).armed = Some((mutating_calls, fault));
+    }
+
+    /// Sets how much the devices have to share. Writes past that succeed: the caller judges them.
+    pub fn set_disk_bytes(&self, disk_bytes: u64) {
+        lock(&self.state).disk_bytes = disk_bytes;
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        let devices = lock(&self.state).devices.clone();
+        devices.iter().filter_map(Weak::upgrade).map(|device| device.used_bytes()).sum()
+    }
+
+    pub fn volume(&self) -> Volume {
+        let total_bytes = lock(&self.state).disk_bytes;
+        Volume { total_bytes, free_bytes: total_bytes.saturating_sub(self.used_bytes()) }
     }
 
     pub fn tripped(&self) -> bool {

@@ -76,8 +76,8 @@ fn refuses_a_directory_in_use() {
 fn refuses_another_engine_and_a_newer_format() {
     let mut files = used_files();
     assert!(refusal(&files, Sled).to_string().contains("--engine fjall"));
-    files.insert("identity".into(), b"format = 2\nnovelty = true\n".to_vec());
-    assert!(matches!(refusal(&files, Fjall), Error::NewerFormat { found: 2, .. }));
+    files.insert("identity".into(), b"format = 3\nnovelty = true\n".to_vec());
+    assert!(matches!(refusal(&files, Fjall), Error::NewerFormat { found: 3, .. }));
 }
 
 #[test]

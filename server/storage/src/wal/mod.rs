@@ -173,9 +173,13 @@ impl Wal {
         })
     }
 
-    /// Gives up the closed segments that hold only frames below `frame`.
+    /// Gives up the closed segments that hold only frames below `frame`. Spares that were not needed
+    /// since the last call go, but for one.
     pub fn release_before(&mut self, frame: u64) -> Result<()> {
         self.unless_failed(|wal| {
+            for unused in wal.spares.split_off(wal.spares.len().min(1)) {
+                wal.disk.remove(&segment_name(unused))?;
+            }
             let count = wal.manifest.segments[1..].partition_point(|s| s.first_frame <= frame);
             if count == 0 {
                 return Ok(());

@@ -30,6 +30,7 @@ const SETTINGS: [(u64, &str, Policy, u64); 4] = [
 pub struct Budgets {
     rng: Rng,
     is_planned: bool,
+    disks_may_fill: bool,
     shards: u32,
     tasks: Tasks<Stage>,
     planner: ringkeep_cluster::Budgets,
@@ -62,6 +63,7 @@ impl Budgets {
         Self {
             rng: rng.fork(),
             is_planned: plan.has_budgets,
+            disks_may_fill: plan.disks_may_fill(),
             shards: plan.shards,
             tasks: Tasks::default(),
             planner: Default::default(),
@@ -208,6 +210,7 @@ impl Feature for Budgets {
                 _ = self.kept.insert(number)
             }
             (Stage::Put { namespace: KEPT, .. }, _) if is_full => scene.count("namespaces_full"),
+            (Stage::Put { .. }, _) if is_full && self.disks_may_fill => {}
             (Stage::Put { .. } | Stage::Delete(_), _) if is_full => {
                 return Err("a delete, or a write to a cache, was refused for room".into());
             }

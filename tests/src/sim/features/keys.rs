@@ -21,12 +21,9 @@ pub struct Keys {
 impl Keys {
     pub fn new(plan: &Plan, rng: &mut Rng) -> Self {
         let workload = Workload::new(rng.u64(..), plan.keys).with_prefixes();
-        Self {
-            workload,
-            history: History::default(),
-            shards: plan.shards,
-            has_wrong_wall: plan.wrong_wall.is_some(),
-        }
+        let mut history = History::default();
+        history.disks_may_fill = plan.disks_may_fill();
+        Self { workload, history, shards: plan.shards, has_wrong_wall: plan.wrong_wall.is_some() }
     }
 }
 

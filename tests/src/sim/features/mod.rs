@@ -6,6 +6,7 @@ mod bounds;
 mod budgets;
 mod cache;
 mod consensus;
+mod disks;
 mod keys;
 pub mod locks;
 mod membership;
@@ -87,6 +88,7 @@ pub fn all(plan: &Plan, rng: &mut Rng) -> Vec<Box<dyn Feature>> {
         Box::new(blooms::Blooms::new(plan, rng)),
         Box::new(budgets::Budgets::new(plan, rng)),
         Box::new(transactions::Transactions::new(plan, rng)),
+        Box::new(disks::Disks::new(plan, rng)),
         Box::new(consensus::Consensus::default()),
         Box::new(membership::Membership::default()),
         Box::new(replicas::Replicas::default()),

@@ -160,9 +160,71 @@ fn a_stopping_leader_hands_over_without_waiting_for_an_election() {
 }
 
 #[test]
-fn the_feature_level_rises_only_when_every_member_has_it_and_then_bars_older_releases() {
+fn a_move_that_is_slower_than_the_writes_slows_them_and_ends() {
     stage(
-        |_| (),
+        |plan| {
+            (plan.spare_nodes, plan.has_operator, plan.latency) = (1, true, ms(8));
+            let config = &mut plan.config;
+            (config.log_bytes, config.chunk_bytes, config.entry_bytes) = (32 << 10, 200, 200);
+        },
+        |sim| {
+            let mut written = 0;
+            let mut write = |sim: &mut Sim| {
+                for _ in 0..8 {
+                    written += 1;
+                    let (key, value) =
+                        (format!("bulk{}", written % 100).into(), vec![1; 200].into());
+                    sim.submit(
+                        0,
+                        PutRequest { key, value, ..Default::default() }.into(),
+                        LONG,
+                        None,
+                    );
+                }
+                response::<PutResponse>(sim.await_outcome(0)?).map(drop)
+            };
+            (0..40).try_for_each(|_| write(sim))?;
+            sim.begin(&[3], &[0])?;
+            while !sim.is_settled() {
+                assert!(sim.now < 4 * LONG, "the move never ended");
+                write(sim)?;
+            }
+            let mut cores = sim.hosts.iter().filter_map(|host| host.core());
+            assert!(cores.any(|core| core.counters().contains_key("writers_slowed")));
+            sim.compare_replicas()
+        },
+    );
+}
+
+#[test]
+fn a_leader_whose_engine_hangs_hands_over_and_is_not_handed_back_to() {
+    stage(
+        |plan| (plan.config.log_bytes, plan.config.dirty_bytes) = (64 << 10, 16 << 10),
+        |sim| {
+            let stalled = sim.shard_leader();
+            sim.hosts[stalled].stalled_engine_until = sim.now + 2 * LONG;
+            let began = sim.now;
+            for n in 0..2_000 {
+                let (key, value) = (format!("bulk{n}").into(), vec![1; 200].into());
+                response::<PutResponse>(sim.call(PutRequest {
+                    key,
+                    value,
+                    ..Default::default()
+                })?)?;
+            }
+            assert!(sim.now < began + LONG, "the writes waited for the engine");
+            sim.run_for(ms(10_000))?;
+            assert_ne!(sim.shard_leader(), stalled);
+            sim.run_until("it leads again", 4 * LONG, |sim| sim.leader(0) == Some(stalled))?;
+            sim.compare_replicas()
+        },
+    );
+}
+
+#[test]
+fn the_feature_level_rises_only_when_every_member_agrees_and_then_bars_older_releases() {
+    stage(
+        |plan| (plan.upgrade_at, plan.config.feature_level) = (Some(LONG), 1),
         |sim| {
             let start_with = |sim: &mut Sim, host: usize, level| {
                 sim.kill(host);
@@ -170,13 +232,25 @@ fn the_feature_level_rises_only_when_every_member_has_it_and_then_bars_older_rel
                 sim.restart_after(host, ms(0));
                 sim.run_for(ms(5_000))
             };
-            let level = sim.map.feature_level;
-            for host in 0..3 {
-                assert_eq!(sim.map.feature_level, level);
-                start_with(sim, host, level + 1)?;
+            let new = || PutRequest { cache_info: Some(Default::default()), ..Default::default() };
+            sim.put_marker()?;
+            // Node 0 holds the level down, so another can still go back.
+            for (host, level) in [(0, 2), (1, 2), (2, 2), (1, 1), (1, 2)] {
+                start_with(sim, host, level)?;
+                let refusal = response::<PutResponse>(sim.call(new())?).unwrap_err();
+                assert!(refusal.contains("finish the upgrade first"), "{refusal}");
             }
-            assert_eq!(sim.map.feature_level, level + 1);
-            assert!(start_with(sim, 0, level).unwrap_err().contains("run a newer release"));
+            // So does a member that is down, whatever it last ran.
+            sim.kill(1);
+            sim.hosts[0].held_feature_level = None;
+            start_with(sim, 0, 2)?;
+            assert_eq!(sim.map.feature_level, 1);
+
+            start_with(sim, 1, 2)?;
+            assert_eq!(sim.map.feature_level, 2);
+            response::<PutResponse>(sim.call(new())?)?;
+            sim.check_marker()?;
+            assert!(start_with(sim, 0, 1).unwrap_err().contains("upgrade this node"));
             Ok(())
         },
     );

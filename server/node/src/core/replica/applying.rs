@@ -12,6 +12,8 @@ use crate::Error;
 use crate::core::env::Env;
 use crate::core::jobs::{Loan, Work};
 use crate::core::machine::{Apply, Machine, Output, Permits, Read, Task, Unsaved};
+use crate::core::space::Holding;
+use crate::core::stall::STALL_TICKS;
 
 /// A follower puts off applying until it has this part of a full entry, or until the next tick.
 /// A run of entries costs less than each alone, and does not delay its answer to the leader.
@@ -28,6 +30,12 @@ pub struct Applier {
     /// Confirmed reads, each with the entry that it must follow.
     deferred: VecDeque<(u64, Vec<Read>)>,
     pub seen: Seen,
+    /// Renewed once a tick, since it takes a look at every namespace.
+    pub holding: Holding,
+    holding_index: Option<u64>,
+    is_holding_due: bool,
+    /// For how long the machine has been lent.
+    lent_ticks: u32,
     pub digest: Option<Digest>,
     digesting: bool,
     choosing_evictions: bool,
@@ -47,6 +55,8 @@ pub struct Seen {
     pub sweep_due_us: Option<u64>,
     settle_due_us: Option<u64>,
     pub time_us: u64,
+    pub feature_level: u32,
+    pub has_bulk_to_sweep: bool,
     pub has_budgets: bool,
     /// The replica had a vote as of `index`.
     pub is_voter: bool,
@@ -58,12 +68,14 @@ impl Seen {
         Self {
             index: machine.applied.index,
             term: machine.applied.term,
-            keys: machine.size.0,
-            bytes: machine.size.1,
+            keys: machine.size.keys,
+            bytes: machine.size.bytes,
             dirty_bytes: machine.store.dirty_bytes(),
             sweep_due_us: machine.shard.sweep_due_us(),
             settle_due_us: machine.shard.settle_due_us(),
             time_us: machine.shard.time_us(),
+            feature_level: machine.shard.feature_level(),
+            has_bulk_to_sweep: machine.shard.has_bulk_to_sweep(),
             has_budgets: machine.shard.has_budgets(),
             is_voter: machine.applied.roster.as_ref().is_some_and(|r| r.has_voter(replica_id)),
             must_evict: machine.shard.must_evict(),
@@ -74,6 +86,10 @@ impl Seen {
 impl Applier {
     pub fn new(machine: Box<Machine>, replica_id: u64) -> Self {
         Self {
+            holding: Holding { size: machine.size, saved: machine.size, ..Holding::default() },
+            holding_index: None,
+            is_holding_due: true,
+            lent_ticks: 0,
             queued_index: machine.applied.index,
             seen: Seen::of(&machine, replica_id),
             machine: Some(machine),
@@ -125,9 +141,29 @@ impl Applier {
         self.put_off_bytes = None;
     }
 
-    pub fn choose_evictions(&mut self) {
-        if self.seen.must_evict && !std::mem::replace(&mut self.choosing_evictions, true) {
-            self.tasks.push_back(Task::ChooseEvictions);
+    pub fn tick(&mut self) {
+        self.hurry();
+        self.is_holding_due = true;
+        self.lent_ticks = self.lent_ticks.saturating_add(self.machine.is_none().into());
+    }
+
+    fn note(&mut self, machine: &Machine, replica_id: u64) {
+        self.seen = Seen::of(machine, replica_id);
+        if self.is_holding_due && self.holding_index != Some(self.seen.index) {
+            (self.is_holding_due, self.holding_index) = (false, Some(self.seen.index));
+            (self.holding.size, self.holding.is_sweeping) =
+                (machine.size, self.seen.has_bulk_to_sweep);
+            self.holding.caches = machine.shard.cache_sizes().collect();
+        }
+    }
+
+    pub fn choose_evictions(&mut self, disk_limit_bytes: Option<u64>) {
+        let is_over = |limit: &u64| self.holding.caches.iter().any(|cache| cache.bytes > *limit);
+        let disk_limit_bytes = disk_limit_bytes.filter(is_over);
+        if (self.seen.must_evict || disk_limit_bytes.is_some())
+            && !std::mem::replace(&mut self.choosing_evictions, true)
+        {
+            self.tasks.push_back(Task::ChooseEvictions(disk_limit_bytes));
         }
     }
 
@@ -166,7 +202,7 @@ impl Applier {
                     apply.callers.into_iter().for_each(|caller| env.reply(caller, unknown.clone()));
                 }
                 Task::Read(read) => reads.push(read),
-                Task::ChooseEvictions => {}
+                Task::ChooseEvictions(_) => {}
             }
         }
         reads.extend(self.take_parked().into_iter().flatten());
@@ -189,13 +225,21 @@ impl Replica {
             && self.is_caught_up_leader()
     }
 
+    pub fn holding(&self) -> &Holding {
+        &self.applier.holding
+    }
+
+    pub fn is_machine_stuck(&self) -> bool {
+        self.applier.lent_ticks >= STALL_TICKS
+    }
+
     pub fn ask_checkpoint(&mut self) {
         self.applier.checkpoint_asked = true;
     }
 
     pub fn checkpoint_written(&mut self, saved: Unsaved, env: &mut Env) {
         self.spool_extended(&saved, env);
-        self.checkpoint_index = saved.checkpoint.index;
+        (self.checkpoint_index, self.applier.holding.saved) = (saved.checkpoint.index, saved.size);
         (self.applier.checkpointing, self.applier.written) = (false, Some(saved.state));
     }
 
@@ -203,6 +247,7 @@ impl Replica {
         if !loan.tasks.is_empty() {
             self.applier.hurry();
         }
+        self.applier.lent_ticks = 0;
         loan.tasks.append(&mut self.applier.tasks);
         (self.applier.machine, self.applier.tasks) = (Some(loan.machine), loan.tasks);
         self.deliver(loan.output, env);
@@ -239,7 +284,7 @@ impl Replica {
             Some(_) if env.config.always_lend => true,
             Some(_) => machine.run(self.group, &mut applier.tasks, &mut permits, &mut output)?,
         };
-        applier.seen = Seen::of(&machine, self.raw.raft.id);
+        applier.note(&machine, self.raw.raft.id);
         if lend {
             let tasks = std::mem::take(&mut applier.tasks);
             let permits = Permits { disk: true, ..permits };
@@ -267,12 +312,13 @@ impl Replica {
     pub(super) fn is_held_up_by_scan(&self, env: &Env) -> bool {
         self.is_scanned()
             && (self.usage.dirty >= env.config.dirty_bytes * 3 / 4
-                || self.usage.unsaved >= env.config.backlog_bytes() * 3 / 4)
+                || self.usage.unsaved >= env.backlog_bytes() * 3 / 4)
     }
 
     fn seal_if_wanted(&mut self, env: &mut Env) {
         let wants_export = self.wants_export(env);
-        let (wants_spool, scanned) = (self.wants_spool(env), self.is_scanned());
+        let wants_spool = self.wants_spool(env);
+        let may_checkpoint = !self.is_scanned() && !self.spares_slow_taker(env);
         let applier = &mut self.applier;
         let Some(machine) = &mut applier.machine else { return };
         if let Some(written) = applier.written.take() {
@@ -281,7 +327,7 @@ impl Replica {
             env.usage.dirty = env.usage.dirty + dirty_bytes - self.usage.dirty;
             self.usage.dirty = dirty_bytes;
         }
-        if applier.checkpoint_asked && !applier.checkpointing && !scanned {
+        if applier.checkpoint_asked && !applier.checkpointing && may_checkpoint {
             applier.checkpoint_asked = false;
             // Sealing for a snapshot adds to the layer even if nothing was applied since.
             let has_changes = self.checkpoint_index > 0 && machine.store.dirty_bytes() > 0;

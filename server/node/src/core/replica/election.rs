@@ -75,10 +75,15 @@ impl Replica {
     pub(super) fn heard_leader(&mut self, env: &mut Env) {
         if !self.is_sole_voter() {
             // Staggered by rank, which makes split votes rare.
-            let ticks_left = ELECTION_TICKS + 2 * self.rank + env.rng.usize(..2);
+            let ticks_left = ELECTION_TICKS + 2 * self.election_rank(env) + env.rng.usize(..2);
             self.election =
                 Election { ticks_left, ballots: 0, paused_until: env.now.mono + VOTE_PAUSE };
         }
+    }
+
+    /// A replica whose engine has stalled campaigns after all the others.
+    fn election_rank(&self, env: &Env) -> usize {
+        if env.health.engine_stalled { self.peers.len() + 1 } else { self.rank }
     }
 
     /// A leader that has closed its connection is most likely dead, so the silence need last only as
@@ -89,7 +94,8 @@ impl Replica {
         }
         env.count("leaders_hung_up");
         let pause = self.election.paused_until.saturating_sub(env.now.mono);
-        let ticks_left = pause.as_micros().div_ceil(TICK.as_micros()) as usize + self.rank;
+        let ticks_left =
+            pause.as_micros().div_ceil(TICK.as_micros()) as usize + self.election_rank(env);
         self.election.ticks_left = self.election.ticks_left.min(ticks_left.saturating_sub(1));
         // Or Raft would ignore candidates for longer than our own pause does.
         self.raw.raft.election_elapsed = ELECTION_TICKS;
@@ -104,7 +110,8 @@ impl Replica {
     pub(super) fn tick_election(&mut self, env: &mut Env) {
         if self.lead.is_some() {
             if self.is_fit_to_lead(env) {
-                return if env.stopping { self.step_aside(env) } else { self.hand_back(env) };
+                let must_go = env.stopping || env.health.engine_stalled;
+                return if must_go { self.step_aside(env) } else { self.hand_back(env) };
             }
             tracing::warn!(
                 group = self.group,
@@ -171,7 +178,9 @@ impl Replica {
     }
 
     fn can_succeed(&self, peer: &Peer, env: &Env) -> bool {
-        self.is_heir(peer, env) && self.condition(&peer.seat, env) == Condition::CaughtUp
+        self.is_heir(peer, env)
+            && self.condition(&peer.seat, env) == Condition::CaughtUp
+            && env.health_of(peer.seat.node_id).is_none_or(|health| !health.engine_stalled)
     }
 
     fn is_heir(&self, peer: &Peer, env: &Env) -> bool {

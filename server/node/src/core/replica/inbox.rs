@@ -2,6 +2,7 @@
 
 use super::{Logged, Replica};
 use crate::core::env::Env;
+use crate::core::memlog::bytes_of;
 use crate::wire::{Kind, RaftMessage};
 
 /// Marks a vote that the leader asked for by handing over.
@@ -35,7 +36,9 @@ impl Replica {
             Kind::Vote if message.context == TRANSFER_CONTEXT => !stalled,
             Kind::PreVote | Kind::Vote => !stalled && !self.election.is_paused(now),
             Kind::TimeoutNow => !env.stopping && self.is_fit_to_lead(env),
-            Kind::Append => !stalled && (message.entries.is_empty() || self.has_room(env)),
+            Kind::Append => {
+                !stalled && (message.entries.is_empty() || self.make_room(&message, env))
+            }
             Kind::Snapshot => return self.consider_offer(message, env),
             _ => true,
         };
@@ -79,11 +82,14 @@ impl Replica {
 
     /// A follower whose disk cannot keep up drops entries, and the leader sends them again. It
     /// does so only while waiting will free memory, since a commit may need those very entries.
-    fn has_room(&self, env: &mut Env) -> bool {
-        let full = env.usage.unsaved >= env.config.backlog_bytes() * 3 / 2
-            || env.journal.unsynced_bytes() >= env.config.backlog_bytes();
-        if full {
-            env.count("appends_dropped");
+    fn make_room(&self, append: &RaftMessage, env: &mut Env) -> bool {
+        // A node that was paused finds all that it has missed in one turn.
+        let (backlog, taken) = (env.backlog_bytes(), env.appended_bytes);
+        let full = env.usage.unsaved + taken >= backlog * 3 / 2
+            || env.journal.unsynced_bytes() + taken >= backlog;
+        match full {
+            true => env.count("appends_dropped"),
+            false => env.appended_bytes += append.entries.iter().map(bytes_of).sum::<usize>(),
         }
         !full
     }

@@ -8,8 +8,10 @@ mod inbox;
 mod leases;
 mod moves;
 mod reads;
+mod shortage;
 mod snapshot_in;
 mod snapshot_out;
+mod throttle;
 mod writes;
 
 use std::collections::VecDeque;
@@ -204,7 +206,7 @@ impl Replica {
 
     pub fn tick(&mut self, env: &mut Env) {
         env.clock.note_committed(self.applier.seen.time_us);
-        self.applier.hurry();
+        self.applier.tick();
         self.raw.tick();
         self.notice_role(env);
         self.tick_election(env);
@@ -238,7 +240,7 @@ impl Replica {
             self.unpark(env);
             self.propose_queued(env);
             self.confirm_reads(env);
-            self.install_snapshot(env);
+            self.install_snapshot(env)?;
             while self.raw.has_ready() {
                 let ready = self.raw.ready();
                 self.handle_ready(ready, env);

@@ -8,6 +8,7 @@
 use std::time::Duration;
 
 use super::{Logged, Replica};
+use crate::Error;
 use crate::core::env::Env;
 use crate::core::jobs::{Staged, Work};
 use crate::core::machine::Machine;
@@ -79,7 +80,10 @@ impl Replica {
         let Some(from) = self.incoming.as_ref().map(|i| self.node_of(i.offer.from)) else { return };
         if let Some(incoming) = &mut self.incoming {
             incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
-            env.batch_to(from, Lane::Control).pulls.push(incoming.pull);
+            match env.space.has_room_for_snapshot() {
+                true => env.batch_to(from, Lane::Control).pulls.push(incoming.pull),
+                false => env.count("pulls_put_off"),
+            }
         }
     }
 
@@ -141,15 +145,17 @@ impl Replica {
     }
 
     /// Shows Raft a complete snapshot, once no job uses the generation that it would replace.
-    pub(super) fn install_snapshot(&mut self, env: &mut Env) {
-        let at_rest = self.is_at_rest();
-        let Some(incoming) = self.incoming.as_ref().filter(|i| at_rest && i.is_complete()) else {
-            return;
+    pub(super) fn install_snapshot(&mut self, env: &mut Env) -> Result<(), Error> {
+        let incoming = self.incoming.as_ref().filter(|_| self.is_at_rest());
+        let Some(Incoming { offer, stage: Stage::Complete(machine), .. }) = incoming else {
+            return Ok(());
         };
-        self.step(incoming.offer.clone(), env);
+        env.reach_level(machine.shard.feature_level())?;
+        self.step(offer.clone(), env);
         if self.raw.snap().is_none() {
             self.abandon_incoming(env);
         }
+        Ok(())
     }
 
     /// Raft has restored from the snapshot. Returns the generation that it replaces.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use raft::{ProgressState, SnapshotStatus};
 
+use super::throttle::Throttle;
 use super::{PEER_PATIENCE, Replica};
 use crate::core::config::MAX_SPOOLS;
 use crate::core::env::Env;
@@ -17,7 +18,7 @@ const OFFER_INTERVAL: Duration = Duration::from_millis(500);
 /// The wait after a spool could not be written, as on a full disk.
 const SPOOL_RETRY: Duration = Duration::from_secs(2);
 /// A spool is given up when its changes are this many times its state and the log in memory
-/// together. Its taker is then slower than the writes.
+/// together. Writes are slowed long before, so its taker has then stopped.
 const MAX_SPOOL_GROWTH: u64 = 8;
 
 #[derive(Default)]
@@ -39,6 +40,7 @@ pub struct Outgoing {
     next_at: Duration,
     /// The nodes that a chunk is being read for: one at a time each.
     reading_for: Vec<u64>,
+    pub throttle: Throttle,
 }
 
 impl Outgoing {
@@ -84,7 +86,8 @@ impl Replica {
             Some(Offer { snapshot_id, checkpoint: Some(unsaved.checkpoint.clone()) });
         self.outgoing.spooling = true;
         env.spools += 1;
-        unsaved.spool = Some(spool::End { snapshot_id, offset: 0, chunk_bytes });
+        let min_free_bytes = env.space.reserve.free_beside_snapshots_bytes;
+        unsaved.spool = Some(spool::End { snapshot_id, offset: 0, chunk_bytes, min_free_bytes });
         env.start_job(Work::Spool(unsaved));
     }
 
@@ -117,6 +120,16 @@ impl Replica {
                 (offer.checkpoint, out.end) = (Some(saved.checkpoint.clone()), Some(end));
                 self.raw.mut_store().offer = out.spool.clone();
                 env.count("snapshots_extended");
+                let state_bytes = out.first.map_or(0, |(end, _)| end);
+                let is_outrun =
+                    end.offset - state_bytes > state_bytes + env.config.log_bytes as u64;
+                if is_outrun && !std::mem::replace(&mut out.throttle.is_on, true) {
+                    tracing::warn!(
+                        group = self.group,
+                        "slowing writes for a replica that catches up; it needs a faster link or disk, or a higher --move-rate"
+                    );
+                    env.count("writers_slowed");
+                }
             }
             _ => out.is_closed = true,
         }
@@ -159,10 +172,7 @@ impl Replica {
     /// A snapshot is of no use once the entries that follow it are gone.
     pub(super) fn drop_outdated_spool(&mut self, env: &mut Env) {
         if self.outgoing.index().is_some_and(|index| index < self.log().base_index()) {
-            tracing::warn!(
-                group = self.group,
-                "writes outran a snapshot; its taker needs a faster link or disk, or a higher --move-rate"
-            );
+            tracing::warn!(group = self.group, "a snapshot was not taken in time; starting over");
             env.count("snapshots_outrun");
             self.drop_spool(env);
         }
@@ -206,12 +216,14 @@ impl Replica {
         }
         let (out, next_offset) =
             (&mut self.outgoing, spool::next_offset(pull.offset, &pulled.data));
+        out.throttle.note_pull(to_node_id, pull.offset..next_offset, env);
         let base = self.raw.store().base_index();
         // The log is cut at twice its share, and must last while the taker catches up.
         let first = out.first.filter(|_| env.usage.log < env.config.log_bytes * 3 / 2);
         let mut ends = first.into_iter().chain(out.end.map(|end| end.offset).zip(out.index()));
         if let Some((_, index)) = ends.find(|&(end, index)| end == next_offset && index >= base) {
             pulled.last = true;
+            out.throttle.forget(to_node_id);
             out.taken_to =
                 out.taken_to.filter(|&known| (base..index).contains(&known)).or(Some(index));
         }

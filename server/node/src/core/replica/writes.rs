@@ -5,13 +5,14 @@ use std::collections::VecDeque;
 
 use prost::Message;
 use raft::eraftpb::Entry;
+use ringkeep_proto::NeedsLevel;
 use ringkeep_proto::v1::{Error, ErrorCode, Operation, WriteId};
-use ringkeep_shard::{Command, Eviction, Expiry, Write};
+use ringkeep_shard::{Command, Expiry, Write};
 
 use super::Replica;
 use crate::core::checksum;
 use crate::core::env::{Caller, Env};
-use crate::core::machine::{Apply, Read};
+use crate::core::machine::{Apply, Evictions, Read};
 use crate::wire::Amendment;
 
 /// A write is small if this many fit in the log's memory.
@@ -20,6 +21,8 @@ const SMALL_WRITE_DIVISOR: usize = 4_096;
 const WRITE_OVERHEAD_BYTES: usize = 192;
 const MIN_SWEEP_KEYS: u32 = 16;
 const MAX_SWEEP_KEYS: u32 = 16_384;
+/// After a flush, someone waits for the space. Such a sweep also reads no index, and costs less.
+const BULK_SWEEP_FACTOR: u32 = 3;
 /// This many writes between two sweeps halve the idle pace.
 const TRICKLE_WRITES: u32 = 6;
 
@@ -34,8 +37,10 @@ pub struct Writes {
     /// Keys for the next entry to sweep.
     sweep_keys: u32,
     since_sweep: u32,
+    /// The shard is below the cluster's feature level, and any entry would raise it.
+    must_raise_level: bool,
     expiries: Vec<Expiry>,
-    pub evictions: Vec<Eviction>,
+    pub evictions: Evictions,
     /// The last entry that this leader proposed for a chore of its own. One runs at a time.
     chore_index: u64,
     /// Proposed and not yet committed, by index.
@@ -68,6 +73,7 @@ impl Writes {
             leader_node_id: refusal.leader_node_id,
             ..Error::new(ErrorCode::OutcomeUnknown, message)
         };
+        env.in_flight_bytes -= self.ordinary_bytes;
         let mut reads = self.awaiting_time;
         for proposal in self.proposals {
             proposal.callers.into_iter().for_each(|caller| env.reply(caller, unknown.clone()));
@@ -79,18 +85,27 @@ impl Writes {
         }
     }
 
-    fn push(&mut self, caller: Caller, id: WriteId, operation: Operation, bytes: usize) {
+    fn push(
+        &mut self,
+        caller: Caller,
+        id: WriteId,
+        operation: Operation,
+        bytes: usize,
+        env: &mut Env,
+    ) {
         let ordinary_bytes = if operation.is_upkeep() { 0 } else { bytes + WRITE_OVERHEAD_BYTES };
         self.ordinary_bytes += ordinary_bytes;
+        env.in_flight_bytes += ordinary_bytes;
         self.since_sweep = self.since_sweep.saturating_add(operation.weight() as u32);
         let write = Write { id: Some(id), operation: Some(operation) };
         self.queued.push_back(Queued { caller, write, bytes, ordinary_bytes });
         self.queued_bytes += bytes;
     }
 
-    fn take_committed(&mut self, index: u64) -> Option<Proposal> {
+    fn take_committed(&mut self, index: u64, env: &mut Env) -> Option<Proposal> {
         let proposal = self.proposals.pop_front_if(|proposal| proposal.index == index)?;
         self.ordinary_bytes -= proposal.ordinary_bytes;
+        env.in_flight_bytes -= proposal.ordinary_bytes;
         Some(proposal)
     }
 }
@@ -115,11 +130,12 @@ impl Replica {
         operation
             .lease_id()
             .inspect(|&lease_id| self.bind_lease(lease_id, operation.user_id, caller.connection));
+        let room = self.check_room_at_level_1(&operation, env);
         let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
+        room?;
         // Renewals and other upkeep have room beyond other writes, so that overload costs no one a lock.
         let is_upkeep = operation.is_upkeep();
-        let budget =
-            env.config.backlog_bytes() + if is_upkeep { env.config.backlog_bytes() / 2 } else { 0 };
+        let budget = env.backlog_bytes() + if is_upkeep { env.backlog_bytes() / 2 } else { 0 };
         let mut own = self.usage.uncommitted + lead.writes.queued_bytes;
         // Nor do they use up the others' room. What an earlier leader left could be of either kind.
         if !is_upkeep && self.raw.raft.commit_to_current_term() {
@@ -129,14 +145,19 @@ impl Replica {
         let bytes = operation.encoded_len();
         let share = if bytes <= budget / SMALL_WRITE_DIVISOR { budget / 2 } else { budget / 8 };
         // A shard with nothing in flight is not held up by others that have lost their quorum.
-        let cause = if own >= share || (own > 0 && env.usage.uncommitted >= budget) {
+        let cause = if own >= share || (own > 0 && env.usage.uncommitted >= budget)
+            // Or each shard could have one of the largest under way, and all of them together too much.
+            || (bytes > env.config.entry_bytes && !is_upkeep && env.in_flight_bytes >= budget / 4)
+        {
             "writes arrive faster than the replicas take them"
         } else if env.journal.unsynced_bytes() >= budget / 2 {
             "writes arrive faster than the log syncs"
         } else if (held_up && !is_upkeep) || env.usage.unsaved >= budget {
             "writes arrive faster than the engine stores them"
+        } else if !is_upkeep && !self.outgoing.throttle.admit(bytes + WRITE_OVERHEAD_BYTES, env) {
+            "writes arrive faster than a replica that is catching up takes them"
         } else {
-            lead.writes.push(caller, id, operation, bytes);
+            lead.writes.push(caller, id, operation, bytes, env);
             return Ok(());
         };
         env.count("busy_refusals");
@@ -151,16 +172,19 @@ impl Replica {
             return;
         };
         let expiries = self.due_expiries(time_us, env);
-        self.applier.choose_evictions();
+        self.applier.choose_evictions(self.cache_limit_bytes(env));
         let Some(lead) = &mut self.lead else { return };
         let (writes, seen) = (&mut lead.writes, &self.applier.seen);
         writes.expiries = expiries;
+        writes.must_raise_level = seen.feature_level < env.feature_level;
         if seen.sweep_due_us.is_some_and(|due| due <= time_us) {
             let least = MIN_SWEEP_KEYS.min(env.config.sweep_keys);
             writes.sweep_keys = if env.usage.dirty >= env.config.background_dirty_bytes() {
                 least
             } else {
                 let idle_pace = (env.config.sweep_keys / env.map.shard_count()).max(least);
+                let idle_pace =
+                    idle_pace * if seen.has_bulk_to_sweep { BULK_SWEEP_FACTOR } else { 1 };
                 sweep_pace(idle_pace, std::mem::take(&mut writes.since_sweep))
             };
         } else {
@@ -177,8 +201,9 @@ impl Replica {
                 !writes.queued.is_empty()
                     || !writes.awaiting_time.is_empty()
                     || writes.sweep_keys > 0
+                    || writes.must_raise_level
                     || !writes.expiries.is_empty()
-                    || !writes.evictions.is_empty()
+                    || !writes.evictions.keys.is_empty()
             })
     }
 
@@ -199,6 +224,7 @@ impl Replica {
 
     /// Adds an entry's worth of what is queued to `command`, and proposes it.
     pub(super) fn propose(&mut self, mut command: Command, env: &mut Env) -> Option<u64> {
+        let shortage = self.shortage(env).filter(|_| env.feature_level > 1);
         let writes = &mut self.lead.as_mut()?.writes;
         let (mut callers, mut bytes, mut ordinary_bytes) = (Vec::new(), 0, 0);
         let fits = |bytes: usize, next: &Queued| {
@@ -216,11 +242,15 @@ impl Replica {
         command.time_us = times.max().flatten().expect("a leader knows cluster time");
         if !callers.is_empty() {
             command.limits = Some(env.config.limits_for(env.map.shard_count()));
-            command.shard = self.group;
+            (command.shard, command.shortage) = (self.group, shortage);
         }
         command.expiries = std::mem::take(&mut writes.expiries);
-        command.evictions = std::mem::take(&mut writes.evictions);
+        let Evictions { keys, disk_limit_bytes } = std::mem::take(&mut writes.evictions);
+        command.cache_limit_bytes = disk_limit_bytes.filter(|_| !keys.is_empty());
+        command.evictions = keys;
         command.sweep_keys = std::mem::take(&mut writes.sweep_keys);
+        command.feature_level = if env.feature_level > 1 { env.feature_level } else { 0 };
+        assert_eq!(command.check_level(env.feature_level), Ok(()), "old replicas would diverge");
 
         self.raw
             .propose(Vec::new(), command.to_entry())
@@ -228,6 +258,7 @@ impl Replica {
         let index = self.raw.raft.raft_log.last_index();
         let chores = [
             (command.sweep_keys > 0, "sweeps"),
+            (std::mem::take(&mut writes.must_raise_level), "shard_levels_raised"),
             (!command.expiries.is_empty(), "lease_expiries_logged"),
             (!command.evictions.is_empty(), "evictions_logged"),
         ];
@@ -248,7 +279,7 @@ impl Replica {
         let mut apply = Apply { index, term, data, amendment, command: None, callers, outcomes };
         let mut reads = Vec::new();
         if let Some(proposal) =
-            self.lead.as_mut().and_then(|lead| lead.writes.take_committed(index))
+            self.lead.as_mut().and_then(|lead| lead.writes.take_committed(index, env))
         {
             apply.outcomes.reserve(proposal.callers.len());
             (apply.command, apply.callers, reads) =

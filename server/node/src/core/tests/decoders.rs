@@ -19,8 +19,9 @@ fn a_damaged_chunk_is_refused_and_an_accepted_one_fits_the_engine() {
     let mut store = Store::new(generation.clone(), Cache::new(1 << 16, 0));
     (0..30).for_each(|n| store.set(vec![n * 8, n].into(), Some(vec![n; 3].into()), true));
     let state = store.seal();
-    let unsaved = Unsaved { group: 0, checkpoint: Default::default(), state, spool: None };
-    let start = spool::End { snapshot_id: 5, offset: 0, chunk_bytes: 20 };
+    let (checkpoint, size) = Default::default();
+    let unsaved = Unsaved { group: 0, checkpoint, feature_level: 1, size, state, spool: None };
+    let start = spool::End { snapshot_id: 5, offset: 0, chunk_bytes: 20, min_free_bytes: 0 };
     spool::write(&*disk, start, &unsaved).unwrap().unwrap();
 
     let (mut pull, mut chunks, mut pairs) =

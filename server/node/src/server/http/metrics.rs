@@ -36,6 +36,7 @@ pub async fn render(services: &Services) -> Result<String, Error> {
                 core.members_down(now),
             ),
             ("map_version", "The version of this node's map.", map.version as usize),
+            ("feature_level", "The cluster's feature level.", map.feature_level as usize),
             ("moving_shards", "Shards whose replicas are moving.", map.moving_groups().count()),
             ("pending_calls", "Calls that are taken and not answered.", core.pending_calls()),
             ("log_memory_bytes", "Log entries in memory.", usage.log),
@@ -62,6 +63,27 @@ pub async fn render(services: &Services) -> Result<String, Error> {
             status.wall_clock_offset_ms as f64 / 1e3,
         ),
     ]);
+
+    let disk = status.disk.unwrap_or_default();
+    let counts = [
+        ("disk_total_bytes", "The size of the data directory's file system.", disk.total_bytes),
+        ("disk_free_bytes", "What is free of it.", disk.free_bytes),
+        ("disk_used_bytes", "What the node's files take of it.", disk.used_bytes),
+        ("disk_store_bytes", "The node's data outside caches.", disk.data_bytes - disk.cache_bytes),
+        (
+            "disk_store_limit_bytes",
+            "Where it refuses writes that add to that.",
+            disk.store_limit_bytes,
+        ),
+        ("disk_cache_bytes", "The node's data in caches.", disk.cache_bytes),
+        ("disk_cache_limit_bytes", "Where caches evict for the disk.", disk.cache_limit_bytes),
+        ("disk_full", "1 while it refuses writes that add to a store.", disk.full.into()),
+        ("engine_stalled", "1 while the engine does not answer.", status.engine_stalled.into()),
+    ];
+    let expiry = Some(status.certificate_expires_at_s)
+        .filter(|&at_s| at_s != 0)
+        .map(|at_s| ("tls_expiry_timestamp_seconds", "When its first certificate runs out.", at_s));
+    gauges.extend(counts.into_iter().chain(expiry).map(|(name, help, n)| (name, help, n as f64)));
 
     let (mut registry, mut output) = (Registry::with_prefix("ringkeep"), String::new());
     let refusals = services.gate.refusals.load(Relaxed);

@@ -5,6 +5,10 @@
 //! change places. To catch that, each batch adds a link record and deletes its predecessor's: after
 //! a gap or a reordering, more than one link is left.
 
+mod files;
+mod space;
+
+use std::sync::atomic::AtomicU64;
 use std::{io, ops::Bound, path::Path, sync::Mutex, time::Duration};
 
 use bytes::Bytes;
@@ -13,7 +17,8 @@ use fjall::{
     config::{PartitioningPolicy, PinningPolicy},
 };
 
-use super::{Backend, MAX_ENGINE_KEY_BYTES, Opening, Records, fjall_files, io_error, record};
+use self::space::Garbage;
+use super::{Backend, MAX_ENGINE_KEY_BYTES, Opening, Records, io_error, record};
 use crate::{Error, Result};
 
 const KEYSPACE: &str = "records";
@@ -40,6 +45,7 @@ pub(super) struct Fjall {
     keyspace: Keyspace,
     db: Database,
     max_memtable_bytes: u64,
+    data_bytes: AtomicU64,
     writer: Mutex<Writer>,
 }
 
@@ -47,6 +53,7 @@ pub(super) struct Fjall {
 struct Writer {
     next_batch: u64,
     memtable_bytes: u64,
+    garbage: Garbage,
 }
 
 fn link_key(batch: u64) -> Vec<u8> {
@@ -57,11 +64,11 @@ impl Fjall {
     pub fn open(dir: &Path, memory_bytes: u64, opening: Opening) -> Result<Self> {
         let path = dir.display().to_string();
         if opening == Opening::Existing {
-            fjall_files::check(dir)?;
+            files::check(dir)?;
         }
         let db = match open_database(dir, memory_bytes) {
             Err(fjall::Error::JournalRecovery(_)) => {
-                fjall_files::cut_torn_journal(dir)?;
+                files::cut_torn_journal(dir)?;
                 open_database(dir, memory_bytes)
             }
             opened => opened,
@@ -73,6 +80,7 @@ impl Fjall {
             path,
             db,
             max_memtable_bytes: (memory_bytes / 4).clamp(MIN_MEMTABLE_BYTES, MAX_MEMTABLE_BYTES),
+            data_bytes: AtomicU64::new(0),
             writer: Mutex::default(),
         };
         match opening {
@@ -82,7 +90,8 @@ impl Fjall {
             Opening::Existing => {
                 let next_batch = engine.last_batch()? + 1;
                 let memtable_bytes = engine.db.write_buffer_size();
-                engine.writer = Mutex::new(Writer { next_batch, memtable_bytes });
+                let garbage = engine.guess_garbage();
+                engine.writer = Mutex::new(Writer { next_batch, memtable_bytes, garbage });
             }
         }
         Ok(engine)
@@ -167,6 +176,7 @@ impl Backend for Fjall {
 
     fn write(&self, mut records: Vec<(Bytes, Option<Bytes>)>) -> Result<()> {
         let mut writer = self.writer.lock().expect("an earlier write panicked");
+        self.account_for(&records, &mut writer.garbage)?;
         let link = link_key(writer.next_batch);
         let link_record = record::encode(&link, &writer.next_batch.to_le_bytes());
         records.push((link.into(), Some(link_record)));
@@ -186,7 +196,8 @@ impl Backend for Fjall {
         batch.commit().map_err(|error| convert("write", &self.path, error))?;
         writer.next_batch += 1;
 
-        if writer.memtable_bytes >= self.max_memtable_bytes {
+        if writer.memtable_bytes >= self.max_memtable_bytes.min(writer.garbage.max_memtable_bytes())
+        {
             self.rotate_memtable().map_err(|error| convert("write", &self.path, error))?;
             writer.memtable_bytes = 0;
         }
@@ -195,6 +206,10 @@ impl Backend for Fjall {
 
     fn sync(&self) -> Result<()> {
         self.db.persist(PersistMode::SyncData).map_err(|error| convert("sync", &self.path, error))
+    }
+
+    fn reclaim(&self, disk_bytes: u64) -> Result<bool> {
+        self.compact_if_due(&mut self.writer.lock().expect("an earlier write panicked"), disk_bytes)
     }
 }
 

@@ -1,0 +1,60 @@
+//! What a leader makes of its shard's disks: it goes by the fullest among the voters that are up.
+//! A learner on too small a disk holds up only its own move.
+
+use ringkeep_proto::v1::{Error, ErrorCode, Operation, operation::Kind};
+use ringkeep_shard::{Growth, Shortage};
+
+use super::Replica;
+use crate::core::env::Env;
+use crate::wire::Health;
+
+impl Replica {
+    fn voters_health<'a>(&'a self, env: &'a Env) -> impl Iterator<Item = (u64, &'a Health)> {
+        let node_ids = self.roster().voters.iter().map(|seat| seat.node_id);
+        node_ids.filter_map(|node_id| Some((node_id, env.health_of(node_id)?)))
+    }
+
+    pub(super) fn shortage(&self, env: &Env) -> Option<Shortage> {
+        // Stores are never better off than caches.
+        let (node_id, worst) =
+            (self.voters_health(env).filter(|(_, health)| health.store_growth > 0))
+                .max_by_key(|(_, health)| (health.store_growth, health.cache_growth))?;
+        let for_caches = self.voters_health(env).map(|(_, health)| health.cache_growth).max()?;
+        let growth = |number: u32| number.min(Growth::Refused as u32) as i32;
+        Some(Shortage {
+            address: ringkeep_cluster::address_of(&env.map, node_id).into(),
+            for_stores: growth(worst.store_growth),
+            for_caches: growth(for_caches),
+        })
+    }
+
+    /// The most that one cache may keep on this shard.
+    pub(super) fn cache_limit_bytes(&self, env: &Env) -> Option<u64> {
+        let limits = self.voters_health(env).filter_map(|(_, health)| health.cache_limit_bytes);
+        limits.min().filter(|_| env.feature_level > 1)
+    }
+
+    /// An entry of level 1 cannot tell of a shortage. So the leader turns away whatever might add
+    /// data, and only for now, since it cannot know whether the write was applied before.
+    pub(super) fn check_room_at_level_1(&self, write: &Operation, env: &Env) -> Result<(), Error> {
+        let may_add = |operation: &Operation| match &operation.kind {
+            Some(Kind::PutElements(put)) => {
+                put.elements.iter().any(|element| element.value.is_some())
+            }
+            Some(Kind::Fill(fill)) => fill.entry.is_some(),
+            kind => matches!(
+                kind,
+                Some(Kind::Put(_) | Kind::Increment(_) | Kind::AddToBloom(_) | Kind::LoadBloom(_))
+            ),
+        };
+        if env.feature_level == 1
+            && let Some(Shortage { address, .. }) = self.shortage(env)
+            && write.with_nested().any(may_add)
+        {
+            let message =
+                format!("the disk of {address} is full; delete keys, or free space on it");
+            return Err(Error::new(ErrorCode::Busy, message));
+        }
+        Ok(())
+    }
+}

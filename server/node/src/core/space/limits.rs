@@ -1,0 +1,179 @@
+//! How a disk is divided among the log, stores and caches.
+
+use ringkeep_shard::{Growth, Size};
+use ringkeep_storage::Space;
+
+use crate::core::Config;
+
+/// What a record takes beyond the key and value that a shard counts: its header, and its share of
+/// the indexes.
+const RECORD_OVERHEAD_BYTES: u64 = 64;
+
+/// What is set aside, of the space that a node could use.
+pub struct Reserve {
+    /// The log's bounds, which are the settings' unless the disk is small.
+    pub backlog_bytes: usize,
+    pub purge_bytes: usize,
+    /// What the log leaves for the engine.
+    pub engine_bytes: u64,
+    /// Snapshots and backups wait rather than leave less than this free.
+    pub free_beside_snapshots_bytes: u64,
+    /// Writes that add data wait while less than this is free, whatever the estimates say.
+    min_free_bytes: u64,
+}
+
+impl Reserve {
+    pub fn within(usable_bytes: u64, config: &Config) -> Self {
+        let most = (usable_bytes / 48).max(config.segment_bytes / 2) as usize;
+        let backlog_bytes = config.backlog_bytes().min(most);
+        let purge_bytes = config.purge_bytes.min(most / 2);
+        // The log keeps two periods between purges. Each can run over by what is in flight and what
+        // awaits a checkpoint, and a purge may write some of that again.
+        let log_bytes = (5 * backlog_bytes + 2 * purge_bytes) as u64 + 3 * config.segment_bytes;
+        Self {
+            backlog_bytes,
+            purge_bytes,
+            engine_bytes: usable_bytes.saturating_sub(log_bytes),
+            free_beside_snapshots_bytes: (usable_bytes / 8).min(2 << 30),
+            min_free_bytes: (usable_bytes / 16).min(1 << 30),
+        }
+    }
+}
+
+/// What one replica has.
+#[derive(Default)]
+pub struct Holding {
+    pub size: Size,
+    /// As of its last checkpoint, which is what the engine knows of.
+    pub saved: Size,
+    pub caches: Vec<Size>,
+    /// Something that was deleted still takes space.
+    pub is_sweeping: bool,
+}
+
+/// In bytes of the engine's data, but for `shard_cache_bytes`.
+pub struct Limits {
+    pub capacity_bytes: u64,
+    /// With what awaits a checkpoint.
+    pub data_bytes: u64,
+    pub cache_bytes: u64,
+    pub store_limit_bytes: u64,
+    pub cache_limit_bytes: u64,
+    /// What that leaves one cache on one shard, in bytes of keys and values. `None` while it is far.
+    pub shard_cache_bytes: Option<u64>,
+    pub for_stores: Growth,
+    pub for_caches: Growth,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            capacity_bytes: 0,
+            data_bytes: 0,
+            cache_bytes: 0,
+            store_limit_bytes: 0,
+            cache_limit_bytes: 0,
+            shard_cache_bytes: None,
+            for_stores: Growth::Allowed,
+            for_caches: Growth::Allowed,
+        }
+    }
+}
+
+impl Limits {
+    /// Stores may take seven eighths of the engine's capacity. Caches evict at half of what the
+    /// stores leave, and may have as much again while eviction catches up.
+    pub fn of<'a>(
+        reserve: &Reserve,
+        free_bytes: u64,
+        (engine, engine_data_bytes): (&dyn Space, u64),
+        holdings: impl Iterator<Item = &'a Holding>,
+    ) -> Self {
+        let estimate = |keys: u64, bytes: u64| {
+            engine.estimate(keys, bytes.saturating_add(keys.saturating_mul(RECORD_OVERHEAD_BYTES)))
+        };
+        let (mut added, mut removed, mut cache_bytes) = (engine_data_bytes, 0u64, 0u64);
+        let (mut caches, mut is_sweeping) = (Vec::new(), false);
+        for holding in holdings {
+            let (size, saved) = (holding.size, holding.saved);
+            let change = estimate(size.keys.abs_diff(saved.keys), size.bytes.abs_diff(saved.bytes));
+            let sum = if size.bytes >= saved.bytes { &mut added } else { &mut removed };
+            *sum = sum.saturating_add(change);
+            for cache in &holding.caches {
+                cache_bytes = cache_bytes.saturating_add(estimate(cache.keys, cache.bytes));
+                caches.push(cache.bytes);
+            }
+            is_sweeping |= holding.is_sweeping;
+        }
+        let data_bytes = added.saturating_sub(removed);
+        // The engine may have compressed it.
+        let cache_bytes = cache_bytes.min(data_bytes);
+        let store_bytes = data_bytes - cache_bytes;
+
+        let capacity_bytes = engine.capacity(reserve.engine_bytes);
+        let store_limit_bytes = capacity_bytes / 8 * 7;
+        let cache_limit_bytes = (capacity_bytes - store_bytes.min(store_limit_bytes)) / 2;
+        let must_wait = cache_bytes > 2 * cache_limit_bytes || free_bytes < reserve.min_free_bytes;
+        let growth = |is_full| match () {
+            () if is_full && !is_sweeping => Growth::Refused,
+            () if is_full || must_wait => Growth::Delayed,
+            () => Growth::Allowed,
+        };
+        let shard_cache_bytes = (cache_bytes > cache_limit_bytes / 2).then(|| {
+            let total = caches.iter().map(|&bytes| bytes as f64).sum::<f64>();
+            let allowed = total * cache_limit_bytes as f64 / cache_bytes as f64;
+            ringkeep_cluster::common_level(allowed as u64, caches)
+        });
+        Self {
+            capacity_bytes,
+            data_bytes,
+            cache_bytes,
+            store_limit_bytes,
+            cache_limit_bytes,
+            shard_cache_bytes,
+            for_stores: growth(store_bytes >= store_limit_bytes),
+            // Writes in flight take stores a little past their limit, which must not stop caches.
+            for_caches: growth(store_bytes >= capacity_bytes + capacity_bytes / 4),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ringkeep_storage::Engine;
+    use ringkeep_storage::sim::{MemoryEngine, Power};
+
+    use super::Growth::*;
+    use super::*;
+
+    /// On an engine whose capacity is 16,000 bytes, and which has all but `unsaved` of the data.
+    fn limits(store: u64, caches: &[u64], unsaved: i64, is_sweeping: bool) -> Limits {
+        let size = |bytes| Size { keys: 0, bytes };
+        let data = store + caches.iter().sum::<u64>();
+        let saved = data.saturating_add_signed(-unsaved);
+        let caches = caches.iter().copied().map(size).collect();
+        let holding = Holding { size: size(data), saved: size(saved), caches, is_sweeping };
+        let reserve = Reserve { engine_bytes: 32_000, ..Reserve::within(0, &Config::new(0, 0, 0)) };
+        let engine = MemoryEngine::new(&Power::new(0));
+        Limits::of(&reserve, 0, (engine.space(), saved), [&holding].into_iter())
+    }
+
+    #[test]
+    fn caches_give_way_before_a_store_is_refused() {
+        for (store, caches, expected) in [
+            (0, &[4_000][..], (Allowed, Allowed, None)),
+            (0, &[1_000, 9_000], (Allowed, Allowed, Some(7_000))),
+            (10_000, &[1_000, 9_000], (Delayed, Delayed, Some(2_000))),
+            (13_999, &[1_000], (Allowed, Allowed, Some(1_000))),
+            (15_000, &[1_500], (Refused, Allowed, Some(1_000))),
+            (20_000, &[], (Refused, Refused, None)),
+        ] {
+            // Whether a checkpoint has the data yet makes no difference.
+            for unsaved in [0, 3_000, -3_000] {
+                let found = limits(store, caches, unsaved, false);
+                assert_eq!((found.for_stores, found.for_caches, found.shard_cache_bytes), expected);
+            }
+        }
+        assert_eq!(limits(15_000, &[], 0, true).for_stores, Delayed);
+    }
+}

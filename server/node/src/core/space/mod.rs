@@ -1,0 +1,180 @@
+//! Keeps a node from filling its disk.
+//!
+//! The node measures its disk twice a second, and at each tick works out how much data fits beside
+//! its log and its engine's compactions (`limits.rs`). It tells its neighbours what follows from that.
+//! Each leader then obeys the strictest of its shard's nodes: it evicts caches, and notes in its
+//! entries that writes which add data must wait or be refused.
+//!
+//! The engine reclaims space on the thread that writes checkpoints. One that falls behind therefore
+//! holds checkpoints up, and that slows the writers.
+
+mod limits;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringkeep_proto::v1::DiskStatus;
+use ringkeep_shard::Growth;
+use ringkeep_storage::{Disk, Volume};
+
+pub use self::limits::Holding;
+use self::limits::{Limits, Reserve};
+use super::jobs::Work;
+use super::{Config, Core, Storage};
+use crate::Error;
+use crate::wire::Health;
+
+const MEASURE_INTERVAL: Duration = Duration::from_millis(500);
+/// A measure looks at every file, so the interval grows by a millisecond for each this many bytes.
+const BYTES_PER_EXTRA_MS: u64 = 100 << 20;
+/// With less free space than this, an engine that does not answer has met a full disk.
+const FULL_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Measure {
+    volume: Volume,
+    log_bytes: u64,
+    spool_bytes: u64,
+    engine_bytes: u64,
+}
+
+impl Measure {
+    pub fn take(storage: &Storage, log: &dyn Disk) -> Result<Self, Error> {
+        Ok(Self {
+            log_bytes: log.file_bytes()?,
+            spool_bytes: storage.spool.file_bytes()?,
+            engine_bytes: storage.engine.space().file_bytes()?,
+            volume: log.volume()?,
+        })
+    }
+
+    fn own_bytes(&self) -> u64 {
+        self.log_bytes + self.spool_bytes + self.engine_bytes
+    }
+
+    /// What the node has, and could have.
+    fn usable_bytes(&self) -> u64 {
+        self.own_bytes() + self.volume.free_bytes
+    }
+}
+
+pub struct Space {
+    log: Arc<dyn Disk>,
+    measure: Measure,
+    /// The last few. Files come and go during a measure, so their median is used.
+    usable_bytes: [u64; 3],
+    /// `None` while a job takes one.
+    next_measure_at: Option<Duration>,
+    is_reclaiming: bool,
+    /// As of the last job that wrote to the engine, and so of every replica's last checkpoint.
+    pub engine_data_bytes: u64,
+    pub reserve: Reserve,
+    pub limits: Limits,
+}
+
+impl Space {
+    pub fn open(config: &Config, storage: &Storage, log: Arc<dyn Disk>) -> Result<Self, Error> {
+        let measure = Measure::take(storage, &*log)?;
+        Ok(Self {
+            log,
+            measure,
+            usable_bytes: [measure.usable_bytes(); 3],
+            next_measure_at: Some(Duration::ZERO),
+            is_reclaiming: false,
+            engine_data_bytes: storage.engine.space().data_bytes(),
+            reserve: Reserve::within(measure.usable_bytes(), config),
+            limits: Limits::default(),
+        })
+    }
+
+    pub fn log_file_bytes(&self) -> u64 {
+        self.measure.log_bytes
+    }
+
+    /// A snapshot needs room beside the replica that it replaces, and no leader limits its size.
+    pub fn has_room_for_snapshot(&self) -> bool {
+        self.measure.volume.free_bytes >= self.reserve.free_beside_snapshots_bytes
+            && self.limits.data_bytes < self.limits.capacity_bytes / 2 * 3
+    }
+}
+
+impl Core {
+    pub(super) fn tick_space(&mut self) {
+        let (now, env) = (self.env.now.mono, &mut self.env);
+        if env.space.next_measure_at.take_if(|at| now >= *at).is_some() {
+            env.start_job(Work::Measure { log: env.space.log.clone() });
+        }
+        let Space { reserve, measure, engine_data_bytes, .. } = &env.space;
+        let holdings = self.replicas.values().map(|replica| replica.holding());
+        let (engine, free_bytes) = (env.storage.engine.space(), measure.volume.free_bytes);
+        let limits = Limits::of(reserve, free_bytes, (engine, *engine_data_bytes), holdings);
+        match [&env.space.limits, &limits].map(|limits| limits.for_stores == Growth::Refused) {
+            [false, true] => {
+                tracing::warn!(free_bytes, "the disk is full, so writes that add data are refused");
+                env.count("disk_fills");
+            }
+            [true, false] => tracing::info!(free_bytes, "the disk has room again"),
+            _ => {}
+        }
+        env.space.limits = limits;
+    }
+
+    pub(super) fn measured(&mut self, measure: Measure) {
+        let space = &mut self.env.space;
+        let extra = Duration::from_millis(measure.engine_bytes / BYTES_PER_EXTRA_MS);
+        space.next_measure_at = Some(self.env.now.mono + MEASURE_INTERVAL + extra);
+        let [_, before, last] = space.usable_bytes;
+        (space.measure, space.usable_bytes) = (measure, [before, last, measure.usable_bytes()]);
+        let mut sorted = space.usable_bytes;
+        sorted.sort_unstable();
+        space.reserve = Reserve::within(sorted[1], &self.env.config);
+
+        // sled can hang when one of its own threads finds the disk full.
+        let is_full = measure.volume.free_bytes < FULL_BYTES.min(self.env.config.segment_bytes);
+        if is_full && self.env.engine_jobs.are_stuck() {
+            let path = self.env.space.log.path_of("..");
+            self.failure = Some(ringkeep_storage::Error::disk_full(path).into());
+        }
+        self.reclaim();
+    }
+
+    pub(super) fn reclaim(&mut self) {
+        let space = &mut self.env.space;
+        if !std::mem::replace(&mut space.is_reclaiming, true) {
+            let disk_bytes = space.reserve.engine_bytes.saturating_sub(space.measure.spool_bytes);
+            self.env.start_job(Work::Reclaim { disk_bytes });
+        }
+    }
+
+    pub(super) fn reclaimed(&mut self, has_more: bool) {
+        self.env.space.is_reclaiming = false;
+        if has_more {
+            self.reclaim();
+        }
+    }
+
+    /// What this node's leaders, and its neighbours', go by.
+    pub(super) fn health(&self) -> Health {
+        let Limits { for_stores, for_caches, shard_cache_bytes, .. } = self.env.space.limits;
+        Health {
+            store_growth: for_stores as u32,
+            cache_growth: for_caches as u32,
+            cache_limit_bytes: shard_cache_bytes,
+            engine_stalled: self.is_engine_stalled(),
+        }
+    }
+
+    pub fn disk_status(&self) -> DiskStatus {
+        let Space { measure, limits, .. } = &self.env.space;
+        DiskStatus {
+            total_bytes: measure.volume.total_bytes,
+            free_bytes: measure.volume.free_bytes,
+            used_bytes: measure.own_bytes(),
+            data_bytes: limits.data_bytes,
+            cache_bytes: limits.cache_bytes,
+            store_limit_bytes: limits.store_limit_bytes,
+            cache_limit_bytes: limits.cache_limit_bytes,
+            full: limits.for_stores == Growth::Refused,
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Notices an engine that has stopped answering while the log still syncs. Such a node would win
+//! elections and keep its leads, and could serve none of them.
+//!
+//! Time is counted in ticks, so that a process which was paused does not blame its engine.
+
+use super::Core;
+
+/// A compaction can hold a checkpoint up for a second or two.
+pub const STALL_TICKS: u32 = 60;
+
+/// The jobs that write to the engine, which run one at a time.
+#[derive(Default)]
+pub struct EngineJobs {
+    outstanding: usize,
+    /// That the running one has taken.
+    ticks: u32,
+}
+
+impl EngineJobs {
+    pub fn start(&mut self) {
+        self.outstanding += 1;
+    }
+
+    pub fn finish(&mut self) {
+        (self.outstanding, self.ticks) = (self.outstanding - 1, 0);
+    }
+
+    pub fn tick(&mut self) {
+        self.ticks = self.ticks.saturating_add((self.outstanding > 0).into());
+    }
+
+    pub fn are_stuck(&self) -> bool {
+        self.ticks >= STALL_TICKS
+    }
+}
+
+impl Core {
+    /// A write that hangs harms no caller until memory is full. A read that hangs does at once.
+    pub fn is_engine_stalled(&self) -> bool {
+        let env = &self.env;
+        let is_memory_full = env.usage.dirty >= env.config.background_dirty_bytes()
+            || env.usage.unsaved >= env.backlog_bytes();
+        (env.engine_jobs.are_stuck() && is_memory_full)
+            || self.replicas.values().any(|replica| replica.is_machine_stuck())
+    }
+}

@@ -1,0 +1,151 @@
+//! Disks that really fill. A cache evicts, a store is refused, and no node stops unless another
+//! program takes the last of its disk.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use ringkeep_client::{Client, DEFAULT_TIMEOUT, ErrorCode};
+use ringkeep_storage::EngineKind::{self, Fjall, Sled};
+
+use crate::harness::{
+    Cluster, Ledger, Spec, Volume, Writers, http_get, noise, run, settings, until,
+};
+use crate::redis::Wire;
+
+const MB: u64 = 1_000_000;
+const CALLERS: usize = 16;
+
+async fn start(spec: Spec, disk_bytes: u64) -> (Cluster, Vec<Volume>) {
+    let mut cluster = Cluster::unstarted(spec).await;
+    let mount = |node| Volume::mount(&cluster.scratch(&format!("disk-{node}")), disk_bytes);
+    let volumes = Vec::from_iter((0..3).map(mount));
+    for (node, volume) in cluster.nodes.iter_mut().zip(&volumes) {
+        node.dir = volume.path.join("data");
+    }
+    cluster.init().await;
+    (cluster, volumes)
+}
+
+/// Returns how many writes were refused for a disk. Any other failure ends the test.
+async fn write(client: &Client, total_bytes: u64, value_bytes: usize) -> u64 {
+    let (client, refused) = (client.with_timeout(DEFAULT_TIMEOUT), AtomicU64::new(0));
+    let put = async |number: u64| {
+        let put = client.put(format!("{number}"), noise(number, value_bytes));
+        if let Err(error) = put.ttl(Duration::from_secs(3_600)).await {
+            let names_disk = error.to_string().contains("the disk of 127.0.0.1:");
+            assert!(error.code() == ErrorCode::NamespaceFull && names_disk, "{error}");
+            refused.fetch_add(1, Relaxed);
+        }
+    };
+    let callers = CALLERS.max((256 << 10) / value_bytes);
+    stream::iter(0..total_bytes / value_bytes as u64).for_each_concurrent(callers, put).await;
+    refused.into_inner()
+}
+
+/// Returns how long after the flush a write worked again.
+async fn overfill(
+    engine: EngineKind,
+    [disk_bytes, total_bytes]: [u64; 2],
+    value_bytes: usize,
+) -> Duration {
+    let (mut cluster, _volumes) = start(Spec::standard(engine), disk_bytes).await;
+    let (client, mut ledger, began) = (cluster.client().await, Ledger::default(), Instant::now());
+    ledger.write(&client, 1_000, 1 << 10).await;
+    let cache = client.with_namespace("cache");
+    assert_eq!(write(&cache, total_bytes, value_bytes).await, 0);
+    let disk = cluster.nodes[0].status().await.disk.unwrap();
+    assert!(disk.cache_bytes > disk.cache_limit_bytes / 2 && !disk.full, "{disk:?}");
+    println!(
+        "{engine}, {value_bytes}-byte values: the cache took {:.0?}; {disk:?}",
+        began.elapsed()
+    );
+
+    let store = client.with_namespace("bulk");
+    assert!(write(&store, total_bytes, value_bytes).await > 0);
+    let status = cluster.command(&["cluster", "status", "--check"]);
+    assert!(status.code == Some(1) && status.stdout.contains("is full"), "{status:?}");
+    println!("{}", status.stdout);
+    let full =
+        cluster.report()["nodes"].as_array().unwrap().iter().any(|n| n["disk"]["full"] == true);
+    assert!(full);
+    let (_, metrics) =
+        http_get(&cluster.nodes[0].dialer, &cluster.nodes[0].http_address(), "/metrics").await;
+    assert!(metrics.contains("ringkeep_disk_store_limit_bytes "));
+    Wire::connect(&cluster.nodes[0].resp_address()).expect("SET more data => -OOM the disk of...");
+
+    // All else goes on.
+    ledger.check(&client).await;
+    assert!(store.get("0").await.unwrap().is_some());
+    store.delete("0").await.unwrap();
+    client.lock("lock").await.unwrap().release().await.unwrap();
+    cache.put("still", "cached").await.unwrap();
+    cluster.kill_all();
+    cluster.start_stopped();
+    ledger.check(&client).await;
+
+    cluster.command(&["namespace", "flush", "bulk", "--timeout", "1m"]).succeeded();
+    let flushed = Instant::now();
+    until("writes to work", async || store.put("again", noise(0, value_bytes)).await.is_ok()).await;
+    let took = flushed.elapsed();
+    cluster.assert_identical().await;
+    took
+}
+
+#[test]
+#[ignore = "needs user namespaces; run tests/faults tools"]
+fn with_tools_a_cache_evicts_and_a_store_is_refused() {
+    run(async {
+        overfill(Fjall, [200 * MB, 300 * MB], 500_000).await;
+        overfill(Sled, [120 * MB, 200 * MB], 20_000).await;
+    });
+}
+
+#[test]
+#[ignore = "long; run tests/faults disks"]
+fn at_full_size() {
+    for engine in settings::engines(&[Fjall, Sled]) {
+        for (total_bytes, value_bytes) in
+            [(2_000 * MB, 500_000), (2_000 * MB, 20_000), (500 * MB, 1_000)]
+        {
+            run(async {
+                let took = overfill(engine, [400 * MB, total_bytes], value_bytes).await;
+                println!("{engine}: writes worked {took:.1?} after the flush");
+                assert!(took < Duration::from_secs(60));
+            });
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs user namespaces; run tests/faults tools"]
+fn with_tools_a_disk_that_another_program_fills_harms_nothing() {
+    // Level 1 keeps sled's large values in its tree, where a full disk can tear a batch.
+    for (engine, flags) in [(Fjall, &[][..]), (Sled, &[]), (Sled, &["--feature-level", "1"])] {
+        run(async {
+            let (mut cluster, volumes) =
+                start(Spec { flags, ..Spec::small(engine) }, 400 * MB).await;
+            let (client, ledger) = (cluster.client().await, Ledger::default());
+            let writers = Writers::start(&ledger, &client, 20_000);
+            for _ in 0..3 {
+                writers.advance(150).await;
+                // A node that sees it coming may refuse the writes and live.
+                let began = Instant::now();
+                while began.elapsed() < Duration::from_secs(2) {
+                    volumes.iter().for_each(Volume::fill);
+                }
+                volumes.iter().for_each(Volume::free);
+                for node in &mut cluster.nodes {
+                    if let Some(exit) = node.try_exit().or_else(|| node.stop()) {
+                        exit.assert_disk_full();
+                    }
+                }
+                cluster.start_stopped();
+            }
+            writers.advance(50).await;
+            writers.stop().await;
+            ledger.check(&client).await;
+            cluster.assert_identical().await;
+        });
+    }
+}
