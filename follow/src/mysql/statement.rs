@@ -35,6 +35,28 @@ fn without_leading_comments(mut text: &str) -> &str {
     }
 }
 
+/// In capitals, without the comments between them.
+fn first_words(mut text: &str, count: usize) -> Vec<String> {
+    let mut words = Vec::new();
+    while words.len() < count {
+        text = without_leading_comments(text);
+        let Some(first) = text.chars().next() else { break };
+        let word = text.split(|c| !is_word(c)).next().unwrap_or_default();
+        words.extend((!word.is_empty()).then(|| word.to_ascii_uppercase()));
+        text = &text[word.len().max(first.len_utf8())..];
+    }
+    words
+}
+
+/// Whether a `CREATE TABLE` may fill its table from a query, whose functions can write anywhere.
+/// A row binlog has such a statement without its query.
+fn has_query(text: &str) -> bool {
+    // A word between two quotes is a name or a value.
+    let text = text.to_ascii_lowercase().replace("'select'", "").replace("`select`", "");
+    let has = |wanted| text.split(|c| !is_word(c)).any(|word| word == wanted);
+    has("select") || (has("values") && !has("partition"))
+}
+
 pub fn effect(text: &str) -> Effect {
     let text = without_leading_comments(text);
     // MariaDB's way to give any statement a setting of its own.
@@ -43,21 +65,20 @@ pub fn effect(text: &str) -> Effect {
         .filter(|start| start == "SET STATEMENT")
         .and_then(|_| text.to_ascii_uppercase().find(" FOR "));
     let text = inner.map_or(text, |at| without_leading_comments(&text[at + 5..]));
-    let words = text.split(|c| !is_word(c)).filter(|word| !word.is_empty());
-    let words: Vec<_> = words.take(2).map(str::to_ascii_uppercase).collect();
+    let words = first_words(text, 5);
     let xid = || text.splitn(3, ' ').nth(2).unwrap_or_default().into();
     match Vec::from_iter(words.iter().map(String::as_str))[..] {
-        ["XA", "END"] => Effect::XaEnd(xid()),
-        ["XA", "COMMIT"] => Effect::XaCommit(xid()),
-        [] | ["BEGIN" | "SAVEPOINT" | "RELEASE", ..] | ["ROLLBACK", "TO"] | ["XA", "START"] => {
+        ["XA", "END", ..] => Effect::XaEnd(xid()),
+        ["XA", "COMMIT", ..] => Effect::XaCommit(xid()),
+        [] | ["BEGIN" | "SAVEPOINT" | "RELEASE", ..] | ["ROLLBACK", "TO", ..] | ["XA", "START", ..] => {
             Effect::Within
         }
-        [
-            "COMMIT" | "ROLLBACK" | "XA" | "GRANT" | "REVOKE" | "FLUSH" | "ANALYZE" | "OPTIMIZE",
-            ..,
-        ]
-        | ["SET", "PASSWORD" | "DEFAULT"]
-        | ["CREATE" | "ALTER" | "DROP" | "RENAME", "USER" | "ROLE"] => Effect::Nothing,
+        ["COMMIT" | "ROLLBACK" | "XA" | "GRANT" | "REVOKE" | "FLUSH" | "OPTIMIZE", ..]
+        // MariaDB's `ANALYZE UPDATE` and its like run their statement.
+        | ["ANALYZE", "TABLE" | "TABLES", ..]
+        | ["SET", "PASSWORD" | "DEFAULT", ..]
+        | ["CREATE" | "ALTER" | "DROP" | "RENAME", "USER" | "ROLE", ..] => Effect::Nothing,
+        ["CREATE", ref rest @ ..] if rest.contains(&"TABLE") && has_query(text) => Effect::Anything,
         ["CREATE" | "ALTER" | "DROP" | "RENAME" | "TRUNCATE" | "REPAIR", ..] => Effect::Schema,
         _ => Effect::Anything,
     }
@@ -94,6 +115,13 @@ mod tests {
             ("/* ALTER */ UPDATE v SET a = 1", Effect::Anything),
             ("SET STATEMENT a = 1 FOR DELETE FROM b", Effect::Anything),
             ("set statement a = 1 for ALTER TABLE b", Effect::Schema),
+            ("ANALYZE TABLE a", Effect::Nothing),
+            ("analyze update a set b = 1", Effect::Anything),
+            ("ANALYZE /* table */ FORMAT=JSON DELETE FROM a", Effect::Anything),
+            ("DROP /* user */ TABLE a", Effect::Schema),
+            ("CREATE OR REPLACE TEMPORARY TABLE a AS SELECT f()", Effect::Anything),
+            ("CREATE TABLE a (b ENUM('text', 'select'))", Effect::Schema),
+            ("CREATE VIEW a AS SELECT f()", Effect::Schema),
             ("XA COMMIT X'61',X'',1", Effect::XaCommit("X'61',X'',1".into())),
         ] {
             assert_eq!(effect(text), wanted, "{text}");
