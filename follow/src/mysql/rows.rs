@@ -11,14 +11,18 @@ use mysql_async::binlog::value::BinlogValue;
 use mysql_async::consts::{ColumnFlags, ColumnType};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row, Value};
+use ringkeep_proto::limits::MAX_KEY_BYTES;
 
 use super::catalog::{Cascade, Column, Table};
 use crate::database::Event;
 use crate::rules::Rule;
 use crate::value::{Cell, Spelling, uuid};
 
-/// Text to convert in one query.
+/// Text to convert in one query, which must fit the server's `max_allowed_packet`.
 const MAX_CONVERSIONS: usize = 500;
+const MAX_CONVERTED_BYTES: usize = 256 << 10;
+/// A character takes at most 4 bytes, so longer text fits no key in any character set.
+const MAX_TEXT_BYTES: usize = 4 * MAX_KEY_BYTES;
 
 type Pair = (Option<BinlogRow>, Option<BinlogRow>);
 
@@ -190,13 +194,16 @@ async fn convert(
         let Event::Row { old, new, .. } = event else { continue };
         for cell in old.iter_mut().chain(new).map(|image| &mut image[column]) {
             if let Cell::Value(text) = cell
+                && text.len() <= MAX_TEXT_BYTES
                 && !(extends_ascii && text.is_ascii())
             {
                 cells.entry(text.clone()).or_default().push(cell);
             }
         }
     }
-    for chunk in Vec::from_iter(cells).chunks_mut(MAX_CONVERSIONS) {
+    let longest = cells.keys().map(Bytes::len).max().unwrap_or(0);
+    let per_query = MAX_CONVERSIONS.min(MAX_CONVERTED_BYTES / longest.max(1));
+    for chunk in Vec::from_iter(cells).chunks_mut(per_query) {
         let expression = |(text, _): &(Bytes, _)| {
             format!("CONVERT(CONVERT(X'{}' USING {charset}) USING utf8mb4) AS t", hex::encode(text))
         };
