@@ -11,6 +11,7 @@ use crate::batch::{Target, cover};
 use crate::database::{connect, promptly};
 use crate::invalidate::cache_of;
 use crate::rules::{Rule, Rules};
+use crate::value::Spelling;
 
 /// No application's key, so that invalidating it only tests a right.
 const PROBE: &str = "\0ringkeep follow --check";
@@ -18,7 +19,7 @@ const PROBE: &str = "\0ringkeep follow --check";
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
-    /// Changes would be missed, or stored keys lost.
+    /// Changes would be missed, the database's writes refused, or stored keys lost.
     Error,
     /// It works, but not as well as it could.
     Warning,
@@ -60,26 +61,40 @@ impl Problem {
         Self { rule: Some(index), line: Some(rule.line), ..self }
     }
 
-    pub(crate) fn no_column<'a>(
+    /// Compares a rule with its table's columns, which each have a name, a type and a spelling.
+    pub(crate) fn of_columns(
         rule: &Rule,
-        name: &str,
-        columns: impl Iterator<Item = &'a str>,
-    ) -> Self {
-        let columns = Vec::from_iter(columns).join(", ");
-        Self::error(format!("the table {} has no column {name:?}; it has {columns}", rule.table))
-    }
-
-    pub(crate) fn no_spelling(name: &str, type_name: &str) -> Self {
-        Self::warning(format!(
-            "the column {name:?} is of type {type_name}, which has no one spelling, so each change \
-             invalidates all that its templates cover; use another column"
-        ))
+        columns: &[(&str, &str, Spelling)],
+        is_same: fn(&str, &str) -> bool,
+    ) -> Vec<Self> {
+        let find = |wanted: &str| columns.iter().find(|(name, ..)| is_same(name, wanted));
+        let named = rule.columns.iter().filter_map(|name| match find(name) {
+            None => {
+                let all = Vec::from_iter(columns.iter().map(|(name, ..)| *name)).join(", ");
+                let table = &rule.table;
+                Some(Self::error(format!("the table {table} has no column {name:?}; it has {all}")))
+            }
+            Some((_, type_name, Spelling::None)) => Some(Self::warning(format!(
+                "the column {name:?} is of type {type_name}, which has no one spelling, so each \
+                 change invalidates all that its templates cover; use another column"
+            ))),
+            Some(_) => None,
+        });
+        let doubled = rule.templates.iter().filter_map(|(_, template)| {
+            let (name, ..) = find(template.braced_text()?.trim())?;
+            Some(Self::warning(format!(
+                "\"{template}\" names no column, since doubled braces are text; write {{{name}}}"
+            )))
+        });
+        named.chain(doubled).collect()
     }
 }
 
 /// Changes nothing in the database. It fails if that, or the cluster, cannot be reached.
 pub async fn check(rules: &Arc<Rules>, client: &Client) -> Result<Vec<Problem>> {
-    let mut problems = promptly(connect(rules).await?.inspect()).await?.problems;
+    let database = connect(rules).await?;
+    let mut problems = Vec::from_iter(promptly(database.try_replicating()).await?);
+    problems.extend(promptly(database.inspect()).await?.problems);
     let (cache, own) = (cache_of(rules, client).await?, client.with_namespace(follower::NAMESPACE));
     let mut probes = vec![
         (cache.namespace(), cache.invalidate(PROBE).await),
@@ -98,26 +113,46 @@ pub async fn check(rules: &Arc<Rules>, client: &Client) -> Result<Vec<Problem>> 
         }
     }
 
-    // A user who may not list namespaces is taken at its word.
-    let namespaces = match client.list_namespaces().await {
-        Err(error) if error.code() == ErrorCode::PermissionDenied => return Ok(problems),
-        namespaces => namespaces?,
-    };
     let name = cache.namespace();
-    let listed = namespaces.iter().find(|namespace| namespace.name == name);
-    let starts_as_store = v1::NamespaceSettings::initial(name).policy() == v1::Policy::Store;
-    if listed.map_or(starts_as_store, |namespace| namespace.policy == Policy::Store) {
-        for (index, rule) in rules.all.iter().enumerate() {
-            if let Some(harm) = harm_to_a_store(rule, rules.allows_store) {
-                let message = format!(
-                    "the namespace {name} is a store, and the first start would delete {harm}"
-                );
-                let fix = format!("ringkeep namespace set {name} --policy cache");
-                problems.push(Problem::error(message).fix(fix).of(index, rule));
-            }
+    let policy = match client.list_namespaces().await {
+        Err(error) if error.code() == ErrorCode::PermissionDenied => None,
+        namespaces => {
+            let listed = namespaces?.into_iter().find(|namespace| namespace.name == name);
+            Some(listed.map_or(initial_policy(name), |namespace| namespace.policy))
         }
-    }
+    };
+    problems.extend(store_problems(rules, name, policy));
     Ok(problems)
+}
+
+fn initial_policy(namespace: &str) -> Policy {
+    match v1::NamespaceSettings::initial(namespace).policy() {
+        v1::Policy::Store => Policy::Store,
+        v1::Policy::Cache => Policy::Cache,
+    }
+}
+
+/// The rules whose gaps could delete stored keys. `policy` is unset if the user may not see it.
+fn store_problems(rules: &Rules, name: &str, policy: Option<Policy>) -> Vec<Problem> {
+    let is_vouched_for = policy.is_none() && rules.allows_store;
+    if policy.unwrap_or(initial_policy(name)) == Policy::Cache || is_vouched_for {
+        return Vec::new();
+    }
+    let problem = |(index, rule)| {
+        let harm = harm_to_a_store(rule, rules.allows_store)?;
+        let problem = match policy {
+            Some(_) => Problem::error(format!(
+                "the namespace {name} is a store, and the first start would delete {harm}"
+            ))
+            .fix(format!("ringkeep namespace set {name} --policy cache")),
+            None => Problem::error(format!(
+                "the user may not see whether the namespace {name} is a cache; if it is, set \
+                 allow_store = true. The first start would delete {harm}"
+            )),
+        };
+        Some(problem.of(index, rule))
+    };
+    rules.all.iter().enumerate().filter_map(problem).collect()
 }
 
 /// What a gap would delete from a store, unless the rules allow that.
@@ -132,4 +167,42 @@ fn harm_to_a_store(rule: &Rule, allows_store: bool) -> Option<String> {
         )),
         _ => None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rules(head: &str, templates: &str) -> Rules {
+        let text = format!(
+            "name = 'a'\ndatabase = 'mysql://a@a/a'\n{head}\n[[rule]]\ntable = 't'\n{templates}"
+        );
+        Rules::parse(&text, "".as_ref()).unwrap()
+    }
+
+    #[test]
+    fn a_namespace_that_may_be_a_store_is_not_emptied_unasked() {
+        for (head, name, policy, is_refused) in [
+            ("", "default", None, true),
+            ("", "shop.cache", None, false),
+            ("allow_store = true", "db1", None, false),
+            ("allow_store = true", "db1", Some(Policy::Store), true),
+            ("", "db1", Some(Policy::Cache), false),
+        ] {
+            let problems = store_problems(&rules(head, "tags = ['t:{id}']"), name, policy);
+            assert_eq!(!problems.is_empty(), is_refused, "{head} {name} {policy:?}");
+        }
+    }
+
+    #[test]
+    fn a_column_in_doubled_braces_is_reported_and_a_hash_tag_is_not() {
+        let rules = rules("", "keys = ['t:{{ id }}', '{{cart}}:all', '{{id}}:{id}']");
+        let problems =
+            Problem::of_columns(&rules.all[0], &[("id", "int", Spelling::AsIs)], str::eq);
+        let messages = Vec::from_iter(problems.into_iter().map(|problem| problem.message));
+        assert_eq!(
+            messages,
+            ["\"t:{{ id }}\" names no column, since doubled braces are text; write {id}"]
+        );
+    }
 }

@@ -1,5 +1,6 @@
 //! What the follower needs of a database.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,6 +28,23 @@ pub struct Position {
     pub file: String,
     pub file_created: u32,
     pub offset: u64,
+    /// Differs after each crash of a PostgreSQL server. A binlog shows crashes itself.
+    #[serde(default)]
+    pub crash_mark: Option<String>,
+}
+
+/// A commit can be visible before it is on disk, by a setting that any session may have. A crash
+/// then undoes it, and no log tells of that.
+pub const CRASHED: &str = "the server has crashed, which can undo commits that were already read";
+
+/// Marks an error that came from reading the log, and not from connecting.
+#[derive(Debug)]
+pub struct Unreadable;
+
+impl fmt::Display for Unreadable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("cannot read the log")
+    }
 }
 
 /// Orders the places of one log: the number of the file, and the offset.
@@ -66,7 +84,7 @@ pub struct Inspection {
 
 pub struct Log {
     pub start: Position,
-    /// Why it does not start at the position that was asked for.
+    /// Why changes since the position that was asked for may be missing from it.
     pub gap: Option<String>,
     pub events: BoxStream<'static, Result<Vec<Event>>>,
 }
@@ -74,6 +92,10 @@ pub struct Log {
 #[async_trait]
 pub trait Database: Send + Sync {
     async fn inspect(&self) -> Result<Inspection>;
+
+    /// Connects as a reader of the log, which alone shows that one can. It changes nothing, and does
+    /// not disturb a follower that runs.
+    async fn try_replicating(&self) -> Result<Option<Problem>>;
 
     /// Every commit before the log's start is visible when this returns. The database may drop what
     /// lies before the offset in `stored`.

@@ -11,6 +11,7 @@ use ringkeep_proto::follower::{self, REPORT_EVERY, STATUS_PREFIX, STATUS_TTL};
 use ringkeep_proto::v1::FollowerStatus;
 use tokio::time::sleep;
 
+use crate::failures::Failures;
 use crate::invalidate::{Invalidator, cache_of};
 use crate::progress::Progress;
 use crate::rules::Rules;
@@ -57,8 +58,9 @@ async fn lead(rules: &Arc<Rules>, client: &Client) -> Result<Infallible> {
 }
 
 async fn run_sessions(invalidator: &Invalidator, fence: &Fence) -> Infallible {
+    let mut failures = Failures::default();
     loop {
-        let Err(error) = session::run(invalidator, fence).await;
+        let Err(error) = session::run(invalidator, fence, &mut failures).await;
         invalidator.progress.note_disconnected();
         if !error.is::<session::Reshaped>() {
             invalidator.progress.note_problem(format!("{error:#}"));

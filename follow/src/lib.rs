@@ -7,10 +7,12 @@
 mod batch;
 mod check;
 mod database;
+mod failures;
 mod filters;
 mod invalidate;
 mod lead;
 mod mysql;
+mod placeholder;
 mod postgres;
 mod progress;
 mod rules;

@@ -90,6 +90,11 @@ impl Progress {
         (state.problem_at, state.status.problem) = (Instant::now(), text);
     }
 
+    /// Whether the present session has at some time reached the log's end.
+    pub fn has_caught_up(&self) -> bool {
+        self.lock().is_connected
+    }
+
     /// Whether everything that was committed `span` ago has been handled.
     pub fn is_within(&self, span: Duration, now: Instant) -> bool {
         let state = self.lock();

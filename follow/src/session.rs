@@ -16,7 +16,10 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::batch::Batch;
-use crate::database::{self, Database, Event, Inspection, Position, place, promptly};
+use crate::database::{
+    self, Database, Event, Inspection, Log, Position, Unreadable, place, promptly,
+};
+use crate::failures::Failures;
 use crate::invalidate::Invalidator;
 use crate::{Rules, Severity, filters};
 
@@ -89,15 +92,19 @@ impl Sight {
     }
 }
 
-pub async fn run(invalidator: &Invalidator, fence: &Fence) -> Result<Infallible> {
+pub async fn run(
+    invalidator: &Invalidator,
+    fence: &Fence,
+    failures: &mut Failures,
+) -> Result<Infallible> {
     let (rules, own) = (&invalidator.rules, invalidator.client.with_namespace(follower::NAMESPACE));
     Session { invalidator, rules, database: database::connect(rules).await?, own, fence }
-        .run()
+        .run(failures)
         .await
 }
 
 impl Session<'_> {
-    async fn run(&self) -> Result<Infallible> {
+    async fn run(&self, failures: &mut Failures) -> Result<Infallible> {
         let sight = self.inspect().await?;
         if let Some(obstacle) = sight.obstacle {
             self.invalidator.apply(Batch::of_gaps(&self.rules.all, sight.blind)).await;
@@ -110,7 +117,7 @@ impl Session<'_> {
             .and_then(|record| serde_json::from_slice(&record.value).ok())
             .unwrap_or_default();
         let (confirm, confirmed) = watch::channel(0);
-        let log = self.database.open(stored.position, confirmed).await?;
+        let log = self.open(stored.position, confirmed, failures).await?;
 
         let changed = "its table or its rule has changed in a way that the log does not tell";
         let cause =
@@ -122,6 +129,39 @@ impl Session<'_> {
         self.invalidator.progress.note_reached(place(&log.start.file, log.start.offset));
         tracing::info!("following the database");
 
+        let start = log.start.clone();
+        let Err(error) = self.follow(log, confirm, &sight).await;
+        if self.invalidator.progress.has_caught_up() {
+            failures.clear();
+        } else if !error.is::<Reshaped>() {
+            failures.note(&start, format!("{error:#}"));
+        }
+        Err(error)
+    }
+
+    /// Opens the log at its end instead, if sessions keep failing from this position.
+    async fn open(
+        &self,
+        from: Option<Position>,
+        confirmed: watch::Receiver<u64>,
+        failures: &mut Failures,
+    ) -> Result<Log> {
+        if let Some(cause) = from.as_ref().and_then(|from| failures.cause_to_skip(from)) {
+            return Ok(Log { gap: Some(cause), ..self.database.open(None, confirmed).await? });
+        }
+        self.database.open(from.clone(), confirmed).await.inspect_err(|error| {
+            if let Some(from) = from.filter(|_| error.is::<Unreadable>()) {
+                failures.note(&from, format!("{error:#}"));
+            }
+        })
+    }
+
+    async fn follow(
+        &self,
+        log: Log,
+        confirm: watch::Sender<u64>,
+        sight: &Sight,
+    ) -> Result<Infallible> {
         let ((sender, batches), (handle, handled)) = (mpsc::channel(1), watch::channel(log.start));
         // On a task, since the binlog's decoder can panic. It ends when this is dropped.
         let mut reader = JoinSet::new();
@@ -129,13 +169,7 @@ impl Session<'_> {
         let has_sight = |rule: &usize| sight.blind.iter().all(|(blind, _)| blind != rule);
         let seen = (0..self.rules.all.len()).filter(has_sight);
         tokio::select! {
-            Some(ended) = reader.join_next() => match ended {
-                Ok(ended) => ended,
-                Err(_) => {
-                    self.store(None, Vec::new()).await?;
-                    bail!("the log cannot be decoded, so it is skipped to its end")
-                }
-            },
+            Some(ended) = reader.join_next() => ended.context(Unreadable)?,
             ended = self.apply(batches, handle) => ended,
             ended = self.store_positions(handled, confirm, &sight.shapes) => ended,
             ended = self.note_ends() => ended,
@@ -241,7 +275,7 @@ async fn read(
         tokio::select! {
             biased;
             next = events.next(), if !batch.is_full() => {
-                let events = next.context("the database has closed its log")?.context("cannot read the log")?;
+                let events = next.context("the database has closed its log")?.context(Unreadable)?;
                 events.into_iter().for_each(|event| batch.push(&rules.all, event));
             }
             room = sender.reserve(), if !batch.is_empty() => room?.send(batch.take()),

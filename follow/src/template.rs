@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::placeholder;
 use crate::value::Cell;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,8 +34,8 @@ impl Template {
         while let Some(next) = rest.chars().next() {
             let is_doubled = rest.starts_with("{{") || rest.starts_with("}}");
             if is_doubled || !matches!(next, '{' | '}') {
-                let Self { head, fields, .. } = &mut template;
-                fields.last_mut().map_or(head, |(.., after)| after).push(next);
+                placeholder::refuse(text, text.len() - rest.len())?;
+                template.last_text().push(next);
                 rest = &rest[if is_doubled { 2 } else { next.len_utf8() }..];
                 continue;
             }
@@ -44,6 +45,11 @@ impl Template {
                     "{text:?} has a lone brace; write {{column}}, or double the brace"
                 ));
             };
+            rest = after;
+            if placeholder::SIGNS.contains(&field) {
+                template.last_text().push_str(field);
+                continue;
+            }
             let (name, format) = field.split_once(':').unwrap_or((field, ""));
             let format = match format.trim() {
                 "" => Format::Plain,
@@ -63,9 +69,18 @@ impl Template {
                 columns.len() - 1
             });
             template.fields.push((column, format, String::new()));
-            rest = after;
         }
         if text.is_empty() { Err("a template must not be empty".into()) } else { Ok(template) }
+    }
+
+    fn last_text(&mut self) -> &mut String {
+        self.fields.last_mut().map_or(&mut self.head, |(.., after)| after)
+    }
+
+    /// The text between its doubled braces, if it has no column. That may have been meant as one.
+    pub fn braced_text(&self) -> Option<&str> {
+        let (_, rest) = self.head.split_once('{').filter(|_| !self.has_columns())?;
+        Some(rest.split_once('}')?.0)
     }
 
     pub fn has_columns(&self) -> bool {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::StreamExt;
+use mysql_async::binlog::EventFlags;
 use mysql_async::binlog::events::{self as logged, EventData};
 use mysql_async::prelude::Queryable;
 use mysql_async::{BinlogStream, BinlogStreamRequest, Conn};
@@ -13,7 +14,7 @@ use super::Server;
 use super::catalog::{Cascade, Table};
 use super::rows;
 use super::statement::{Effect, concerns, effect};
-use crate::database::{Event, Position, promptly};
+use crate::database::{CRASHED, Event, Position, Unreadable, promptly};
 use crate::value::uuid;
 
 const MYSQL_HEARTBEAT_V2: u8 = 41;
@@ -39,6 +40,8 @@ pub struct Reader {
     /// For each rule.
     tables: Vec<(Table, Vec<Cascade>)>,
     commit: Option<String>,
+    /// The last event was the one that a server logs as it shuts down.
+    has_stopped: bool,
     /// The rules that the present transaction concerns, and those of each prepared one.
     touched: BTreeSet<usize>,
     prepared: HashMap<String, BTreeSet<usize>>,
@@ -54,11 +57,22 @@ impl Reader {
         let request = request.with_filename(position.file.as_bytes()).with_pos(position.offset);
         let (stream, conn) = (conn.get_binlog_stream(request).await?, server.connect().await?);
         let (tables, touched, prepared) = Default::default();
-        let mut reader =
-            Self { server, stream, conn, position, tables, commit: None, touched, prepared };
+        let mut reader = Self {
+            server,
+            stream,
+            conn,
+            position,
+            tables,
+            commit: None,
+            has_stopped: false,
+            touched,
+            prepared,
+        };
         reader.position.file_created = loop {
-            let event = reader.receive().await?;
-            if let Some(EventData::FormatDescriptionEvent(_)) = event.read_data()? {
+            let event = reader.receive().await.context(Unreadable)?;
+            if let Some(EventData::FormatDescriptionEvent(_)) =
+                event.read_data().context(Unreadable)?
+            {
                 break event.header().timestamp();
             }
         };
@@ -94,8 +108,15 @@ impl Reader {
         }
         // Events that the server makes up, or unpacks, have no place of their own.
         self.position.offset = self.position.offset.max(end);
+        let is_stop = matches!(data, Ok(Some(EventData::StopEvent)));
+        let had_stopped = std::mem::replace(&mut self.has_stopped, is_stop);
         let is_boundary = match (data, kind) {
             (Ok(Some(EventData::RotateEvent(rotate))), _) => {
+                // A file that was closed in order ends with a stop, or with a rotation of its own.
+                let is_made_up = header.flags().contains(EventFlags::LOG_EVENT_ARTIFICIAL_F);
+                if is_made_up && !had_stopped && rotate.name() != self.position.file {
+                    events = self.gaps(|_| true, CRASHED);
+                }
                 (self.position.file, self.position.offset) =
                     (rotate.name().into(), rotate.position());
                 false

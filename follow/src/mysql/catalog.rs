@@ -6,29 +6,31 @@ use anyhow::Result;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
 
-use super::Server;
+use super::{Server, is_denied};
 use crate::Problem;
 use crate::database::Inspection;
 use crate::rules::Rule;
 use crate::value::Spelling;
 
 const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE variable_name IN ('log_bin', 'binlog_format', \
-    'binlog_row_image', 'binlog_row_metadata', 'gtid_mode', 'sync_binlog', 'log_bin_compress', \
+    'binlog_row_image', 'binlog_row_metadata', 'gtid_mode', 'enforce_gtid_consistency', 'log_bin_compress', \
     'binlog_transaction_compression', 'log_slave_updates', 'log_replica_updates', 'gtid_slave_pos')";
 const COLUMNS: &str = "SELECT column_name, CONCAT(data_type), character_set_name, character_octet_length, privileges \
     FROM information_schema.columns WHERE table_schema = ? AND table_name = ? ORDER BY ordinal_position";
-const IS_TABLE: &str = "SELECT table_type <> 'VIEW' FROM information_schema.tables WHERE table_schema = ? AND table_name = ?";
+const ENGINE: &str =
+    "SELECT engine FROM information_schema.tables WHERE table_schema = ? AND table_name = ?";
 const PARENTS: &str = "SELECT k.referenced_table_schema, k.referenced_table_name, k.referenced_column_name, \
         r.delete_rule NOT IN ('RESTRICT', 'NO ACTION'), r.update_rule NOT IN ('RESTRICT', 'NO ACTION') \
     FROM information_schema.referential_constraints r JOIN information_schema.key_column_usage k USING (constraint_name) \
     WHERE r.constraint_schema = ? AND r.table_name = ? AND k.table_schema = ? AND k.table_name = ? \
         AND k.referenced_table_name IS NOT NULL";
-/// On MySQL, each needs one of the two rights for replication.
-const PROBES: [&str; 2] = ["SHOW BINLOG EVENTS IN 'no such file' LIMIT 0", "SHOW BINARY LOGS"];
-const ER_SPECIFIC_ACCESS_DENIED: u16 = 1227;
+/// Their rows are kept in other tables or servers, whose changes are not logged under this name.
+const PROXY_ENGINES: [&str; 6] =
+    ["CONNECT", "FEDERATED", "MRG_MYISAM", "OQGRAPH", "SPHINX", "SPIDER"];
 
 pub struct Table {
-    is_table: bool,
+    /// Unset for a view.
+    engine: Option<String>,
     columns: Vec<Column>,
 }
 
@@ -104,10 +106,8 @@ impl Table {
             privileges,
         };
         let columns = conn.exec_map(COLUMNS, (schema, name), column).await?;
-        Ok(Self {
-            is_table: conn.exec_first(IS_TABLE, (schema, name)).await? == Some(true),
-            columns,
-        })
+        let engine: Option<Option<String>> = conn.exec_first(ENGINE, (schema, name)).await?;
+        Ok(Self { engine: engine.flatten(), columns })
     }
 
     pub fn column(&self, name: &str) -> Option<&Column> {
@@ -130,8 +130,13 @@ impl Table {
                     .fix(grant),
             ];
         }
-        if !self.is_table {
+        let Some(engine) = &self.engine else {
             return vec![Problem::error(format!("{table} is a view; follow the tables behind it"))];
+        };
+        if PROXY_ENGINES.iter().any(|proxy| proxy.eq_ignore_ascii_case(engine)) {
+            problems.push(Problem::error(format!(
+                "{table} has the engine {engine}, which keeps its rows elsewhere; follow the tables behind it"
+            )));
         }
         if !self.is_open() {
             problems.push(
@@ -139,19 +144,12 @@ impl Table {
                     .fix(grant),
             );
         }
-        for name in &rule.columns {
-            match self.column(name) {
-                None => problems.push(Problem::no_column(
-                    rule,
-                    name,
-                    self.columns.iter().map(|c| &c.name[..]),
-                )),
-                Some(column) if column.spelling() == Spelling::None => {
-                    problems.push(Problem::no_spelling(name, &column.type_name))
-                }
-                Some(_) => {}
-            }
-        }
+        let columns = self.columns.iter().map(|c| (&c.name[..], &c.type_name[..], c.spelling()));
+        problems.extend(Problem::of_columns(
+            rule,
+            &Vec::from_iter(columns),
+            str::eq_ignore_ascii_case,
+        ));
         problems
     }
 }
@@ -180,20 +178,30 @@ impl Cascade {
     }
 }
 
-pub async fn inspect(server: &Server, conn: &mut Conn) -> Result<Inspection> {
+/// The connection's account, as a `GRANT` names it.
+pub async fn account(conn: &mut Conn) -> Result<String> {
     let account: String = conn.query_first("SELECT CURRENT_USER()").await?.unwrap_or_default();
     let (name, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
-    let user = format!("{}@{}", quoted(name), quoted(host));
+    Ok(format!("{}@{}", quoted(name), quoted(host)))
+}
+
+pub fn no_replication(user: &str) -> Problem {
+    Problem::error("the user may not read the binlog")
+        .fix(format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {user};"))
+}
+
+pub async fn inspect(server: &Server, conn: &mut Conn) -> Result<Inspection> {
+    let user = account(conn).await?;
     let variables: HashMap<String, String> = conn.query(VARIABLES).await?.into_iter().collect();
     let mut problems = setting_problems(&variables, server.is_mariadb);
 
-    let mut status: Option<Row> = None;
-    if may_read_binlog(conn, server.is_mariadb).await? {
-        status = server.binlog_status(conn).await?;
-    } else {
-        let fix = format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {user};");
-        problems.push(Problem::error("the user may not read the binlog").fix(fix));
-    }
+    let status = match server.binlog_status(conn).await {
+        Err(error) if is_denied(&error) => {
+            problems.push(no_replication(&user));
+            None
+        }
+        status => status?,
+    };
     for (index, rule) in server.rules.all.iter().enumerate() {
         let mut own = Table::read(conn, &rule.schema, &rule.table).await?.problems(rule, &user);
         if status.as_ref().is_some_and(|status| !is_logged(status, &rule.schema)) {
@@ -231,25 +239,6 @@ fn is_logged(status: &Row, schema: &str) -> bool {
     if only.is_empty() { !has(&ignored) } else { has(&only) }
 }
 
-async fn may_read_binlog(conn: &mut Conn, is_mariadb: bool) -> Result<bool> {
-    for probe in PROBES {
-        match conn.query_drop(probe).await {
-            Err(mysql_async::Error::Server(error)) if error.code == ER_SPECIFIC_ACCESS_DENIED => {
-                return Ok(false);
-            }
-            Ok(()) | Err(mysql_async::Error::Server(_)) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
-    // There, no statement needs the right that the stream does.
-    let gives_it = |grant: &String| {
-        let rights = grant.strip_prefix("GRANT ").and_then(|rest| rest.split_once(" ON *.* "));
-        let mut rights = rights.into_iter().flat_map(|(rights, _)| rights.split(", "));
-        rights.any(|right| matches!(right, "REPLICATION SLAVE" | "ALL PRIVILEGES"))
-    };
-    Ok(!is_mariadb || conn.query("SHOW GRANTS").await?.iter().any(gives_it))
-}
-
 fn setting_problems(variables: &HashMap<String, String>, is_mariadb: bool) -> Vec<Problem> {
     let set = |name: &str, value: &str| match is_mariadb {
         true => format!("SET GLOBAL {name} = {value}; -- and put {name} = {value} in my.cnf"),
@@ -266,7 +255,12 @@ fn setting_problems(variables: &HashMap<String, String>, is_mariadb: bool) -> Ve
             "-- put log_bin and server_id = 1 in my.cnf, under [mysqld], and restart the server";
         problems.push(Problem::error("the binlog is off").fix(fix));
     }
-    if differs("gtid_mode", "ON") {
+    // GTIDs make the server refuse some statements. WARN only logs those, so it comes first.
+    if variables.get("enforce_gtid_consistency").is_some_and(|value| value == "OFF") {
+        let message = "gtid_mode is not ON, and only a GTID tells when a commit is visible; first have \
+                       the server log the statements that GTIDs forbid, let the application run, and check again";
+        problems.push(Problem::error(message).fix(set("enforce_gtid_consistency", "WARN")));
+    } else if differs("gtid_mode", "ON") {
         let modes = ["OFF", "OFF_PERMISSIVE", "ON_PERMISSIVE", "ON"].into_iter();
         let steps = modes
             .skip_while(|mode| differs("gtid_mode", mode))
@@ -274,8 +268,9 @@ fn setting_problems(variables: &HashMap<String, String>, is_mariadb: bool) -> Ve
             .map(|mode| set("gtid_mode", mode));
         let fix = Vec::from_iter([set("enforce_gtid_consistency", "ON")].into_iter().chain(steps))
             .join("\n");
-        let message = "gtid_mode is not ON, and only a GTID tells when a commit is visible; with replicas, \
-                       take each step on every server before the next";
+        let message = "gtid_mode is not ON, and only a GTID tells when a commit is visible; go on only if \
+                       the error log has no statement that violates GTID consistency, since those would \
+                       fail. With replicas, take each step on every server before the next";
         problems.push(Problem::error(message).fix(fix));
     }
     // MariaDB has it off unless told, and shows whether it has ever been a replica.
@@ -294,7 +289,6 @@ fn setting_problems(variables: &HashMap<String, String>, is_mariadb: bool) -> Ve
         ("binlog_row_image", "FULL", coarse),
         ("log_bin_compress", "OFF", coarse),
         ("binlog_transaction_compression", "OFF", "a transaction is unpacked whole in memory"),
-        ("sync_binlog", "1", "a power cut can hide changes from the follower"),
     ] {
         if differs(name, wanted) {
             problems.push(

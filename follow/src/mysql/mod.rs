@@ -17,11 +17,17 @@ use tokio::sync::{Mutex, mpsc, watch};
 
 use self::binlog::Reader;
 use self::catalog::{Table, quoted, table_name};
+use crate::Problem;
 use crate::database::{Database, Image, Inspection, Log, Place, Position, place, promptly};
 use crate::rules::Rules;
 
+const ER_ACCESS_DENIED: u16 = 1045;
+const ER_SPECIFIC_ACCESS_DENIED: u16 = 1227;
 /// The server cannot send its log from that position.
 const ER_SOURCE_FATAL_ERROR_READING_BINLOG: u16 = 1236;
+/// The most that a server sends. An event can pass the server's own `max_allowed_packet`, which
+/// the client would otherwise adopt: an update has its row twice.
+const MAX_PACKET_BYTES: usize = 1 << 30;
 const LISTED_ROWS: usize = 5_000;
 const POLL: Duration = Duration::from_millis(10);
 
@@ -97,7 +103,7 @@ impl Server {
                 tokio::time::sleep(POLL).await;
             }
         }
-        Ok(Position { origin, file, file_created: 0, offset })
+        Ok(Position { origin, file, offset, ..Position::default() })
     }
 }
 
@@ -112,6 +118,7 @@ impl Mysql {
             .user(Some(user))
             .pass(Some(password))
             .prefer_socket(false)
+            .max_allowed_packet(Some(MAX_PACKET_BYTES))
             .ssl_opts(
                 uses_tls.then(|| tls.with_root_certs(tls_ca.into_iter().map(Into::into).collect())),
             )
@@ -135,6 +142,25 @@ impl Database for Mysql {
         catalog::inspect(&self.server, &mut *self.for_the_rest.lock().await).await
     }
 
+    async fn try_replicating(&self) -> Result<Option<Problem>> {
+        let (server, conn) = (&self.server, &mut *self.for_the_rest.lock().await);
+        // An inspection reports a binlog that is off, or whose status is denied.
+        let Ok(Some(_)) = server.binlog_status(conn).await else { return Ok(None) };
+        let (file, offset) = server.end(conn).await?;
+        let end = Position { file, offset, ..Position::default() };
+        let Err(error) = Reader::open(server.clone(), end).await else { return Ok(None) };
+        match server_code(&error) {
+            None => Err(error),
+            Some(_) if is_denied(&error) => {
+                Ok(Some(catalog::no_replication(&catalog::account(conn).await?)))
+            }
+            Some(_) => {
+                let cause = error.root_cause();
+                Ok(Some(Problem::error(format!("a replication connection fails: {cause}"))))
+            }
+        }
+    }
+
     async fn open(&self, from: Option<Position>, _: watch::Receiver<u64>) -> Result<Log> {
         let (server, conn) = (&self.server, &mut *self.for_the_rest.lock().await);
         let query =
@@ -146,7 +172,7 @@ impl Database for Mysql {
             Some(from) => match Reader::open(server.clone(), from.clone()).await {
                 Ok(reader) if reader.position.file_created == from.file_created => Ok(reader),
                 Ok(_) => Err("the binlog was reset".into()),
-                Err(error) if is_unreadable(&error) => {
+                Err(error) if server_code(&error) == Some(ER_SOURCE_FATAL_ERROR_READING_BINLOG) => {
                     Err(format!("the binlog {} was purged or is damaged", from.file))
                 }
                 Err(error) => return Err(error),
@@ -225,6 +251,14 @@ impl Database for Mysql {
     }
 }
 
-fn is_unreadable(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(mysql_async::Error::Server(error)) if error.code == ER_SOURCE_FATAL_ERROR_READING_BINLOG)
+/// Set if the server itself gave the error.
+fn server_code(error: &anyhow::Error) -> Option<u16> {
+    match error.downcast_ref() {
+        Some(mysql_async::Error::Server(error)) => Some(error.code),
+        _ => None,
+    }
+}
+
+fn is_denied(error: &anyhow::Error) -> bool {
+    matches!(server_code(error), Some(ER_ACCESS_DENIED | ER_SPECIFIC_ACCESS_DENIED))
 }

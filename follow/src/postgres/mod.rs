@@ -1,7 +1,11 @@
 //! PostgreSQL, through a logical replication slot and a publication, both named after the follower.
 
 mod catalog;
+mod inspect;
 mod pgoutput;
+mod publication;
+mod replication;
+mod settings;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use pgwire_replication::{Lsn, ReplicationClient, ReplicationConfig, ReplicationEvent, TlsConfig};
+use pgwire_replication::{IdentifySystem, Lsn, ReplicationClient, ReplicationEvent};
 use tokio::sync::watch;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::{Client, Config, SimpleQueryMessage};
@@ -18,21 +22,27 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
-use self::catalog::{Table, quoted, table_name};
+use self::catalog::{Table, TableQuery, quoted, table_name};
 use self::pgoutput::Decoder;
-use crate::database::{Database, Event, Image, Inspection, Log, Place, Position, promptly};
-use crate::rules::Rules;
+use self::settings::Settings;
+use crate::Problem;
+use crate::database::{
+    CRASHED, Database, Event, Image, Inspection, Log, Place, Position, Unreadable, promptly,
+};
+use crate::rules::{Rule, Rules};
 use crate::server::Server;
 
 /// So that a value's text does not depend on the server's or the role's settings.
 const OPTIONS: &str = "-c DateStyle=ISO -c TimeZone=UTC -c bytea_output=hex -c row_security=off";
-/// Rows that have been read and not decoded, each of which may be large.
-const BUFFERED_MESSAGES: usize = 128;
+/// The server discards its statistics when it recovers from a crash, and keeps them through a
+/// clean restart. Its start time would miss the crash of a single backend.
+const CRASH_MARK: &str = "SELECT extract(epoch FROM stats_reset) FROM pg_stat_archiver";
 const POLL: Duration = Duration::from_millis(50);
 
 pub struct Postgres {
     rules: Arc<Rules>,
     client: Client,
+    table_query: TableQuery,
     /// Of the slot and the publication. It needs no quoting.
     name: String,
 }
@@ -57,11 +67,13 @@ async fn connect(server: &Server) -> Result<Client> {
 
 impl Postgres {
     pub async fn connect(rules: Arc<Rules>) -> Result<Self> {
-        Ok(Self {
-            client: connect(&rules.server).await?,
-            name: format!("ringkeep_{}", rules.name),
-            rules,
-        })
+        let client = connect(&rules.server).await?;
+        let table_query = TableQuery::prepare(&client).await?;
+        Ok(Self { client, table_query, name: format!("ringkeep_{}", rules.name), rules })
+    }
+
+    async fn table(&self, rule: &Rule) -> Result<Option<Table>> {
+        self.table_query.run(&self.client, rule, &self.name).await
     }
 
     /// The one value of a query with at most one row, as text.
@@ -110,37 +122,35 @@ impl Postgres {
         self.slot_offset().await?.context("the new slot is gone")
     }
 
-    fn replication(&self, start: u64) -> ReplicationConfig {
-        let Server { host, port, user, password, database, uses_tls, tls_ca, .. } =
-            &self.rules.server;
-        let tls = TlsConfig::verify_full(tls_ca.clone()).with_sni_hostname(host);
-        ReplicationConfig::new(host, user, password, database, &self.name, &self.name[..])
-            .with_port(*port)
-            .with_tls(if *uses_tls { tls } else { TlsConfig::disabled() })
-            .with_options(OPTIONS)
-            .with_application_name("ringkeep")
-            .with_start_lsn(Lsn(start))
-            .with_status_interval(Duration::from_secs(1))
-            .with_buffer_size(BUFFERED_MESSAGES)
+    async fn replicate(&self, start: u64) -> Result<(ReplicationClient, IdentifySystem)> {
+        promptly(async { Ok(replication::connect(&self.rules.server, &self.name, start).await?) })
+            .await
     }
 }
 
 #[async_trait]
 impl Database for Postgres {
     async fn inspect(&self) -> Result<Inspection> {
-        catalog::inspect(&self.client, &self.rules, &self.name).await
+        let settings = Settings::read(&self.client, &self.name).await?;
+        let mut tables = Vec::new();
+        for rule in &self.rules.all {
+            tables.push(self.table(rule).await?);
+        }
+        Ok(inspect::inspect(&self.rules, &self.name, &settings, tables))
+    }
+
+    async fn try_replicating(&self) -> Result<Option<Problem>> {
+        match replication::connect(&self.rules.server, &self.name, 0).await {
+            Ok(_) => Ok(None),
+            Err(error) if error.is_io() => Err(error).context(self.rules.server.unreachable()),
+            Err(error) => {
+                let settings = Settings::read(&self.client, &self.name).await?;
+                Ok(replication::explain(&error, &settings, &self.rules.server.user))
+            }
+        }
     }
 
     async fn open(&self, from: Option<Position>, stored: watch::Receiver<u64>) -> Result<Log> {
-        let mut session = ReplicationClient::connect_gated(self.replication(0)).await?;
-        let system = promptly(async { Ok(session.identify_system().await?) }).await?;
-        // The log cannot be decoded from before its publication was made.
-        let publication = self
-            .ask(&format!("SELECT oid FROM pg_publication WHERE pubname = '{}'", self.name))
-            .await?;
-        let origin =
-            format!("{}/{}/{}", system.system_id, system.timeline, publication.unwrap_or_default());
-
         // This copy has the lock, so whoever has the slot is an earlier leader.
         promptly(async {
             while self.ask_slot("pg_terminate_backend(active_pid)").await?.is_some() {
@@ -149,6 +159,18 @@ impl Database for Postgres {
             Ok(())
         })
         .await?;
+        // This connection ends at once, since the server may have room for only one.
+        let (_, system) = self.replicate(0).await?;
+        // The log cannot be decoded from before its publication was made.
+        let publication = self
+            .ask(&format!("SELECT oid FROM pg_publication WHERE pubname = '{}'", self.name))
+            .await?;
+        let origin =
+            format!("{}/{}/{}", system.system_id, system.timeline, publication.unwrap_or_default());
+        let crash_mark = self.ask(CRASH_MARK).await?;
+        let last_mark = from.as_ref().and_then(|from| from.crash_mark.as_ref());
+        let has_crashed = last_mark.is_some() && last_mark != crash_mark.as_ref();
+
         let resumed = match (from, self.slot_offset().await?) {
             (None, _) => Err("this is its first start"),
             (Some(from), _) if from.origin != origin || from.offset > system.xlogpos.0 => {
@@ -166,20 +188,22 @@ impl Database for Postgres {
         };
         let mut tables = Vec::new();
         for rule in &self.rules.all {
-            let table = Table::read(&self.client, rule, &self.name).await?.unwrap_or_default();
+            let table = self.table(rule).await?.unwrap_or_default();
             tables.push((table.id, table.spellings(rule)));
         }
-        let mut client = ReplicationClient::connect(self.replication(offset)).await?;
-        promptly(async { Ok(client.wait_started().await?) }).await?;
+        let (mut client, _) = self.replicate(offset).await?;
+        client.start().await?;
+        promptly(async { Ok(client.wait_started().await?) }).await.context(Unreadable)?;
 
-        let start = Position { origin, offset, ..Position::default() };
+        let start = Position { origin, offset, crash_mark, ..Position::default() };
         let decoder = Decoder::new(self.rules.clone(), tables);
         let reader =
             Reader { client, decoder, stored, position: start.clone(), is_in_commit: false };
         let events = stream::try_unfold(reader, async |mut reader| {
             Ok(reader.next().await?.map(|events| (events, reader)))
         });
-        Ok(Log { start, gap: resumed.err().map(Into::into), events: events.boxed() })
+        let gap = resumed.err().or(has_crashed.then_some(CRASHED));
+        Ok(Log { start, gap: gap.map(Into::into), events: events.boxed() })
     }
 
     async fn end(&self) -> Result<Place> {
@@ -211,8 +235,7 @@ impl Database for Postgres {
 
     async fn list_rows(&self, rule: usize) -> Result<BoxStream<'static, Result<Vec<Image>>>> {
         let (client, rule) = (connect(&self.rules.server).await?, &self.rules.all[rule]);
-        let spellings =
-            Table::read(&client, rule, &self.name).await?.unwrap_or_default().spellings(rule);
+        let spellings = self.table(rule).await?.unwrap_or_default().spellings(rule);
         let columns = Vec::from_iter(rule.columns.iter().map(|name| quoted(name))).join(", ");
         // Outside a transaction, so that the table is not locked against changes of its schema for long.
         let declare = format!(

@@ -36,7 +36,10 @@ pub async fn run(args: Follow, settings: &Settings, target: &Target, out: Output
     if problems.iter().any(|problem| problem.severity == Severity::Error) {
         return Err(Failure::refused(
             "cannot_follow",
-            format!("changes would be missed, or stored keys lost:\n{}", report.trim_end()),
+            format!(
+                "changes would be missed, writes refused, or stored keys lost:\n{}",
+                report.trim_end()
+            ),
         ));
     }
     let usual = if out.json { LogFormat::Json } else { LogFormat::Text };

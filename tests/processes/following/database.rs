@@ -1,21 +1,48 @@
 //! A real database server, with TLS, in a temporary directory. It is killed when dropped.
 
+use std::env;
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command};
 
 use mysql_async::prelude::Queryable;
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 
-use crate::harness::{output_of, reserve_port, ringkeep, until_some};
+use crate::harness::{output_of, reserve_port, ringkeep, until, until_some};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Product {
+    /// A version from 15 to 17.
     Postgres,
+    /// The first version that publishes generated columns, or a later one.
+    Postgres18,
     Mariadb,
     Mysql,
+}
+
+impl Product {
+    pub fn is_postgres(self) -> bool {
+        matches!(self, Self::Postgres | Self::Postgres18)
+    }
+
+    /// The first directory on PATH with this PostgreSQL's programs.
+    fn postgres_directory(self) -> PathBuf {
+        let versions = if self == Self::Postgres { 15..18 } else { 18..u32::MAX };
+        let has_it = |directory: &PathBuf| {
+            let output = Command::new(directory.join("postgres")).arg("--version").output();
+            let text = output.map(|output| output.stdout).unwrap_or_default();
+            let text = String::from_utf8_lossy(&text);
+            let major =
+                text.split(|c: char| !c.is_ascii_digit()).find_map(|part| part.parse().ok());
+            major.is_some_and(|major| versions.contains(&major))
+        };
+        let found = env::split_paths(&env::var_os("PATH").unwrap_or_default()).find(has_it);
+        found
+            .unwrap_or_else(|| panic!("PATH has no server for {self:?}; see `tests/faults --help`"))
+    }
 }
 
 /// It has a database `shop`, and a user `follower` with no rights.
@@ -44,22 +71,21 @@ impl Database {
             output_of(Command::new("chown").args(["-R", "nobody", root])).succeeded();
         }
         output_of(&mut database.command(&match product {
-            Product::Postgres => format!("initdb -D {root}/data -U root -A trust -E UTF8 --no-sync --no-locale"),
+            Product::Postgres | Product::Postgres18 => format!("initdb -D {root}/data -U root -A trust -E UTF8 --no-sync --no-locale"),
             Product::Mariadb => format!("mariadb-install-db --no-defaults --datadir={root}/data --skip-test-db --auth-root-authentication-method=normal"),
             Product::Mysql => format!("mysqld --no-defaults --datadir={root}/data --initialize-insecure"),
         }))
         .succeeded();
-        if product == Product::Postgres {
-            let rules =
-                "host all root 127.0.0.1/32 trust\nhostssl all all 127.0.0.1/32 scram-sha-256\n";
+        if product.is_postgres() {
+            // With `md5`, the server uses SCRAM for each password that is stored for it.
+            let rules = "host all root 127.0.0.1/32 trust\nhostssl all all 127.0.0.1/32 md5\n";
             fs::write(format!("{root}/data/pg_hba.conf"), rules).unwrap();
         }
-        let mut sql = database
-            .restart_in(if product == Product::Postgres { "postgres" } else { "mysql" })
-            .await;
+        let mut sql =
+            database.restart_in(if product.is_postgres() { "postgres" } else { "mysql" }).await;
         sql.run("CREATE DATABASE shop").await;
         sql.run(match product {
-            Product::Postgres => "CREATE USER follower PASSWORD 's@cret'",
+            Product::Postgres | Product::Postgres18 => "CREATE USER follower PASSWORD 's@cret'",
             _ => "CREATE USER follower IDENTIFIED BY 's@cret' REQUIRE SSL",
         })
         .await;
@@ -79,10 +105,10 @@ impl Database {
                 "+dac_read_search",
             ]);
         }
-        command
-            .args(["--pdeathsig", "KILL", "--"])
-            .args(line.split_whitespace())
-            .current_dir(&self.dir);
+        let mut words = line.split_whitespace();
+        let directory = self.product.is_postgres().then(|| self.product.postgres_directory());
+        let program = directory.unwrap_or_default().join(words.next().unwrap());
+        command.args(["--pdeathsig", "KILL", "--"]).arg(program).args(words).current_dir(&self.dir);
         command
     }
 
@@ -97,6 +123,16 @@ impl Database {
         }
     }
 
+    pub async fn shut_down(&mut self) {
+        let server = self.server.as_mut().unwrap();
+        // After SIGTERM, PostgreSQL would wait for its clients to leave.
+        let signal = if self.product.is_postgres() { Signal::INT } else { Signal::TERM };
+        kill_process(Pid::from_child(server), signal).unwrap();
+        until("the database to stop", async || server.try_wait().unwrap().is_some()).await;
+        self.server = None;
+    }
+
+    /// Kills it first, if it runs.
     pub async fn restart(&mut self) -> Sql {
         self.restart_in("shop").await
     }
@@ -112,7 +148,7 @@ impl Database {
         );
         let line = match self.product {
             // Its settings differ from the usual ones in all that spells a value.
-            Product::Postgres => format!(
+            Product::Postgres | Product::Postgres18 => format!(
                 "postgres -D {root}/data -h 127.0.0.1 -p {port} -k {root} --wal_level=logical --ssl=on --ssl_cert_file={cert} \
                  --ssl_key_file={key} --datestyle=German --timezone=Asia/Tokyo --bytea_output=escape"
             ),
@@ -163,7 +199,7 @@ impl Drop for Database {
 
 impl Sql {
     pub async fn connect(product: Product, port: u16, name: &str) -> Option<Self> {
-        if product == Product::Postgres {
+        if product.is_postgres() {
             let (client, connection) =
                 tokio_postgres::connect(&format!("postgres://root@127.0.0.1:{port}/{name}"), NoTls)
                     .await

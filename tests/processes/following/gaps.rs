@@ -35,7 +35,9 @@ async fn what_is_unknown_is_invalidated_whole(product: Product) {
     rig.cache(ALL_RULES).await;
     rig.sql
         .run(&match product {
-            Product::Postgres => "SELECT pg_drop_replication_slot('ringkeep_shop')".into(),
+            Product::Postgres | Product::Postgres18 => {
+                "SELECT pg_drop_replication_slot('ringkeep_shop')".into()
+            }
             _ => "FLUSH BINARY LOGS; DO SLEEP(2); PURGE BINARY LOGS BEFORE '2037-01-01'".to_owned(),
         })
         .await;
@@ -45,7 +47,7 @@ async fn what_is_unknown_is_invalidated_whole(product: Product) {
     until("the filter to be rebuilt", async || is_filtered("item:4").await).await;
     assert!(!is_filtered("item:3").await);
 
-    if product == Product::Postgres {
+    if product.is_postgres() {
         rig.sql.run("ALTER TABLE items REPLICA IDENTITY DEFAULT").await;
         rig.expect("UPDATE items SET code = 13 WHERE id = 1", "-item:1 item:2 -code:99 by:1").await;
         rig.cache(ITS_RULE).await;

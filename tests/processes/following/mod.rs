@@ -1,26 +1,40 @@
 //! `ringkeep follow`, on real databases. `tests/faults databases` runs these.
 
-/// Makes a test for each product of an `async fn(Product)`.
-macro_rules! on_each_product {
-    ($test:ident) => {
-        mod $test {
-            on_each_product!($test, postgres: Postgres, mariadb: Mariadb, mysql: Mysql);
-        }
+/// Makes a test for each of the named products, from an `async fn(Product)`.
+macro_rules! on_products {
+    ($test:ident: $($name:ident)*) => {
+        mod $test {$(
+            #[test]
+            #[ignore = "needs a database server; see `tests/faults --help`"]
+            fn $name() {
+                crate::harness::run(super::$test(product!($name)));
+            }
+        )*}
     };
-    ($test:ident, $($name:ident: $product:ident),*) => {$(
-        #[test]
-        #[ignore = "needs a database server; see `tests/faults --help`"]
-        fn $name() {
-            crate::harness::run(super::$test(crate::following::database::Product::$product));
-        }
-    )*};
 }
 
+#[rustfmt::skip]
+macro_rules! product {
+    (postgres) => { super::Product::Postgres };
+    (postgres18) => { super::Product::Postgres18 };
+    (mariadb) => { super::Product::Mariadb };
+    (mysql) => { super::Product::Mysql };
+}
+
+macro_rules! on_each_product {
+    ($test:ident) => {
+        on_products!($test: postgres postgres18 mariadb mysql);
+    };
+}
+
+mod access;
+mod advice;
 mod at_scale;
 mod database;
 mod faults;
 mod gaps;
 mod migrations;
+mod obstacles;
 mod rows;
 
 use std::fs;
@@ -39,24 +53,23 @@ struct Rig {
     database: Database,
     sql: Sql,
     product: Product,
+    /// The one that the rules give.
+    password: &'static str,
 }
 
 impl Rig {
     /// Every problem that `follow --check` can mend is mended by the statements that it prints.
     async fn new(product: Product, schema: &str, rules: &str) -> Self {
-        let (cluster, database) =
-            (Cluster::start(Spec::standard(Fjall)).await, Database::start(product).await);
+        Self::on(Database::start(product).await, schema, rules).await
+    }
+
+    async fn on(database: Database, schema: &str, rules: &str) -> Self {
+        let (cluster, product) = (Cluster::start(Spec::standard(Fjall)).await, database.product);
         let (cached, sql) =
             (cluster.client().await.with_namespace("cache"), database.connect().await);
-        let mut rig = Self { cluster, cached, database, sql, product };
+        let mut rig = Self { cluster, cached, database, sql, product, password: "s%40cret" };
         rig.sql.run(&format!("CREATE TABLE marks (id INT PRIMARY KEY, n INT); INSERT INTO marks VALUES (1, 0); {schema}")).await;
-        let scheme = rig.either("postgres", "mysql");
-        let (port, authority) = (rig.database.port, rig.database.authority());
-        let text = format!(
-            "name = 'shop'\ndatabase = '{scheme}://follower:s%40cret@localhost:{port}/shop'\ntls_ca = {authority:?}\n\
-             [[rule]]\ntable = 'marks'\nkeys = ['mark']\n{rules}"
-        );
-        fs::write(rig.cluster.scratch("rules.toml"), text).unwrap();
+        rig.set_rules(rules);
         rig.cluster
             .command(&["follow", &rig.cluster.path("rules.toml")])
             .assert_failed(3, "would be missed");
@@ -64,30 +77,46 @@ impl Rig {
         rig
     }
 
+    /// Adds the rule that `catch_up` needs.
+    fn set_rules(&self, rules: &str) {
+        let (scheme, password) = (self.either("postgres", "mysql"), self.password);
+        let (port, authority) = (self.database.port, self.database.authority());
+        let text = format!(
+            "name = 'shop'\ndatabase = '{scheme}://follower:{password}@localhost:{port}/shop'\ntls_ca = {authority:?}\n\
+             [[rule]]\ntable = 'marks'\nkeys = ['mark']\n{rules}"
+        );
+        fs::write(self.cluster.scratch("rules.toml"), text).unwrap();
+    }
+
     fn either<T>(&self, postgres: T, other: T) -> T {
-        if self.product == Product::Postgres { postgres } else { other }
+        if self.product.is_postgres() { postgres } else { other }
     }
 
     fn check(&self) -> Output {
         self.cluster.command(&["follow", "--check", "--json", &self.cluster.path("rules.toml")])
     }
 
+    fn problems(&self) -> Vec<serde_json::Value> {
+        let report = self.check();
+        let problems = report.json()["problems"].as_array().unwrap().clone();
+        assert_eq!(report.code, Some(i32::from(!problems.is_empty())));
+        problems
+    }
+
     async fn mend(&mut self) {
-        let fixes = |report: Output| {
-            let problems = report.json()["problems"].as_array().unwrap().clone();
-            assert_eq!(report.code, Some(i32::from(!problems.is_empty())));
+        let fixes = |problems: Vec<serde_json::Value>| {
             Vec::from_iter(
                 problems.iter().filter_map(|problem| problem["fix"].as_str().map(String::from)),
             )
         };
-        let mut found = fixes(self.check());
+        let mut found = fixes(self.problems());
         assert!(!found.is_empty());
         // A right may bring a further problem to light.
         for _ in 0..2 {
             for line in found.iter().flat_map(|fix| fix.lines()) {
                 self.sql.run(line.split("--").next().unwrap()).await;
             }
-            found = fixes(self.check());
+            found = fixes(self.problems());
         }
         assert_eq!(found, [""; 0]);
     }

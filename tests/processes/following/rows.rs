@@ -63,7 +63,7 @@ async fn changes_invalidate_their_keys_and_no_others(product: Product) {
     let overview = http_get(&node.dialer, &node.http_address(), "/dashboard/overview.json").await.1;
     assert!(overview.contains("first start"), "{overview}");
 
-    if product == Product::Postgres {
+    if product.is_postgres() {
         let end = rig
             .sql
             .run("INSERT INTO other SELECT generate_series(1, 50000); SELECT pg_current_wal_lsn()")
@@ -81,7 +81,7 @@ async fn changes_invalidate_their_keys_and_no_others(product: Product) {
 /// The commit is logged, and then waits for a replica that does not exist.
 async fn waits_until_a_commit_is_visible(rig: &mut Rig) {
     let (hold, release) = match rig.product {
-        Product::Postgres => (
+        Product::Postgres | Product::Postgres18 => (
             "ALTER SYSTEM SET synchronous_standby_names = absent; SELECT pg_reload_conf(); SELECT pg_sleep(0.5)",
             "ALTER SYSTEM RESET synchronous_standby_names; SELECT pg_reload_conf()",
         ),
@@ -159,7 +159,7 @@ const IN_MYSQL: &[Spelling] = &[
 on_each_product!(keys_are_spelled_as_an_application_would);
 async fn keys_are_spelled_as_an_application_would(product: Product) {
     let all = match product {
-        Product::Postgres => [ANYWHERE, IN_POSTGRES].concat(),
+        Product::Postgres | Product::Postgres18 => [ANYWHERE, IN_POSTGRES].concat(),
         Product::Mariadb => [ANYWHERE, IN_MYSQL, &[UUID]].concat(),
         Product::Mysql => [ANYWHERE, IN_MYSQL].concat(),
     };
