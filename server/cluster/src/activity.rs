@@ -6,9 +6,11 @@ use std::collections::BTreeMap;
 use ringkeep_proto::v1::ClusterMap;
 use serde::Serialize;
 
-use crate::{Survey, address_of};
+use crate::{Survey, address_of, redact};
 
 const MAX_SHOWN: usize = 16;
+/// Of a key in a node's report.
+pub const MAX_SHOWN_KEY_BYTES: usize = 256;
 
 /// Counts run from each node's start. Keys are shown as text, with other bytes as escapes.
 #[derive(Default, Serialize)]
@@ -50,8 +52,10 @@ pub struct SlowOperation {
     pub ended_at_us: u64,
 }
 
-pub fn key_as_text(key: &[u8]) -> String {
-    key.utf8_chunks()
+/// Without any session id, which a node of release 0.1.0 leaves in its report.
+pub fn key_as_text(namespace: &str, key: &[u8]) -> String {
+    redact(namespace, key, usize::MAX)
+        .utf8_chunks()
         .map(|part| format!("{}{}", part.valid(), part.invalid().escape_ascii()))
         .collect()
 }
@@ -79,21 +83,22 @@ impl Activity {
                 (sum.hits, sum.misses) = (sum.hits + reads.hits, sum.misses + reads.misses);
             }
             for key in &traffic.hot_keys {
-                *hot.entry((&key.namespace, &key.key)).or_default() += key.calls_per_second;
+                let shown = key_as_text(&key.namespace, &key.key);
+                *hot.entry((&key.namespace, shown)).or_default() += key.calls_per_second;
             }
             all.slow_operations.extend(traffic.slow_operations.iter().map(|slow| SlowOperation {
                 operation: slow.name.clone(),
                 address: address.into(),
                 shard: slow.shard,
                 namespace: slow.namespace.clone(),
-                key: key_as_text(&slow.key),
+                key: key_as_text(&slow.namespace, &slow.key),
                 took_us: slow.took_us,
                 ended_at_us: slow.ended_at_us,
             }));
         }
         all.hot_keys.extend(hot.into_iter().map(|((namespace, key), calls_per_second)| HotKey {
             namespace: namespace.clone(),
-            key: key_as_text(key),
+            key,
             calls_per_second,
         }));
         all.hot_keys.sort_by_key(|key| Reverse(key.calls_per_second));
@@ -101,5 +106,33 @@ impl Activity {
         all.slow_operations.sort_by_key(|slow| Reverse(slow.ended_at_us));
         all.slow_operations.truncate(MAX_SHOWN);
         all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ringkeep_proto::v1;
+
+    use super::*;
+    use crate::fixtures::{map, survey};
+
+    #[test]
+    fn a_session_id_is_hidden_whether_or_not_its_node_has_done_so() {
+        let (namespace, raw) = ("default", b"sess:N3qXh1Zt0dKc7VwYb2LmR8uPaE5gJ4sF");
+        let survey = survey(|node_id, answer| {
+            let key = if node_id == 1 { raw.into() } else { redact(namespace, raw, 256) }.to_vec();
+            let hot =
+                v1::HotKey { namespace: namespace.into(), key: key.into(), calls_per_second: 10 };
+            let slow = v1::SlowOperation { key: hot.key.clone(), ..Default::default() };
+            answer.as_mut().unwrap().traffic = Some(v1::Traffic {
+                hot_keys: vec![hot],
+                slow_operations: vec![slow],
+                ..Default::default()
+            });
+        });
+        let Activity { hot_keys, slow_operations, .. } = Activity::of(&map(), &survey);
+        let [hot] = &hot_keys[..] else { panic!("{} hot keys", hot_keys.len()) };
+        assert!(hot.key.starts_with("sess:…#") && hot.calls_per_second == 30, "{}", hot.key);
+        assert!(slow_operations.len() == 3 && slow_operations.iter().all(|s| s.key == hot.key));
     }
 }

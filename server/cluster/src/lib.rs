@@ -20,6 +20,7 @@ mod error;
 pub mod fixtures;
 pub mod health;
 mod plan;
+mod redact;
 mod ring;
 mod survey;
 #[cfg(test)]
@@ -31,6 +32,7 @@ pub use budget::{Budgets, Round, common_level};
 pub use change::{change, new_replicas, rebuild, settle};
 pub use error::Error;
 pub use plan::{bootstrap, replan};
+pub use redact::redact;
 pub use ring::ring_order;
 pub use survey::{Absence, Answer, NodeState, Survey, address_of, name_groups};
 pub use validate::{

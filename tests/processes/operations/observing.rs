@@ -3,9 +3,11 @@
 use std::fs;
 use std::process::Command;
 
+use futures_util::future::{join_all, try_join_all};
 use prost::Message;
-use ringkeep_client::Client;
-use ringkeep_proto::{follower, v1::FollowerStatus};
+use ringkeep_client::{Client, Policy};
+use ringkeep_proto::follower;
+use ringkeep_proto::v1::{FollowerStatus, StatusRequest, Traffic, admin_client::AdminClient};
 use ringkeep_storage::EngineKind::Fjall;
 
 use super::deployed;
@@ -15,6 +17,11 @@ const MARKUP: &str = "<script>document.title='run'</script><img src=x>";
 
 async fn get(cluster: &Cluster, node: usize, path: &str) -> (u16, String) {
     http_get(&cluster.nodes[node].dialer, &cluster.nodes[node].http_address(), path).await
+}
+
+async fn traffic(cluster: &Cluster, node: usize) -> Traffic {
+    let mut admin = AdminClient::new(cluster.nodes[node].channel());
+    admin.status(StatusRequest { with_traffic: true }).await.unwrap().into_inner().traffic.unwrap()
 }
 
 /// Reads one key so often that it must be sampled, and misses once for every three hits.
@@ -77,6 +84,73 @@ fn probes_metrics_logs_and_status_follow_the_clusters_health() {
             get(&cluster, 0, "/metrics").await.1.contains("ringkeep_members_down 2")
         })
         .await;
+    });
+}
+
+#[test]
+fn session_ids_show_nowhere_unasked() {
+    const ID: &str = "n3qxh1zt0dkc7vwyb2lmr8upae5gj4sf";
+    run(async {
+        // A write waits for the disk, so some are slow.
+        let spec = Spec { flags: &["--slow-after", "1ms"], ..Spec::single(Fjall) };
+        let cluster = Cluster::start(spec).await;
+        let client = cluster.client().await;
+        let _held = client.lock(format!("session:{ID}:lock")).await.unwrap();
+        for (namespace, key) in [
+            ("sessions", format!("ended:{{{ID}}}")),
+            ("default", format!(":1:django.contrib.sessions.cache{ID}")),
+            ("default", format!("sess:{ID}")),
+        ] {
+            let client = client.with_namespace(namespace);
+            client.put(&key, vec![1; 4 << 20]).await.unwrap();
+            client.put(&key, "").await.unwrap();
+            try_join_all((0..1_000).map(|_| client.get(&key).into_future())).await.unwrap();
+        }
+        let top = cluster.command(&["cluster", "top"]).succeeded().stdout;
+        let (hot, slow) = top.split_once("Slow operations").unwrap();
+        assert!(hot.contains("sess:…#") && slow.contains("…#"), "{top}");
+        let overview = until_some("the lock to show", async || {
+            let (_, overview) = get(&cluster, 0, "/dashboard/overview.json").await;
+            Some(overview).filter(|overview| overview.contains("\"session:…#"))
+        })
+        .await;
+        let reported = format!("{:?}", traffic(&cluster, 0).await);
+        let (_, metrics) = get(&cluster, 0, "/metrics").await;
+        for text in [top, overview, reported, metrics, cluster.nodes[0].log()] {
+            assert!(!text.contains(&ID[..8]), "{text}");
+        }
+    });
+}
+
+#[test]
+fn only_users_calls_are_counted() {
+    run(async {
+        let spec = Spec { flags: &["--slow-after", "1ms"], ..Spec::small(Fjall) };
+        let mut cluster = Cluster::start(spec).await;
+        let client = cluster.client().await;
+        // From here on, a node divides the budget.
+        client.set_namespace("default", Policy::Cache, Some(1 << 20)).await.unwrap();
+        cluster.settle_leaders().await;
+        let counted = async || {
+            let all = join_all((0..3).map(|node| traffic(&cluster, node))).await;
+            Vec::from_iter(
+                all.into_iter().map(|t| (t.operations, t.errors, t.reads, t.slow_operations)),
+            )
+        };
+        let before = counted().await;
+
+        report_as_follower(&client).await;
+        for node in 0..3 {
+            for path in ["/dashboard/overview.json", "/metrics", "/readyz"] {
+                assert_eq!(get(&cluster, node, path).await.0, 200);
+            }
+        }
+        for line in [&["cluster", "status"], &["cluster", "top"], &["backup", &cluster.path("b")]] {
+            cluster.command(line).succeeded();
+        }
+        assert_eq!(counted().await, before);
+        client.get("key").await.unwrap();
+        assert_ne!(counted().await, before);
     });
 }
 

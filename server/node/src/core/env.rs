@@ -33,6 +33,8 @@ pub struct Caller {
     pub connection: ConnectionId,
     pub call_id: u64,
     pub arrived_at: Duration,
+    /// Only a user's call counts as traffic.
+    pub is_user: bool,
 }
 
 /// Memory in bytes, of one replica or of all.
@@ -119,7 +121,9 @@ impl Env {
 
     pub fn reply(&mut self, caller: Caller, outcome: impl Into<Outcome>) {
         let outcome = outcome.into();
-        outcome.error().inspect(|error| self.traffic.count_error(error.code()));
+        if let Some(error) = outcome.error().filter(|_| caller.is_user) {
+            self.traffic.count_error(error.code());
+        }
         self.pending_calls -= 1;
         let reply = Reply { id: caller.call_id, outcome: Some(outcome) };
         self.effects.replies.entry(caller.connection).or_default().push(reply);

@@ -190,7 +190,8 @@ impl Core {
         self.env.now = now;
         let stranger = self.check_identity(batch.cluster_id, batch.node_id).err();
         for call in batch.calls {
-            let caller = Caller { connection, call_id: call.id, arrived_at: now.mono };
+            let is_user = call.operation.as_ref().is_none_or(traffic::is_users);
+            let caller = Caller { connection, call_id: call.id, arrived_at: now.mono, is_user };
             self.env.pending_calls += 1;
             if let Err(error) = stranger.clone().map_or_else(|| self.call(caller, call), Err) {
                 self.env.reply(caller, error);

@@ -1,11 +1,13 @@
-//! Counts the calls that a node answers: how many and how fast, hits, hot keys and slow ones.
+//! Counts the users' calls that a node answers: how many and how fast, hits, hot keys and slow ones.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
+use ringkeep_cluster::activity::MAX_SHOWN_KEY_BYTES;
+use ringkeep_cluster::redact;
 use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome, operation, outcome};
-use ringkeep_proto::{PROBE_NAMESPACE, namespace_or_default};
+use ringkeep_proto::{KeyRef, PROBE_NAMESPACE, follower, namespace_or_default};
 
 use super::Now;
 
@@ -18,7 +20,8 @@ const MAX_NAMESPACES: usize = 256;
 const OTHER_NAMESPACES: &str = "(other)";
 const MAX_SLOW_OPERATIONS: usize = 32;
 const SLOW_LOG_INTERVAL: Duration = Duration::from_secs(1);
-const MAX_SHOWN_KEY_BYTES: usize = 256;
+/// Where Ringkeep keeps its own keys.
+const OWN_NAMESPACES: [&str; 4] = [PROBE_NAMESPACE, follower::NAMESPACE, "_cursors", "_restore"];
 
 /// One call in this many counts toward the hot keys.
 const SAMPLE_PERIOD: u64 = 32;
@@ -80,14 +83,10 @@ impl Traffic {
         took: Duration,
         now: Now,
     ) {
-        let subject = call.with_nested().find_map(Operation::key).or_else(|| call.subject());
+        let subject = subject_of(call);
         let (namespace, key) =
             subject.map_or(("", &[][..]), |(n, key)| (namespace_or_default(n), key));
-        let Some(kind) =
-            call.kind.as_ref().filter(|k| namespace != PROBE_NAMESPACE && !may_wait(k))
-        else {
-            return;
-        };
+        let Some(kind) = call.kind.as_ref().filter(|kind| !may_wait(kind)) else { return };
         let (name, took_us) = (kind.name(), took.as_micros() as u64);
         let stats = self.stats_of(name);
         stats.total_us += took_us;
@@ -106,9 +105,9 @@ impl Traffic {
             }
             _ => {}
         }
-        let key = &key[..key.len().min(MAX_SHOWN_KEY_BYTES)];
+        let shown = || redact(namespace, key, MAX_SHOWN_KEY_BYTES);
         if subject.is_some() && self.rng.u64(..).is_multiple_of(SAMPLE_PERIOD) {
-            self.windows[0].count(namespace, key);
+            self.windows[0].count(namespace, &shown());
         }
         if took < self.slow_after {
             return;
@@ -125,15 +124,13 @@ impl Traffic {
             );
         }
         self.slow.truncate(MAX_SLOW_OPERATIONS - 1);
-        let (name, namespace, key) = (name.into(), namespace.into(), Bytes::copy_from_slice(key));
-        let ended_at_us = now.wall_us;
         self.slow.push_front(v1::SlowOperation {
-            name,
+            name: name.into(),
             shard,
-            namespace,
-            key,
+            namespace: namespace.into(),
+            key: shown().into_owned().into(),
             took_us,
-            ended_at_us,
+            ended_at_us: now.wall_us,
         });
     }
 
@@ -208,6 +205,30 @@ impl Window {
         let (namespace, key) = (namespace.into(), Bytes::copy_from_slice(key));
         self.keys.push(Counted { hash, namespace, key, samples: inherited + 1, inherited });
     }
+}
+
+/// The key, lock or filter that a call is about.
+fn subject_of(call: &Operation) -> Option<KeyRef<'_>> {
+    call.with_nested().find_map(Operation::key).or_else(|| call.subject())
+}
+
+/// False for what the cluster does to run and to show itself: finding leaders, dividing budgets,
+/// settling transactions, and listing things for the dashboard and the metrics.
+///
+/// Calls do not say who made them, so this goes by what they are. A user's own listing of locks or
+/// namespaces is therefore left out too.
+pub fn is_users(call: &Operation) -> bool {
+    use operation::Kind::*;
+    let namespace = match &call.kind {
+        Some(ReadUsage(_) | SetShare(_) | ListLocks(_) | VouchForBloom(_)) => return false,
+        Some(ListOverdue(_) | Inquire(_) | Finish(_) | Forget(_)) => return false,
+        Some(Cut(_) | RaiseRevision(_)) => return false,
+        // Shard 0 takes the user's call, and the others get copies.
+        Some(SetNamespace(set)) => return set.version == 0,
+        Some(ScanShard(scan)) => &scan.namespace,
+        _ => subject_of(call).map_or("", |(namespace, _)| namespace),
+    };
+    !OWN_NAMESPACES.contains(&namespace)
 }
 
 /// Such a call's time says how long there was no news.

@@ -350,8 +350,10 @@ impl Replica {
     fn deliver(&mut self, output: Output, env: &mut Env) {
         output.news.into_iter().for_each(|news| self.hear(news, env));
         for (caller, operation, outcome) in output.replies {
-            let took = env.now.mono.saturating_sub(caller.arrived_at);
-            env.traffic.count(self.group, &operation, &outcome, took, env.now);
+            if caller.is_user {
+                let took = env.now.mono.saturating_sub(caller.arrived_at);
+                env.traffic.count(self.group, &operation, &outcome, took, env.now);
+            }
             if let Some(Kind::GrantLease(granted)) = &outcome.kind {
                 self.bind_lease(granted.lease_id, operation.user_id, caller.connection);
             }

@@ -89,7 +89,7 @@ async fn contents(client: &Client, map: &ClusterMap) -> Result<Value, Error> {
             let first = lock.holders.first().cloned().unwrap_or_default();
             json!({
                 "namespace": namespace.name,
-                "name": key_as_text(&lock.name),
+                "name": key_as_text(&namespace.name, &lock.name),
                 "holder": first.label,
                 "age_ms": first.age_ms,
                 "holders": lock.holder_count,
