@@ -162,8 +162,9 @@ fn write(dir: &Path, files: &[(&str, &String)]) -> io::Result<()> {
             return Ok(());
         }
         let mut draft = Draft::beside(&dir.join(name))?;
-        if name.contains("key") {
-            draft.file.as_file().set_permissions(Permissions::from_mode(0o600))?;
+        // A certificate is no secret, and applications that run as other users need it.
+        if !name.contains("key") {
+            draft.file.as_file().set_permissions(Permissions::from_mode(0o644))?;
         }
         draft.file.write_all(text.as_bytes())?;
         draft.publish()

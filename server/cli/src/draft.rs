@@ -15,16 +15,16 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// A link is followed, and an existing file's permissions are kept.
+    /// A link is followed. Only the owner can read the file, from its creation on, whoever could
+    /// read the one that it replaces.
     pub fn beside(path: &Path) -> io::Result<Self> {
         let destination = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let directory = destination.parent().unwrap_or(&destination).to_owned();
         // Its error, unlike the next one's, does not name a file that the user has never heard of.
         File::open(&directory)?;
-        let existing = fs::metadata(&destination).map(|found| found.permissions());
         let file = tempfile::Builder::new()
             .prefix(".ringkeep-")
-            .permissions(existing.unwrap_or(Permissions::from_mode(0o666)))
+            .permissions(Permissions::from_mode(0o600))
             .tempfile_in(&directory)?;
         Ok(Self { file, directory, destination })
     }

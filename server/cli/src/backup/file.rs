@@ -4,9 +4,8 @@
 //! A frame is its length (u32), its CRC-32, and a message: first a [`Header`], and then
 //! `ExportShardResponse`s. Numbers are little-endian.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -59,8 +58,6 @@ impl Writer {
             _ => {}
         }
         let draft = Draft::beside(path)?;
-        // It holds every key, and the users' hashes.
-        draft.file.as_file().set_permissions(Permissions::from_mode(0o600))?;
         let mut writer = Self { draft, mark: Mark { offset: 0, digest: Context::new(&SHA256) } };
         writer.write(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat())?;
         writer.frame(header)?;

@@ -2,8 +2,9 @@
 
 mod child;
 mod layout;
+mod privacy;
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{File, TryLockError};
 use std::io;
 use std::net::TcpListener;
 use std::path::Path;
@@ -60,7 +61,7 @@ async fn prepare(dir: &Path, wish: &Wish) -> Result<(File, Layout, Vec<File>)> {
     if !dir.exists() {
         check_ports(&Layout::new(wish)?, false).await?;
     }
-    fs::create_dir_all(dir).map_err(failed)?;
+    privacy::create_dir(dir).map_err(failed)?;
     let in_use = |by: &str| {
         Failure::other(format!(
             "{} is in use by {by}; stop that, or give another --dir",
@@ -93,7 +94,8 @@ fn unusable(dir: &Path, error: io::Error) -> Failure {
 
 /// Opens a file for appending, or returns `None` if another process keeps it locked.
 async fn locked(path: &Path, patience: Duration) -> io::Result<Option<File>> {
-    let (file, began) = (File::options().create(true).append(true).open(path)?, Instant::now());
+    let file = privacy::append_to(path)?;
+    let began = Instant::now();
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(Some(file)),

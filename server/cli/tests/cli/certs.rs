@@ -1,7 +1,6 @@
 //! `certs`, and the files that credentials come in.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 
 use crate::harness::*;
 
@@ -18,8 +17,11 @@ fn renewing_keeps_the_authority_and_never_makes_another_by_mistake() {
 
     assert!(!run("certs c db1").ok().contains("NEW authority"));
     assert!(read("c/node-db1/cert.pem") != first && read("c/client/ca.pem") == both);
-    let key = fs::metadata(dir.path().join("c/node-db1/key.pem")).unwrap();
-    assert_eq!(key.permissions().mode() & 0o077, 0);
+    let modes = ["authority/ca.key", "admin/key.pem", "node-db1/key.pem", "client/ca.pem"];
+    assert_eq!(
+        modes.map(|name| mode_for_others(dir.path().join("c").join(name))),
+        [0, 0, 0, 0o044]
+    );
 
     run("certs 10.0.0.1 10.0.0.2").fails(2, "the directory comes first");
     run("certs c db1 --valid-for 30y").fails(2, "10y at most");

@@ -128,3 +128,23 @@ fn a_nodes_start_up_error_is_relayed() {
     ran.fails(3, "in use");
     assert!(dev.is_gone());
 }
+
+#[test]
+fn its_directory_and_logs_are_private_but_a_shared_directory_is_left_alone() {
+    let dev = Dev::new();
+    let dir = dev.dir.path().join("ringkeep-dev");
+    let log = dir.join("node-0.log");
+    let modes_after_a_run = || {
+        let running = Running::start(&mut dev.command("--nodes 1 --shards 1 --json"));
+        assert_eq!(running.json()["event"], "ready");
+        assert_eq!(running.stop(Signal::TERM), Some(0));
+        let modes = [&dir, &log].map(mode_for_others);
+        set_mode(&dir, 0o755);
+        set_mode(&log, 0o644);
+        modes
+    };
+    assert_eq!(modes_after_a_run(), [0, 0]);
+    assert_eq!(modes_after_a_run(), [0, 0]);
+    fs::write(dir.join("notes.txt"), "").unwrap();
+    assert_eq!(modes_after_a_run(), [0o055, 0]);
+}

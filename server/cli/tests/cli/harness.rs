@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -117,6 +118,15 @@ pub fn free_ports() -> u16 {
 
 pub fn free_address() -> String {
     format!("127.0.0.1:{}", free_ports())
+}
+
+/// What a file's group and everyone else may do with it.
+pub fn mode_for_others(path: impl AsRef<Path>) -> u32 {
+    std::fs::metadata(path).unwrap().permissions().mode() & 0o077
+}
+
+pub fn set_mode(path: impl AsRef<Path>, mode: u32) {
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode)).unwrap();
 }
 
 pub fn signal(pid: u64, signal: Signal) {
@@ -259,6 +269,16 @@ impl Cluster {
 
     pub fn run(&self, line: &str) -> Ran {
         self.command(line).run()
+    }
+
+    /// Runs a line of arguments on a terminal, where `typed` is typed. All that the terminal shows is
+    /// the standard output of the result.
+    pub fn on_a_terminal(&self, line: &str, typed: &str) -> Ran {
+        let (binary, endpoints) = (env!("CARGO_BIN_EXE_ringkeep"), self.addresses.join(","));
+        let line = format!("'{binary}' --timeout 60s --endpoints {endpoints} {line}");
+        let mut script = Command::new("script");
+        script.env_clear().current_dir(&self.dir).args(["-qec", &line, "/dev/null"]);
+        script.feed(typed.as_bytes())
     }
 
     /// `lock` with `flags`, of a shell script.

@@ -106,3 +106,17 @@ fn every_kind_goes_out_as_it_came_in() {
         Some(8_000_000..=9_000_000)
     ));
 }
+
+#[test]
+fn exports_and_backups_are_private_even_in_place_of_a_public_file() {
+    let cluster = Cluster::new(1);
+    cluster.run("put k secret").ok();
+    for (n, line) in ["export", "backup", "cluster recover"].into_iter().enumerate() {
+        let file = cluster.dir.path().join(format!("file-{n}"));
+        for _ in 0..2 {
+            cluster.command(line).arg(&file).run().ok();
+            assert_eq!(mode_for_others(&file), 0, "{line}");
+            set_mode(&file, 0o644);
+        }
+    }
+}
