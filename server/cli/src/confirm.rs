@@ -3,13 +3,35 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 
+use serde_json::Value;
+
 use crate::args::Caution;
-use crate::failure::{Failure, Result};
+use crate::failure::{Exit, Failure, Result};
 use crate::output::{Output, printable_lines};
+
+impl Caution {
+    pub fn asks(self) -> bool {
+        !self.yes && io::stdin().is_terminal()
+    }
+
+    /// Whether anyone reads the plan. One that takes calls to make is skipped otherwise, so that a
+    /// script needs no more time or rights than the step itself.
+    pub fn needs_plan(self) -> bool {
+        self.dry_run || self.asks()
+    }
+}
+
+/// Prints the result of a dry run. `json` is an object.
+pub fn dry_run(mut json: Value, plan: &str, out: Output) -> Result<Exit> {
+    json["dry_run"] = true.into();
+    let plan = printable_lines(plan.as_bytes());
+    out.result(&json, format_args!("{plan}\n\nThis was a dry run; nothing has changed."))?;
+    Ok(Exit::Done)
+}
 
 pub fn confirm(caution: Caution, plan: &str, question: &str, out: Output) -> Result<()> {
     out.note(format_args!("{plan}\n"));
-    if caution.yes || !io::stdin().is_terminal() {
+    if !caution.asks() {
         return Ok(());
     }
     let ask = || -> io::Result<String> {

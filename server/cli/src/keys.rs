@@ -2,7 +2,6 @@
 //!
 //! An absent key or a failed condition is an answer, not an error: it has a result, and status 1.
 
-use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
@@ -14,6 +13,7 @@ use ringkeep_proto::limits::MAX_VALUE_BYTES;
 use serde_json::{Value, json};
 
 use crate::args::{self, KeyCommand};
+use crate::deletion::review_delete;
 use crate::failure::{Exit, Failure, Result};
 use crate::output::{Output, json_line, print, print_value, print_while_read, printable};
 use crate::target::Target;
@@ -81,8 +81,14 @@ async fn del(args: args::Del, target: &Target, out: Output) -> Result<Exit> {
     if args.prefix && key.is_empty() {
         return Err(Failure::usage("the prefix is empty; to delete every key, use `del --all`"));
     }
+    if args.caution.dry_run && !args.all && !args.prefix {
+        return Err(Failure::usage("--dry-run is for --prefix and --all; `get` shows one key"));
+    }
     let client = target.connect().await?;
     if args.all || args.prefix {
+        if let Some(exit) = review_delete(&client, &key, args.caution, out).await? {
+            return Ok(exit);
+        }
         if args.all { client.clear_namespace().await } else { client.delete_prefix(key).await }?;
         return report_write(json!({ "deleted": true }), None, None, out);
     }
@@ -189,7 +195,7 @@ async fn ttl(args: args::Ttl, target: &Target, out: Output) -> Result<Exit> {
 
 async fn scan(args: args::Scan, target: &Target, out: Output) -> Result<Exit> {
     let client = target.connect().await?;
-    let mut pages = Pages::new(&client, args.prefix, &args.read, args.values);
+    let mut pages = Pages::new(&client, args.prefix.into_vec().into(), &args.read, args.values);
     let mut left = args.limit.map_or(usize::MAX, |limit| limit.try_into().unwrap_or(usize::MAX));
     while left > 0
         && let Some(items) = pages.next().await?
@@ -222,9 +228,8 @@ pub struct Pages<'a> {
 }
 
 impl<'a> Pages<'a> {
-    pub fn new(client: &'a Client, prefix: OsString, read: &args::Read, values: bool) -> Self {
-        let (prefix, token) = (prefix.into_vec().into(), Some(Bytes::new()));
-        Self { client, prefix, local: read.local, values, token }
+    pub fn new(client: &'a Client, prefix: Bytes, read: &args::Read, values: bool) -> Self {
+        Self { client, prefix, local: read.local, values, token: Some(Bytes::new()) }
     }
 
     pub async fn next(&mut self) -> Result<Option<Vec<ringkeep_client::Item>>> {

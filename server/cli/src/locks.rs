@@ -7,7 +7,8 @@ use bytes::Bytes;
 use ringkeep_client::{Client, Holder, LockInfo};
 use serde_json::{Value, json};
 
-use crate::args::Locks;
+use crate::args::{Caution, Locks};
+use crate::confirm::{confirm, dry_run};
 use crate::failure::{Exit, Result};
 use crate::output::{Output, counted, json_line, print, printable, set_bytes, table};
 use crate::target::Target;
@@ -19,7 +20,12 @@ pub async fn run(command: Option<Locks>, target: &Target, out: Output) -> Result
     match command {
         None => list(&client, Vec::new(), out).await,
         Some(Locks::List { prefix }) => list(&client, prefix.into_vec(), out).await,
-        Some(Locks::Break { name, token }) => break_lock(&client, name, token, out).await,
+        Some(Locks::Break { name, token, caution }) => {
+            match review_break(&client, &name, token, caution, out).await? {
+                Some(exit) => Ok(exit),
+                None => break_lock(&client, name, token, out).await,
+            }
+        }
     }
 }
 
@@ -101,6 +107,45 @@ fn holder_json(holder: &Holder) -> Value {
         }
     }
     json
+}
+
+/// Comes before a lock is broken. Returns an exit if this is a dry run.
+async fn review_break(
+    client: &Client,
+    name: &Bytes,
+    token: Option<u64>,
+    caution: Caution,
+    out: Output,
+) -> Result<Option<Exit>> {
+    if !caution.needs_plan() {
+        return Ok(None);
+    }
+    let lock = client.describe_lock(name.clone()).await?;
+    let is_meant = |holder: &&Holder| token.is_none_or(|token| token == holder.token);
+    let rows = Vec::from_iter(
+        lock.iter().flat_map(|lock| lock.holders.iter().filter(is_meant).map(|one| row(lock, one))),
+    );
+    // Only the first holders are listed, and a token may be that of a later one.
+    let holders = match (&lock, token) {
+        (None, _) => 0,
+        (Some(lock), None) => lock.holder_count,
+        (Some(lock), Some(_)) => {
+            u32::from(!rows.is_empty() || lock.holder_count as usize > lock.holders.len())
+        }
+    };
+    let mut plan =
+        format!("Plan: take lock \"{}\" from {}.", printable(name), counted(holders, "holder"));
+    if !rows.is_empty() {
+        plan += &format!(" Their fenced writes are refused at once.\n{}", table(&HEADER, rows));
+    }
+    if caution.dry_run {
+        dry_run(json!({ "plan": { "holders": holders } }), &plan, out)?;
+        return Ok(Some(Exit::done_if(holders > 0)));
+    }
+    if holders > 0 {
+        confirm(caution, &plan, "Break it?", out)?;
+    }
+    Ok(None)
 }
 
 async fn break_lock(client: &Client, name: Bytes, token: Option<u64>, out: Output) -> Result<Exit> {

@@ -8,6 +8,7 @@ mod bench;
 mod certs;
 mod cluster;
 mod confirm;
+mod deletion;
 mod dev;
 mod draft;
 mod failure;
@@ -19,6 +20,7 @@ mod log;
 mod namespaces;
 mod output;
 mod parse;
+mod paths;
 mod serve;
 mod settings;
 mod signal;
@@ -30,7 +32,7 @@ mod watch;
 use std::process::ExitCode;
 use std::thread;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::args::{Cli, Command};
@@ -47,7 +49,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const MAX_CORES_FOR_ONE_THREAD: usize = 2;
 
 fn main() -> ExitCode {
-    let exit = match Cli::try_parse() {
+    let exit = match parse_arguments() {
         Ok(cli) => {
             let out = Output { json: cli.common.json };
             start(cli, out).unwrap_or_else(|failure| {
@@ -58,6 +60,10 @@ fn main() -> ExitCode {
         Err(error) => explain_usage(&error),
     };
     ExitCode::from(exit.status())
+}
+
+fn parse_arguments() -> clap::error::Result<Cli> {
+    Cli::from_arg_matches(&paths::check_all(Cli::command()).try_get_matches()?)
 }
 
 /// Prints what the parser stopped for: help, the version, or an error.

@@ -130,7 +130,7 @@ pub fn namespace(text: &str) -> Parsed<String> {
 }
 
 pub fn path(text: &str) -> Parsed<PathBuf> {
-    if text.is_empty() { Err("give a path".into()) } else { Ok(text.into()) }
+    if text.is_empty() { Err("give a path".into()) } else { crate::paths::check(text.into()) }
 }
 
 /// From 1 ms to the longest TTL, so that adding it to a time cannot overflow.

@@ -64,7 +64,7 @@ impl Target {
     }
 
     pub fn admin(&self) -> Result<Admin> {
-        Ok(Admin { dialer: self.dialer()?, endpoints: self.endpoints.clone() })
+        Ok(Admin { dialer: self.dialer()?, endpoints: self.endpoints.clone(), ..Admin::default() })
     }
 
     fn dialer(&self) -> Result<Dialer> {

@@ -7,8 +7,9 @@ use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
 use ringkeep_proto::v1::{self, User, put_user_request::Secret, users_client::UsersClient};
 use serde_json::{Value, json};
 
-use crate::args::{SetUser, Users};
+use crate::args::{Caution, SetUser, Users};
 use crate::cluster::admin::{Admin, CALL_TIMEOUT, Found};
+use crate::confirm::{confirm, dry_run};
 use crate::failure::{Exit, Failure, Result};
 use crate::output::{Output, json_line, print, table};
 use crate::settings::read_password;
@@ -18,7 +19,7 @@ pub async fn run(command: Users, target: &Target, out: Output) -> Result<Exit> {
     let admin = target.admin()?;
     let found = admin.find(target.timeout_or(CALL_TIMEOUT)).await?;
     let all = list(&admin, &found, false).await?;
-    let exists = |name: &str| all.iter().any(|user| user.name == name);
+    let named = |name: &str| all.iter().find(|user| user.name == name);
     match command {
         Users::List if out.json => {
             print(&all.iter().flat_map(|user| json_line(&show(user))).collect::<Vec<_>>())?
@@ -27,22 +28,41 @@ pub async fn run(command: Users, target: &Target, out: Output) -> Result<Exit> {
             let rows = all.iter().map(|user| vec![user.name.clone(), rights_of(user).join(",")]);
             print(format!("{}\n", table(&["NAME", "RIGHTS"], rows)).as_bytes())?;
         }
-        Users::Set(args) => {
-            set(all.iter().find(|user| user.name == args.name), args, &admin, &found, out).await?
-        }
-        Users::Delete { name } => {
-            // Asked for either way, since this node's list may be a moment behind.
-            let request = v1::DeleteUserRequest { name: name.clone() };
-            admin.ask(&found, true, async |c| UsersClient::new(c).delete(request).await).await?;
-            let text = if exists(&name) { "Deleted the user" } else { "There is no user" };
-            out.result(
-                &json!({ "name": name, "deleted": exists(&name) }),
-                format_args!("{text} {name}."),
-            )?;
-            return Ok(Exit::done_if(exists(&name)));
+        Users::Set(args) => set(named(&args.name), args, &admin, &found, out).await?,
+        Users::Delete { name, caution } => {
+            return delete(named(&name), &name, caution, &admin, &found, out).await;
         }
     }
     Ok(Exit::Done)
+}
+
+async fn delete(
+    old: Option<&User>,
+    name: &str,
+    caution: Caution,
+    admin: &Admin,
+    found: &Found,
+    out: Output,
+) -> Result<Exit> {
+    let exit = Exit::done_if(old.is_some());
+    let plan = match old {
+        Some(user) => format!(
+            "Plan: delete the user {name}, who has {}. Its open connections stop working.",
+            rights_in_words(user)
+        ),
+        None => format!("There is no user {name}."),
+    };
+    if caution.dry_run {
+        return dry_run(json!({ "name": name, "plan": old.map(show) }), &plan, out).map(|_| exit);
+    }
+    if old.is_some() && caution.asks() {
+        confirm(caution, &plan, "Delete it?", out)?;
+    }
+    // Asked for either way, since this node's list may be a moment behind.
+    let request = v1::DeleteUserRequest { name: name.into() };
+    admin.ask(found, true, async |c| UsersClient::new(c).delete(request).await).await?;
+    let text = if old.is_some() { format!("Deleted the user {name}.") } else { plan };
+    out.result(&json!({ "name": name, "deleted": old.is_some() }), text).map(|()| exit)
 }
 
 async fn set(
@@ -77,9 +97,8 @@ async fn set(
         rights: args.right,
     };
     let user = put(admin, found, request).await?;
-    let (mut json, rights) = (show(&user), rights_of(&user));
-    let rights = if rights.is_empty() { "no rights".into() } else { rights.join(", ") };
-    let mut text = format!("User {} has {rights}.", user.name);
+    let mut json = show(&user);
+    let mut text = format!("User {} has {}.", user.name, rights_in_words(&user));
     if let Some(password) = password.filter(|_| is_drawn) {
         text += &format!("\nIts password, which is not shown again: {password}");
         json["password"] = password.into();
@@ -99,6 +118,10 @@ fn rights_of(user: &User) -> Vec<String> {
         .iter()
         .map(|right| format!("{}:{}", right.level().word(), right.namespaces))
         .collect()
+}
+
+fn rights_in_words(user: &User) -> String {
+    if user.rights.is_empty() { "no rights".into() } else { rights_of(user).join(", ") }
 }
 
 fn show(user: &User) -> Value {

@@ -7,7 +7,7 @@ use ringkeep_client::{ErrorCode, Policy};
 use ringkeep_storage::EngineKind::{Fjall, Sled};
 
 use super::User;
-use crate::harness::{Cluster, Ledger, Spec, Writers, ringkeep, run, until};
+use crate::harness::{Cluster, Ledger, Link, Node, Spec, Writers, ringkeep, run, until};
 
 const HOUR: Duration = Duration::from_secs(3_600);
 
@@ -104,6 +104,30 @@ fn one_survivor_of_three_gives_a_new_cluster() {
         let new = Cluster::start(Spec::single(Fjall)).await;
         let restored = new.command(&["restore", &file]).succeeded();
         assert!(restored.stderr.contains("taken from a survivor"), "{restored:?}");
+        ledger.check(&new.client().await).await;
+    });
+}
+
+#[test]
+fn nodes_that_cannot_reach_each_other_are_recovered_whole_from_where_they_listen() {
+    run(async {
+        let mut old = Cluster::start(Spec::small(Fjall)).await;
+        let mut ledger = Ledger::default();
+        ledger.write(&old.client().await, 1_000, 100).await;
+        // Nothing gets through at the addresses that they advertise.
+        old.kill_all();
+        (0..3).for_each(|node| old.isolate(node));
+        old.set_client_links(Link::Cut);
+        old.start_stopped();
+
+        let file = old.path("salvage");
+        let listening = Vec::from_iter(old.nodes.iter().map(Node::listen_address)).join(",");
+        let recovered =
+            ringkeep(&["cluster", "recover", &file, "--endpoints", &listening]).succeeded();
+        let said = recovered.stderr + &recovered.stdout;
+        assert!(!said.contains("lost") && !said.contains("missing"), "{said}");
+        let new = Cluster::start(Spec::single(Fjall)).await;
+        new.command(&["restore", &file]).succeeded();
         ledger.check(&new.client().await).await;
     });
 }

@@ -110,6 +110,45 @@ fn with_tools_every_primary_of_a_cluster_is_copied() {
             100
         );
         connect(&cluster, 0).expect("DBSIZE => :100\nMGET k1 k2 k3 => [1 2 3]");
+
+        let target = wires[0].say("CLUSTER MYID").text();
+        wires[1].expect(&format!("CLUSTER SETSLOT 9000 MIGRATING {target} => +OK"));
+        cluster.command(&["import", &url]).assert_failed(3, "is moving slot 9000");
+    });
+}
+
+#[test]
+#[ignore = "needs Valkey; run `tests/faults tools`"]
+fn with_tools_a_replica_is_copied_only_while_it_follows_its_primary() {
+    run(async {
+        let cluster = start().await;
+        let primary = Valkey::start("--port {port} --repl-diskless-sync-delay 0").await;
+        let replica = Valkey::start("--port {port}").await;
+        let mut wire = Wire::connect(&replica.address);
+        let import = |more: &[&str]| {
+            cluster.command(&[&["import", &format!("redis://{}", replica.address)], more].concat())
+        };
+        // Nothing listens at the primary's other port.
+        wire.expect(&format!("REPLICAOF 127.0.0.1 {} => +OK", primary.other_port));
+        import(&[]).assert_failed(3, "link to its primary");
+        import(&["--dry-run"]).assert_failed(3, "link to its primary");
+
+        Wire::connect(&primary.address).expect("SET k v => +OK");
+        wire.expect(&format!("REPLICAOF {} => +OK", primary.address.replace(':', " ")));
+        let mut link_is = async |state: &str| {
+            let line = format!("master_link_status:{state}");
+            until(&line, async || wire.say("INFO replication").text().contains(&line)).await;
+        };
+        link_is("up").await;
+        assert_eq!(import(&["--json"]).succeeded().json()["imported"], 1);
+        let empty = cluster.command(&["import", &format!("redis://{}/1", replica.address)]);
+        assert!(empty.stderr.contains("those with keys are 0"), "{empty:?}");
+
+        drop(primary);
+        link_is("down").await;
+        import(&[]).assert_failed(3, "REPLICAOF NO ONE");
+        wire.expect("REPLICAOF NO ONE => +OK");
+        import(&[]).succeeded();
     });
 }
 

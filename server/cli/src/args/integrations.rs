@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use tracing::level_filters::LevelFilter;
 
+use super::Caution;
 use crate::parse;
 
 #[derive(Args)]
@@ -29,9 +30,8 @@ pub struct Import {
     /// or redis://[USER:PASSWORD@]HOST:PORT/DB, with rediss:// for TLS
     #[arg(value_name = "FILE|URL")]
     pub source: PathBuf,
-    /// Only report what would be written
-    #[arg(long)]
-    pub dry_run: bool,
+    #[command(flatten)]
+    pub caution: Caution,
     /// A file that holds the password of the URL
     #[arg(long, value_name = "FILE")]
     pub redis_password_file: Option<PathBuf>,

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Subcommand};
 
+use super::Caution;
 use crate::parse;
 
 #[derive(Subcommand)]
@@ -124,6 +125,8 @@ pub struct Del {
     pub previous: bool,
     #[command(flatten)]
     pub fencing: Fencing,
+    #[command(flatten)]
+    pub caution: Caution,
 }
 
 #[derive(Args)]

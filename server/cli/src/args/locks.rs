@@ -7,6 +7,7 @@ use bytes::Bytes;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Subcommand};
 
+use super::Caution;
 use crate::parse;
 
 #[derive(Args)]
@@ -59,6 +60,8 @@ pub enum Locks {
         /// Only from the holder with this fencing token
         #[arg(long, value_parser = parse::token)]
         token: Option<u64>,
+        #[command(flatten)]
+        caution: Caution,
     },
 }
 

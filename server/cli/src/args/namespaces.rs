@@ -2,6 +2,7 @@
 
 use clap::{Args, Subcommand, ValueEnum};
 
+use super::Caution;
 use crate::parse;
 
 #[derive(Subcommand)]
@@ -11,19 +12,24 @@ pub enum Namespaces {
     /// Set a namespace's policy or budget; what is not given stays as it is
     ///
     /// A budget counts one copy of the keys and values, over the whole cluster. A cache that is
-    /// over its new budget evicts at once.
+    /// over its new budget evicts at once. On a terminal, a change that puts keys at risk is asked
+    /// about first.
     Set {
         /// The namespace; it needs no creation
         #[arg(value_parser = parse::namespace)]
         name: String,
         #[command(flatten)]
         settings: NamespaceSettings,
+        #[command(flatten)]
+        caution: Caution,
     },
     /// Delete every key of a namespace; its settings, locks and Bloom filters stay
     Flush {
         /// The namespace
         #[arg(value_parser = parse::namespace)]
         name: String,
+        #[command(flatten)]
+        caution: Caution,
     },
 }
 

@@ -38,19 +38,26 @@ pub enum Cluster {
     Wait,
     /// When a majority is lost for good: save what survives, to restore into a new cluster
     ///
-    /// Start every node that still has its data first. It takes each shard from the replica whose
-    /// log goes furthest, says what may be lost, and changes nothing on the nodes.
-    Recover {
-        /// The backup to write
-        file: PathBuf,
-        #[command(flatten)]
-        caution: Caution,
-    },
+    /// Start every node that still has its data first, and list in --endpoints any that listens at a
+    /// new address. It takes each shard from the replica whose log goes furthest, says what may be
+    /// missing, and changes nothing on the nodes. It fails if it finds no replica of some shard.
+    Recover(Recover),
     /// Compare every shard's replicas by hash, while the cluster serves
     ///
     /// Exits with status 1 if replicas differ, and 3 if some could not be compared. --timeout
     /// is how long one shard may take, and defaults to 5m.
     Verify,
+}
+
+#[derive(Args)]
+pub struct Recover {
+    /// The backup to write
+    pub file: PathBuf,
+    /// Give up the shards of which no replica is found, and save the others
+    #[arg(long)]
+    pub partial: bool,
+    #[command(flatten)]
+    pub caution: Caution,
 }
 
 #[derive(Subcommand)]

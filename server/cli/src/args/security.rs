@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use ringkeep_proto::v1::Right;
 
+use super::Caution;
 use crate::parse;
 
 #[derive(Args)]
@@ -39,6 +40,8 @@ pub enum Users {
     Delete {
         /// The user
         name: String,
+        #[command(flatten)]
+        caution: Caution,
     },
 }
 

@@ -1,8 +1,10 @@
 //! Calls to single nodes, each bounded in time.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use ringkeep_client::dial::{Connection, Dialer};
 use ringkeep_cluster::Survey;
@@ -27,6 +29,9 @@ pub type Answer<T> = std::result::Result<T, Error>;
 pub struct Admin {
     pub dialer: Dialer,
     pub endpoints: Vec<String>,
+    /// By node id: members that answer at an endpoint, and not at their own address. Every map
+    /// that is found has these addresses instead.
+    pub moved: BTreeMap<u64, String>,
 }
 
 #[derive(Clone)]
@@ -44,6 +49,13 @@ pub struct Found {
     /// As it was reached.
     address: String,
     pub cluster_time_us: u64,
+}
+
+impl Found {
+    /// A node that was removed keeps its last map.
+    fn is_via_member(&self) -> bool {
+        self.map.member(self.via.node_id).is_some()
+    }
 }
 
 pub fn client(connection: Connection) -> AdminClient<Connection> {
@@ -120,10 +132,53 @@ impl Admin {
     pub async fn find(&self, timeout: Duration) -> Result<Found> {
         let found =
             self.newest(self.dialer.expand(&self.endpoints, timeout).await, None, timeout).await?;
-        match found.map.member(found.via.node_id) {
-            Some(_) => Ok(found),
-            None => self.find_again(&found.map).await,
+        if found.is_via_member() { Ok(found) } else { self.find_again(&found.map).await }
+    }
+
+    /// As [`Self::find`], for a cluster whose nodes may have lost their addresses. It waits for every
+    /// endpoint, and from then on reaches a member there if it does not answer at its own address.
+    /// Also returns a sentence for each endpoint that is no member's.
+    pub async fn locate(&mut self, timeout: Duration) -> Result<(Found, Vec<String>)> {
+        let endpoints = self.dialer.expand(&self.endpoints, timeout).await;
+        let answers = join_all(endpoints.iter().map(|at| self.describe(at, timeout))).await;
+        let (mut given, mut unused) = (Vec::new(), Vec::new());
+        for (address, answer) in endpoints.into_iter().zip(answers) {
+            match answer {
+                Ok(Description { map: Some(map), node, cluster_time_us, .. }) => {
+                    given.push(Found { map, via: node, address, cluster_time_us });
+                }
+                Ok(_) => unused.push((address, "is in no cluster".into())),
+                Err(reason) => unused.push((address, format!("does not answer: {reason}"))),
+            }
         }
+        if let Some([a, b]) =
+            given.array_windows().find(|[a, b]| a.map.cluster_id != b.map.cluster_id)
+        {
+            return Err(Failure::usage(format!(
+                "{} and {} are in different clusters; give --endpoints the nodes of only one",
+                a.address, b.address
+            )));
+        }
+        // A proxy leads to any node, so its address tells nothing of where one is.
+        if !self.dialer.is_proxied() {
+            let is_in_place = async |Found { via, address, .. }: &Found| {
+                via.address == *address
+                    || (self.describe(&via.address, timeout).await)
+                        .is_ok_and(|there| there.node.node_id == via.node_id)
+            };
+            let in_place = join_all(given.iter().map(is_in_place)).await;
+            let moved = given.iter().zip(in_place).filter(|(_, is_in_place)| !is_in_place);
+            self.moved = moved.map(|(at, _)| (at.via.node_id, at.address.clone())).collect();
+        }
+        let mut found = match self.best_of(given) {
+            Some(found) => found,
+            None => self.find(timeout).await?,
+        };
+        if !found.is_via_member() {
+            found = self.find_again(&found.map).await?;
+        }
+        unused.retain(|(address, _)| found.map.members.iter().all(|m| m.address != *address));
+        Ok((found, unused.iter().map(|(address, why)| format!("{address} {why}")).collect()))
     }
 
     /// Asks the members of a `known` map too.
@@ -178,8 +233,16 @@ impl Admin {
                 reasons.join("; ")
             ))
         };
-        let best =
-            all.into_iter().max_by_key(|f| (f.map.version, f.map.member(f.via.node_id).is_some()));
-        best.ok_or_else(|| denial.map_or_else(unreachable, Failure::from))
+        self.best_of(all).ok_or_else(|| denial.map_or_else(unreachable, Failure::from))
+    }
+
+    fn best_of(&self, all: Vec<Found>) -> Option<Found> {
+        let mut best = all.into_iter().max_by_key(|f| (f.map.version, f.is_via_member()))?;
+        for member in &mut best.map.members {
+            if let Some(address) = self.moved.get(&member.node_id) {
+                member.address.clone_from(address);
+            }
+        }
+        Some(best)
     }
 }

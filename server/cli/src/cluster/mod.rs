@@ -31,6 +31,8 @@ pub async fn run(command: Cluster, target: &Target, out: Output) -> Result<Exit>
         }
         Cluster::Change(command) => change::run(command, &admin, target.timeout, out).await,
         Cluster::Wait => wait::run(&admin, target.timeout, out).await,
-        Cluster::Recover { file, caution } => recover::run(&file, caution, &admin, out).await,
+        Cluster::Recover(args) => {
+            recover::run(args, admin, target.timeout_or(CALL_TIMEOUT), out).await
+        }
     }
 }

@@ -5,6 +5,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
+use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use indicatif::ProgressBar;
@@ -31,7 +32,7 @@ pub async fn run(
     out: Output,
 ) -> Result<Exit> {
     let client = target.connect().await?;
-    let pages = Pages::new(&client, prefix, read, true);
+    let pages = Pages::new(&client, prefix.into_vec().into(), read, true);
     let progress = || out.progress("Exporting", None);
     let unwritable = |error| Failure::other(format!("cannot write {path:?}: {error}"));
 

@@ -9,6 +9,8 @@ use serde_json::json;
 use super::is_standard_stream;
 use super::reader::Reader;
 use super::writer::Writer;
+use crate::args::Caution;
+use crate::deletion::review_import;
 use crate::failure::{Exit, Failure, Kind, Result};
 use crate::output::{Output, counted};
 use crate::signal::interruptible;
@@ -17,15 +19,16 @@ use crate::target::Target;
 const MAX_REPORTED_LINES: usize = 5;
 const READ_BUFFER_BYTES: usize = 256 << 10;
 
-pub async fn run(path: &Path, is_dry_run: bool, target: &Target, out: Output) -> Result<Exit> {
+pub async fn run(path: &Path, caution: Caution, target: &Target, out: Output) -> Result<Exit> {
     let (file, total) = check(path, out)?;
-    if is_dry_run {
+    if caution.dry_run {
         let text = format!("Would import {}. This was a dry run.", counted(total, "record"));
         return out
             .result(&json!({ "imported": total, "dry_run": true }), text)
             .map(|()| Exit::Done);
     }
     let client = target.connect().await?;
+    review_import(&client, &counted(total, "record"), caution, out).await?;
     let mut writer = Writer::new(client.clone(), out.progress("Importing", Some(total)));
     let outcome = interruptible(write(&mut writer, file)).await;
     let written = writer.end();

@@ -17,17 +17,18 @@ use crate::output::Output;
 use crate::target::Target;
 
 pub async fn import(args: Import, target: &Target, out: Output) -> Result<Exit> {
-    // Even a mistyped one, whose password an error about a file would quote.
-    let is_url = |source: &&str| {
-        source.contains("://") || source.starts_with("redis:") || source.starts_with("rediss:")
-    };
-    match args.source.to_str().filter(is_url) {
+    match args.source.to_str().filter(|source| is_url(source)) {
         Some(url) => redis::run(url, &args, target, out).await,
         None if args.redis_password_file.is_some() || args.redis_ca.is_some() => {
             Err(Failure::usage("--redis-password-file and --redis-ca need a redis:// URL"))
         }
-        None => file::run(&args.source, args.dry_run, target, out).await,
+        None => file::run(&args.source, args.caution, target, out).await,
     }
+}
+
+/// Even a mistyped one, whose password an error about a file would quote.
+pub fn is_url(source: &str) -> bool {
+    source.contains("://") || source.starts_with("redis:") || source.starts_with("rediss:")
 }
 
 /// Whether a file argument stands for standard input or output.

@@ -1,7 +1,8 @@
 //! `cluster init`, `status` and `verify`, and clients of a cluster that is not whole.
 
-use std::process::Command;
 use std::{fs, thread};
+
+use serde_json::json;
 
 use crate::harness::*;
 
@@ -81,18 +82,52 @@ fn status_and_verify_follow_a_cluster_from_health_to_no_quorum() {
 }
 
 #[test]
+fn a_recovery_reads_nodes_at_new_addresses_and_fails_without_a_shard() {
+    let mut old = Cluster::unformed(3);
+    old.init("--shards 6 --replicas 1").run().ok();
+    let keys =
+        String::from_iter((100..200).map(|n| format!("{{\"key\":\"{n}\",\"value\":\"v\"}}\n")));
+    old.command("import -").feed(keys.as_bytes()).ok();
+    old.nodes.fill_with(|| None);
+    for node in 0..3 {
+        let advertised = std::mem::replace(&mut old.addresses[node], free_address());
+        old.nodes[node] = Some(listening(old.serve(node).args(["--advertise", &advertised])));
+    }
+    let recovered = old.run("cluster recover whole --json").json(0);
+    assert_eq!((&recovered["keys"], &recovered["plan"]["lost"]), (&json!(100), &json!([])));
+    let (new, file) = (Cluster::new(1), old.dir.path().join("whole"));
+    new.command("restore").arg(&file).run().ok();
+    assert_eq!(new.run("export -").ok(), keys);
+
+    old.nodes[2] = None;
+    let saved = fs::read(&file).unwrap();
+    let refused = old.run("cluster recover whole");
+    assert!(
+        !refused.stderr.contains("lost") && refused.stderr.contains(&old.addresses[2]),
+        "{}",
+        refused.stderr
+    );
+    refused.fails(3, "--partial");
+    assert!(fs::read(&file).unwrap() == saved);
+    let plan = old.run("cluster recover whole --dry-run --json").json(3)["plan"].take();
+    assert_eq!((plan["unreached"].as_array().unwrap().len(), &plan["lost"]), (2, &json!([])));
+    let partial = old.run("cluster recover part --partial --json").json(0);
+    assert!(matches!(partial["keys"].as_u64(), Some(1..100)), "{partial}");
+    assert!(old.run("backup --check part").ok().contains("ALL keys there are left out"));
+
+    old.addresses[2].clone_from(&new.addresses[0]);
+    old.run("cluster recover whole").fails(2, "different clusters");
+}
+
+#[test]
 fn a_person_sees_the_plan_and_is_asked_wherever_the_output_goes() {
     let cluster = Cluster::new(1);
-    let on_a_terminal = |answer: &[u8]| {
-        let (binary, address) = (env!("CARGO_BIN_EXE_ringkeep"), &cluster.addresses[0]);
-        let line =
-            format!("'{binary}' cluster set --rebuild-after 1h --endpoints {address} 2>/dev/null");
-        Command::new("script").env_clear().args(["-qec", &line, "/dev/null"]).feed(answer)
-    };
+    let on_a_terminal =
+        |answer| cluster.on_a_terminal("cluster set --rebuild-after 1h 2>/dev/null", answer);
     let rebuild_after = || cluster.run("cluster status --json").json(0)["rebuild_after_ms"].clone();
-    let shown = on_a_terminal(b"n\n").exits(3);
+    let shown = on_a_terminal("n\n").exits(3);
     assert!(shown.contains("Plan:") && shown.contains("[y/N]"), "{shown}");
     assert_eq!(rebuild_after(), 600_000);
-    on_a_terminal(b"y\n").ok();
+    on_a_terminal("y\n").ok();
     assert_eq!(rebuild_after(), 3_600_000);
 }

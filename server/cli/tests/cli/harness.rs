@@ -228,6 +228,8 @@ pub struct Cluster {
     pub nodes: Vec<Option<Running>>,
     pub addresses: Vec<String>,
     pub dir: TempDir,
+    /// For every client command.
+    flags: &'static str,
 }
 
 impl Cluster {
@@ -235,7 +237,7 @@ impl Cluster {
     pub fn unformed(count: usize) -> Self {
         let addresses = (0..count).map(|_| free_address()).collect();
         let nodes = (0..count).map(|_| None).collect();
-        let mut cluster = Self { nodes, addresses, dir: TempDir::new().unwrap() };
+        let mut cluster = Self { nodes, addresses, dir: TempDir::new().unwrap(), flags: "" };
         (0..count).for_each(|node| cluster.restart(node));
         cluster
     }
@@ -244,6 +246,19 @@ impl Cluster {
     pub fn new(count: usize) -> Self {
         let cluster = Self::unformed(count);
         cluster.init(&format!("--shards 4 --replicas {count}")).run().ok();
+        cluster
+    }
+
+    /// One node with TLS, whose certificates are in `c`. Commands run as the administrator.
+    pub fn secure() -> Self {
+        let (dir, address) = (TempDir::new().unwrap(), free_address());
+        ringkeep("certs c localhost").current_dir(&dir).run().ok();
+        let mut serve = serve(Path::new("0"), &address);
+        let node = listening(serve.args(["--tls-dir", "c/node-localhost"]).current_dir(&dir));
+        let init = format!("cluster init {address} --replicas 1 --shards 1");
+        let flags = "--tls-dir c/admin";
+        let cluster = Self { nodes: vec![Some(node)], addresses: vec![address], dir, flags };
+        cluster.run(&init).ok();
         cluster
     }
 
@@ -260,9 +275,13 @@ impl Cluster {
         ringkeep(&format!("cluster init {} {flags}", self.addresses.join(" ")))
     }
 
+    fn with_flags(&self, line: &str) -> String {
+        format!("--endpoints {} {} {line}", self.addresses.join(","), self.flags)
+    }
+
     /// A client command, which runs in the cluster's directory.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = ringkeep(&format!("--endpoints {} {line}", self.addresses.join(",")));
+        let mut command = ringkeep(&self.with_flags(line));
         command.env("RINGKEEP_TIMEOUT", "60s").current_dir(&self.dir);
         command
     }
@@ -271,11 +290,11 @@ impl Cluster {
         self.command(line).run()
     }
 
-    /// Runs a line of arguments on a terminal, where `typed` is typed. All that the terminal shows is
-    /// the standard output of the result.
+    /// Runs a client command on a terminal, where `typed` is typed. All that the terminal shows is the
+    /// standard output of the result.
     pub fn on_a_terminal(&self, line: &str, typed: &str) -> Ran {
-        let (binary, endpoints) = (env!("CARGO_BIN_EXE_ringkeep"), self.addresses.join(","));
-        let line = format!("'{binary}' --timeout 60s --endpoints {endpoints} {line}");
+        let binary = env!("CARGO_BIN_EXE_ringkeep");
+        let line = format!("'{binary}' --timeout 60s {}", self.with_flags(line));
         let mut script = Command::new("script");
         script.env_clear().current_dir(&self.dir).args(["-qec", &line, "/dev/null"]);
         script.feed(typed.as_bytes())

@@ -8,6 +8,7 @@ mod keys;
 mod lock;
 mod locks;
 mod namespaces;
+mod plans;
 mod transfer;
 mod usage;
 mod watch;

@@ -142,3 +142,49 @@ fn serve_refuses_what_is_in_use_or_not_its_own() {
     cluster.restart(0);
     assert_eq!(cluster.run("get k").ok(), "v\n");
 }
+
+#[test]
+fn a_path_that_no_shell_has_expanded_is_refused_unless_it_exists() {
+    let (dir, nowhere) = (TempDir::new().unwrap(), free_address());
+    let command = |line: &str| {
+        let mut command = ringkeep(&format!("{line} --endpoints {nowhere}"));
+        command.current_dir(&dir);
+        command
+    };
+    let serve = "serve --listen 127.0.0.1:0 --log-level error";
+    for (path, cause) in [
+        ("~/data", "home directory"),
+        ("$HOME/data", "$VARIABLE"),
+        ("data/${USER}", "$VARIABLE"),
+        ("\"data\"", "quotes"),
+        ("data\r", "white space"),
+    ] {
+        fs::write(dir.path().join("node.toml"), format!("data_dir = {path:?}")).unwrap();
+        command(serve).args(["--config", "node.toml"]).run().fails(2, cause);
+        command(serve).env("RINGKEEP_DATA_DIR", path).run().fails(2, cause);
+        command(serve).args(["--data-dir", path]).run().fails(2, cause);
+    }
+    for line in [
+        "dev --dir=~/x",
+        "certs ~/x",
+        "export ~/x",
+        "import ~/x",
+        "backup ~/x",
+        "restore ~/x",
+        "cluster recover ~/x",
+        "follow ~/x",
+        "get k --config=~/x",
+        "get k --tls-dir=~/x",
+        "get k --password-file=~/x",
+        &format!("import redis://{nowhere} --redis-password-file=~/x"),
+    ] {
+        command(line).run().fails(2, "home directory");
+    }
+    for variable in ["RINGKEEP_CONFIG", "RINGKEEP_TLS_DIR", "RINGKEEP_PASSWORD_FILE"] {
+        command("get k").env(variable, "~/x").run().fails(2, "home directory");
+    }
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
+
+    fs::create_dir_all(dir.path().join("~/data")).unwrap();
+    listening(command(serve).arg("--data-dir=~/data"));
+}

@@ -147,6 +147,8 @@ impl Copier {
                 }
             }
             self.copy_keys(server, wanted, checks_fields).await?;
+            // After every page, since a replica may lose its primary and be emptied at any time.
+            server.check_fitness().await?;
             if cursor == 0 {
                 break;
             }

@@ -1,5 +1,6 @@
 //! `import redis://`: copies a live Redis or Valkey, one primary after another.
 
+mod fitness;
 mod keys;
 mod source;
 
@@ -11,6 +12,7 @@ use self::keys::{Copier, Tally};
 use self::source::Source;
 use super::writer::Writer;
 use crate::args::Import;
+use crate::deletion::review_import;
 use crate::failure::{Exit, Failure, Kind, Result};
 use crate::output::{Output, counted};
 use crate::signal::interruptible;
@@ -18,11 +20,19 @@ use crate::target::Target;
 
 pub async fn run(url: &str, args: &Import, target: &Target, out: Output) -> Result<Exit> {
     let source = Source::new(url, args)?;
+    let is_dry_run = args.caution.dry_run;
     let (primaries, mut servers, mut total) = (source.primaries().await?, Vec::new(), 0);
     for address in primaries.keys() {
         let mut server = source.connect(address).await?;
+        server.check_fitness().await?;
         total += server.count_keys().await?;
         servers.push(server);
+    }
+    if let (0, [server]) = (total, &mut servers[..])
+        && let others @ [_, ..] = &server.databases().await?[..]
+    {
+        let (number, others) = (source.database(), others.join(", "));
+        out.note(format_args!("database {number} is empty; those with keys are {others}"));
     }
     // Where the Redis port has that database, so that an application changes only its host.
     let namespace = match (target.namespace(), source.database()) {
@@ -30,12 +40,13 @@ pub async fn run(url: &str, args: &Import, target: &Target, out: Output) -> Resu
         (None, 0) => ringkeep_proto::DEFAULT_NAMESPACE.into(),
         (None, number) => format!("db{number}"),
     };
-    let writer = match args.dry_run {
+    let writer = match is_dry_run {
         true => None,
-        false => Some(Writer::new(
-            target.connect().await?.with_namespace(&namespace),
-            indicatif::ProgressBar::hidden(),
-        )),
+        false => {
+            let client = target.connect().await?.with_namespace(&namespace);
+            review_import(&client, &counted(total, "key"), args.caution, out).await?;
+            Some(Writer::new(client, indicatif::ProgressBar::hidden()))
+        }
     };
     let mut copier =
         Copier { writer, bar: out.progress("Copying keys", Some(total)), tally: Tally::default() };
@@ -44,6 +55,9 @@ pub async fn run(url: &str, args: &Import, target: &Target, out: Output) -> Resu
             copier.copy(server).await?;
         }
         // A key that moved to a primary which was already read would be missed.
+        for server in &mut servers {
+            server.check_fitness().await?;
+        }
         if source.primaries().await? != primaries {
             return Err(Failure::other(
                 "the Redis cluster moved slots or failed over during the copy",
@@ -51,7 +65,7 @@ pub async fn run(url: &str, args: &Import, target: &Target, out: Output) -> Resu
         }
         Ok(())
     };
-    interruptible(copy).await.map_err(|failure| match args.dry_run {
+    interruptible(copy).await.map_err(|failure| match is_dry_run {
         true => failure,
         false => Failure { kind: Kind::OutcomeUnknown, ..failure }
             .and("The copy is unfinished. It is safe to run it again."),
@@ -63,17 +77,17 @@ pub async fn run(url: &str, args: &Import, target: &Target, out: Output) -> Resu
         Vec::from_iter(counts.iter().map(|(kind, count)| format!("{kind}: {count}"))).join(", ")
     };
     let (imported, left): (u64, u64) = (copied.values().sum(), skipped.values().sum());
-    let verb = if args.dry_run { "Would import" } else { "Imported" };
+    let verb = if is_dry_run { "Would import" } else { "Imported" };
     let kinds = if imported > 0 {
         format!(" ({}; {})", list(&copied), bytesize::ByteSize(bytes))
     } else {
         String::new()
     };
     let text = format!("{verb} {}{kinds} into namespace {namespace}.", counted(imported, "key"));
-    let json = json!({ "imported": imported, "namespace": namespace, "kinds": copied, "bytes": bytes, "skipped": skipped, "dry_run": args.dry_run });
+    let json = json!({ "imported": imported, "namespace": namespace, "kinds": copied, "bytes": bytes, "skipped": skipped, "dry_run": is_dry_run });
     out.result(&json, text)?;
     if left > 0 {
-        let verb = if args.dry_run { "would be" } else { "is" };
+        let verb = if is_dry_run { "would be" } else { "is" };
         let message = format!(
             "the copy {verb} partial, without {} ({})",
             counted(left, "key"),

@@ -11,6 +11,7 @@ use redis::{AsyncConnectionConfig, Cmd, ConnectionAddr, ConnectionInfo, FromRedi
 use redis::{IntoConnectionInfo, Pipeline, RedisError, TlsCertificates, Value, cmd};
 use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
 
+use super::fitness::{check_server, check_slots};
 use crate::args::Import;
 use crate::failure::{Failure, Result};
 use crate::settings::{read_password, read_text};
@@ -111,7 +112,7 @@ impl Source {
     /// Each with its ranges of slots, of which a standalone server has none.
     pub async fn primaries(&self) -> Result<BTreeMap<Address, Vec<(u16, u16)>>> {
         let mut server = self.connect(&self.given).await?;
-        let info: InfoDict = server.ask(cmd("INFO").arg("cluster")).await?;
+        let info: InfoDict = server.ask(&cmd("INFO")).await?;
         if info.get("cluster_enabled") != Some(1) {
             return Ok([(self.given.clone(), Vec::new())].into());
         }
@@ -167,6 +168,24 @@ impl Server {
 
     pub fn odd(&self) -> Failure {
         failed(&self.address, (redis::ErrorKind::TypeError, "a reply has an unknown shape").into())
+    }
+
+    /// Fails unless it has all of its keys to give.
+    pub async fn check_fitness(&mut self) -> Result<()> {
+        let info: InfoDict = self.ask(&cmd("INFO")).await?;
+        let mut verdict = check_server(&info);
+        if verdict.is_ok() && info.get("cluster_enabled") == Some(1) {
+            verdict = check_slots(&self.ask::<String>(cmd("CLUSTER").arg("NODES")).await?);
+        }
+        let (host, port) = &self.address;
+        verdict.map_err(|why| Failure::unavailable(format!("Redis at {host}:{port} {why}")))
+    }
+
+    /// The numbers of the databases that have keys.
+    pub async fn databases(&mut self) -> Result<Vec<String>> {
+        let info: String = self.ask(cmd("INFO").arg("keyspace")).await?;
+        let number = |line: &str| Some(line.strip_prefix("db")?.split_once(':')?.0.to_owned());
+        Ok(info.lines().filter_map(number).collect())
     }
 
     pub async fn count_keys(&mut self) -> Result<u64> {
