@@ -1,123 +1,87 @@
-// Asks the node for an overview of the cluster, again and again, and shows it.
+// Asks the node for an overview of the cluster, again and again, and shows it. What the overview
+// does not tell is shown as unknown, and once overviews stop, the page claims nothing of the present.
 
-import { chart, element, mark, ring, table } from "./draw.js";
+import { element, hint, keyed, mark, name, ring, table } from "./draw.js";
+import { atLeast, count, counted, duration, orUnknown, size, UNKNOWN } from "./format.js";
+import { byId, fill } from "./patch.js";
+import { rateOf, showTraffic } from "./traffic.js";
 
 const POLL_MS = 1500;
-const KEPT_POINTS = 120;
-const COLOURS = ["#2f6fde", "#e08a00", "#16a07a", "#c8459b", "#7b5cd6", "#d1493a", "#1b9cc4", "#86962b"];
+/** A node takes up to 2 s over an overview when others are silent. */
+const STALE_AFTER_MS = 4000;
+const FETCH_TIMEOUT_MS = 10_000;
+const AGE_CHECK_MS = 500;
+/** The classes `colour-0` and up in style.css. */
+const COLOURS = 8;
 /** @type {Record<string, string>} */
 const SYMBOLS = { leader: "★", follower: "●", down: "×", missing: "×" };
 
+/** The latest overview, and the one before it. @type {Overview | undefined} */
+let latest;
 /** @type {Overview | undefined} */
 let previous;
-/** @type {{ rate: number, p99: number }[]} */
-const history = [];
-
-/** @param {string} id */
-const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
-/** @param {string} id @param {(Node | string)[]} content */
-const fill = (id, ...content) => byId(id).replaceChildren(...content);
-
-/** @param {number} value */
-const count = (value) => Math.round(value).toLocaleString("en");
-
-/** @param {number} bytes */
-function size(bytes) {
-  const unit = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
-  return `${(bytes / 1024 ** unit).toFixed(unit ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][unit]}`;
-}
-
-/** @param {number} us */
-function duration(us) {
-  if (us < 1e3) return `${count(us)} µs`;
-  return us < 1e6 ? `${+(us / 1e3).toFixed(1)} ms` : `${count(us / 1e6)} s`;
-}
+/** By the wall clock, which unlike the page's own goes on while the machine sleeps. */
+let answeredAt = Date.now();
+/** Why the last request failed, if it did. */
+let failure = "";
+/** As last read. @type {string[]} */
+let followerNames = [];
 
 /** @param {Overview} now @param {string | null} address */
 function colourOf(now, address) {
   const index = now.report.nodes.findIndex((node) => node.address === address);
-  return index < 0 ? "grey" : COLOURS[index % COLOURS.length];
+  return index < 0 ? "colour-none" : `colour-${index % COLOURS}`;
 }
 
 /** @param {Overview} now @param {Group} group */
 const nameOf = (now, group) => (group === now.report.meta ? "meta" : String(group.group));
 
-/** Counts start over with a node, so one that fell counts as no calls.
- * @param {Overview} now @param {string} address */
-function rateOf(now, address) {
-  const calls = now.activity.calls_by_node[address] - (previous?.activity.calls_by_node[address] ?? NaN);
-  return previous && calls > 0 ? (calls * 1000) / (now.at_ms - previous.at_ms) : 0;
+/** A replica that does not vote yet may have only some of the keys. @param {Group} group */
+const keysOf = (group) => (group.replicas.some((replica) => replica.voter) ? group.keys : undefined);
+
+/** @param {Overview} now */
+function describeSize(now) {
+  const { shards, replicas } = now.report;
+  const known = shards.flatMap((shard) => keysOf(shard) ?? []);
+  const sum = known.reduce((all, keys) => all + keys, 0);
+  const keys = counted(sum, "key");
+  const total =
+    known.length === shards.length ? keys : `key total unknown (${keys} on ${counted(known.length, "shard")})`;
+  return `${counted(shards.length, "shard")} × ${replicas}, ${total}.`;
 }
 
-/** -1 if there were no calls. @param {number[]} buckets */
-function bucketOfP99(buckets) {
-  let left = buckets.reduce((sum, calls) => sum + calls, 0) * 0.99;
-  return buckets.findIndex((calls) => {
-    left -= calls;
-    return calls > 0 && left <= 0;
+/** @param {Overview} now @param {boolean} isStale */
+function showNodes(now, isStale) {
+  const rows = now.report.nodes.map((node) => {
+    const state = node.membership === "active" ? node.state : `${node.state}, ${node.membership}`;
+    return {
+      key: node.node_id,
+      cells: [
+        element("span", "", mark("●", colourOf(now, node.address), ""), name(node.address)),
+        isStale ? `was ${state}` : state,
+        name(node.zone || "–"),
+        node.version ?? UNKNOWN,
+        count(node.replicas),
+        orUnknown(node.leaders, count),
+        orUnknown(node.bytes, size),
+        orUnknown(isStale ? undefined : rateOf(now, previous, node), count),
+      ],
+    };
   });
-}
-
-/** @param {Overview} now */
-function showTraffic(now) {
-  if (previous) {
-    const { buckets, bucket_bounds_us: bounds } = now.activity;
-    const before = previous.activity.buckets;
-    const recent = buckets.map((calls, i) => Math.max(calls - (before[i] ?? calls), 0));
-    const bucket = bucketOfP99(recent);
-    const addresses = Object.keys(now.activity.calls_by_node);
-    const rate = addresses.reduce((sum, address) => sum + rateOf(now, address), 0);
-    history.push({ rate, p99: bounds[Math.min(bucket, bounds.length - 1)] ?? 0 });
-    history.splice(0, history.length - KEPT_POINTS);
-    fill("rate", count(rate));
-    const sign = bucket < bounds.length ? "≤" : ">";
-    fill("latency", bucket < 0 ? "–" : `${sign} ${duration(history[history.length - 1].p99)}`);
-  }
-  const rates = history.map((point) => point.rate);
-  const latencies = history.map((point) => point.p99);
-  fill("rate-chart", chart(rates, count));
-  fill("latency-chart", chart(latencies, duration));
-
-  const hot = now.activity.hot_keys.map((key) => [key.namespace, key.key, count(key.calls_per_second)]);
-  fill("hot-keys", table(["Namespace", "Key", "Calls a second"], hot, "No key stands out."));
-  const slow = now.activity.slow_operations.map((call) => [
-    new Date(call.ended_at_us / 1000).toLocaleString(),
-    call.operation,
-    String(call.shard),
-    call.key,
-    duration(call.took_us),
-  ]);
-  fill("slow", table(["When", "Operation", "Shard", "Key", "Took"], slow, "None since the nodes started."));
-}
-
-/** @param {Overview} now */
-function showNodes(now) {
-  const rows = now.report.nodes.map((node) => [
-    element("span", "", mark("●", colourOf(now, node.address), ""), node.address),
-    node.membership === "active" ? node.state : `${node.state}, ${node.membership}`,
-    node.zone || "–",
-    node.version ?? "–",
-    count(node.replicas),
-    count(node.leaders ?? 0),
-    size(node.bytes ?? 0),
-    count(rateOf(now, node.address)),
-  ]);
   const header = ["Address", "State", "Zone", "Release", "Replicas", "Leads", "Data", "Calls a second"];
   fill("nodes", table(header, rows, ""));
+}
 
+/** @param {Overview} now */
+function showRing(now) {
   const colours = now.ring.addresses.map((address) => colourOf(now, address));
+  const band = now.ring.nodes.map((node) => colours[node]);
   const dots = now.report.shards.map((shard, i) => ({
     at: now.ring.shards[i],
     colour: colourOf(now, shard.leader_address),
     title: `Shard ${shard.group}, led by ${shard.leader_address ?? "no one"}`,
   }));
-  fill(
-    "ring",
-    ring(
-      now.ring.nodes.map((node) => colours[node]),
-      dots,
-    ),
-  );
+  fill("ring", ring(band, dots));
 }
 
 /** @param {Overview} now */
@@ -127,9 +91,15 @@ function showShards(now) {
     const marks = group.replicas.map(({ address, state }) =>
       mark(SYMBOLS[state] ?? "○", colourOf(now, address), `${address}: ${state}`),
     );
+    const keys = keysOf(group);
+    // Lag is measured from the leader.
     const lag = Math.max(...group.replicas.map((replica) => replica.lag ?? 0));
-    const facts = element("div", "hint", `${count(group.keys)} keys, lag ${count(lag)}`);
-    return element("div", `shard ${group.health}`, element("b", "", nameOf(now, group)), ...marks, facts);
+    const facts = [
+      ...(group === now.report.meta ? [] : [keys === undefined ? "keys unknown" : counted(keys, "key")]),
+      group.leader_address === null ? "no leader" : `lag ${count(lag)}`,
+    ];
+    const title = element("b", "", nameOf(now, group));
+    return element("div", `shard ${group.health}`, title, ...marks, element("div", "hint", facts.join(", ")));
   });
   fill("shards", ...tiles);
 
@@ -137,90 +107,163 @@ function showShards(now) {
     .filter((group) => now.report.moving.includes(group.group))
     .map((group) => {
       /** @param {(replica: Replica) => boolean} test */
-      const list = (test) =>
-        group.replicas
-          .filter(test)
-          .map((replica) => replica.address)
-          .join(", ");
-      return [
+      const list = (test) => {
+        const addresses = group.replicas.filter(test).map((replica) => replica.address);
+        return name(addresses.join(", ") || "–");
+      };
+      const cells = [
         nameOf(now, group),
-        list((replica) => replica.leaving) || "–",
+        list((replica) => replica.leaving),
         list((replica) => !replica.leaving),
-        list((replica) => replica.state === "joining") || "–",
-        count(group.keys),
+        list((replica) => replica.state === "joining"),
+        orUnknown(keysOf(group), count),
       ];
+      return { key: group.group, cells };
     });
   byId("moves-section").hidden = moves.length === 0;
   fill("moves", table(["Shard", "Leaves", "Moves to", "Still copying to", "Keys"], moves, ""));
 }
 
 /** @param {Overview} now */
-function showContents(now) {
-  const { error, namespaces = [], locks = [], more_locks: more } = now.contents;
-  const rows = namespaces.map(({ name, policy, keys, bytes, max_bytes: budget }) => {
-    const { hits, misses } = Object.hasOwn(now.activity.reads, name)
-      ? now.activity.reads[name]
+function showNamespaces(now) {
+  const { namespaces, is_usage_whole: isWhole } = now.contents;
+  const rows = namespaces.map((namespace) => {
+    const { hits, misses } = Object.hasOwn(now.activity.reads, namespace.name)
+      ? now.activity.reads[namespace.name]
       : { hits: 0, misses: 0 };
-    const ratio = hits + misses ? `${((100 * hits) / (hits + misses)).toFixed(1)}%` : "–";
-    return [name, policy, count(keys), size(bytes), budget ? size(budget) : "–", ratio];
+    const cells = [
+      name(namespace.name),
+      namespace.policy,
+      atLeast(namespace.keys, isWhole, count),
+      atLeast(namespace.bytes, isWhole, size),
+      namespace.max_bytes ? size(namespace.max_bytes) : "–",
+      hits + misses ? `${((100 * hits) / (hits + misses)).toFixed(1)}%` : "–",
+    ];
+    return { key: namespace.name, cells };
   });
-  fill("namespaces", table(["Name", "Policy", "Keys", "Size", "Budget", "Hit ratio"], rows, error ?? ""));
-  const held = locks.map((lock) => [
-    lock.namespace,
-    lock.name,
-    lock.holders > 1 ? `${lock.holder} and ${lock.holders - 1} more` : lock.holder,
-    duration(lock.age_ms * 1000),
-    count(lock.waiters),
-  ]);
-  const header = ["Namespace", "Name", "Holder", "Held for", "Waiters"];
-  const rest = more ? [element("p", "hint", "There may be more; `ringkeep locks` lists all.")] : [];
-  fill("locks", table(header, held, error ?? "No lock is held."), ...rest);
+  fill(
+    "namespaces",
+    hint(isWhole ? "" : "Some shards do not answer, so keys and whole namespaces may be missing here."),
+    table(["Name", "Policy", "Keys", "Size", "Budget", "Hit ratio"], rows, ""),
+  );
 }
 
 /** @param {Overview} now */
-function showFollowers(now) {
-  const rows = now.followers.map((follower) => [
-    follower.name,
-    follower.lag_ms ? duration(follower.lag_ms * 1000) : "none",
-    count(follower.rows),
-    count(follower.gaps),
-    follower.problem || "following",
-    follower.last_gap,
-  ]);
+function showLocks(now) {
+  const { locks, more_locks: more, searched_in_turns: inTurns, silent_shards: silent } = now.contents;
+  const rows = locks.map((lock) => {
+    const others = lock.holders > 1 ? ` and ${lock.holders - 1} more` : "";
+    const holder = lock.holder || "a client with no label";
+    const cells = [
+      name(lock.namespace),
+      name(lock.name),
+      name(lock.holders === 0 ? `no one: broken, and taken from ${holder}` : holder + others),
+      lock.holders === 0 ? "–" : duration(lock.age_ms * 1000),
+      count(lock.waiters),
+    ];
+    return { key: [lock.namespace, lock.name], cells };
+  });
+  const limits = [
+    silent > 0 ? `The locks on ${counted(silent, "shard")} are unknown.` : "",
+    more ? "There are more; “ringkeep locks -n NAMESPACE” lists all." : "",
+    inTurns ? "The namespaces are searched in turns, so a new lock can take a while to show." : "",
+  ].filter(Boolean);
+  const header = ["Namespace", "Name", "Holder", "Held for", "Waiters"];
+  fill("locks", hint(limits.join(" ")), table(header, rows, limits.length > 0 ? "" : "No lock is held."));
+}
+
+/** @param {Overview} now */
+function showFollowers({ followers }) {
+  followerNames = followers?.map((follower) => follower.name) ?? followerNames;
+  const rows = followerNames.map((key, i) => {
+    const follower = followers?.[i];
+    if (!follower) return { key, cells: [name(key), ...Array(5).fill(UNKNOWN)] };
+    const cells = [
+      name(key),
+      follower.lag_ms ? duration(follower.lag_ms * 1000) : "none",
+      count(follower.rows),
+      count(follower.gaps),
+      name(follower.problem || "following"),
+      name(follower.last_gap),
+    ];
+    return { key, cells };
+  });
   byId("followers-section").hidden = rows.length === 0;
   fill("followers", table(["Name", "Lag", "Rows", "Gaps", "State", "Last gap"], rows, ""));
 }
 
-/** @param {string} health @param {string[]} notes */
-function showVerdict(health, notes) {
+/** @param {string} health @param {string} margin @param {Element[]} notes */
+function showVerdict(health, margin, notes) {
   fill("health", health);
   byId("health").className = `badge ${health}`;
-  fill("notes", ...notes.map((note) => element("li", "", note)));
-  document.body.classList.toggle("stale", health === "unknown");
+  fill("margin", margin);
+  fill("notes", ...notes);
+  document.body.classList.toggle("stale", health === UNKNOWN);
 }
 
 /** @param {Overview} now */
 function show(now) {
-  const { cluster_id: id, health, problems, warnings, next_steps: steps, shards, replicas, keys } = now.report;
-  showVerdict(health, [...problems, ...warnings, ...steps]);
-  fill("summary", `Cluster ${id}: ${shards.length} shards × ${replicas}, ${count(keys)} keys. ${now.margin}`);
-  for (const part of [showTraffic, showNodes, showShards, showFollowers, showContents]) part(now);
-  previous = now;
+  const { cluster_id: id, health, problems, warnings, next_steps: steps } = now.report;
+  const notes = [...problems, ...warnings, ...steps].map((note) => keyed(note, element("li", "", note)));
+  // A node that is cut off from the others takes them for down.
+  const view = health === "healthy" ? "" : `As seen from ${now.served_by}.`;
+  showVerdict(health, health === "unavailable" ? view : `${now.margin} ${view}`, notes);
+  fill("cluster", `Cluster ${id}:`);
+  fill("size", describeSize(now));
+  showTraffic(now, previous);
+  showNodes(now, false);
+  for (const part of [showRing, showShards, showFollowers, showNamespaces, showLocks]) part(now);
 }
 
-async function poll() {
+/** Runs on a timer of its own, since a request to a paused node hangs rather than fails. */
+function checkAge() {
+  const ageMs = Date.now() - answeredAt;
+  if (!failure && ageMs < STALE_AFTER_MS) return;
+  const node = latest ? `The node that serves this page, ${latest.served_by},` : "The node that serves this page";
+  const notes = [element("li", "", `${node} ${failure || "does not answer"}.`)];
+  if (latest) {
+    const age = duration(Math.max(ageMs, 1000) * 1000);
+    notes.push(element("li", "", `The figures below are ${age} old. The cluster's health is unknown.`));
+    const others = latest.report.nodes.map((node) => node.address).filter((one) => one !== latest?.served_by);
+    const command = element("code", "", `ringkeep cluster status --endpoints ${others.join(",")}`);
+    if (others.length > 0) notes.push(element("li", "", "Open another node's dashboard, or run ", command));
+    showNodes(latest, true);
+    for (const id of ["rate", "latency"]) fill(id, UNKNOWN);
+  }
+  showVerdict(UNKNOWN, "", notes);
+}
+
+/** @returns {Promise<Overview | string>} An overview, or why there is none. */
+async function ask() {
   try {
     // An address with a password in it is refused as a base, so it is left out.
     const url = new URL("dashboard/overview.json", location.origin + location.pathname);
-    const response = await fetch(url, { signal: AbortSignal.timeout(10_000) });
-    if (!response.ok) throw new Error(await response.text());
-    /** @type {Overview} */
-    const now = await response.json();
-    if (now.at_ms !== previous?.at_ms) show(now);
-  } catch (error) {
-    showVerdict("unknown", [`This node gives no overview: ${error instanceof Error ? error.message : error}`]);
+    const response = await fetch(url, { signal: AbortSignal.timeout(FETCH_TIMEOUT_MS) });
+    return response.ok ? await response.json() : `gives no overview: ${(await response.text()).trim()}`;
+  } catch {
+    return "does not answer";
   }
-  setTimeout(poll, POLL_MS);
 }
 
+async function poll() {
+  const pause = new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  try {
+    const answer = await ask();
+    if (typeof answer === "string") {
+      failure = answer;
+      checkAge();
+    } else {
+      // The node keeps an overview for a moment, and may give it twice.
+      if (answer.at_ms !== latest?.at_ms) [previous, latest] = [latest, answer];
+      show(answer);
+      // After the drawing, so that the page goes stale if that fails.
+      failure = "";
+      answeredAt = Date.now();
+    }
+  } finally {
+    pause.then(poll);
+  }
+}
+
+setInterval(checkAge, AGE_CHECK_MS);
 poll();

@@ -6,8 +6,8 @@ interface Replica {
   address: string;
   state: string;
   leaving: boolean;
+  voter?: boolean;
   lag?: number;
-  keys?: number;
 }
 
 interface Group {
@@ -19,18 +19,21 @@ interface Group {
 }
 
 interface Member {
+  node_id: string;
   address: string;
   zone: string;
   state: string;
   membership: string;
   replicas: number;
   version?: string;
+  uptime_ms?: number;
   leaders?: number;
   bytes?: number;
 }
 
 interface Overview {
   at_ms: number;
+  served_by: string;
   margin: string;
   report: {
     cluster_id: string;
@@ -54,24 +57,28 @@ interface Overview {
     slow_operations: {
       operation: string;
       shard: number;
+      namespace: string;
       key: string;
       took_us: number;
       ended_at_us: number;
     }[];
   };
   ring: { addresses: string[]; nodes: number[]; shards: number[] };
-  followers: { name: string; lag_ms: number; problem: string; rows: number; gaps: number; last_gap: string }[];
+  followers: { name: string; lag_ms: number; problem: string; rows: number; gaps: number; last_gap: string }[] | null;
   contents: {
-    error?: string;
-    namespaces?: { name: string; policy: string; max_bytes: number; keys: number; bytes: number }[];
-    locks?: {
+    is_usage_whole: boolean;
+    namespaces: { name: string; policy: string; max_bytes: number; keys: number; bytes: number }[];
+    locks: {
       namespace: string;
       name: string;
       holder: string;
       age_ms: number;
+      /** Those that are not broken. */
       holders: number;
       waiters: number;
     }[];
-    more_locks?: boolean;
+    more_locks: boolean;
+    searched_in_turns: boolean;
+    silent_shards: number;
   };
 }

@@ -2,6 +2,8 @@
 
 mod at_scale;
 mod backup;
+mod browser;
+mod dashboard;
 mod observing;
 mod reaching;
 mod resizing;

@@ -1,4 +1,4 @@
-//! What a cluster says of itself: to probes, to Prometheus, in its logs and on its dashboard.
+//! What a cluster says of itself: to probes, to Prometheus, in its logs and in `cluster top`.
 
 use std::fs;
 use std::process::Command;
@@ -13,9 +13,9 @@ use ringkeep_storage::EngineKind::Fjall;
 use super::deployed;
 use crate::harness::{Cluster, Spec, http_get, output_of, run, until, until_some};
 
-const MARKUP: &str = "<script>document.title='run'</script><img src=x>";
+pub const MARKUP: &str = "<script>document.title='run'</script><img src=x>";
 
-async fn get(cluster: &Cluster, node: usize, path: &str) -> (u16, String) {
+pub async fn get(cluster: &Cluster, node: usize, path: &str) -> (u16, String) {
     http_get(&cluster.nodes[node].dialer, &cluster.nodes[node].http_address(), path).await
 }
 
@@ -25,7 +25,7 @@ async fn traffic(cluster: &Cluster, node: usize) -> Traffic {
 }
 
 /// Reads one key so often that it must be sampled, and misses once for every three hits.
-async fn heat(client: &Client, key: &str) {
+pub async fn heat(client: &Client, key: &str) {
     client.put(key, "value").await.unwrap();
     for n in 0..2_000 {
         client.get(if n % 4 == 0 { format!("absent{n}") } else { key.into() }).await.unwrap();
@@ -33,7 +33,7 @@ async fn heat(client: &Client, key: &str) {
 }
 
 /// As `ringkeep follow` would.
-async fn report_as_follower(client: &Client) {
+pub async fn report_as_follower(client: &Client) {
     let status = FollowerStatus { last_gap: MARKUP.into(), ..Default::default() };
     let client = client.with_namespace(follower::NAMESPACE);
     let put = client.put(format!("{}shop", follower::STATUS_PREFIX), status.encode_to_vec());
@@ -185,57 +185,5 @@ fn with_tools_prometheus_takes_the_metrics_and_the_alerts() {
             let is_it = |line: &str| line.split([' ', '{']).next() == Some(name);
             assert!(metrics.lines().any(is_it), "an alert uses {name}, which no node has");
         }
-    });
-}
-
-/// The page once its script has run.
-fn render(cluster: &Cluster) -> String {
-    let mut chromium = Command::new("chromium");
-    chromium.args([
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-sync",
-    ]);
-    chromium.args(["--disable-background-networking", "--disable-component-update"]);
-    chromium.args([
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        "--virtual-time-budget=1000",
-    ]);
-    chromium.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-    chromium.arg(format!("--user-data-dir={}", cluster.path("browser")));
-    chromium.args(["--dump-dom", &format!("http://{}/", cluster.nodes[0].http_address())]);
-    output_of(&mut chromium).succeeded().stdout
-}
-
-#[test]
-#[ignore = "needs Chromium; run `tests/faults tools`"]
-fn with_tools_the_dashboard_shows_the_cluster_and_keeps_names_as_text() {
-    run(async {
-        let mut cluster = Cluster::start(Spec::small(Fjall)).await;
-        let client = cluster.client().await;
-        let _held = client.lock(MARKUP).await.unwrap();
-        report_as_follower(&client).await;
-        let as_text = MARKUP.replace('<', "&lt;").replace('>', "&gt;");
-        let page = until_some("the lock, the hot key and the follower to show", async || {
-            heat(&client, MARKUP).await;
-            Some(render(&cluster)).filter(|page| {
-                page.matches(&as_text).count() >= 3 && page.contains("badge healthy")
-            })
-        })
-        .await;
-        assert!(page.contains("<title>Ringkeep</title>") && !page.contains("<img"), "{page}");
-        assert_eq!((page.matches("<script").count(), page.matches("<circle").count()), (1, 4));
-        assert!(page.contains("75.0%") && !page.contains("=\"http"), "{page}");
-        assert!(cluster.addresses().iter().all(|address| page.contains(address)));
-
-        let dead = cluster.nodes[2].address.clone();
-        cluster.nodes[2].kill();
-        until("the trouble to show", async || {
-            let page = render(&cluster);
-            page.contains("badge degraded") && page.contains(&format!("Start {dead}"))
-        })
-        .await;
     });
 }

@@ -10,15 +10,20 @@ use crate::server::Services;
 const MAX_FOLLOWERS: u32 = 256;
 const ASK_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Each with its name, which needs no escaping. None while a shard is without a leader.
+/// Each with its name, which needs no escaping. Empty while a shard is without a leader.
 pub async fn list(services: &Services) -> Vec<(String, FollowerStatus)> {
-    let Ok(client) = services.forwarder.own_client() else { return Vec::new() };
+    try_list(services).await.unwrap_or_default()
+}
+
+/// The same, but `None` if they cannot be read.
+pub async fn try_list(services: &Services) -> Option<Vec<(String, FollowerStatus)>> {
+    let client = services.forwarder.own_client().ok()?;
     let client = client.with_namespace(NAMESPACE).with_timeout(ASK_TIMEOUT);
-    let page = client.scan(STATUS_PREFIX).page_size(MAX_FOLLOWERS).await;
+    let page = client.scan(STATUS_PREFIX).page_size(MAX_FOLLOWERS).await.ok()?;
     let follower = |item: ringkeep_client::Item| {
         let name = str::from_utf8(&item.key).ok()?.strip_prefix(STATUS_PREFIX)?;
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
         is_plain.then(|| (name.into(), FollowerStatus::aged(&item.record.value, item.record.ttl)))
     };
-    page.into_iter().flat_map(|page| page.items).filter_map(follower).collect()
+    Some(page.items.into_iter().filter_map(follower).collect())
 }

@@ -1,5 +1,6 @@
 //! The HTTP port: health checks, metrics and the dashboard. Nothing here changes anything.
 
+mod contents;
 mod followers;
 mod metrics;
 mod overview;
@@ -27,11 +28,14 @@ const LIVENESS_TIMEOUT: Duration = Duration::from_secs(5);
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
-const FILES: [(&str, &str, &str); 4] = [
+const FILES: [(&str, &str, &str); 7] = [
     ("/", "text/html; charset=utf-8", include_str!("../../../dashboard/index.html")),
     ("/dashboard/style.css", "text/css", include_str!("../../../dashboard/style.css")),
     ("/dashboard/page.js", "text/javascript", include_str!("../../../dashboard/page.js")),
     ("/dashboard/draw.js", "text/javascript", include_str!("../../../dashboard/draw.js")),
+    ("/dashboard/format.js", "text/javascript", include_str!("../../../dashboard/format.js")),
+    ("/dashboard/patch.js", "text/javascript", include_str!("../../../dashboard/patch.js")),
+    ("/dashboard/traffic.js", "text/javascript", include_str!("../../../dashboard/traffic.js")),
 ];
 
 /// Every route, for the test that tries each.
