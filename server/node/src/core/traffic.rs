@@ -23,7 +23,7 @@ const SLOW_LOG_INTERVAL: Duration = Duration::from_secs(1);
 /// Where Ringkeep keeps its own keys.
 const OWN_NAMESPACES: [&str; 4] = [PROBE_NAMESPACE, follower::NAMESPACE, "_cursors", "_restore"];
 
-/// One call in this many counts toward the hot keys.
+/// One use of a key in this many counts toward the hot keys.
 const SAMPLE_PERIOD: u64 = 32;
 const TRACKED_KEYS: usize = 64;
 const SHOWN_KEYS: usize = 16;
@@ -83,9 +83,8 @@ impl Traffic {
         took: Duration,
         now: Now,
     ) {
-        let subject = subject_of(call);
         let (namespace, key) =
-            subject.map_or(("", &[][..]), |(n, key)| (namespace_or_default(n), key));
+            subjects(call).next().map_or(("", &[][..]), |(n, key)| (namespace_or_default(n), key));
         let Some(kind) = call.kind.as_ref().filter(|kind| !may_wait(kind)) else { return };
         let (name, took_us) = (kind.name(), took.as_micros() as u64);
         let stats = self.stats_of(name);
@@ -105,9 +104,11 @@ impl Traffic {
             }
             _ => {}
         }
-        let shown = || redact(namespace, key, MAX_SHOWN_KEY_BYTES);
-        if subject.is_some() && self.rng.u64(..).is_multiple_of(SAMPLE_PERIOD) {
-            self.windows[0].count(namespace, &shown());
+        for (namespace, key) in subjects(call) {
+            if self.rng.u64(..).is_multiple_of(SAMPLE_PERIOD) {
+                let namespace = namespace_or_default(namespace);
+                self.windows[0].count(namespace, &redact(namespace, key, MAX_SHOWN_KEY_BYTES));
+            }
         }
         if took < self.slow_after {
             return;
@@ -128,7 +129,7 @@ impl Traffic {
             name: name.into(),
             shard,
             namespace: namespace.into(),
-            key: shown().into_owned().into(),
+            key: redact(namespace, key, MAX_SHOWN_KEY_BYTES).into_owned().into(),
             took_us,
             ended_at_us: now.wall_us,
         });
@@ -207,9 +208,9 @@ impl Window {
     }
 }
 
-/// The key, lock or filter that a call is about.
-fn subject_of(call: &Operation) -> Option<KeyRef<'_>> {
-    call.with_nested().find_map(Operation::key).or_else(|| call.subject())
+/// The keys, or the lock or filter, that a call is about.
+fn subjects(call: &Operation) -> impl Iterator<Item = KeyRef<'_>> {
+    call.with_nested().filter_map(Operation::key).chain(call.subject())
 }
 
 /// False for what the cluster does to run and to show itself: finding leaders, dividing budgets,
@@ -226,7 +227,7 @@ pub fn is_users(call: &Operation) -> bool {
         // Shard 0 takes the user's call, and the others get copies.
         Some(SetNamespace(set)) => return set.version == 0,
         Some(ScanShard(scan)) => &scan.namespace,
-        _ => subject_of(call).map_or("", |(namespace, _)| namespace),
+        _ => subjects(call).next().map_or("", |(namespace, _)| namespace),
     };
     !OWN_NAMESPACES.contains(&namespace)
 }
@@ -275,5 +276,18 @@ mod tests {
 
         [10, 20].into_iter().for_each(|seconds| traffic.tick(at(seconds).mono));
         assert_eq!(traffic.report(at(20).mono).hot_keys, []);
+    }
+
+    #[test]
+    fn every_key_of_a_transaction_can_be_hot() {
+        let mut traffic = Traffic::new(Duration::MAX, Duration::ZERO);
+        let now = Now { mono: Duration::ZERO, wall_us: 0 };
+        for n in 0..1_000 {
+            let get = |key: String| v1::GetRequest { key: key.into(), ..Default::default() }.into();
+            let success = vec![get(n.to_string()), get("hot".into())];
+            let txn = v1::TxnRequest { success, ..Default::default() }.into();
+            traffic.count(0, &txn, &Outcome::default(), Duration::ZERO, now);
+        }
+        assert!(matches!(&traffic.report(now.mono).hot_keys[..], [hot] if hot.key == "hot"));
     }
 }
