@@ -196,7 +196,16 @@ pub fn parse_toml<T: serde::de::DeserializeOwned>(path: &str, text: &str) -> Par
     toml::from_str(text).map_err(|error| {
         let start = error.span().map_or(0, |span| span.start);
         let line = 1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count();
-        format!("{path}, line {line}: {}; write lines such as name = \"value\"", error.message())
+        // What a copy from a web page leaves behind, and the parser only trips over.
+        let written = text.lines().nth(line - 1).unwrap_or_default().trim_start_matches('\u{feff}');
+        let cause = if written.starts_with("```") {
+            "this is a Markdown code fence; keep only the lines between the fences".into()
+        } else if written.contains('\u{a0}') {
+            "it has a no-break space, which looks like a plain one; type the line again".into()
+        } else {
+            format!("{}; write lines such as name = \"value\"", error.message())
+        };
+        format!("{path}, line {line}: {cause}")
     })
 }
 
@@ -246,6 +255,8 @@ mod tests {
             ("zone = ['a']", "must be a string"),
             ("data_dir = 'a'\ndata-dir = 'b'", "set twice"),
             ("\n\nzone = a", "f, line 3"),
+            ("```toml\nzone = 'a'\n```", "line 1: this is a Markdown code fence"),
+            ("\nzone =\u{a0}'a'", "line 2: it has a no-break space"),
         ] {
             let message = Settings::from_toml("f", text).err().unwrap().message;
             assert!(message.contains(expected), "{message}");
