@@ -153,6 +153,36 @@ fn with_tools_a_replica_is_copied_only_while_it_follows_its_primary() {
 }
 
 #[test]
+#[ignore = "needs Valkey; run `tests/faults tools`"]
+fn with_tools_a_list_that_shifts_arrives_whole_or_is_reported() {
+    run(async {
+        let (cluster, valkey) = (start().await, Valkey::start("--port {port}").await);
+        let mut wire = Wire::connect(&valkey.address);
+        for (key, length) in [("short", 3_000), ("long", 110_000), ("still", 110_000)] {
+            let fill = "for n = 1, ARGV[1] do redis.call('rpush', KEYS[1], n) end";
+            wire.call(&["EVAL", fill, "1", key, &length.to_string()]);
+        }
+        let url = format!("redis://{}", valkey.address);
+        let copied = std::thread::scope(|scope| {
+            let import = scope.spawn(|| cluster.command(&["import", &url, "--json"]));
+            while !import.is_finished() {
+                wire.say("LMOVE short short LEFT RIGHT");
+                wire.say("LPUSH long new");
+            }
+            import.join().unwrap()
+        });
+        copied.assert_failed(1, "partial");
+        assert_eq!(copied.json()["skipped"], json!({ "list that shifted": 1 }));
+        let mut ours = connect(&cluster, 0);
+        ours.expect("EXISTS long => :0\nLLEN still => :110000\nLINDEX still -1 => 110000");
+        let mut short =
+            Vec::from_iter(ours.say("LRANGE short 0 -1").items.iter().map(|n| n.number()));
+        short.sort();
+        assert!(short == Vec::from_iter(1..=3_000));
+    });
+}
+
+#[test]
 #[ignore = "measures; run `tests/faults integrations`"]
 fn at_scale_an_import_has_half_the_rate_of_puts() {
     run(async {

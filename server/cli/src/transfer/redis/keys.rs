@@ -15,6 +15,10 @@ use crate::transfer::writer::Writer;
 
 const SCANNED_KEYS: usize = 1_000;
 const MAX_PAGE_ITEMS: u64 = 500;
+/// A list's pages go by index, so they fit together only if it does not shift. Most need just one.
+const MAX_LIST_PAGE_ITEMS: u64 = 100_000;
+/// What an item takes here beyond its bytes.
+const ITEM_OVERHEAD_BYTES: u64 = 64;
 /// Of the values and pages that are asked for at once. A page's size is Redis's estimate.
 const ASKED_BYTES: usize = 8 << 20;
 /// For a user who may not ask for that estimate.
@@ -88,9 +92,11 @@ async fn size_pages(
     let sized =
         collections.into_iter().zip(replies.as_chunks().0).map(|((key, kind), [length, usage])| {
             let length = number(length).unwrap_or(1);
-            let item_bytes =
-                number(usage).map_or(GUESSED_ITEM_BYTES, |usage| usage.div_ceil(length));
-            let items = (ASKED_BYTES as u64 / item_bytes).clamp(1, MAX_PAGE_ITEMS);
+            let item_bytes = number(usage)
+                .map_or(GUESSED_ITEM_BYTES, |usage| usage.div_ceil(length))
+                + ITEM_OVERHEAD_BYTES;
+            let most = if kind == List { MAX_LIST_PAGE_ITEMS } else { MAX_PAGE_ITEMS };
+            let items = (ASKED_BYTES as u64 / item_bytes).clamp(1, most);
             ((key, Some(Paging { kind, items })), (items.min(length) * item_bytes) as usize)
         });
     Ok(sized.collect())
@@ -236,6 +242,7 @@ impl Copier {
         loop {
             let items;
             (items, cursor) = page(server, paging, cursor, reply)?;
+            let last_item = items.last().map(|(_, value)| Value::BulkString(value.to_vec()));
             for items in pieces(items) {
                 let (count, mut obstacle) = (items.len() as u64, None);
                 if checks_fields && kind == Hash {
@@ -261,11 +268,18 @@ impl Copier {
             if cursor == 0 {
                 break;
             }
-            let next = server
-                .ask_all(pipe().add_command(read(&absent.key, Some(paging), cursor)))
-                .await?
-                .pop();
-            reply = next.ok_or_else(|| server.odd())?;
+            let mut reading = pipe();
+            reading.add_command(read(&absent.key, Some(paging), cursor));
+            if kind == List {
+                reading.cmd("LINDEX").arg(&absent.key[..]).arg(cursor - 1);
+            }
+            let mut replies = server.ask_all(&reading).await?.into_iter();
+            reply = replies.next().ok_or_else(|| server.odd())?;
+            // Unless the last page still ends where it did, this one loses or repeats items.
+            if kind == List && replies.next() != last_item {
+                self.skip("list that shifted");
+                return self.write(absent).await;
+            }
         }
         if items_before > 0 {
             self.count(kind.word(), bytes);
