@@ -24,7 +24,11 @@ use crate::{Error, ErrorCode, Tls};
 
 /// The id of the node that a request is for, in decimal. Any other member passes it on.
 pub const RELAY_HEADER: &str = "ringkeep-node";
+/// Marks a request as a node's or an operator's, which `--max-connections` never shuts out. Only a
+/// node without TLS believes it: that one has no certificates to go by, and trusts every caller.
+pub const EXEMPT_HEADER: &str = "ringkeep-exempt";
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
+const TCP_KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default)]
 pub struct Dialer {
@@ -80,6 +84,12 @@ impl Dialer {
         self
     }
 
+    /// For a node or an operator. See [`EXEMPT_HEADER`].
+    pub fn exempt(mut self) -> Self {
+        self.headers.insert(EXEMPT_HEADER, HeaderValue::from_static("1"));
+        self
+    }
+
     pub fn through(self, proxies: &[String]) -> Self {
         Self { proxies: proxies.into(), ..self }
     }
@@ -121,6 +131,10 @@ impl Dialer {
         Ok(endpoint
             .tcp_nodelay(true)
             .tcp_keepalive(Some(TCP_KEEPALIVE))
+            .tcp_keepalive_interval(Some(TCP_KEEPALIVE_INTERVAL))
+            // Each late reply to a cancelled call counts as an error, and by default the 1,025th in
+            // a connection's life ends it.
+            .http2_max_local_error_reset_streams(None)
             .connect_timeout(DEFAULT_CONNECT_TIMEOUT))
     }
 

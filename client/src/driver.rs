@@ -3,8 +3,8 @@
 //!
 //! Calls batch without any delay: whatever has queued up when the task runs goes out together.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,7 +21,7 @@ use tokio::time::{self, Instant};
 use crate::Balance;
 use crate::commit::Finished;
 use crate::gather::Place;
-use crate::link::Link;
+use crate::link::{Ending, Link};
 use crate::maps::Sources;
 use crate::router::{Output, Router, Submission};
 use crate::upkeep::{Command, Ticket, Upkeep};
@@ -64,7 +64,7 @@ enum Token {
 /// News from the driver's helper tasks. `link` tells a node's connections apart.
 pub(crate) enum Event {
     Replies { node: u64, batch: ReplyBatch },
-    Closed { node: u64, link: u64, reason: String },
+    Closed { node: u64, link: u64, ending: Ending },
     Map { map: ClusterMap, cluster_time_us: u64 },
 }
 
@@ -117,6 +117,7 @@ impl Handle {
             events: events.clone(),
             links: BTreeMap::new(),
             links_opened: 0,
+            full_nodes: BTreeSet::new(),
             refreshes: JoinSet::new(),
             _follower: follower,
         };
@@ -226,6 +227,8 @@ struct Driver {
     events: mpsc::Sender<Event>,
     links: BTreeMap<u64, Link>,
     links_opened: u64,
+    /// Nodes that had no room for the last link. The next goes through any member.
+    full_nodes: BTreeSet<u64>,
     refreshes: JoinSet<()>,
     _follower: JoinSet<()>,
 }
@@ -307,9 +310,10 @@ impl Driver {
     fn handle(&mut self, now: Duration, event: Event) {
         match event {
             Event::Replies { node, batch } => self.router.receive(now, node, batch),
-            Event::Closed { node, link, reason } => {
+            Event::Closed { node, link, ending } => {
                 if self.links.get(&node).is_some_and(|open| open.number == link) {
-                    self.close(now, node, &reason);
+                    self.full_nodes.extend(ending.is_full.then_some(node));
+                    self.close(now, node, &ending.reason);
                 }
             }
             Event::Map { map, cluster_time_us } => {
@@ -351,14 +355,19 @@ impl Driver {
         let link = match self.links.entry(node) {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(place) => {
-                let Some(member) = self.router.map().member(node) else { return };
+                let map = self.router.map();
+                let Some(member) = map.member(node) else { return };
+                let mut dialer = self.sources.dialer.clone();
+                // A full node still takes what another member relays. The full one is among the
+                // choices too, in case it is the first to have room again.
+                if self.full_nodes.remove(&node)
+                    && !dialer.is_proxied()
+                    && let Some(relay) = fastrand::choice(&map.members)
+                {
+                    dialer = dialer.through(std::slice::from_ref(&relay.address));
+                }
                 self.links_opened += 1;
-                place.insert(Link::open(
-                    &self.sources.dialer,
-                    member,
-                    self.links_opened,
-                    self.events.clone(),
-                ))
+                place.insert(Link::open(dialer, member, self.links_opened, self.events.clone()))
             }
         };
         link.send(batch);

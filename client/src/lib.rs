@@ -94,6 +94,8 @@ mod maps;
 mod namespaces;
 mod operations;
 #[doc(hidden)]
+pub mod panics;
+#[doc(hidden)]
 pub mod router;
 mod scan;
 #[doc(hidden)]

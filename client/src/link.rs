@@ -10,7 +10,7 @@ use futures_util::stream;
 use http_body_util::BodyExt;
 use prost::Message;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
-use ringkeep_proto::v1::{CallBatch, Member, kv_client::KvClient};
+use ringkeep_proto::v1::{self, CallBatch, ErrorCode, Member, kv_client::KvClient};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tonic::{body::Body, codegen::http};
@@ -31,6 +31,24 @@ pub(crate) struct Link {
     task: JoinHandle<()>,
 }
 
+/// Why a link has ended.
+pub(crate) struct Ending {
+    pub reason: String,
+    /// The node has no room for another client.
+    pub is_full: bool,
+}
+
+impl Ending {
+    fn because(reason: String) -> Self {
+        Self { reason, is_full: false }
+    }
+
+    fn of(status: tonic::Status) -> Self {
+        let is_full = v1::Error::from_status(&status).is_some_and(|e| e.code() == ErrorCode::Busy);
+        Self { reason: status_cause(&status), is_full }
+    }
+}
+
 #[derive(Default)]
 struct Shared {
     outbox: Mutex<Outbox>,
@@ -47,19 +65,14 @@ struct Outbox {
 }
 
 impl Link {
-    pub fn open(
-        dialer: &Dialer,
-        member: &Member,
-        number: u64,
-        events: mpsc::Sender<Event>,
-    ) -> Self {
+    pub fn open(dialer: Dialer, member: &Member, number: u64, events: mpsc::Sender<Event>) -> Self {
         let shared = Arc::new(Shared::default());
         let (node, address, for_task) = (member.node_id, member.address.clone(), shared.clone());
-        let dialer = dialer.clone();
         let task = tokio::spawn(async move {
             let ended = run(&dialer, node, &address, for_task, &events).await;
-            let reason = ended.err().unwrap_or_else(|| "it closed the connection".to_owned());
-            let _ = events.send(Event::Closed { node, link: number, reason }).await;
+            let ending =
+                ended.err().unwrap_or_else(|| Ending::because("it closed the connection".into()));
+            let _ = events.send(Event::Closed { node, link: number, ending }).await;
         });
         Self { number, shared, task }
     }
@@ -127,8 +140,9 @@ async fn run(
     address: &str,
     shared: Arc<Shared>,
     events: &mpsc::Sender<Event>,
-) -> Result<(), String> {
-    let channel = dialer.connect(address, Some(node)).await.map_err(|error| error.message)?;
+) -> Result<(), Ending> {
+    let connected = dialer.connect(address, Some(node)).await;
+    let channel = connected.map_err(|error| Ending::because(error.message))?;
     // Watches frames rather than messages, since one large reply can take many seconds.
     let watched = shared.clone();
     let channel = channel.map_response(move |response: http::Response<Body>| {
@@ -143,8 +157,8 @@ async fn run(
         .max_decoding_message_size(MAX_MESSAGE_BYTES)
         .max_encoding_message_size(MAX_MESSAGE_BYTES);
     let batches = stream::poll_fn(move |context| shared.poll_batch(context.waker()));
-    let mut replies = kv.stream(batches).await.map_err(|s| status_cause(&s))?.into_inner();
-    while let Some(batch) = replies.message().await.map_err(|s| status_cause(&s))? {
+    let mut replies = kv.stream(batches).await.map_err(Ending::of)?.into_inner();
+    while let Some(batch) = replies.message().await.map_err(Ending::of)? {
         if events.send(Event::Replies { node, batch }).await.is_err() {
             break;
         }

@@ -1,8 +1,12 @@
-//! A caller that gives up leaves a reply behind, which must never reach another caller.
+//! A caller that gives up must cost no other caller its reply or its connection.
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
+use ringkeep_proto::v1::{self, kv_client::KvClient, watches_client::WatchesClient};
 use ringkeep_storage::EngineKind::Fjall;
+use rustix::process::Signal;
+use tokio::time::timeout;
 
 use crate::harness::{Cluster, Link, Source, Spec, run, until};
 
@@ -43,5 +47,30 @@ fn each_read_gets_its_own_value_when_half_are_cancelled() {
                 assert_eq!(task.await.unwrap().unwrap().unwrap().value, pair(n).1);
             }
         }
+    });
+}
+
+#[test]
+fn a_stream_outlives_the_calls_that_time_out_while_its_node_is_paused() {
+    run(async {
+        let cluster = Cluster::start(Spec::single(Fjall)).await;
+        let (node, channel) = (&cluster.nodes[0], cluster.nodes[0].channel());
+        let filter = Some(v1::Filter { prefix: true, ..Default::default() });
+        let request = v1::WatchRequest { filter, ..Default::default() };
+        let watch = WatchesClient::new(channel.clone()).watch(request).await;
+        let mut watch = watch.unwrap().into_inner();
+
+        node.signal(Signal::STOP);
+        for _ in 0..10 {
+            let call = async |_| {
+                let mut kv = KvClient::new(channel.clone());
+                timeout(Duration::from_millis(100), kv.get(v1::GetRequest::default())).await
+            };
+            join_all((0..500).map(call)).await;
+        }
+        node.signal(Signal::CONT);
+
+        cluster.client().await.put("key", "value").await.unwrap();
+        while watch.message().await.unwrap().unwrap().changes.is_empty() {}
     });
 }

@@ -24,6 +24,7 @@ macro_rules! on_each_engine {
 
 mod cache;
 mod cancellation;
+mod connections;
 mod damage;
 mod durability;
 mod expiry;

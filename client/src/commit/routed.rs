@@ -12,6 +12,7 @@ use super::{Coordinator, Shards};
 use crate::Client;
 use crate::driver::{Handle, MAX_TIMEOUT};
 use crate::gather::Gather;
+use crate::panics::contain_async;
 use crate::router::Submission;
 
 type ByUserAndPrimary = BTreeMap<(u64, u32), Vec<u64>>;
@@ -86,7 +87,11 @@ impl Client {
             _ => (TxnRequest { success: vec![operation], ..Default::default() }, true),
         };
         let (coordinator, only_reads) = (self.coordinator(), request.only_reads());
-        let ran = tokio::spawn(async move { coordinator.run(request).await }).await;
+        let run = async move {
+            let ran = contain_async(coordinator.run(request)).await;
+            ran.unwrap_or_else(|bug| Err(if only_reads { bug.refusal() } else { bug.unknown() }))
+        };
+        let ran = tokio::spawn(run).await;
         match ran.unwrap_or_else(|_| Err(Handle::stopped(only_reads))) {
             Ok(mut response) if is_wrapped => response.outcomes.pop().unwrap_or_default(),
             Ok(response) => response.into(),

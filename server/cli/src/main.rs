@@ -110,7 +110,12 @@ async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
         Command::Supervise(_) => Settings::default(),
         _ => Settings::load(common.config.clone())?,
     };
-    let target = Target::new(common, &settings)?;
+    let mut target = Target::new(common, &settings)?;
+    // These run for long and in numbers, as applications do.
+    target.is_operator = !matches!(
+        command,
+        Command::Lock(_) | Command::Watch(_) | Command::Follow(_) | Command::Bench(_)
+    );
     match command {
         Command::Dev(args) => {
             dev::run(args, &settings, target.timeout_or(init::DEFAULT_TIMEOUT), out).await

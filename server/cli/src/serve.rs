@@ -1,4 +1,4 @@
-//! `serve`: one node, in a process that stops on a signal and never outlives a panic.
+//! `serve`: one node, in a process that stops on a signal, or on a panic outside a call.
 
 use std::io;
 use std::path::PathBuf;
@@ -61,7 +61,7 @@ pub async fn run(
         settings.get("max_connections", args.max_connections, parse::connections)?;
     let move_rate = settings.get("move_rate", args.move_rate, parse::move_rate)?;
     let slow_after = settings.get("slow_after", args.slow_after, parse::duration)?;
-    let options = Options {
+    let mut options = Options {
         http_listen: settings.get("http_listen", args.http_listen, parse::listen)?,
         resp_listen: settings.get("resp_listen", args.resp_listen, parse::listen)?,
         resp_advertise: settings.get("resp_advertise", args.resp_advertise, parse::address)?,
@@ -88,7 +88,7 @@ pub async fn run(
     crate::log::to_stderr(tuned.log_level, log_format.unwrap_or(LogFormat::Text));
     // The engines make files of their own, which hold every value.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
-    allow_open_files(options.max_connections);
+    options.max_connections = connections_within(allow_open_files(), options.max_connections);
     let scheme = if options.tls_dir.is_some() { "https" } else { "http" };
     exit_on_panic();
     let (signal, orphaned) = (stop_requested()?, args.exit_with_stdin.then(watch_stdin));
@@ -123,30 +123,41 @@ pub async fn run(
     Ok(Exit::Done)
 }
 
-/// The usual soft limit is 1,024, and connections past it would starve the engine of files.
-fn allow_open_files(connections: usize) {
-    const OWN_FILES: usize = 2_048;
+/// Raises the limit on open files, which is often 1,024, and returns it.
+fn allow_open_files() -> Option<u64> {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    if let Some(limit) =
-        getrlimit(Resource::Nofile).current.filter(|&n| n < (connections + OWN_FILES) as u64)
-    {
+    getrlimit(Resource::Nofile).current
+}
+
+/// Clients that took every file would starve the engine, and shut out peers and the operator.
+fn connections_within(open_files: Option<u64>, wanted: usize) -> usize {
+    const OWN_FILES: u64 = 2_048;
+    let Some(limit) = open_files else { return wanted };
+    let allowed = limit.saturating_sub(OWN_FILES).max(limit / 4).min(wanted as u64) as usize;
+    if allowed < wanted {
         tracing::warn!(
             limit,
-            connections,
-            "too few open files are allowed; raise the limit, or lower --max-connections"
+            "too few open files are allowed, so this node takes {allowed} client connections and \
+             not {wanted}; raise the limit, or lower --max-connections"
         );
     }
+    allowed
 }
 
 /// A panic is a broken invariant. Tokio would end only the task, and leave half a node serving.
+/// The exception is one that is contained in the handling of a single call.
 fn exit_on_panic() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
-        if !ringkeep_node::panic_is_caught() {
-            report(info);
-            process::exit(Exit::Failed.status().into());
+        if ringkeep_node::panic_is_caught() {
+            return;
         }
+        if ringkeep_client::panics::is_contained() {
+            return tracing::error!("a call met a bug, and has failed: {info}");
+        }
+        report(info);
+        process::exit(Exit::Failed.status().into());
     }));
 }
 
@@ -160,4 +171,35 @@ fn watch_stdin() -> oneshot::Receiver<()> {
         process::exit(Exit::Failed.status().into());
     });
     receiver
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clients_never_get_the_files_that_the_node_needs() {
+        let limits = [None, Some(1 << 20), Some(4_096), Some(1_024)];
+        let allowed = limits.map(|limit| connections_within(limit, 10_000));
+        assert_eq!(allowed, [10_000, 10_000, 2_048, 256]);
+    }
+
+    /// The hook ends the process, so the test runs itself again as a child.
+    #[test]
+    fn only_a_panic_outside_a_call_ends_the_process() {
+        const IN_CHILD: &str = "RINGKEEP_TEST_PANICS";
+        if std::env::var_os(IN_CHILD).is_some() {
+            crate::log::to_stderr(LevelFilter::INFO, LogFormat::Text);
+            exit_on_panic();
+            ringkeep_client::panics::contain(|| panic!("in a call")).unwrap_err();
+            let _ = thread::spawn(|| panic!("in the log")).join();
+            return;
+        }
+        let mut child = process::Command::new(std::env::current_exe().unwrap());
+        child.args(["only_a_panic_outside_a_call", "--nocapture"]).env(IN_CHILD, "1");
+        let output = child.output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(Exit::Failed.status().into()), "{log}");
+        assert!(log.contains("in a call") && log.contains("in the log"), "{log}");
+    }
 }

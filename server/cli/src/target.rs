@@ -24,6 +24,8 @@ pub struct Target {
     password: Option<String>,
     password_file: Option<PathBuf>,
     via_proxy: bool,
+    /// It gets into a node that has no room for more clients.
+    pub is_operator: bool,
 }
 
 impl Target {
@@ -43,6 +45,7 @@ impl Target {
             via_proxy: settings
                 .get("via_proxy", common.via_proxy, parse::boolean)?
                 .unwrap_or(false),
+            is_operator: false,
         })
     }
 
@@ -75,6 +78,9 @@ impl Target {
             dialer = dialer.with_user(user, &self.password()?);
         } else if self.password_file.is_some() {
             return Err(Failure::usage("--password-file needs --user"));
+        }
+        if self.is_operator {
+            dialer = dialer.exempt();
         }
         dialer.check().map_err(misuse)?;
         Ok(if self.via_proxy { dialer.through(&self.endpoints) } else { dialer })

@@ -19,7 +19,7 @@ use crate::harness::{Cluster, PATIENCE, until};
 pub struct User {
     name: String,
     pub password: String,
-    dialer: Dialer,
+    pub dialer: Dialer,
 }
 
 impl User {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use futures_util::{StreamExt, stream::BoxStream};
 use prost::Message;
+use ringkeep_client::panics::contain_async;
 use ringkeep_proto::limits::MAX_BATCH_CALLS;
 use ringkeep_proto::v1::{CallBatch, Error, ErrorCode, Reply, ReplyBatch, outcome::Kind};
 use tokio::sync::{Semaphore, mpsc};
@@ -128,8 +129,8 @@ impl Connections {
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                read = read_calls(id, &node, &caller, calls, &outbox) => {
-                    if let Err(status) = read {
+                read = contain_async(read_calls(id, &node, &caller, calls, &outbox)) => {
+                    if let Err(status) = read.unwrap_or_else(|bug| Err(bug.unknown().into())) {
                         let _ = queue.send(Err(status));
                     }
                 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ringkeep_client::dial::Dialer;
+use ringkeep_client::panics::{Panicked, contain};
 use ringkeep_proto::v1::{ChangeRequest, Error, ErrorCode};
 use tokio::time::{self, Instant};
 
@@ -79,8 +80,8 @@ pub async fn edit_here(node: &Handle, edit: Edit) -> Result<Meta, Error> {
             Err(error) => return Err(if has_proposed { unknown(&error.message) } else { error }),
         };
         let (current, edit) = (meta.clone(), edit.clone());
-        let planned = tokio::task::spawn_blocking(move || current.edited(&edit, &down));
-        let next = match planned.await.map_err(|_| stopping())?? {
+        let planned = tokio::task::spawn_blocking(move || contain(|| current.edited(&edit, &down)));
+        let next = match planned.await.map_err(|_| stopping())?.map_err(Panicked::unknown)?? {
             Some(next) if !is_dry_run => next,
             done => return Ok(done.unwrap_or(meta)),
         };

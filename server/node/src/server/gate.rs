@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, header::AUTHORIZATION};
@@ -12,21 +13,27 @@ use axum::middleware::Next;
 use axum::response::Response;
 use base64::prelude::*;
 use ring::digest::{SHA256, digest};
+use ringkeep_client::dial::EXEMPT_HEADER;
 use ringkeep_proto::limits::PASSWORD_BYTES;
 use ringkeep_proto::rights::{EVERYTHING, Guarded};
 use ringkeep_proto::v1::{Error, ErrorCode, Level, Operation, User};
 
 use super::driver::Handle;
-use super::listener::Visitor;
+use super::listener::{Doors, Visitor};
+use super::panics::contain_call;
 use super::passwords::Passwords;
 use super::tls::Bearer;
 use crate::core::Meta;
+
+const RECLAIM_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What a route needs before anything else.
 #[derive(Clone, Copy, PartialEq)]
 enum Need {
     Nothing,
     AnyUser,
+    /// Any user too, but an operator needs the map before anything else.
+    Map,
     Right(Level, &'static str),
     Node,
 }
@@ -39,6 +46,7 @@ fn need_of(path: &str) -> Need {
         Some(("ringkeep.v1.Admin", "Status") | ("", "") | ("dashboard", _)) => {
             Need::Right(Level::Read, EVERYTHING)
         }
+        Some(("ringkeep.v1.Cluster", _)) => Need::Map,
         // A name of its own, so that a scraper need not be able to read keys.
         Some(("metrics", "")) => Need::Right(Level::Read, "_metrics"),
         Some((
@@ -49,7 +57,6 @@ fn need_of(path: &str) -> Need {
             | "ringkeep.v1.Cache"
             | "ringkeep.v1.Blooms"
             | "ringkeep.v1.Namespaces"
-            | "ringkeep.v1.Cluster"
             | "grpc.health.v1.Health"
             | "grpc.reflection.v1.ServerReflection"
             | "grpc.reflection.v1alpha.ServerReflection",
@@ -118,12 +125,14 @@ pub struct Gate {
 /// A port's gate, and how that port words a refusal.
 pub type Post = (Arc<Gate>, fn(Error) -> Response);
 
-pub async fn guard(
-    State((gate, refuse)): State<Post>,
-    mut request: Request,
-    next: Next,
-) -> Response {
+pub async fn guard(State(post): State<Post>, request: Request, next: Next) -> Response {
+    let refuse = post.1;
+    contain_call(pass(post, request, next)).await.unwrap_or_else(refuse)
+}
+
+async fn pass((gate, refuse): Post, mut request: Request, next: Next) -> Response {
     let need = need_of(request.uri().path());
+    let claims_exemption = request.headers().contains_key(EXEMPT_HEADER);
     let visitor = request.extensions().get::<Arc<Visitor>>().cloned();
     let visitor = visitor.expect("the listener names every connection");
     let authorization = request.headers().get(AUTHORIZATION).cloned();
@@ -133,7 +142,7 @@ pub async fn guard(
             match authorization.filter(|_| gate.checks_callers).map(login_of).transpose() {
                 Ok(login) => {
                     let login = login.as_ref().map(|(name, password)| (&name[..], &password[..]));
-                    gate.admit(need, &visitor, login).await
+                    gate.admit(need, &visitor, login, claims_exemption).await
                 }
                 Err(error) => Err(error),
             }
@@ -148,6 +157,16 @@ pub async fn guard(
         Err(error) => {
             gate.refusals.fetch_add(1, Relaxed);
             refuse(error)
+        }
+    }
+}
+
+/// While the node is full, closes the connections whose user was deleted or has a new password.
+/// Otherwise they stay, so that their calls are told why they fail. Ends when the node stops.
+pub async fn reclaim_places(node: Handle, doors: Arc<Doors>) {
+    while tokio::time::timeout(RECLAIM_INTERVAL, node.stopped()).await.is_err() {
+        if let Some(meta) = node.meta().filter(|_| doors.readiness().is_err()) {
+            doors.close_logins(|caller| caller.user(Some(&meta)).is_err());
         }
     }
 }
@@ -175,7 +194,7 @@ impl Gate {
         visitor: &Visitor,
         login: Option<(&str, &str)>,
     ) -> Result<Caller, Error> {
-        let admitted = self.admit(Need::AnyUser, visitor, login).await;
+        let admitted = self.admit(Need::AnyUser, visitor, login, false).await;
         self.refusals.fetch_add((admitted.is_err() && login.is_some()).into(), Relaxed);
         admitted
     }
@@ -185,6 +204,7 @@ impl Gate {
         need: Need,
         visitor: &Visitor,
         login: Option<(&str, &str)>,
+        claims_exemption: bool,
     ) -> Result<Caller, Error> {
         // A password outranks a certificate, so a node can pass a user's request on as it came.
         let caller = match (login, visitor.bearer) {
@@ -199,7 +219,8 @@ impl Gate {
             }
         };
         let meta = self.node.meta();
-        match (need, caller.user(meta.as_ref())?) {
+        let user = caller.user(meta.as_ref())?;
+        match (need, user) {
             (Need::Right(level, namespace), Some(user)) => user.needs(level, namespace)?,
             (Need::Node, _) if !matches!(caller, Caller::Node) => {
                 return Err(Error::new(
@@ -210,9 +231,23 @@ impl Gate {
             _ => {}
         }
         // Clients that take every place must shut out neither peers nor whoever can mend that.
-        let has_certificate = self.checks_callers && !matches!(caller, Caller::User(_));
-        visitor.admit(need == Need::Node || has_certificate)?;
-        Ok(caller)
+        // A client that a peer relays has a place at that peer.
+        let is_exempt = match self.checks_callers {
+            true => {
+                !matches!(caller, Caller::User(_)) || matches!(visitor.bearer, Some(Bearer::Node))
+            }
+            false => need == Need::Node || claims_exemption,
+        };
+        // Nor whoever is looking into it. Such a connection stays a stranger, so it soon closes.
+        let may_go_without_place = || match need {
+            Need::Right(..) => true,
+            Need::Map => user.is_none_or(|user| user.needs(Level::Read, EVERYTHING).is_ok()),
+            Need::Nothing | Need::AnyUser | Need::Node => false,
+        };
+        match visitor.admit(&caller, is_exempt) {
+            Err(full) if !may_go_without_place() => Err(full),
+            _ => Ok(caller),
+        }
     }
 
     async fn log_in(

@@ -19,8 +19,9 @@ use super::Services;
 use super::cache::CacheService;
 use super::coordination::CoordinationService;
 use super::driver::Handle;
-use super::gate::{Post, guard};
+use super::gate::{Post, guard, reclaim_places};
 use super::kv::KvService;
+use super::listener::Doors;
 use super::peer::PeerService;
 use super::relay::relay;
 use super::transport::MAX_BATCH_BYTES;
@@ -37,10 +38,11 @@ pub fn refuse(error: v1::Error) -> axum::response::Response {
 }
 
 pub async fn routes(services: &Services) -> Result<axum::Router, Error> {
-    let Services { node, dialer, gate, admin, forwarder, broadcast, .. } = services;
+    let Services { node, dialer, doors, gate, admin, forwarder, broadcast, .. } = services;
     let (reporter, health) = tonic_health::server::health_reporter();
     report(&reporter, false).await;
-    tokio::spawn(keep_reporting(node.clone(), reporter));
+    tokio::spawn(reclaim_places(node.clone(), doors.clone()));
+    tokio::spawn(keep_reporting(node.clone(), doors.clone(), reporter));
 
     let reflection = || {
         tonic_reflection::server::Builder::configure()
@@ -78,9 +80,10 @@ pub async fn routes(services: &Services) -> Result<axum::Router, Error> {
     Ok(router.layer(from_fn_with_state(post, guard)).with_state(()))
 }
 
-async fn keep_reporting(node: Handle, reporter: HealthReporter) {
+async fn keep_reporting(node: Handle, doors: Arc<Doors>, reporter: HealthReporter) {
     let mut was_ready = false;
     while let Ok(is_ready) = node.visit(|core, _| Ok(core.readiness().is_ok())).await {
+        let is_ready = is_ready && doors.readiness().is_ok();
         if std::mem::replace(&mut was_ready, is_ready) != is_ready {
             report(&reporter, is_ready).await;
         }

@@ -1,8 +1,9 @@
 //! Accepts connections for every port, and bounds them.
 //!
 //! A connection starts as a *stranger*, of which there are few, each for a short time. Its first
-//! call that passes the gate admits it: a peer's or the administrator's always, and a client's
-//! while there is room.
+//! call that passes the gate admits it: a peer's or an operator's always, and a client's while
+//! there is room. A client keeps its place until its connection ends, which TCP's keepalive sees to
+//! if its host has vanished.
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
@@ -13,12 +14,14 @@ use std::time::{Duration, Instant};
 
 use ringkeep_client::dial::Connection;
 use ringkeep_proto::v1::{Error, ErrorCode};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, SemaphorePermit, mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::Connected;
 
+use super::gate::Caller;
 use super::tls::{Bearer, Certificates};
 
 const MAX_STRANGERS: usize = 512;
@@ -29,11 +32,25 @@ const STRANGER_LIFE: Duration = Duration::from_secs(10);
 const CROWDED_STRANGER_LIFE: Duration = Duration::from_secs(1);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 
+/// A host is probed after this much silence, and given up once it has missed all the probes.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
+const KEEPALIVE_PROBES: u32 = 6;
+
 pub struct Doors {
     pub certificates: Option<Arc<Certificates>>,
     max_clients: usize,
     clients: Arc<Semaphore>,
     strangers: Mutex<Strangers>,
+    /// The admitted connections of users, by number, each with what closes it.
+    logins: Mutex<BTreeMap<u64, (LastCaller, oneshot::Sender<()>)>>,
+}
+
+/// A connection may log in again, and a proxy's carries many users' calls.
+type LastCaller = Arc<Mutex<Option<Caller>>>;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[derive(Default)]
@@ -49,6 +66,7 @@ pub struct Visitor {
     number: u64,
     pub bearer: Option<Bearer>,
     admitted: OnceLock<Option<OwnedSemaphorePermit>>,
+    last_caller: LastCaller,
     at_gate: Semaphore,
     pub password_turn: tokio::sync::Mutex<()>,
     /// The member that its requests are passed on to.
@@ -61,7 +79,8 @@ impl Visitor {
         self.at_gate.try_acquire().map_err(|_| Error::new(ErrorCode::Busy, message))
     }
 
-    pub fn admit(&self, is_exempt: bool) -> Result<(), Error> {
+    pub fn admit(&self, caller: &Caller, is_exempt: bool) -> Result<(), Error> {
+        *lock(&self.last_caller) = Some(caller.clone());
         if self.admitted.get().is_none() {
             let place =
                 (!is_exempt).then(|| self.doors.clients.clone().try_acquire_owned()).transpose();
@@ -73,7 +92,10 @@ impl Visitor {
                 Error::new(ErrorCode::Busy, message)
             })?;
             self.admitted.get_or_init(|| place);
-            self.doors.strangers().waiting.remove(&self.number);
+            let stranger = self.doors.strangers().waiting.remove(&self.number);
+            if let (Some((_, close)), Caller::User(_)) = (stranger, caller) {
+                lock(&self.doors.logins).insert(self.number, (self.last_caller.clone(), close));
+            }
         }
         Ok(())
     }
@@ -82,13 +104,15 @@ impl Visitor {
 impl Drop for Visitor {
     fn drop(&mut self) {
         self.doors.strangers().waiting.remove(&self.number);
+        lock(&self.doors.logins).remove(&self.number);
     }
 }
 
 impl Doors {
     pub fn new(certificates: Option<Arc<Certificates>>, max_clients: usize) -> Arc<Self> {
         let clients = Arc::new(Semaphore::new(max_clients));
-        Arc::new(Self { certificates, max_clients, clients, strangers: Mutex::default() })
+        let (strangers, logins) = Default::default();
+        Arc::new(Self { certificates, max_clients, clients, strangers, logins })
     }
 
     /// The clients' connections, and the most that there may be.
@@ -96,8 +120,24 @@ impl Doors {
         (self.max_clients - self.clients.available_permits(), self.max_clients)
     }
 
+    /// A node that would turn a new client away should not be sent any.
+    pub fn readiness(&self) -> Result<(), &'static str> {
+        match self.clients.available_permits() {
+            0 => Err("it has as many client connections as --max-connections allows"),
+            _ => Ok(()),
+        }
+    }
+
+    /// Closes the users' connections whose last caller is `unwanted`.
+    pub fn close_logins(&self, unwanted: impl Fn(&Caller) -> bool) {
+        let mut logins = lock(&self.logins);
+        let ended =
+            logins.extract_if(.., |_, (last, _)| lock(last).as_ref().is_some_and(&unwanted));
+        ended.for_each(|(_, (_, close))| _ = close.send(()));
+    }
+
     fn strangers(&self) -> MutexGuard<'_, Strangers> {
-        self.strangers.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.strangers)
     }
 
     /// Closes the strangers whose time is up. Returns whether there is room for another.
@@ -154,6 +194,7 @@ impl Doors {
             number,
             bearer: None,
             admitted: OnceLock::new(),
+            last_caller: LastCaller::default(),
             at_gate: Semaphore::new(MAX_REQUESTS_AT_GATE),
             password_turn: Default::default(),
             relay: OnceCell::new(),
@@ -161,6 +202,7 @@ impl Doors {
         let acceptor = self.certificates.as_ref().map(|certificates| certificates.acceptor());
         let handshake = async move {
             tcp.set_nodelay(true)?;
+            keep_alive(&tcp)?;
             let Some(acceptor) = acceptor else { return Ok((Box::new(tcp) as Box<dyn Io>, None)) };
             let tls = acceptor.accept(tcp).await?;
             let bearer =
@@ -183,6 +225,15 @@ impl Doors {
     }
 }
 
+fn keep_alive(tcp: &TcpStream) -> io::Result<()> {
+    let socket = SockRef::from(tcp);
+    // No probe goes out while a reply is unacknowledged, and by default that is resent for 15 minutes.
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(Some(KEEPALIVE_IDLE + KEEPALIVE_INTERVAL * KEEPALIVE_PROBES))?;
+    let probes = TcpKeepalive::new().with_time(KEEPALIVE_IDLE).with_interval(KEEPALIVE_INTERVAL);
+    socket.set_tcp_keepalive(&probes.with_retries(KEEPALIVE_PROBES))
+}
+
 trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
@@ -190,7 +241,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 pub struct Socket {
     io: Box<dyn Io>,
     visitor: Arc<Visitor>,
-    /// While it is a stranger.
+    /// While the listener may close it.
     expelled: Option<oneshot::Receiver<()>>,
 }
 

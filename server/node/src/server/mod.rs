@@ -18,6 +18,7 @@ mod kv;
 mod listener;
 mod local;
 mod options;
+mod panics;
 mod passwords;
 mod peer;
 mod relay;
@@ -62,6 +63,11 @@ const MAX_CORES_FOR_INLINE_APPLY: usize = 3;
 
 /// Unary calls and streams. A client holds back any more.
 const MAX_CALLS_PER_CONNECTION: u32 = 1_024;
+/// Calls that were cancelled before the node read them, as when it was paused. One more ends their
+/// connection, which bounds the memory that a flood of cancellations can take.
+const MAX_CANCELLED_CALLS_PER_CONNECTION: usize = 8 * MAX_CALLS_PER_CONNECTION as usize;
+/// h2 also ends a connection that has more than one small unread message for each 512 bytes of this.
+const CONNECTION_WINDOW_BYTES: u32 = 512 * MAX_CANCELLED_CALLS_PER_CONNECTION as u32;
 /// So that a host which vanished frees its clients' places.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -114,7 +120,8 @@ impl Server {
         let (member, parts) = tokio::task::spawn_blocking(move || open(&recovering, address))
             .await
             .map_err(|error| Error::Internal(error.to_string()))??;
-        let dialer = Dialer::default().with_tls(certificates.as_ref().map(|c| c.client.clone()));
+        let tls = certificates.as_ref().map(|certificates| certificates.client.clone());
+        let dialer = Dialer::default().with_tls(tls).exempt();
         let (stop, stopped) = tokio::sync::oneshot::channel();
         let (node, driver) = driver::spawn(parts, dialer.clone(), stopped)?;
         let forwarder = Forwarder::start(node.clone(), dialer.clone());
@@ -228,6 +235,8 @@ impl Services {
         let server = tonic::transport::Server::builder()
             .accept_http1(is_http)
             .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+            .http2_max_pending_accept_reset_streams(Some(MAX_CANCELLED_CALLS_PER_CONNECTION))
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
             .http2_keepalive_timeout(Some(KEEPALIVE_INTERVAL));
         let (incoming, closing) =

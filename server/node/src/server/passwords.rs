@@ -4,6 +4,7 @@
 use argon2::password_hash::{PasswordHash, SaltString};
 use argon2::{ARGON2ID_IDENT, Argon2, Params, PasswordHasher, PasswordVerifier};
 use ring::digest::{Context, SHA256};
+use ringkeep_client::panics::{Panicked, contain};
 use ringkeep_proto::limits::MAX_USERS;
 use ringkeep_proto::v1::{Error, ErrorCode};
 use tokio::sync::{Mutex, Semaphore};
@@ -32,7 +33,8 @@ async fn in_turn<T: Send + 'static>(
         return Ok(answer);
     }
     // The turn goes with the work, which outlives a caller that hangs up.
-    tokio::task::spawn_blocking(move || (work(), running).0).await.map_err(|_| stopping())
+    let done = tokio::task::spawn_blocking(move || (contain(work), running).0).await;
+    done.map_err(|_| stopping())?.map_err(Panicked::refusal)
 }
 
 fn hash_with(password: &[u8], salt: &[u8; 16]) -> String {

@@ -120,7 +120,7 @@ async fn live(State(site): State<Arc<Site>>) -> (StatusCode, String) {
 }
 
 async fn ready(State(site): State<Arc<Site>>) -> (StatusCode, String) {
-    verdict("ready", ask_readiness(&site).await.flatten())
+    verdict("ready", ask_readiness(&site).await.flatten().and(site.services.doors.readiness()))
 }
 
 async fn metrics(State(site): State<Arc<Site>>) -> Response {
