@@ -8,6 +8,7 @@ use ringkeep_proto::v1::{self, ClusterMap};
 use ringkeep_proto::{DEFAULT_NAMESPACE, HexId};
 
 use crate::driver::Handle;
+use crate::router::Patience;
 use crate::{
     ClientBuilder, Delete, Error, Get, Increment, IntoBytes, Put, Result, Scan, SetTtl, Txn,
 };
@@ -27,6 +28,8 @@ pub struct Client {
     /// Only in a node, which forwards for its users.
     pub(crate) user_id: u64,
     pub(crate) cache_readers: Arc<crate::cache::ReadersByNamespace>,
+    /// Only in a node, for a Redis command.
+    pub(crate) patience: Option<Patience>,
 }
 
 impl Client {
@@ -49,6 +52,7 @@ impl Client {
             timeout: DEFAULT_TIMEOUT,
             user_id: 0,
             cache_readers: Arc::default(),
+            patience: None,
         }
     }
 

@@ -7,7 +7,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
@@ -23,7 +23,7 @@ use crate::commit::Finished;
 use crate::gather::Place;
 use crate::link::{Ending, Link};
 use crate::maps::Sources;
-use crate::router::{Output, Router, Submission};
+use crate::router::{MIN_STALL, Output, Patience, Router, Submission};
 use crate::upkeep::{Command, Ticket, Upkeep};
 
 /// The bytes of all calls in flight. Past it, callers wait.
@@ -79,6 +79,7 @@ pub(crate) struct Handle {
     commands: mpsc::UnboundedSender<Command>,
     pub events: mpsc::Sender<Event>,
     budget: Arc<Semaphore>,
+    has_stalled_calls: Arc<AtomicBool>,
     epoch: Instant,
     numbers: AtomicU64,
     pub finished: Finished,
@@ -103,6 +104,7 @@ impl Handle {
         let (commands, command_queue) = mpsc::unbounded_channel();
         let (events, event_queue) = mpsc::channel(MAX_QUEUED_EVENTS);
         let budget = Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT));
+        let has_stalled_calls = Arc::<AtomicBool>::default();
         let mut follower = JoinSet::new();
         if !sources.seeds.is_empty() {
             follower.spawn(sources.clone().follow(map.clone(), events.clone()));
@@ -112,6 +114,7 @@ impl Handle {
             upkeep: Upkeep::new(label),
             epoch,
             budget: budget.clone(),
+            has_stalled_calls: has_stalled_calls.clone(),
             published_map,
             sources,
             events: events.clone(),
@@ -130,6 +133,7 @@ impl Handle {
             commands,
             events,
             budget,
+            has_stalled_calls,
             epoch,
             numbers: AtomicU64::new(1),
             finished: Finished::default(),
@@ -185,8 +189,13 @@ impl Handle {
         }
         let waiting = async move {
             let deadline = self.epoch + submission.deadline;
-            let Ok(Ok(permit)) = time::timeout_at(deadline, self.budget.acquire_many(cost)).await
-            else {
+            let permit = tokio::select! {
+                biased;
+                permit = self.budget.acquire_many(cost) => permit.ok(),
+                () = time::sleep_until(deadline) => None,
+                () = self.give_up_behind_stall(submission.patience.as_ref()) => None,
+            };
+            let Some(permit) = permit else {
                 let message = format!(
                     "timed out: this client is at its limit of {MAX_CALLS_IN_FLIGHT} calls or 64 MiB \
                      in flight; send less at once, or see `ringkeep cluster status`"
@@ -196,6 +205,19 @@ impl Handle {
             self.hand_over(submission, recipient, permit);
         };
         Some(waiting.boxed()).into()
+    }
+
+    /// Completes when a call has waited for room behind stalled calls until its patience is over.
+    async fn give_up_behind_stall(&self, patience: Option<&Patience>) {
+        let Some(patience) = patience else { return std::future::pending().await };
+        loop {
+            time::sleep(MIN_STALL).await;
+            if self.has_stalled_calls.load(Ordering::Relaxed)
+                && patience.is_over(self.epoch.elapsed())
+            {
+                return patience.note_given_up();
+            }
+        }
     }
 
     fn hand_over(&self, submission: Submission, recipient: Recipient, permit: SemaphorePermit) {
@@ -222,6 +244,7 @@ struct Driver {
     upkeep: Upkeep,
     epoch: Instant,
     budget: Arc<Semaphore>,
+    has_stalled_calls: Arc<AtomicBool>,
     published_map: watch::Sender<ClusterMap>,
     sources: Sources,
     events: mpsc::Sender<Event>,
@@ -274,6 +297,7 @@ impl Driver {
             }
 
             let (next, finished) = self.step(now);
+            self.has_stalled_calls.store(self.router.has_stalled_calls(), Ordering::Relaxed);
             // An early wake-up is harmless, and cheaper than moving the timer each time.
             if let Some(next) = next.filter(|&next| wake_at.is_none_or(|set| next < set)) {
                 timer.as_mut().reset(self.epoch + next);

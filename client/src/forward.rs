@@ -14,7 +14,7 @@ use crate::dial::Dialer;
 use crate::driver::{Event, Handle};
 use crate::gather::Gather;
 use crate::maps::Sources;
-use crate::router::Submission;
+use crate::router::{Patience, Submission};
 use crate::{Balance, Client};
 
 impl Client {
@@ -38,12 +38,32 @@ impl Client {
         client
     }
 
-    fn submission(&self, operation: v1::Operation, shard: u32) -> Submission {
-        Submission::new(
-            v1::Operation { user_id: self.user_id, ..operation },
-            shard,
-            self.deadline(),
-        )
+    /// A clone whose forwarded calls and transactions stall only for so long.
+    #[doc(hidden)]
+    pub fn with_patience(&self, patience: Option<Patience>) -> Self {
+        let mut client = self.clone();
+        client.patience = patience;
+        client
+    }
+
+    /// A clone for the next step of a caller that waits on purpose.
+    #[doc(hidden)]
+    pub fn with_renewed_patience(&self) -> Self {
+        let now = self.driver.deadline(Duration::ZERO);
+        self.with_patience(self.patience.as_ref().map(|patience| patience.renewed(now)))
+    }
+
+    pub(crate) fn submission(
+        &self,
+        operation: v1::Operation,
+        shard: u32,
+        deadline: Duration,
+    ) -> Submission {
+        let operation = v1::Operation { user_id: self.user_id, ..operation };
+        Submission {
+            patience: self.patience.clone(),
+            ..Submission::new(operation, shard, deadline)
+        }
     }
 
     /// Validates and runs a single-key operation or a transaction.
@@ -55,7 +75,9 @@ impl Client {
     /// The same, but it may start before it is awaited.
     pub(crate) fn start(&self, operation: v1::Operation) -> impl Future<Output = Outcome> {
         match self.route(&operation) {
-            Ok(Some(shard)) => self.driver.call(self.submission(operation, shard)).left_future(),
+            Ok(Some(shard)) => {
+                self.driver.call(self.submission(operation, shard, self.deadline())).left_future()
+            }
             Ok(None) => self.coordinate(operation).boxed().right_future(),
             Err(error) => ready(error.into()).boxed().right_future(),
         }
@@ -79,7 +101,7 @@ impl Client {
         shard: u32,
         operation: v1::Operation,
     ) -> Result<T, Error> {
-        self.driver.call(self.submission(operation, shard)).await.try_into()
+        self.driver.call(self.submission(operation, shard, self.deadline())).await.try_into()
     }
 
     /// Runs a batch, and keeps its response within the limit. A read that does not fit gets
@@ -150,7 +172,8 @@ impl Client {
         what: &str,
     ) -> Result<(), Error> {
         write.validate()?;
-        let mut gather = Gather::new(&self.driver, self.deadline(), shards.len());
+        let mut gather = Gather::new(&self.driver, self.deadline(), shards.len())
+            .with_patience(self.patience.clone());
         for shard in shards {
             gather.start(write.clone(), shard, None).await;
         }

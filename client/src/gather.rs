@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 
 use crate::Client;
 use crate::driver::{Handle, Recipient};
-use crate::router::Submission;
+use crate::router::{Patience, Submission};
 
 /// Set aside for each outcome, so that a plain write's result or a short error always fits.
 const RESERVED_BYTES: usize = 512;
@@ -25,6 +25,7 @@ const MAX_LIMITED_READS: usize = 128;
 pub(crate) struct Gather<'a> {
     driver: &'a Handle,
     deadline: Duration,
+    patience: Option<Patience>,
     batch: u64,
     shared: Arc<Shared>,
 }
@@ -57,7 +58,11 @@ impl<'a> Gather<'a> {
     pub fn new(driver: &'a Handle, deadline: Duration, calls: usize) -> Self {
         let shared = Arc::new(Shared::default());
         shared.lock().outcomes.reserve_exact(calls);
-        Self { driver, deadline, batch: driver.new_number(), shared }
+        Self { driver, deadline, patience: None, batch: driver.new_number(), shared }
+    }
+
+    pub fn with_patience(self, patience: Option<Patience>) -> Self {
+        Self { patience, ..self }
     }
 
     /// Keeps the encoded outcomes of the calls announced to `new` within `limit`.
@@ -79,7 +84,8 @@ impl<'a> Gather<'a> {
             }
         }
         let (deadline, ordered_in) = (self.deadline, Some(self.batch));
-        let submission = Submission { operation, shard, deadline, write_id, ordered_in };
+        let patience = self.patience.clone();
+        let submission = Submission { operation, shard, deadline, write_id, ordered_in, patience };
         self.driver.submit(submission, Recipient::Gather(self.place(is_read))).await;
     }
 

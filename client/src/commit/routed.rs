@@ -13,7 +13,6 @@ use crate::Client;
 use crate::driver::{Handle, MAX_TIMEOUT};
 use crate::gather::Gather;
 use crate::panics::contain_async;
-use crate::router::Submission;
 
 type ByUserAndPrimary = BTreeMap<(u64, u32), Vec<u64>>;
 
@@ -52,10 +51,11 @@ impl Shards for Client {
         if calls.len() == 1
             && let Some((shard, operation)) = calls.pop()
         {
-            return vec![self.driver.call(Submission::new(operation, shard, deadline)).await];
+            return vec![self.driver.call(self.submission(operation, shard, deadline)).await];
         }
-        let mut gather =
-            Gather::new(&self.driver, deadline, calls.len()).within_bytes(MAX_REQUEST_BYTES);
+        let mut gather = Gather::new(&self.driver, deadline, calls.len())
+            .with_patience(self.patience.clone())
+            .within_bytes(MAX_REQUEST_BYTES);
         for (shard, operation) in calls {
             gather.start(operation, shard, None).await;
         }

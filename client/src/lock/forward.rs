@@ -8,6 +8,7 @@ use tokio::time::{self, Instant};
 
 use crate::Client;
 use crate::driver::Handle;
+use crate::panics::contain_async;
 use crate::session::RENEWALS_PER_TTL;
 
 /// How often a release is tried for a caller that has gone.
@@ -19,6 +20,17 @@ impl Client {
     pub async fn forward_acquire(
         &self,
         request: v1::AcquireRequest,
+    ) -> Result<AcquireResponse, Error> {
+        self.forward_acquire_until(request, std::future::pending()).await
+    }
+
+    /// The same, but a wait also ends when `cut_short` completes. That is first polled once the
+    /// claim is queued.
+    #[doc(hidden)]
+    pub async fn forward_acquire_until(
+        &self,
+        request: v1::AcquireRequest,
+        cut_short: impl Future<Output = ()> + Send + 'static,
     ) -> Result<AcquireResponse, Error> {
         let v1::AcquireRequest { namespace, name, lease, wait_ms, terms, label, claim_id } =
             request;
@@ -54,13 +66,15 @@ impl Client {
             let placed = claim.client.call_shard(shard, request.into()).await;
             let result = tokio::select! {
                 biased;
-                result = claim.finish(placed, wait) => result,
+                result = contain_async(claim.finish(placed, wait, cut_short)) => {
+                    result.unwrap_or_else(|bug| Err(bug.unknown()))
+                }
                 () = answer.closed() => Ok(AcquireResponse::default()),
             };
             if result.as_ref().is_err_and(|error| !error.code().is_final()) {
                 // The shard is out of reach, so its caller would wait long for the cleaning up.
                 drop(answer.send(result));
-                claim.give_up().await;
+                claim.without_caller().give_up().await;
             } else if !result.as_ref().is_ok_and(|response| response.acquired) {
                 claim.give_up().await;
                 drop(answer.send(result));
@@ -87,6 +101,7 @@ impl Claim {
         &self,
         placed: Result<v1::ClaimResponse, Error>,
         wait: Duration,
+        cut_short: impl Future<Output = ()>,
     ) -> Result<AcquireResponse, Error> {
         let v1::ClaimResponse { mut token, queued_revision } = placed?;
         let mut valid_ms = self.own.map_or(0, |(_, valid_ms)| valid_ms);
@@ -95,11 +110,13 @@ impl Claim {
                 token = self.await_grant(queued_revision) => token?,
                 error = self.keep_renewing() => return Err(error),
                 () = time::sleep(wait.saturating_sub(self.began.elapsed())) => 0,
+                () = cut_short => 0,
             };
             if token != 0 && self.own.is_some() {
                 // The caller counts from its request, on a clock that may be 0.5% slower than ours.
                 let waited_ms = self.began.elapsed().as_millis() as u64;
-                valid_ms = self.renew().await?.valid_ms + waited_ms - waited_ms.div_ceil(200);
+                let renewed = self.renew(self.client.with_renewed_patience()).await?;
+                valid_ms = renewed.valid_ms + waited_ms - waited_ms.div_ceil(200);
             }
         }
         let Self { lease_id, claim_id, .. } = *self;
@@ -113,7 +130,7 @@ impl Claim {
         loop {
             let request = v1::AwaitGrantsRequest { lease_id: self.lease_id, after_revision };
             let v1::AwaitGrantsResponse { grants } =
-                self.client.call_shard(self.shard, request.into()).await?;
+                self.client.with_renewed_patience().call_shard(self.shard, request.into()).await?;
             if let Some(own) = grants.iter().find(|grant| grant.claim_id == self.claim_id) {
                 return Ok(own.token);
             }
@@ -128,23 +145,30 @@ impl Claim {
         turns.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
         loop {
             turns.tick().await;
-            if let Some(ended) = self.renew().await.err().filter(|error| error.code().is_final()) {
+            let renewed = self.renew(self.client.with_patience(None)).await;
+            if let Some(ended) = renewed.err().filter(|error| error.code().is_final()) {
                 return ended;
             }
         }
     }
 
-    async fn renew(&self) -> Result<v1::RenewLeaseResponse, Error> {
+    async fn renew(&self, client: Client) -> Result<v1::RenewLeaseResponse, Error> {
         let request = v1::RenewLeaseRequest { lease_id: self.lease_id };
-        self.client.call_shard(self.shard, request.into()).await
+        client.call_shard(self.shard, request.into()).await
+    }
+
+    /// For work that goes on after the caller has its answer.
+    fn without_caller(self) -> Self {
+        Self { client: self.client.with_patience(None), ..self }
     }
 
     /// Returns after one attempt, so that the caller is not kept waiting for the others.
     async fn give_up(self) {
         if !self.try_give_up().await {
+            let claim = self.without_caller();
             tokio::spawn(async move {
                 for _ in 1..RELEASE_ATTEMPTS {
-                    if self.try_give_up().await {
+                    if claim.try_give_up().await {
                         break;
                     }
                 }

@@ -6,7 +6,7 @@ use prost::Message;
 use ringkeep_proto::v1::{Consistency, Error, Operation, WriteId};
 use smallvec::SmallVec;
 
-use super::Submission;
+use super::{Patience, Submission};
 
 pub(super) enum Kind {
     LocalRead,
@@ -48,7 +48,11 @@ pub(super) struct Call<T> {
     pub bytes: usize,
     pub kind: Kind,
     pub shard: usize,
+    pub submitted_at: Duration,
     pub deadline: Duration,
+    pub patience: Option<Patience>,
+    /// As the last sweep found it.
+    pub is_stalled: bool,
     /// Orders calls by submission. Ids below it belong to an earlier call in the same slot.
     pub serial: u64,
     /// At most one for each node.
@@ -74,14 +78,17 @@ pub(super) struct Setback {
 }
 
 impl<T> Call<T> {
-    pub fn new(submission: Submission, kind: Kind, serial: u64, token: T) -> Self {
+    pub fn new(now: Duration, submission: Submission, kind: Kind, serial: u64, token: T) -> Self {
         Self {
             token,
             bytes: submission.operation.encoded_len(),
             operation: submission.operation,
             kind,
             shard: submission.shard as usize,
+            submitted_at: now,
             deadline: submission.deadline,
+            patience: submission.patience,
+            is_stalled: false,
             serial,
             attempts: SmallVec::new(),
             last_id: 0,
@@ -94,10 +101,13 @@ impl<T> Call<T> {
         }
     }
 
+    pub fn is_write(&self) -> bool {
+        matches!(self.kind, Kind::Write { .. } | Kind::CallersWrite(_))
+    }
+
     /// Whether this is a write that may have taken effect, or still may.
     pub fn may_have_applied(&self) -> bool {
-        matches!(self.kind, Kind::Write { .. } | Kind::CallersWrite(_))
-            && (self.ambiguous_attempts > 0 || !self.attempts.is_empty())
+        self.is_write() && (self.ambiguous_attempts > 0 || !self.attempts.is_empty())
     }
 
     /// The position in `attempts` of the one at this node.

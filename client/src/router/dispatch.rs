@@ -84,7 +84,7 @@ impl<T> Router<T> {
             let Some(call) = self.calls.get(slot).filter(|call| call.serial == serial) else {
                 return false;
             };
-            if call.deadline <= now {
+            if call.deadline <= now || call.is_given_up(now) {
                 return true;
             }
             if call.not_before > now {
@@ -190,7 +190,8 @@ impl<T> Router<T> {
         if !call.may_have_applied() {
             let clock = self.nodes[&to].clock.or(self.clock).ok_or(Step::Stuck)?;
             let life = (call.deadline - now).saturating_add(WRITE_ID_SLACK);
-            expires_at_us = clock.time_us_at(now + life.min(MAX_WRITE_ID_LIFE));
+            let life = life.min(MAX_WRITE_ID_LIFE).min(call.patient_life(now));
+            expires_at_us = clock.time_us_at(now + life);
             self.calls[slot].kind = Kind::Write { sequence, ordered_in, expires_at_us };
         }
         let predecessor = predecessor.map_or(0, |(sequence, _)| sequence);

@@ -5,6 +5,7 @@
 //! offsets on one monotonic clock.
 //!
 //! - Every submitted call finishes exactly once, at the latest just after its deadline.
+//!   One with [`Patience`] finishes sooner if its shard has no quorum.
 //! - All attempts of a write carry one write id, so it takes effect at most once. It finishes with
 //!   a refusal only if no attempt took effect or still can.
 //! - A call has at most one unanswered attempt at each node, so a slow node is not sent it again.
@@ -18,8 +19,10 @@ mod call;
 mod dispatch;
 mod explain;
 mod node;
+mod patience;
 mod replies;
 mod shard;
+mod stalls;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -35,7 +38,9 @@ use slab::Slab;
 use call::{Call, Kind};
 pub(crate) use explain::as_refusal;
 use node::{ClusterClock, Node};
+pub use patience::{PATIENCE, Patience, UnknownWrite};
 use shard::Shard;
+pub use stalls::MIN_STALL;
 
 use crate::Balance;
 
@@ -63,11 +68,12 @@ pub struct Submission {
     /// Writes with the same number take effect on each shard in the order submitted. They must
     /// share a deadline. Ignored for reads, and with `write_id`.
     pub ordered_in: Option<u64>,
+    pub patience: Option<Patience>,
 }
 
 impl Submission {
     pub fn new(operation: Operation, shard: u32, deadline: Duration) -> Self {
-        Self { operation, shard, deadline, write_id: None, ordered_in: None }
+        Self { operation, shard, deadline, write_id: None, ordered_in: None, patience: None }
     }
 }
 
@@ -153,6 +159,7 @@ pub struct Router<T> {
     active: BTreeSet<usize>,
     calls: Slab<Call<T>>,
     sweep_at: Option<Duration>,
+    has_stalled_calls: bool,
     next_refresh_at: Duration,
     output: Output<T>,
 }
@@ -173,6 +180,7 @@ impl<T> Router<T> {
             active: BTreeSet::new(),
             calls: Slab::new(),
             sweep_at: None,
+            has_stalled_calls: false,
             next_refresh_at: Duration::ZERO,
             output: Output::default(),
             map: ClusterMap::default(),
@@ -241,9 +249,11 @@ impl<T> Router<T> {
         let slot = self.calls.vacant_key();
         let kind = Kind::of(&submission, |batch| shard.begin_write(batch, slot));
         let deadline = submission.deadline;
-        self.calls.insert(Call::new(submission, kind, self.ids.mark(), token));
+        let is_doomed = submission.patience.is_some() && shard.has_just_stalled(now);
+        let check_after = if is_doomed { timers::MIN_SWEEP_GAP } else { timers::SWEEP_INTERVAL };
+        self.calls.insert(Call::new(now, submission, kind, self.ids.mark(), token));
         self.enqueue(slot);
-        self.sweep_by(deadline.min(now + timers::SWEEP_INTERVAL));
+        self.sweep_by(deadline.min(now + check_after));
     }
 
     /// Runs the timers that are due, and hands over what there is to do.
@@ -281,6 +291,7 @@ impl<T> Router<T> {
             shard.end_write(ordered_in, sequence);
             if outcome.error().is_some_and(|error| error.code().is_ambiguous()) {
                 shard.last_unknown = shard.last_unknown.max(sequence);
+                call.report_unknown();
             }
         }
         self.output.finished.push((call.token, outcome));

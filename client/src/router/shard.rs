@@ -10,7 +10,7 @@ use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{GetRequest, Operation};
 
 use super::call::Kind;
-use super::{Ids, MAX_SEQUENCE_SPAN};
+use super::{Ids, MAX_SEQUENCE_SPAN, MIN_STALL};
 use crate::balance::Balancer;
 
 /// Calls as `(serial, slot)`. An entry outlives its call, so check the serial.
@@ -31,6 +31,8 @@ pub(super) struct Shard {
     probe_key: Option<Bytes>,
     /// The highest sequence that finished with its outcome unknown.
     pub last_unknown: u64,
+    /// When a call last ended because it was stalled.
+    pub gave_up_at: Option<Duration>,
     next_sequence: u64,
     unfinished: BTreeSet<u64>,
     /// The slots of unfinished ordered writes, by batch and sequence.
@@ -58,6 +60,11 @@ impl Shard {
 
     pub fn is_idle(&self) -> bool {
         self.for_leader.is_empty() && self.for_any_replica.is_empty()
+    }
+
+    /// Calls that were queued behind the stalled one need not each wait to find the same.
+    pub fn has_just_stalled(&self, now: Duration) -> bool {
+        self.gave_up_at.is_some_and(|at| now < at + MIN_STALL)
     }
 
     pub fn queue_for(&mut self, kind: &Kind) -> &mut Queue {

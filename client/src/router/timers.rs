@@ -8,7 +8,7 @@ use super::node::Fault;
 
 pub(super) const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 /// Deadlines this close together share a sweep.
-const MIN_SWEEP_GAP: Duration = Duration::from_millis(5);
+pub(super) const MIN_SWEEP_GAP: Duration = Duration::from_millis(5);
 /// About one election: by then a frozen leader has a successor.
 const SUSPECT_AFTER: Duration = Duration::from_secs(1);
 /// After this much silence the connection itself may be what is dead.
@@ -31,6 +31,10 @@ fn transfer_time(bytes: usize, bytes_per_ms: usize) -> Duration {
     Duration::from_millis((bytes / bytes_per_ms) as u64)
 }
 
+pub(super) fn replication_time(bytes: usize) -> Duration {
+    transfer_time(bytes, MIN_REPLICATION_BYTES_PER_MS)
+}
+
 impl<T> Router<T> {
     pub(super) fn sweep_by(&mut self, at: Duration) {
         self.sweep_at = Some(self.sweep_at.map_or(at, |known| known.min(at)));
@@ -38,12 +42,14 @@ impl<T> Router<T> {
 
     pub(super) fn sweep(&mut self, now: Duration) {
         self.sweep_at = None;
+        self.has_stalled_calls = false;
         for node in self.nodes.keys().copied().collect::<Vec<_>>() {
             self.check_silence(now, node);
         }
         for slot in self.calls.iter().map(|(slot, _)| slot).collect::<Vec<_>>() {
+            let is_given_up = self.check_stall(now, slot);
             let call = &self.calls[slot];
-            if call.deadline <= now {
+            if is_given_up || call.deadline <= now {
                 self.finish(slot, self.timed_out(call).into());
             } else {
                 self.sweep_by(call.deadline.clamp(now + MIN_SWEEP_GAP, now + SWEEP_INTERVAL));
@@ -84,8 +90,8 @@ impl<T> Router<T> {
     /// working through a long queue passes over nothing.
     fn check_overdue(&mut self, now: Duration, slot: usize) {
         let call = &mut self.calls[slot];
-        let patience = RESEND_AFTER * (1 << call.overdue_attempts.min(4))
-            + transfer_time(call.bytes, MIN_REPLICATION_BYTES_PER_MS);
+        let patience =
+            RESEND_AFTER * (1 << call.overdue_attempts.min(4)) + replication_time(call.bytes);
         let overdue = call.attempts.iter().position(|attempt| {
             now >= attempt.sent_at + patience
                 && self.nodes[&attempt.node].newest_answered > attempt.id

@@ -15,7 +15,6 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use ringkeep_proto::v1;
 
-use crate::router::Submission;
 use crate::{Client, Error, IntoBytes, Item, Page, Record, Result};
 
 /// A scan of the keys with a prefix. See [`Client::scan`].
@@ -129,7 +128,7 @@ impl Client {
         // One deadline for the page, which may take two rounds of calls.
         let (driver, deadline) = (&*self.driver, self.deadline());
         let ask = move |shard, part: v1::ScanShardRequest| async move {
-            driver.call(Submission::new(part.into(), shard, deadline)).await.try_into()
+            driver.call(self.submission(part.into(), shard, deadline)).await.try_into()
         };
         merge::page(driver.cluster_id, driver.shards, request, ask).await
     }

@@ -42,6 +42,13 @@ impl Share<'_> {
         fits
     }
 
+    /// The same, for memory that it can do without. That never takes more than half of the budget,
+    /// and waits for no one.
+    pub fn resize_if_spare(&mut self, bytes: usize) -> bool {
+        let more = bytes.saturating_sub(FREE_BYTES).saturating_sub(self.bytes);
+        (more == 0 || self.budget.bytes.load(Relaxed) + more <= MAX_BYTES / 2) && self.resize(bytes)
+    }
+
     /// Whether it holds memory while some connection waits for room.
     pub fn is_in_the_way(&self) -> bool {
         !self.is_empty() && self.budget.waiting.load(Relaxed) > 0

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use ringkeep_client::Client;
+use ringkeep_client::router::Patience;
 use ringkeep_node::Caller;
 use ringkeep_proto::v1::{Error, ErrorCode, Level, Operation, Outcome};
 
@@ -30,6 +31,8 @@ pub struct Call {
     /// The first is the command's name. There are as many as its arity needs.
     pub args: Vec<Bytes>,
     pub origin: Arc<Origin>,
+    /// Set when it runs by itself. Commands on a draft share their transaction's.
+    pub patience: Option<Patience>,
 }
 
 #[derive(Debug)]
@@ -152,7 +155,12 @@ impl Call {
     /// It acts for the connection's user, since a shard lets only that user act on a lease.
     pub fn client(&self) -> Answer<Client> {
         let user_id = self.origin.caller.as_ref().map_or(0, Caller::user_id);
-        Ok(self.origin.shared.host.client()?.on_behalf_of(user_id))
+        let client = self.origin.shared.host.client()?;
+        Ok(client.on_behalf_of(user_id).with_patience(self.patience.clone()))
+    }
+
+    pub fn has_hung_up(&self) -> bool {
+        self.patience.as_ref().is_some_and(Patience::caller_has_left)
     }
 
     /// Makes one operation by itself, outside any draft.

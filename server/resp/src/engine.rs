@@ -10,6 +10,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringkeep_client::commit::is_conflict;
+use ringkeep_client::panics::{contain, contain_async};
+use ringkeep_client::router::Patience;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::v1::{Error, ErrorCode, Level};
 use tokio::runtime::Handle;
@@ -34,10 +36,15 @@ pub enum Unit {
 }
 
 /// The replies to the first of some units, and the others, which have not run.
-#[derive(Default)]
 pub struct Ran {
     pub replies: Vec<Reply>,
     pub rest: Vec<Unit>,
+}
+
+impl Ran {
+    pub fn failed(units: usize, error: Error) -> Self {
+        Self { replies: vec![error.into(); units], rest: Vec::new() }
+    }
 }
 
 struct Failure {
@@ -73,11 +80,12 @@ pub fn contested_key(units: &[Unit]) -> Option<Key> {
 }
 
 /// Runs all the units, or at least the first: one that fails must not take the others with it.
-pub async fn execute(shared: &Shared, units: Vec<Unit>) -> Ran {
+pub async fn execute(shared: &Shared, units: Vec<Unit>, patience: &Patience) -> Ran {
     let (units, mut replies) = (Arc::new(units), Vec::new());
     let mut count = units.len();
     while count > 0 {
-        let Failure { error, at } = match transact(shared, &units, 0..count).await {
+        let ended = contain_async(transact(shared, &units, 0..count, patience)).await;
+        let Failure { error, at } = match ended.unwrap_or_else(|bug| Err(bug.unknown().into())) {
             Ok(all) => {
                 replies = all;
                 break;
@@ -98,11 +106,12 @@ async fn transact(
     shared: &Shared,
     units: &Arc<Vec<Unit>>,
     range: Range<usize>,
+    patience: &Patience,
 ) -> Result<Vec<Reply>, Failure> {
     let calls = || units[range.clone()].iter().flat_map(Unit::calls);
     let only_reads = calls().all(|call| call.command.level < Level::Write);
     let is_slow = calls().any(|call| call.command.is_slow || call.args.len() > 1_000);
-    let client = shared.host.client()?;
+    let client = &shared.host.client()?.with_patience(Some(patience.clone()));
     let mut draft = Box::new(Draft::new(client, only_reads));
     loop {
         draft.now_us = shared.host.cluster_time_us();
@@ -127,9 +136,10 @@ async fn transact(
                         Err(error) => break Err(error.into()),
                     }
                 }
-                Ok(None) => match draft.fetch().await {
-                    Ok(()) => {}
-                    Err(error) => break Err(error.into()),
+                Ok(None) => match contain_async(draft.fetch()).await {
+                    Ok(Ok(())) => {}
+                    Ok(Err(error)) => break Err(error.into()),
+                    Err(bug) => break Err(bug.refusal().into()),
                 },
                 Err(failure) if failure.error.code() != ErrorCode::LimitExceeded => {
                     break Err(failure);
@@ -169,18 +179,18 @@ async fn pass_on_thread(
         draft.runtime = None;
         (draft, passed)
     };
-    tokio::task::spawn_blocking(work).await.map_err(|ended| {
-        let cause = match ended.is_panic() {
-            true => "the command met a bug, and changed nothing; see the node's log",
-            false => "this node is stopping; use another",
-        };
-        Error::new(ErrorCode::Unavailable, cause)
-    })
+    let stopping = |_| Error::new(ErrorCode::Unavailable, "this node is stopping; use another");
+    tokio::task::spawn_blocking(work).await.map_err(stopping)
 }
 
 /// Returns `None` if the draft must fetch first. If it `only_asks`, slow commands do not run, and
 /// have their keys fetched.
 fn pass(draft: &mut Draft, units: &[Unit], only_asks: bool) -> Passed {
+    // The draft outlives a panic, so that its pins are let go.
+    contain(|| run_units(draft, units, only_asks)).unwrap_or_else(|bug| Err(bug.refusal().into()))
+}
+
+fn run_units(draft: &mut Draft, units: &[Unit], only_asks: bool) -> Passed {
     draft.rewind();
     let (mut replies, mut has_missed, mut bytes) = (Vec::with_capacity(units.len()), only_asks, 0);
     let began = Instant::now();

@@ -17,17 +17,21 @@ mod float;
 mod glob;
 mod hub;
 mod lanes;
+mod pauses;
 mod reply;
 mod request;
 mod script;
 mod session;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use futures_util::StreamExt;
+use ringkeep_client::panics::contain_async;
 use ringkeep_node::{Host, Port};
 use tokio::sync::Semaphore;
 
@@ -41,6 +45,7 @@ struct Shared {
     last_connection_id: AtomicU64,
     budget: budget::Budget,
     lanes: lanes::Lanes,
+    pauses: pauses::Pauses,
     threads: Semaphore,
     scripts: script::Scripts,
     hub: hub::Hub,
@@ -55,6 +60,7 @@ pub async fn serve(Port { mut connections, host }: Port) {
         last_connection_id: 0.into(),
         budget: Default::default(),
         lanes: Default::default(),
+        pauses: pauses::Pauses::new(Instant::now()),
         threads: Semaphore::new(MAX_THREADS),
         scripts: Default::default(),
         hub: Default::default(),
@@ -64,9 +70,13 @@ pub async fn serve(Port { mut connections, host }: Port) {
     shared.host.receive_with(Box::new(move |publication| {
         weak.upgrade().map_or(0, |shared| shared.hub.deliver(&shared.host, publication))
     }));
-    while let Some(Ok(socket)) = connections.next().await {
-        tokio::spawn(connection::serve(shared.clone(), socket));
-    }
+    let accept = async {
+        while let Some(Ok(socket)) = connections.next().await {
+            // A panic outside any command, as in the parser, ends its connection.
+            tokio::spawn(contain_async(connection::serve(shared.clone(), socket)));
+        }
+    };
+    tokio::select! { () = accept => {}, () = shared.pauses.keep_ticking() => {} }
 }
 
 /// `FUZZ_SCALE=100` runs the seeded tests a hundred times as long.

@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
+use ringkeep_client::panics::contain_async;
 use ringkeep_node::Visitor;
-use ringkeep_proto::v1::ErrorCode;
+use ringkeep_proto::v1::{Error, ErrorCode, Level};
 
 use crate::Shared;
 use crate::call::{Answer, Call, Origin, Stop, error};
 use crate::commands::multi::{Queue, Watched};
 use crate::hub::Subscriber;
 use crate::reply::Reply;
-use crate::table::{self, Place, Run};
+use crate::table::{self, Command, Place, Run};
 
 pub struct Session {
     pub id: u64,
@@ -128,11 +129,32 @@ impl Session {
     }
 
     pub async fn run(&mut self, call: Call) -> Reply {
-        let answer: Result<_, Stop> = match call.command.run {
-            Run::Now(run) | Run::NowOrDraft(run, _) => run(self, &call),
-            Run::Later(run) | Run::LaterOrDraft(run, _) => run(self, call).await,
-            Run::Draft(_) => unreachable!("the engine runs those"),
+        let command = call.command;
+        let answer = async {
+            match command.run {
+                Run::Now(run) | Run::NowOrDraft(run, _) => run(self, &call),
+                Run::Later(run) | Run::LaterOrDraft(run, _) => run(self, call).await,
+                Run::Passing(run) => run(call).await,
+                Run::Draft(_) | Run::Waiting(_) => unreachable!("those have ways of their own"),
+            }
         };
-        answer.unwrap_or_else(Into::into)
+        reply_to(command, answer).await
+    }
+
+    /// For a command that does not get to run. An `EXEC` ends its transaction all the same.
+    pub fn refuse(&mut self, call: &Call, refusal: Error) -> Reply {
+        if call.command.place == Place::Control {
+            (self.queue, self.watched, self.watched_bytes) = Default::default();
+        }
+        refusal.into()
+    }
+}
+
+/// A panic fails only this command.
+pub async fn reply_to(command: &Command, answer: impl Future<Output = Answer>) -> Reply {
+    match contain_async(answer).await {
+        Ok(answer) => answer.unwrap_or_else(Into::into),
+        Err(bug) if command.needs_shards && command.level != Level::Read => bug.unknown().into(),
+        Err(bug) => bug.refusal().into(),
     }
 }

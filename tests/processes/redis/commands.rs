@@ -178,6 +178,11 @@ fn locks_tickets_and_filters_are_those_of_grpc() {
             )
         };
         first.expect(&fenced("[+OK :1]"));
+        let refused = "-ERR RK.FENCE guards only the writes of its own MULTI or script...";
+        first.expect(&format!("RK.FENCE a {token} => {refused}\nRK.FENCE a 1 => {refused}"));
+        let script =
+            r#"EVAL "redis.call('rk.fence', 'a', ARGV[1]) return redis.call('incr', 'c')" 0"#;
+        first.expect(&format!("{script} 1 => -LOCKLOST ...\n{script} {token} => :1"));
         second.expect("RK.LOCK a 1000 => nils");
         let waiters =
             async || client.describe_lock("a").await.unwrap().map_or(0, |lock| lock.waiter_count);

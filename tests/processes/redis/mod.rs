@@ -5,6 +5,8 @@ mod commands;
 mod contention;
 mod differential;
 mod import;
+mod shared_connection;
+mod stalls;
 mod stock_clients;
 mod valkey;
 mod wire;

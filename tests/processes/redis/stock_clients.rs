@@ -1,11 +1,13 @@
 //! Valkey's command line, and the Python libraries of `tests/clients`.
 
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use ringkeep_storage::EngineKind::Fjall;
 use tokio::time::sleep;
 
+use super::stalls::{pause_majority, resume};
 use super::{connect, start};
 use crate::harness::{Cluster, Output, Spec, output_of, run};
 use crate::operations::User;
@@ -54,6 +56,24 @@ fn with_tools_lock_recipes_never_have_two_holders_while_nodes_are_killed() {
         }
         // This closes its input, which ends it.
         assert!(recipes.wait().unwrap().success());
+    });
+}
+
+#[test]
+#[ignore = "needs Python's clients; run `tests/faults tools`"]
+fn with_tools_redis_py_sends_nothing_twice_while_a_majority_is_paused() {
+    run(async {
+        let cluster = start().await;
+        let mut command = python("paused_majority.py", &cluster);
+        let mut script = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(script.stdout.take().unwrap()).lines();
+        assert_eq!(lines.next().unwrap().unwrap(), "connected");
+        pause_majority(&cluster).await;
+        writeln!(script.stdin.as_ref().unwrap(), "paused").unwrap();
+        sleep(Duration::from_secs(7)).await;
+        resume(&cluster);
+        lines.for_each(|line| println!("{}", line.unwrap()));
+        assert!(script.wait().unwrap().success());
     });
 }
 

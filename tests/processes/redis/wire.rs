@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 
 use crate::harness::PATIENCE;
 
@@ -58,6 +58,28 @@ impl Wire {
 
     pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.0.get_mut().write_all(bytes)
+    }
+
+    /// Sends inline commands, one a line, and reads no reply.
+    pub fn post(&mut self, lines: &str) {
+        self.send(format!("{lines}\n").as_bytes()).unwrap();
+    }
+
+    /// The node cannot tell this from a close, and the test can still read what it answers.
+    pub fn hang_up(&mut self) {
+        self.0.get_ref().shutdown(Shutdown::Write).unwrap();
+    }
+
+    pub fn has_reply(&mut self) -> bool {
+        self.0.get_ref().set_nonblocking(true).unwrap();
+        let has_reply = self.0.fill_buf().is_ok();
+        self.0.get_ref().set_nonblocking(false).unwrap();
+        has_reply
+    }
+
+    /// The next replies, as [`Value`] shows them.
+    pub fn replies(&mut self, count: usize) -> Vec<String> {
+        (0..count).map(|_| format!("{:?}", self.read())).collect()
     }
 
     fn try_read(&mut self) -> io::Result<Value> {

@@ -2,6 +2,7 @@
 
 mod faults;
 mod routing;
+mod stalls;
 mod writes;
 
 use std::collections::BTreeMap;

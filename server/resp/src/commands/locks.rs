@@ -4,6 +4,7 @@ use futures_util::future::BoxFuture;
 use ringkeep_proto::v1::{self, acquire_request::Lease};
 
 use crate::call::{Answer, Call, error, number, syntax_error, unknown_option, word};
+use crate::connection::Wait;
 use crate::draft::Draft;
 use crate::reply::{OK, Reply};
 use crate::session::Session;
@@ -11,7 +12,8 @@ use crate::session::Session;
 /// A lease of this port holds one lock.
 const CLAIM_ID: u64 = 1;
 
-pub fn lock(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn lock(session: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
+    let label = String::from_utf8_lossy(&session.name).into();
     Box::pin(async move {
         let (mut terms, mut wait_ms, mut args) = (v1::Terms::default(), 0, call.args[3..].iter());
         while let Some(option) = args.next() {
@@ -34,10 +36,16 @@ pub fn lock(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
             lease: Some(Lease::TtlMs(number("TTL", &call.args[2])?)),
             wait_ms,
             terms: Some(terms),
-            label: String::from_utf8_lossy(&session.name).into(),
+            label,
             claim_id: CLAIM_ID,
         };
-        let granted = call.client()?.forward_acquire(request).await?;
+        let granted =
+            call.client()?.forward_acquire_until(request, wait.until_cut_short(None)).await?;
+        if granted.acquired && call.has_hung_up() {
+            // No one would renew or release it.
+            let revoke = v1::RevokeLeaseRequest { lease_id: granted.lease_id };
+            return call.send(revoke).await.map(|v1::RevokeLeaseResponse {}| Reply::NilArray);
+        }
         // A wait can outlast its user's right. The lease then runs out.
         call.origin.permit(call.command.level, &call.origin.namespace)?;
         // The lease goes as text, since it does not fit a JavaScript number.
@@ -95,6 +103,11 @@ pub fn describe(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
             ])
         }))
     })
+}
+
+/// It would guard nothing, and an `OK` would suggest that the next write is safe.
+pub fn fence_alone(_: &mut Session, _: &Call) -> Answer {
+    Err(error("RK.FENCE guards only the writes of its own MULTI or script; send it inside one"))
 }
 
 pub fn fence(draft: &mut Draft, call: &Call) -> Answer {

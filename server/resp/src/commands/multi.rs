@@ -8,6 +8,7 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, try_join_all};
 use ringkeep_client::Client;
 use ringkeep_client::commit::{Shards, is_conflict};
+use ringkeep_client::router::Patience;
 use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_TXN_KEYS};
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{self, Operation};
@@ -173,10 +174,12 @@ pub fn exec(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
             queued.iter().map(|call| call.command.place == Place::Within).collect();
         let (calls, later): (Vec<_>, Vec<_>) =
             queued.into_iter().partition(|call| call.command.place == Place::Within);
-        let ran = lanes::submit(&call.origin.shared, vec![Unit::Exec { calls, watched }]).await;
+        let patience = call.patience.clone().unwrap_or_else(Patience::endless);
+        let units = vec![Unit::Exec { calls, watched }];
+        let ran = lanes::submit(&call.origin.shared, units, patience).await;
         let within = match ran.replies.into_iter().next() {
             Some(Reply::Array(replies)) => replies,
-            other => return Ok(other.unwrap_or(Reply::NilArray)),
+            other => return Ok(other.expect("the first unit always runs")),
         };
         let (mut within, mut later, mut replies) =
             (within.into_iter(), later.into_iter(), Vec::new());

@@ -1,12 +1,15 @@
 //! Cache-aside that neither stampedes nor goes stale, by the fill tickets of the gRPC API.
 
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use ringkeep_proto::v1::{self, invalidate_request::Target};
+use tokio::time::timeout;
 
 use crate::call::{Answer, Call, number, syntax_error, unknown_option, word};
+use crate::connection::Wait;
 use crate::reply::{OK, Reply};
 use crate::session::Session;
 
@@ -14,7 +17,7 @@ fn subject(call: &Call) -> (String, Bytes) {
     (call.namespace(), call.args[1].clone())
 }
 
-pub fn get(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn get(_: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
     Box::pin(async move {
         let (ttl_ms, mut tags, mut args) =
             (number("TTL", &call.args[2])?, Vec::new(), call.args[3..].iter());
@@ -29,16 +32,32 @@ pub fn get(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         }
         let answer =
             |verdict, detail: Reply| Ok(Reply::Array(vec![Reply::status(verdict), detail]));
+        let (mut client, mut may_wait) = (call.client()?, wait_ms > 0);
+        let mut wait_ends = pin!(async {
+            let left = Duration::from_millis(wait_ms).saturating_sub(began.elapsed());
+            let _ = timeout(left, wait.until_cut_short(Some(call.args[1].clone()))).await;
+        });
         loop {
             let (namespace, key) = subject(&call);
-            let v1::LookupResponse { entry, loading, held } =
-                call.send(v1::LookupRequest { namespace, key, wait_while_loading }).await?;
+            let lookup = v1::LookupRequest { namespace, key, wait_while_loading };
+            let outcome = tokio::select! {
+                biased;
+                outcome = client.forward(lookup.into()) => outcome,
+                () = &mut wait_ends, if wait_while_loading != 0 => {
+                    // It looks once more, since a fill may just have passed it.
+                    (may_wait, wait_while_loading) = (false, 0);
+                    continue;
+                }
+            };
+            let v1::LookupResponse { entry, loading, held } = outcome.try_into()?;
             let ((namespace, key), replace_version) =
                 (subject(&call), entry.as_ref().map_or(0, |entry| entry.version));
             match entry.filter(|entry| entry.fresh_ms.is_none_or(|ms| ms > 0)) {
                 Some(entry) if entry.not_found => return answer("ABSENT", Reply::Nil),
                 Some(entry) => return answer("HIT", entry.value.into()),
                 None if held => return answer("BYPASS", Reply::Nil),
+                // Others would wait for a load that no one makes.
+                None if call.has_hung_up() => return answer("BUSY", Reply::Nil),
                 None if loading == 0 => {
                     let take = v1::TakeTicketRequest {
                         namespace,
@@ -48,22 +67,20 @@ pub fn get(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
                         replace_version,
                     };
                     if let v1::TakeTicketResponse { ticket: ticket @ 1.., .. } =
-                        call.send(take).await?
+                        client.forward(take.into()).await.try_into()?
                     {
                         return answer("LOAD", ticket.into());
                     }
                 }
-                None if began.elapsed() >= Duration::from_millis(wait_ms) => {
-                    return answer("BUSY", Reply::Nil);
-                }
-                None => wait_while_loading = loading,
+                None if !may_wait => return answer("BUSY", Reply::Nil),
+                None => (client, wait_while_loading) = (client.with_renewed_patience(), loading),
             }
         }
     })
 }
 
 /// With a TTL and no value, it stores that the row does not exist. With neither, it gives up.
-pub fn fill(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn fill(call: Call) -> BoxFuture<'static, Answer> {
     Box::pin(async move {
         let entry = |ttl: &Bytes, value: Option<&Bytes>| {
             let (ttl_ms, not_found) = (number("TTL", ttl)?, value.is_none());
@@ -87,7 +104,7 @@ pub fn fill(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     })
 }
 
-pub fn extend(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn extend(call: Call) -> BoxFuture<'static, Answer> {
     Box::pin(async move {
         let ((namespace, key), id, ttl_ms) = (
             subject(&call),

@@ -14,6 +14,7 @@ use futures_util::future::BoxFuture;
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+use ringkeep_client::panics::{Panicked, contain};
 use ringkeep_proto::v1::Level;
 
 use self::sandbox::Sandbox;
@@ -155,9 +156,9 @@ pub fn script(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
             (b"LOAD", [source]) => {
                 let (_turn, own) = (shared.threads.acquire().await, source.clone());
                 let compiled = tokio::task::spawn_blocking(move || {
-                    Sandbox::new()?.compile(parse(&own)?.0).map(drop)
+                    contain(|| Sandbox::new()?.compile(parse(&own)?.0).map(drop))
                 });
-                compiled.await.map_err(error)??;
+                compiled.await.map_err(error)?.map_err(Panicked::refusal)??;
                 Ok(shared.scripts.insert(source).into())
             }
             (b"EXISTS", shas @ [_, ..]) => {

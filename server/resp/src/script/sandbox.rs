@@ -99,7 +99,9 @@ fn stop_of(failure: mlua::Error) -> Stop {
 
 impl Sandbox {
     pub fn new() -> Answer<Self> {
-        let lua = Lua::new_with(StdLib::TABLE | StdLib::STRING | StdLib::MATH, LuaOptions::new())
+        // A script that caught a panic would go on to commit half of a command.
+        let options = LuaOptions::new().catch_rust_panics(false);
+        let lua = Lua::new_with(StdLib::TABLE | StdLib::STRING | StdLib::MATH, options)
             .map_err(stop_of)?;
         lua.set_memory_limit(MEMORY_LIMIT_BYTES).map_err(stop_of)?;
         let warden = Warden { deadline: (Instant::now() + TIME_LIMIT).into(), stop: None.into() };

@@ -12,6 +12,7 @@ use futures_util::future::BoxFuture;
 use ringkeep_proto::v1::Level;
 
 use crate::call::{Answer, Call, Origin, error, integer, quote, wrong_arity};
+use crate::connection::Wait;
 use crate::draft::Draft;
 use crate::session::Session;
 
@@ -20,6 +21,8 @@ const MAX_NAME_BYTES: usize = 16;
 type OnDraft = fn(&mut Draft, &Call) -> Answer;
 type OnSession = fn(&mut Session, &Call) -> Answer;
 type OnSessionLater = fn(&mut Session, Call) -> BoxFuture<'_, Answer>;
+pub type Waiting = fn(&Session, Call, Wait) -> BoxFuture<'static, Answer>;
+type Passing = fn(Call) -> BoxFuture<'static, Answer>;
 
 pub struct Command {
     pub name: &'static str,
@@ -32,6 +35,10 @@ pub struct Command {
     pub place: Place,
     /// It can take long even on little input, so it runs on a thread of its own.
     pub is_slow: bool,
+    /// It reads or writes what shards store, so it can stall, and must keep its place among writes.
+    pub needs_shards: bool,
+    /// A lock depends on it, so it ends any wait that is ahead of it on its connection.
+    pub ends_waits: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -57,6 +64,10 @@ pub enum Run {
     Later(OnSessionLater),
     NowOrDraft(OnSession, OnDraft),
     LaterOrDraft(OnSessionLater, OnDraft),
+    /// It may wait for other clients.
+    Waiting(Waiting),
+    /// A wait may depend on it, so it runs ahead of its turn if only waits are before it.
+    Passing(Passing),
 }
 
 /// What becomes of a command after `MULTI`.
@@ -86,7 +97,10 @@ pub fn find(name: &[u8]) -> Option<&'static Command> {
     let lowered = buffer.get_mut(..name.len())?;
     lowered.copy_from_slice(name);
     lowered.make_ascii_lowercase();
-    BY_NAME.get(&*lowered).copied()
+    let found = BY_NAME.get(&*lowered).copied();
+    #[cfg(test)]
+    let found = found.or_else(|| crate::tests::faulty_command(lowered));
+    found
 }
 
 /// Every command passes this, those in scripts too, and gets no further without its right.
@@ -103,7 +117,7 @@ pub fn call(args: Vec<Bytes>, origin: Arc<Origin>) -> Answer<Call> {
     if !matches!(command.name, "auth" | "hello" | "quit" | "reset") {
         origin.permit(command.level, &origin.namespace)?;
     }
-    Ok(Call { command, args, origin })
+    Ok(Call { command, args, origin, patience: None })
 }
 
 impl Command {
@@ -129,7 +143,7 @@ impl Command {
     pub fn on_draft(&self) -> Option<OnDraft> {
         match self.run {
             Run::Draft(run) | Run::NowOrDraft(_, run) | Run::LaterOrDraft(_, run) => Some(run),
-            Run::Now(_) | Run::Later(_) => None,
+            Run::Now(_) | Run::Later(_) | Run::Waiting(_) | Run::Passing(_) => None,
         }
     }
 
@@ -142,11 +156,6 @@ impl Command {
             }
             _ => self.level == Level::Write,
         }
-    }
-
-    /// It waits for other clients, and must stop if its own hangs up.
-    pub fn may_wait(&self) -> bool {
-        matches!(self.name, "rk.lock" | "rk.get")
     }
 
     pub fn is_for_listeners(&self) -> bool {

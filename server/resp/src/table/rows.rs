@@ -3,7 +3,7 @@
 use ringkeep_proto::v1::Level;
 
 use super::Place::{self, After, Control, Solo, Within};
-use super::Run::{self, Draft, Later, LaterOrDraft, Now, NowOrDraft};
+use super::Run::{self, Draft, Later, LaterOrDraft, Now, NowOrDraft, Passing, Waiting};
 use super::{Command, Keys};
 use crate::commands::*;
 use crate::script;
@@ -26,7 +26,18 @@ const fn any(
     syntax: &'static str,
 ) -> Command {
     let place = if matches!(run, Now(_) | Later(_)) { After } else { Within };
-    Command { name, arity, level: Level::None, keys, run, syntax, place, is_slow: false }
+    Command {
+        name,
+        arity,
+        level: Level::None,
+        keys,
+        run,
+        syntax,
+        place,
+        is_slow: false,
+        needs_shards: false,
+        ends_waits: false,
+    }
 }
 
 const fn read(
@@ -36,7 +47,8 @@ const fn read(
     run: Run,
     syntax: &'static str,
 ) -> Command {
-    Command { level: Level::Read, ..any(name, arity, keys, run, syntax) }
+    let needs_shards = !matches!(run, Now(_));
+    Command { level: Level::Read, needs_shards, ..any(name, arity, keys, run, syntax) }
 }
 
 const fn write(
@@ -46,12 +58,20 @@ const fn write(
     run: Run,
     syntax: &'static str,
 ) -> Command {
-    Command { level: Level::Write, ..any(name, arity, keys, run, syntax) }
+    Command { level: Level::Write, ..read(name, arity, keys, run, syntax) }
 }
 
 impl Command {
     const fn slow(self) -> Self {
         Self { is_slow: true, ..self }
+    }
+
+    const fn on_shards(self) -> Self {
+        Self { needs_shards: true, ..self }
+    }
+
+    const fn ending_waits(self) -> Self {
+        Self { ends_waits: true, ..self }
     }
 
     const fn at(self, place: Place) -> Self {
@@ -171,7 +191,7 @@ pub static FAMILIES: &[(&str, &[Command])] = &[
     ]),
     ("Transactions", &[
         any("discard", 1, NO_KEYS, Now(multi::discard), "").at(Control),
-        any("exec", 1, NO_KEYS, Later(multi::exec), "").at(Control),
+        any("exec", 1, NO_KEYS, Later(multi::exec), "").at(Control).on_shards(),
         any("multi", 1, NO_KEYS, Now(multi::multi), "").at(Solo),
         any("unwatch", 1, NO_KEYS, Now(multi::unwatch), ""),
         read("watch", -2, ALL, Later(multi::watch), "key ...").at(Solo),
@@ -201,16 +221,16 @@ pub static FAMILIES: &[(&str, &[Command])] = &[
         write("rk.bfdel", 2, ONE, Later(filters::delete), "name").at(Solo),
     ]),
     ("Locks", &[
-        read("rk.fence", 3, ONE, Draft(locks::fence), "name token"),
-        write("rk.lock", -3, ONE, Later(locks::lock), "name ttl-ms [WAIT ms] [SHARED] [SIZE n [PERMITS n]] [VALUE value]").at(Solo),
+        read("rk.fence", 3, ONE, NowOrDraft(locks::fence_alone, locks::fence), "name token"),
+        write("rk.lock", -3, ONE, Waiting(locks::lock), "name ttl-ms [WAIT ms] [SHARED] [SIZE n [PERMITS n]] [VALUE value]").at(Solo),
         read("rk.lockinfo", 2, ONE, Later(locks::describe), "name").at(Solo),
-        write("rk.renew", 2, NO_KEYS, Later(locks::renew), "lease").at(Solo),
-        write("rk.unlock", 2, NO_KEYS, Later(locks::unlock), "lease").at(Solo),
+        write("rk.renew", 2, NO_KEYS, Later(locks::renew), "lease").at(Solo).ending_waits(),
+        write("rk.unlock", 2, NO_KEYS, Later(locks::unlock), "lease").at(Solo).ending_waits(),
     ]),
     ("Caching", &[
-        write("rk.extend", 4, ONE, Later(tickets::extend), "key ticket-or-hold ttl-ms").at(Solo),
-        write("rk.fill", -3, ONE, Later(tickets::fill), "key ticket [ttl-ms [value]]").at(Solo),
-        write("rk.get", -3, ONE, Later(tickets::get), "key ticket-ttl-ms [WAIT ms] [TAG tag] ...").at(Solo),
+        write("rk.extend", 4, ONE, Passing(tickets::extend), "key ticket-or-hold ttl-ms").at(Solo),
+        write("rk.fill", -3, ONE, Passing(tickets::fill), "key ticket [ttl-ms [value]]").at(Solo),
+        write("rk.get", -3, ONE, Waiting(tickets::get), "key ticket-ttl-ms [WAIT ms] [TAG tag] ...").at(Solo),
         write("rk.hold", 3, ONE, Later(tickets::hold), "key ttl-ms").at(Solo),
         write("rk.invalidate", 3, NO_KEYS, Later(tickets::invalidate), "TAG tag|PREFIX prefix").at(Solo),
         write("rk.release", 3, ONE, Later(tickets::release), "key hold").at(Solo),
