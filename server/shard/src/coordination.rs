@@ -25,7 +25,7 @@ const MAX_QUOTED_BYTES: usize = 64;
 #[derive(Default)]
 pub struct Coordination {
     pub leases: Leases,
-    locks: Locks,
+    pub locks: Locks,
     pub tickets: Tickets,
     pub invalidations: Invalidations,
     pub attempts: Attempts,

@@ -8,9 +8,10 @@ use prost::Message;
 use ringkeep_proto::v1::{self, CutStep, Error, ErrorCode, Outcome};
 
 use crate::layout::{
-    BLOOM_PAGES, BLOOMS, COPIES, ELEMENTS, RECORDS, Summary, Tombstone, numbered_key,
+    BLOOM_PAGES, BLOOMS, COPIES, ELEMENTS, RECORDS, Summary, Tombstone, namespace_of, numbered_key,
     split_numbered,
 };
+use crate::namespaces::Policies;
 use crate::sweep::delete_range;
 use crate::table::overlay;
 use crate::{Fault, Pairs, Shard, Table};
@@ -48,7 +49,7 @@ impl Summary {
         self.cut.as_ref().is_some_and(|cut| self.time_us < cut.paused_until_us)
     }
 
-    fn end_cut(&mut self) {
+    pub(crate) fn end_cut(&mut self) {
         self.has_dead_copies |= self.cut.take().is_some();
     }
 }
@@ -107,6 +108,8 @@ pub struct Copying<'a, T> {
     table: &'a mut T,
     /// The cut's, or 0.
     revision: u64,
+    /// Backups leave caches out, whose churn would fill the disk with copies. `None` at level 1.
+    policies: Option<Policies>,
     /// The bytes copied so far. A write cannot fail, so a fault waits here.
     copied: Result<usize, Fault>,
 }
@@ -117,7 +120,8 @@ impl<'a, T: Table> Copying<'a, T> {
         if revision != 0 {
             table.await_disk()?;
         }
-        Ok(Self { table, revision, copied: Ok(0) })
+        let policies = (revision != 0 && !summary.is_level_1()).then(|| Policies::of(summary));
+        Ok(Self { table, revision, policies, copied: Ok(0) })
     }
 
     pub fn finish(self) -> Result<usize, Fault> {
@@ -128,6 +132,8 @@ impl<'a, T: Table> Copying<'a, T> {
     fn keep(&mut self, key: &[u8]) {
         if self.revision != 0
             && matches!(key.first(), Some(&(RECORDS | ELEMENTS | BLOOMS | BLOOM_PAGES)))
+            && !(key[0] == RECORDS
+                && self.policies.as_ref().is_some_and(|all| all.is_cache(namespace_of(key))))
             && let Ok(before) = self.copied
         {
             self.copied = self.copy(key).map(|bytes| before + bytes);

@@ -151,6 +151,10 @@ impl Shard {
         if outcomes.is_empty() {
             self.written_bytes = 0;
             self.shortage.clone_from(&command.shortage);
+            // Stores were refused long before this, so what still grows is a backup's copies.
+            if command.shortage.as_ref().is_some_and(|s| s.for_caches() == Growth::Refused) {
+                self.summary.end_cut();
+            }
             let limits = command.limits.as_ref();
             self.summary.history_bytes =
                 limits.map_or(self.summary.history_bytes, |l| l.history_bytes);

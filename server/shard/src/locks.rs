@@ -211,6 +211,10 @@ impl Locks {
                 .any(|((_, token), _)| !self.is_held(key, *token))
     }
 
+    pub fn awaits_any_fenced_write(&self) -> bool {
+        self.pins.keys().any(|(key, token)| !self.is_held(key, *token))
+    }
+
     pub fn pin(&mut self, key: Bytes, token: u64) {
         *self.pins.entry((key, token)).or_default() += 1;
     }

@@ -74,7 +74,38 @@ impl Summary {
     }
 }
 
+/// A summary's policies, for use while it changes.
+pub struct Policies {
+    /// The namespaces that have another policy than their name gives.
+    changed: Vec<String>,
+}
+
+impl Policies {
+    pub fn of(summary: &Summary) -> Self {
+        let names = summary.budgets.keys();
+        let changed = names.filter(|name| summary.is_cache(name) != is_named_cache(name));
+        Self { changed: changed.cloned().collect() }
+    }
+
+    pub fn is_cache(&self, name: &str) -> bool {
+        is_named_cache(name) != self.changed.iter().any(|changed| changed == name)
+    }
+}
+
+fn is_named_cache(name: &str) -> bool {
+    NamespaceSettings::initial(name).policy() == Policy::Cache
+}
+
 impl Budget {
+    fn has_denied(&self, id: WriteId, bytes: u64) -> bool {
+        let mut denied = self.asking.iter().take_while(|ask| ask.number <= self.denied_asks);
+        denied.any(|ask| {
+            let is_alike = ask.bytes <= bytes
+                && ask.id.expires_at_us.abs_diff(id.expires_at_us) <= SAME_BATCH_US;
+            ask.id.client == id.client && (ask.id.sequence == id.sequence || is_alike)
+        })
+    }
+
     pub fn evicts(&self) -> bool {
         self.settings.policy() == Policy::Cache && self.settings.max_bytes > 0
     }
@@ -138,14 +169,7 @@ pub fn admit(
     }
     let (bytes, max_bytes, denied) = (bytes as u64, budget.settings.max_bytes, budget.denied_asks);
     budget.asking.retain(|ask| ask.id.expires_at_us > summary.time_us);
-    let is_alike = |ask: &Ask| {
-        ask.id.client == id.client
-            && ask.bytes <= bytes
-            && ask.id.expires_at_us.abs_diff(id.expires_at_us) <= SAME_BATCH_US
-    };
-    if bytes > max_bytes
-        || budget.asking.iter().any(|ask| ask.number <= denied && (is_own(ask) || is_alike(ask)))
-    {
+    if bytes > max_bytes || budget.has_denied(*id, bytes) {
         let message = format!(
             "the namespace \"{name}\" has no room for this write in its budget of {max_bytes} \
              bytes; delete keys, or raise the budget with `ringkeep namespace set`"
@@ -192,6 +216,10 @@ pub fn set(summary: &mut Summary, request: &v1::SetNamespaceRequest) -> Result<O
                 kept => kept.map_or(0, |old| old.share_bytes),
             };
         let budget = Budget { settings, version, share_bytes, asks, ..Default::default() };
+        // A cut has no copies of a cache's keys.
+        if !summary.is_level_1() && summary.is_cache(name) != (settings.policy() == Policy::Cache) {
+            summary.end_cut();
+        }
         summary.budgets.insert(name.to_owned(), budget);
     }
     Ok(v1::SetNamespaceResponse { version }.into())
@@ -228,7 +256,9 @@ pub fn usage<'a>(
         let waiting = budget
             .asking
             .iter()
-            .filter(|ask| ask.number > budget.denied_asks && ask.id.expires_at_us > now_us);
+            .filter(|ask| ask.id.expires_at_us > now_us)
+            // One that shares a denial is not tried again, and must not take others' room.
+            .filter(|ask| !budget.has_denied(ask.id, ask.bytes));
         v1::Usage {
             namespace: Some(v1::Namespace {
                 name: name.into(),

@@ -10,8 +10,9 @@ use bytes::Bytes;
 use prost::{Enumeration, Message};
 use ringkeep_proto::v1::{Error, ErrorCode, Operation, WriteId, operation::Kind};
 
-use crate::Shard;
-use crate::layout::record_key;
+use crate::coordination::Coordination;
+use crate::layout::{LEASE_KEYS, numbered_key, prefix_end, record_key, split_numbered};
+use crate::{Fault, Shard, Table};
 
 // Changing one of these changes what a log means.
 const MAX_WAITERS: usize = 128;
@@ -222,6 +223,31 @@ impl Shard {
             return Err(self.wait(id, operation));
         }
         Ok(())
+    }
+
+    /// Whether a write takes away a lock or a lease, on which a prepared transaction may rely.
+    pub(crate) fn may_outrun_transactions(&self, operation: &Operation) -> bool {
+        matches!(operation.kind, Some(Kind::Release(_) | Kind::RevokeLease(_) | Kind::BreakLock(_)))
+            && self.coordination.attempts.all_prepared().next().is_some()
+    }
+
+    /// Such a write takes effect at once, so that no later transaction can rely on what it takes
+    /// away. But its caller hears so only once the earlier ones have ended, and until then repeats it.
+    pub(crate) fn await_transactions(
+        &self,
+        table: &impl Table,
+        operation: &Operation,
+    ) -> Result<Option<Error>, Fault> {
+        let Coordination { attempts, leases, locks, .. } = &self.coordination;
+        let mut must_wait = locks.awaits_any_fenced_write();
+        if let Some(id) = operation.lease_id().filter(|&id| leases.live(id).is_none()) {
+            let from = numbered_key(LEASE_KEYS, id, &[]);
+            for pair in table.range(&from, &prefix_end(&from))? {
+                must_wait |= attempts.pins.has_any((&split_numbered(pair?.0)?.1, false));
+            }
+        }
+        let message = "it is done, but a transaction that began before it may still commit";
+        Ok(must_wait.then(|| Error::new(ErrorCode::OutcomeUnknown, message)))
     }
 
     /// Only once the write is over: one that waits for the disk takes its turn again.

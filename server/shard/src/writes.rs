@@ -39,12 +39,20 @@ impl Shard {
                 None => Ok(self.write(table, id, operation, limits)?.unwrap_or_else(Into::into)),
             };
         }
-        if let Some(outcome) = self.retries.screen(id, self.summary.time_us, limits) {
-            return Ok(outcome);
+        let may_outrun = self.may_outrun_transactions(operation);
+        if may_outrun {
+            table.await_disk()?;
         }
-        if let Some(outcome) = self.coordination.write(operation, &mut self.summary, shard, limits)
-        {
-            return Ok(self.remember(id, outcome));
+        let known = self.retries.screen(id, self.summary.time_us, limits).or_else(|| {
+            let outcome = self.coordination.write(operation, &mut self.summary, shard, limits)?;
+            Some(self.remember(id, outcome))
+        });
+        match known {
+            Some(outcome) if may_outrun && outcome.error().is_none() => {
+                return Ok(self.await_transactions(table, operation)?.map_or(outcome, Into::into));
+            }
+            Some(outcome) => return Ok(outcome),
+            None => {}
         }
         if self.written_bytes >= MAX_COMMAND_WRITTEN_BYTES {
             let message = "the writes before this one rewrote large values; try again";

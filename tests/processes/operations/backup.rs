@@ -19,7 +19,8 @@ fn a_restore_keeps_what_was_stored_and_outbids_every_token() {
         ledger.write(&client, 3_000, 100).await;
         ledger.write(&client, 1, 8 << 20).await;
         client.with_namespace("other").put(b"\0\xff", "").ttl(HOUR).await.unwrap();
-        client.set_namespace("other", Policy::Cache, Some(1 << 30)).await.unwrap();
+        client.set_namespace("prices", Policy::Cache, Some(1 << 30)).await.unwrap();
+        client.with_namespace("prices").put("tea", "an old price").await.unwrap();
         let build = client.bloom_filter("seen").rebuild(100_000, 0.001).await.unwrap();
         build.add_many((0..1_000).map(|n| n.to_string())).await.unwrap();
         build.finish().await.unwrap();
@@ -73,8 +74,9 @@ fn a_restore_keeps_what_was_stored_and_outbids_every_token() {
         let ttl = client.with_namespace("other").ttl(b"\0\xff").await.unwrap().unwrap();
         assert!(HOUR / 2 < ttl && ttl < HOUR, "{ttl:?}");
         let namespaces = client.list_namespaces().await.unwrap();
-        let other = namespaces.iter().find(|namespace| namespace.name == "other").unwrap();
-        assert_eq!((other.policy, other.max_bytes), (Policy::Cache, Some(1 << 30)));
+        let prices = namespaces.iter().find(|namespace| namespace.name == "prices").unwrap();
+        assert_eq!((prices.policy, prices.max_bytes), (Policy::Cache, Some(1 << 30)));
+        assert_eq!(client.with_namespace("prices").get("tea").await.unwrap(), None);
         let filter = client.bloom_filter("seen");
         let seen = filter.may_contain_many((0..2_000).map(|n| n.to_string())).await.unwrap();
         assert_eq!(seen, [[true; 1_000], [false; 1_000]].concat());

@@ -177,9 +177,10 @@ impl Host {
                 r.group, r.replica_id, r.voters, r.term, r.leader_node_id
             )
         });
-        let (time, usage) = (core.cluster_time_us(), core.usage());
+        let (time, usage, disk) = (core.cluster_time_us(), core.usage(), core.disk_status());
+        let space = [disk.data_bytes, disk.store_limit_bytes, disk.used_bytes];
         format!(
-            "node {:x}: map {:?}, time {time:?}, {usage:?},{}",
+            "node {:x}: map {:?}, time {time:?}, {usage:?}, data, limit and files {space:?},{}",
             self.node_id,
             core.map().map(|map| map.version),
             replicas.collect::<String>()

@@ -169,8 +169,16 @@ impl Plan {
         plan.faults
             .extend([Fault::FillDisk, Fault::StallEngine].into_iter().filter(|_| rng.u8(..3) == 0));
         plan.upgrade_at = (rng.u8(..4) == 0).then(|| ms(rng.u64(1_000..6_000)));
-        // Chunks of a hundred bytes would take minutes to move a full disk.
+        // Chunks of a hundred bytes, or the slowest rates, would take minutes over a full disk.
         plan.disk_bytes = (rng.u8(..4) == 0 && plan.config.chunk_bytes > 100).then_some(600 << 10);
+        if plan.disk_bytes.is_some() {
+            let config = &mut plan.config;
+            config.move_bytes_per_second = config.move_bytes_per_second.max(200 << 10);
+            config.sweep_keys = config.sweep_keys.max(64);
+            // The large writes would take all of a small retry table.
+            config.limits.retry_entries = Limits::STANDARD.retry_entries;
+            config.limits.retry_bytes = Limits::STANDARD.retry_bytes;
+        }
         plan
     }
 

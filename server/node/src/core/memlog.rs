@@ -91,8 +91,12 @@ impl MemLog {
     }
 
     pub fn bytes_after(&self, index: u64) -> usize {
-        let end_of = |index| self.slot(index).map_or(0, |slot| slot.end_bytes);
-        end_of(self.end_index()) - end_of(index.clamp(self.base_index, self.end_index()))
+        self.offset_of(self.end_index()) - self.offset_of(index)
+    }
+
+    /// Where an entry ends, in a count of bytes that compaction does not reset.
+    pub fn offset_of(&self, index: u64) -> usize {
+        self.slot(index.clamp(self.base_index, self.end_index())).map_or(0, |slot| slot.end_bytes)
     }
 
     fn slot(&self, index: u64) -> Option<&Slot> {

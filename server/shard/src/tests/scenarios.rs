@@ -37,7 +37,7 @@ macro_rules! scripts {
 
 scripts!(conditions, ttl, increments, transactions, scans, prefix_delete, expiry, retries);
 scripts!(locks, fences, leases, tickets, holds, tags, blooms, budgets);
-scripts!(collections, commits, cuts);
+scripts!(collections, commits, cuts, revocations);
 
 struct Runner {
     replica: Replica,
@@ -219,6 +219,10 @@ impl goldenscript::Runner for Runner {
         match command.name.as_str() {
             "clock" => self.clock_us = args.next()?.parse::<u64>()? * 1_000,
             "restart" => self.replica.restart(),
+            "level" => {
+                let feature_level = args.next()?.parse()?;
+                self.replica.apply(&Command { feature_level, ..Default::default() });
+            }
             "dump" => output = Some(self.dump()),
             "sweep" => {
                 let (time_us, sweep_keys) = (self.clock_us, args.next()?.parse()?);

@@ -12,6 +12,9 @@ const HISTORY_SEAL_BYTES: usize = 2 * 64 * 170;
 /// The pages that one entry may write: of the filter, and of two builds.
 const BLOOM_BYTES: usize = 3 * ringkeep_proto::bloom::PAGE_BYTES;
 
+/// What one sweep can delete, which shows only beside the workload that fills disks.
+const SWEEP_BYTES: usize = 2_048 * 250;
+
 pub struct Bounds {
     log_bytes: usize,
     dirty_bytes: usize,
@@ -20,6 +23,7 @@ pub struct Bounds {
 impl Bounds {
     pub fn new(plan: &Plan) -> Self {
         let (config, slack) = (&plan.config, (plan.shards as usize + 1) * GROUP_SLACK_BYTES);
+        let sweep_bytes = plan.disk_bytes.map_or(0, |_| SWEEP_BYTES);
         Self {
             // A restart also reads back all that the disk holds.
             log_bytes: 4 * config.log_bytes
@@ -29,6 +33,7 @@ impl Bounds {
             dirty_bytes: plan.shards as usize * (config.dirty_bytes + HISTORY_SEAL_BYTES)
                 + config.history_bytes
                 + BLOOM_BYTES
+                + sweep_bytes
                 + slack,
         }
     }

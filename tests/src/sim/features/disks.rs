@@ -33,7 +33,9 @@ pub struct Disks {
     /// Acknowledged in this round.
     kept: BTreeSet<u64>,
     /// The rounds that each shard has yet to flush.
-    unflushed: BTreeSet<(u64, u32)>,
+    unflushed: BTreeSet<(&'static str, u64, u32)>,
+    /// At feature level 1, nothing evicts a cache that has no budget.
+    flushed_namespaces: &'static [&'static str],
     is_settling: bool,
     has_room_again: bool,
 }
@@ -42,7 +44,7 @@ pub struct Disks {
 enum Stage {
     Put { namespace: &'static str, round: u64, number: u64 },
     Get { round: u64, number: u64 },
-    Flush { round: u64, shard: u32 },
+    Flush { namespace: &'static str, round: u64, shard: u32 },
 }
 
 impl Stage {
@@ -65,8 +67,8 @@ impl Stage {
                     GetRequest { namespace, key, omit_value: true, consistency: 0 }.into(),
                 )
             }
-            Self::Flush { round, shard } => {
-                let (namespace, prefix) = (STORE.into(), format!("{round}/").into());
+            Self::Flush { namespace, round, shard } => {
+                let (namespace, prefix) = (namespace.into(), format!("{round}/").into());
                 (shard, DeletePrefixRequest { namespace, prefix, whole_namespace: false }.into())
             }
         }
@@ -85,19 +87,22 @@ impl Disks {
             last_key: 0,
             kept: BTreeSet::new(),
             unflushed: BTreeSet::new(),
+            flushed_namespaces: if plan.upgrade_at.is_some() { &[STORE, CACHE] } else { &[STORE] },
             is_settling: false,
             has_room_again: false,
         }
     }
 
     fn end_round(&mut self) {
-        self.unflushed.extend((0..self.shards).map(|shard| (self.round, shard)));
+        for &namespace in self.flushed_namespaces {
+            self.unflushed.extend((0..self.shards).map(|shard| (namespace, self.round, shard)));
+        }
         (self.round, self.refusals, self.kept) = (self.round + 1, 0, BTreeSet::new());
     }
 
     fn next_stage(&mut self) -> Option<Stage> {
-        if let Some(&(round, shard)) = self.rng.choice(&self.unflushed) {
-            return Some(Stage::Flush { round, shard });
+        if let Some(&(namespace, round, shard)) = self.rng.choice(&self.unflushed) {
+            return Some(Stage::Flush { namespace, round, shard });
         }
         self.last_key += 1;
         let (round, number) = (self.round, self.last_key);
@@ -139,8 +144,8 @@ impl Feature for Disks {
             (Stage::Put { namespace: STORE, round, .. }, _)
                 if round == self.round && outcome.error().is_some() =>
             {
-                // Before the feature level has risen, a full disk only says "busy".
-                self.refusals += 1;
+                // Before the feature level has risen, a full disk says "busy" until the call times out.
+                self.refusals += if is_full { 1 } else { REFUSALS_BEFORE_A_FLUSH };
                 if is_full {
                     scene.count("disk_refusals");
                 }
@@ -153,8 +158,8 @@ impl Feature for Disks {
             {
                 return Err(format!("key {round}/{number} is gone from a store"));
             }
-            (Stage::Flush { round, shard }, Some(Kind::DeletePrefix(_))) => {
-                self.unflushed.remove(&(round, shard));
+            (Stage::Flush { namespace, round, shard }, Some(Kind::DeletePrefix(_))) => {
+                self.unflushed.remove(&(namespace, round, shard));
             }
             (Stage::Flush { .. }, _) if is_full => {
                 return Err("a flush was refused for room".into());

@@ -123,6 +123,24 @@ fn a_write_whose_result_cannot_be_learned_is_unknown_and_never_failed() {
 }
 
 #[test]
+fn a_read_does_not_overtake_a_write_that_has_long_been_waiting_for_its_quorum() {
+    stage(
+        |_| (),
+        |sim| {
+            sim.write(put("old", None))?;
+            let leader = sim.shard_leader();
+            // Too short for an election.
+            (0..3).for_each(|to| sim.cut(End::Host(leader), End::Host(to), ms(560)));
+            let writer = sim.add_client(0, false);
+            sim.submit(writer, put("new", None).into(), LONG, None);
+            sim.run_for(ms(550))?;
+            assert_eq!(sim.value()?.as_deref(), Some("new"));
+            Ok(())
+        },
+    );
+}
+
+#[test]
 fn a_leader_that_handed_over_unawares_serves_no_stale_read() {
     stage(
         |_| (),

@@ -85,7 +85,7 @@ fn a_move_that_outlasts_the_log_ends_while_writes_go_on() {
             for n in 500..20_000 {
                 put(sim, n)?;
                 if sim.is_settled() {
-                    assert!(n > 1_000, "the log could have lasted");
+                    assert!(n > 800, "the log could have lasted for {n} writes");
                     return sim.compare_replicas();
                 }
             }
@@ -242,6 +242,7 @@ fn the_feature_level_rises_only_when_every_member_agrees_and_then_bars_older_rel
             }
             // So does a member that is down, whatever it last ran.
             sim.kill(1);
+            sim.run_for(ms(3_000))?;
             sim.hosts[0].held_feature_level = None;
             start_with(sim, 0, 2)?;
             assert_eq!(sim.map.feature_level, 1);

@@ -7,6 +7,7 @@ use ringkeep_proto::v1::{Error, ErrorCode};
 
 use super::leases::Bindings;
 use super::reads::Reads;
+use super::throttle::Laggards;
 use super::writes::Writes;
 use super::{PEER_PATIENCE, Peer, Replica};
 use crate::core::config::{ELECTION_TICKS, TICK, VOTE_PAUSE};
@@ -58,6 +59,7 @@ pub struct Lead {
     pub reads: Reads,
     pub writes: Writes,
     pub bindings: Bindings,
+    pub laggards: Laggards,
 }
 
 impl Election {
@@ -229,6 +231,7 @@ impl Replica {
             tracing::info!(group = self.group, term, "leading");
             env.count("elections_won");
             self.lead = Some(Lead {
+                laggards: Laggards::default(),
                 term,
                 since: env.now.mono,
                 successor: INVALID_ID,

@@ -211,6 +211,8 @@ impl Replica {
         self.notice_role(env);
         self.tick_election(env);
         self.tick_move(env);
+        self.tick_windows(env);
+        self.tick_laggards(env);
         self.tick_writes(env);
         self.tick_parked(env);
         self.tick_outgoing(env);

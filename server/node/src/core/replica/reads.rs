@@ -5,17 +5,26 @@
 //! that (Raft dissertation, 6.4). So does the lease that a round leaves: a majority answered it,
 //! and each of them helps elect no one for longer than the lease lasts.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use raft::ReadState;
 use ringkeep_proto::v1::{Error, Operation};
 
 use super::Replica;
-use crate::core::config::{PARK_PERIOD, READ_LEASE};
+use crate::core::config::{PARK_PERIOD, READ_LEASE, TICK};
 use crate::core::env::{Caller, Env};
 use crate::core::machine::Read;
 
+/// A read waits for proposals that have been uncommitted for this long. Their writers may have
+/// given up, and a Redis connection's next read must not be followed by its earlier write.
+const OVERDUE: Duration = Duration::from_millis(500);
+
 pub struct Reads {
+    /// The end of the log at each of these times, as far as it is uncommitted.
+    proposed: VecDeque<(Duration, u64)>,
+    /// Each waits for the commit of an overdue index.
+    held: VecDeque<(u64, Read)>,
     /// Arrived after the round in flight was sent, so that round says nothing about them.
     waiting: Vec<Read>,
     round: Option<Round>,
@@ -32,7 +41,8 @@ struct Round {
 impl Reads {
     pub fn new(may_lease: bool) -> Self {
         let lease_until = may_lease.then_some(Duration::ZERO);
-        Self { waiting: Vec::new(), round: None, rounds_started: 0, lease_until }
+        let (proposed, held) = Default::default();
+        Self { proposed, held, waiting: Vec::new(), round: None, rounds_started: 0, lease_until }
     }
 
     pub fn give_up_lease(&mut self) {
@@ -40,8 +50,27 @@ impl Reads {
     }
 
     pub fn abandon(self, refusal: &Error, env: &mut Env) {
-        for read in self.round.into_iter().flat_map(|round| round.reads).chain(self.waiting) {
+        let waiting = self.held.into_iter().map(|(_, read)| read).chain(self.waiting);
+        for read in self.round.into_iter().flat_map(|round| round.reads).chain(waiting) {
             env.reply(read.caller, refusal.clone());
+        }
+    }
+
+    fn push(&mut self, read: Read, now: Duration) {
+        match self.proposed.iter().take_while(|&&(at, _)| now >= at + OVERDUE).last() {
+            Some(&(_, index)) => self.held.push_back((index, read)),
+            None => self.waiting.push(read),
+        }
+    }
+
+    fn note_log(&mut self, committed: u64, last_index: u64, now: Duration) {
+        match self.proposed.back_mut() {
+            Some((at, index)) if now < *at + TICK || *index == last_index => *index = last_index,
+            _ => self.proposed.push_back((now, last_index)),
+        }
+        while self.proposed.pop_front_if(|(_, index)| *index <= committed).is_some() {}
+        while let Some((_, read)) = self.held.pop_front_if(|(index, _)| *index <= committed) {
+            self.waiting.push(read);
         }
     }
 }
@@ -54,7 +83,7 @@ impl Replica {
         match &mut self.lead {
             _ if read.is_local() && !has_data => return Err(self.not_leader()),
             _ if read.is_local() => self.applier.read_after(0, vec![read]),
-            Some(lead) => lead.reads.waiting.push(read),
+            Some(lead) => lead.reads.push(read, env.now.mono),
             None => return Err(self.not_leader()),
         }
         Ok(())
@@ -88,6 +117,10 @@ impl Replica {
     }
 
     pub(super) fn confirm_reads(&mut self, env: &mut Env) {
+        if let Some(lead) = &mut self.lead {
+            let log = &self.raw.raft.raft_log;
+            lead.reads.note_log(log.committed, log.last_index(), env.now.mono);
+        }
         let can_start_round = self.can_start_round();
         let Some(reads) = self.lead.as_mut().map(|lead| &mut lead.reads) else { return };
         let now = env.now.mono;

@@ -13,6 +13,7 @@ use crate::core::env::Env;
 use crate::core::jobs::{Staged, Work};
 use crate::core::machine::Machine;
 use crate::core::memlog::MemLog;
+use crate::core::space::Room;
 use crate::core::timers::Timers;
 use crate::core::{Lane, TICK};
 use crate::wire::{Pull, Pulled, RaftMessage};
@@ -80,9 +81,13 @@ impl Replica {
         let Some(from) = self.incoming.as_ref().map(|i| self.node_of(i.offer.from)) else { return };
         if let Some(incoming) = &mut self.incoming {
             incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
-            match env.space.has_room_for_snapshot() {
-                true => env.batch_to(from, Lane::Control).pulls.push(incoming.pull),
-                false => env.count("pulls_put_off"),
+            match env.space.room_for_snapshot(self.group, env.now.mono) {
+                Room::Now => env.batch_to(from, Lane::Control).pulls.push(incoming.pull),
+                Room::None if incoming.pull.offset > 0 => {
+                    tracing::warn!(group = self.group, "the disk has no room for a snapshot");
+                    self.abandon_incoming(env);
+                }
+                Room::Later | Room::None => env.count("pulls_put_off"),
             }
         }
     }
@@ -102,6 +107,7 @@ impl Replica {
     pub fn take_chunk(&mut self, pulled: Pulled, env: &mut Env) {
         if let Some(incoming) = self.incoming.as_mut().filter(|i| Some(i.pull) == pulled.pull)
             && let Stage::Pulling { .. } = incoming.stage
+            && env.space.take_chunk(pulled.data.len() as u64)
         {
             incoming.stage = Stage::Writing;
             let generation = incoming.generation;

@@ -123,12 +123,8 @@ impl Replica {
                 let state_bytes = out.first.map_or(0, |(end, _)| end);
                 let is_outrun =
                     end.offset - state_bytes > state_bytes + env.config.log_bytes as u64;
-                if is_outrun && !std::mem::replace(&mut out.throttle.is_on, true) {
-                    tracing::warn!(
-                        group = self.group,
-                        "slowing writes for a replica that catches up; it needs a faster link or disk, or a higher --move-rate"
-                    );
-                    env.count("writers_slowed");
+                if is_outrun {
+                    out.throttle.turn_on(self.group, env);
                 }
             }
             _ => out.is_closed = true,

@@ -154,7 +154,11 @@ impl Replica {
             "writes arrive faster than the log syncs"
         } else if (held_up && !is_upkeep) || env.usage.unsaved >= budget {
             "writes arrive faster than the engine stores them"
-        } else if !is_upkeep && !self.outgoing.throttle.admit(bytes + WRITE_OVERHEAD_BYTES, env) {
+        } else if !is_upkeep
+            && ![&mut self.outgoing.throttle, &mut lead.laggards.throttle]
+                .into_iter()
+                .all(|throttle| throttle.admit(bytes + WRITE_OVERHEAD_BYTES, env))
+        {
             "writes arrive faster than a replica that is catching up takes them"
         } else {
             lead.writes.push(caller, id, operation, bytes, env);

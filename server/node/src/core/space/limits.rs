@@ -53,7 +53,7 @@ pub struct Holding {
 
 /// In bytes of the engine's data, but for `shard_cache_bytes`.
 pub struct Limits {
-    pub capacity_bytes: u64,
+    pub engine_capacity_bytes: u64,
     /// With what awaits a checkpoint.
     pub data_bytes: u64,
     pub cache_bytes: u64,
@@ -68,7 +68,7 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            capacity_bytes: 0,
+            engine_capacity_bytes: 0,
             data_bytes: 0,
             cache_bytes: 0,
             store_limit_bytes: 0,
@@ -93,7 +93,7 @@ impl Limits {
             engine.estimate(keys, bytes.saturating_add(keys.saturating_mul(RECORD_OVERHEAD_BYTES)))
         };
         let (mut added, mut removed, mut cache_bytes) = (engine_data_bytes, 0u64, 0u64);
-        let (mut caches, mut is_sweeping) = (Vec::new(), false);
+        let (mut caches, mut is_sweeping, mut sizes) = (Vec::new(), false, Vec::new());
         for holding in holdings {
             let (size, saved) = (holding.size, holding.saved);
             let change = estimate(size.keys.abs_diff(saved.keys), size.bytes.abs_diff(saved.bytes));
@@ -104,13 +104,20 @@ impl Limits {
                 caches.push(cache.bytes);
             }
             is_sweeping |= holding.is_sweeping;
+            sizes.push(estimate(size.keys, size.bytes) as f64);
         }
         let data_bytes = added.saturating_sub(removed);
         // The engine may have compressed it.
         let cache_bytes = cache_bytes.min(data_bytes);
         let store_bytes = data_bytes - cache_bytes;
 
-        let capacity_bytes = engine.capacity(reserve.engine_bytes);
+        let engine_capacity_bytes = engine.capacity(reserve.engine_bytes);
+        // A snapshot of the largest replica must fit beside the rest. With many shards it does.
+        let largest =
+            sizes.iter().copied().fold(0.0, f64::max) / sizes.iter().sum::<f64>().max(1.0);
+        let capacity_bytes = (engine_capacity_bytes / 10 * 13)
+            .saturating_sub((largest * data_bytes as f64) as u64)
+            .clamp(engine_capacity_bytes / 2, engine_capacity_bytes);
         let store_limit_bytes = capacity_bytes / 8 * 7;
         let cache_limit_bytes = (capacity_bytes - store_bytes.min(store_limit_bytes)) / 2;
         let must_wait = cache_bytes > 2 * cache_limit_bytes || free_bytes < reserve.min_free_bytes;
@@ -125,7 +132,7 @@ impl Limits {
             ringkeep_cluster::common_level(allowed as u64, caches)
         });
         Self {
-            capacity_bytes,
+            engine_capacity_bytes,
             data_bytes,
             cache_bytes,
             store_limit_bytes,
@@ -133,7 +140,7 @@ impl Limits {
             shard_cache_bytes,
             for_stores: growth(store_bytes >= store_limit_bytes),
             // Writes in flight take stores a little past their limit, which must not stop caches.
-            for_caches: growth(store_bytes >= capacity_bytes + capacity_bytes / 4),
+            for_caches: growth(store_bytes >= engine_capacity_bytes / 8 * 9),
         }
     }
 }
@@ -152,10 +159,26 @@ mod tests {
         let data = store + caches.iter().sum::<u64>();
         let saved = data.saturating_add_signed(-unsaved);
         let caches = caches.iter().copied().map(size).collect();
-        let holding = Holding { size: size(data), saved: size(saved), caches, is_sweeping };
+        let mut holdings: [Holding; 10] = Default::default();
+        for holding in &mut holdings {
+            (holding.size, holding.saved) = (size(data / 10), size(saved / 10));
+        }
+        (holdings[0].caches, holdings[0].is_sweeping) = (caches, is_sweeping);
         let reserve = Reserve { engine_bytes: 32_000, ..Reserve::within(0, &Config::new(0, 0, 0)) };
         let engine = MemoryEngine::new(&Power::new(0));
-        Limits::of(&reserve, 0, (engine.space(), saved), [&holding].into_iter())
+        Limits::of(&reserve, 0, (engine.space(), saved), holdings.iter())
+    }
+
+    #[test]
+    fn a_lone_shard_leaves_room_for_its_snapshot() {
+        let reserve = Reserve { engine_bytes: 32_000, ..Reserve::within(0, &Config::new(0, 0, 0)) };
+        let engine = MemoryEngine::new(&Power::new(0));
+        for (bytes, expected) in [(9_000, Allowed), (10_000, Refused)] {
+            let size = Size { keys: 0, bytes };
+            let holding = Holding { size, saved: size, ..Default::default() };
+            let limits = Limits::of(&reserve, 0, (engine.space(), bytes), [&holding].into_iter());
+            assert_eq!(limits.for_stores, expected);
+        }
     }
 
     #[test]
@@ -164,7 +187,7 @@ mod tests {
             (0, &[4_000][..], (Allowed, Allowed, None)),
             (0, &[1_000, 9_000], (Allowed, Allowed, Some(7_000))),
             (10_000, &[1_000, 9_000], (Delayed, Delayed, Some(2_000))),
-            (13_999, &[1_000], (Allowed, Allowed, Some(1_000))),
+            (13_990, &[1_000], (Allowed, Allowed, Some(1_005))),
             (15_000, &[1_500], (Refused, Allowed, Some(1_000))),
             (20_000, &[], (Refused, Refused, None)),
         ] {

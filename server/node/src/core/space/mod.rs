@@ -27,6 +27,8 @@ use crate::wire::Health;
 const MEASURE_INTERVAL: Duration = Duration::from_millis(500);
 /// A measure looks at every file, so the interval grows by a millisecond for each this many bytes.
 const BYTES_PER_EXTRA_MS: u64 = 100 << 20;
+/// A snapshot that has pulled nothing for this long lets another have its turn.
+const SOLE_PULL_GAP: Duration = Duration::from_secs(5);
 /// With less free space than this, an engine that does not answer has met a full disk.
 const FULL_BYTES: u64 = 1 << 20;
 
@@ -58,6 +60,13 @@ impl Measure {
     }
 }
 
+pub enum Room {
+    Now,
+    Later,
+    /// What has been pulled so far should make way.
+    None,
+}
+
 pub struct Space {
     log: Arc<dyn Disk>,
     measure: Measure,
@@ -66,6 +75,10 @@ pub struct Space {
     /// `None` while a job takes one.
     next_measure_at: Option<Duration>,
     is_reclaiming: bool,
+    /// Of snapshots' chunks, taken before and since the last measure, which may lack both.
+    staged_bytes: [u64; 2],
+    /// The group that last pulled while room was scarce, and when.
+    sole_pull: Option<(u32, Duration)>,
     /// As of the last job that wrote to the engine, and so of every replica's last checkpoint.
     pub engine_data_bytes: u64,
     pub reserve: Reserve,
@@ -81,6 +94,8 @@ impl Space {
             usable_bytes: [measure.usable_bytes(); 3],
             next_measure_at: Some(Duration::ZERO),
             is_reclaiming: false,
+            staged_bytes: [0; 2],
+            sole_pull: None,
             engine_data_bytes: storage.engine.space().data_bytes(),
             reserve: Reserve::within(measure.usable_bytes(), config),
             limits: Limits::default(),
@@ -92,9 +107,33 @@ impl Space {
     }
 
     /// A snapshot needs room beside the replica that it replaces, and no leader limits its size.
-    pub fn has_room_for_snapshot(&self) -> bool {
-        self.measure.volume.free_bytes >= self.reserve.free_beside_snapshots_bytes
-            && self.limits.data_bytes < self.limits.capacity_bytes / 2 * 3
+    /// When that is scarce, one goes on alone, or several could each wait for the others' room.
+    pub fn room_for_snapshot(&mut self, group: u32, now: Duration) -> Room {
+        let Limits { data_bytes, engine_capacity_bytes, .. } = self.limits;
+        let sole = self.sole_pull.filter(|&(_, at)| now < at + SOLE_PULL_GAP).map(|(sole, _)| sole);
+        if !self.has_free(0) || data_bytes >= engine_capacity_bytes / 2 * 3 {
+            let is_passing = self.staged_bytes != [0; 2];
+            return if sole == Some(group) || is_passing { Room::Later } else { Room::None };
+        }
+        if data_bytes >= engine_capacity_bytes {
+            if sole.is_some_and(|sole| sole != group) {
+                return Room::Later;
+            }
+            self.sole_pull = Some((group, now));
+        }
+        Room::Now
+    }
+
+    /// Counts a snapshot's chunk as written, if it fits.
+    pub fn take_chunk(&mut self, bytes: u64) -> bool {
+        let fits = self.has_free(bytes);
+        self.staged_bytes[1] += if fits { bytes } else { 0 };
+        fits
+    }
+
+    fn has_free(&self, bytes: u64) -> bool {
+        let taken_bytes = self.staged_bytes.iter().sum::<u64>() + bytes;
+        self.measure.volume.free_bytes >= self.reserve.free_beside_snapshots_bytes + taken_bytes
     }
 }
 
@@ -123,6 +162,7 @@ impl Core {
         let space = &mut self.env.space;
         let extra = Duration::from_millis(measure.engine_bytes / BYTES_PER_EXTRA_MS);
         space.next_measure_at = Some(self.env.now.mono + MEASURE_INTERVAL + extra);
+        space.staged_bytes = [space.staged_bytes[1], 0];
         let [_, before, last] = space.usable_bytes;
         (space.measure, space.usable_bytes) = (measure, [before, last, measure.usable_bytes()]);
         let mut sorted = space.usable_bytes;
