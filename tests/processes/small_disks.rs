@@ -65,7 +65,6 @@ async fn overfill(
     assert!(write(&store, total_bytes, value_bytes).await > 0);
     let status = cluster.command(&["cluster", "status", "--check"]);
     assert!(status.code == Some(1) && status.stdout.contains("is full"), "{status:?}");
-    println!("{}", status.stdout);
     let full =
         cluster.report()["nodes"].as_array().unwrap().iter().any(|n| n["disk"]["full"] == true);
     assert!(full);
@@ -124,16 +123,17 @@ fn with_tools_a_disk_that_another_program_fills_harms_nothing() {
     for (engine, flags) in [(Fjall, &[][..]), (Sled, &[]), (Sled, &["--feature-level", "1"])] {
         run(async {
             let (mut cluster, volumes) =
-                start(Spec { flags, ..Spec::small(engine) }, 400 * MB).await;
-            let (client, ledger) = (cluster.client().await, Ledger::default());
-            let writers = Writers::start(&ledger, &client, 20_000);
+                start(Spec { flags, ..Spec::small(engine) }, 800 * MB).await;
+            let (client, mut ledger) = (cluster.client().await, Ledger::default());
             for _ in 0..3 {
+                let writers = Writers::start(&ledger, &client, 10_000);
                 writers.advance(150).await;
                 // A node that sees it coming may refuse the writes and live.
                 let began = Instant::now();
                 while began.elapsed() < Duration::from_secs(2) {
                     volumes.iter().for_each(Volume::fill);
                 }
+                writers.stop().await;
                 volumes.iter().for_each(Volume::free);
                 for node in &mut cluster.nodes {
                     if let Some(exit) = node.try_exit().or_else(|| node.stop()) {
@@ -142,8 +142,7 @@ fn with_tools_a_disk_that_another_program_fills_harms_nothing() {
                 }
                 cluster.start_stopped();
             }
-            writers.advance(50).await;
-            writers.stop().await;
+            ledger.write(&client, 50, 10_000).await;
             ledger.check(&client).await;
             cluster.assert_identical().await;
         });

@@ -53,16 +53,16 @@ fn comes_back_after_a_flush() {
 async fn cpu_at_rest(cluster: &Cluster) -> Duration {
     let cpu = || cluster.nodes.iter().map(Node::cpu_time).sum::<Duration>();
     let mut last_busy = (Instant::now(), cpu());
-    until("the nodes to rest", async || {
+    let began = Instant::now();
+    // A checkpoint comes within 10 s.
+    while last_busy.0.elapsed() < Duration::from_secs(12) {
+        assert!(began.elapsed() < Duration::from_secs(600), "the nodes never rest");
         let before = cpu();
         tokio::time::sleep(Duration::from_millis(500)).await;
         if cpu() - before > Duration::from_millis(40) {
             last_busy = (Instant::now(), cpu());
         }
-        // A checkpoint comes within 10 s.
-        last_busy.0.elapsed() > Duration::from_secs(12)
-    })
-    .await;
+    }
     last_busy.1
 }
 
@@ -71,7 +71,8 @@ fn call_in_batches(redis: &mut Wire, start: [&str; 2], items: std::ops::Range<u3
         let batch =
             (first..items.end.min(first + 1_000)).flat_map(|n| vec![format!("field{n}"); times]);
         let args = Vec::from_iter(start.map(String::from).into_iter().chain(batch));
-        assert_eq!(redis.call(&args).marker, b':');
+        let reply = redis.call(&args);
+        assert_eq!(reply.marker, b':', "{reply:?}");
     }
 }
 
@@ -201,6 +202,7 @@ fn the_largest_values_from_many_connections_cause_no_election() {
                 peak >> 20
             );
             replies.retain(|reply| reply != "+OK");
+            replies.dedup();
             assert_eq!((cluster.sum_of_terms().await, replies), (terms, Vec::new()));
         });
     }

@@ -64,11 +64,12 @@ function showNodes(now, isStale) {
         count(node.replicas),
         orUnknown(node.leaders, count),
         orUnknown(node.bytes, size),
+        node.disk ? `${node.disk.percent_full}%` : UNKNOWN,
         orUnknown(isStale ? undefined : rateOf(now, previous, node), count),
       ],
     };
   });
-  const header = ["Address", "State", "Zone", "Release", "Replicas", "Leads", "Data", "Calls a second"];
+  const header = ["Address", "State", "Zone", "Release", "Replicas", "Leads", "Data", "Disk full", "Calls a second"];
   fill("nodes", table(header, rows, ""));
 }
 

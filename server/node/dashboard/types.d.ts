@@ -29,6 +29,7 @@ interface Member {
   uptime_ms?: number;
   leaders?: number;
   bytes?: number;
+  disk?: { percent_full: number } | null;
 }
 
 interface Overview {

@@ -134,6 +134,39 @@ fn certificates_are_replaced_while_the_node_runs() {
 }
 
 #[test]
+fn a_certificate_that_runs_out_is_warned_of_and_then_ends_readiness() {
+    run(async {
+        let cluster = Cluster::start(Spec { secure: true, ..Spec::single(Fjall) }).await;
+        let node = &cluster.nodes[0];
+        // It is no longer accepted once it has expired, so these are asked over an open connection.
+        let channel = node.dialer.connect(&node.address, None).await.unwrap();
+        let mut health = tonic_health::pb::health_client::HealthClient::new(channel);
+        let mut is_ready = async || {
+            let answer = health.check(tonic_health::pb::HealthCheckRequest::default()).await;
+            answer.unwrap().into_inner().status == tonic_health::ServingStatus::Serving as i32
+        };
+        until("the node to be ready", async || is_ready().await).await;
+        assert_eq!(cluster.report()["warnings"], serde_json::json!([]));
+
+        let renew = |valid_for| {
+            fs::remove_dir_all(cluster.scratch("certs/node-localhost")).unwrap();
+            let dir = cluster.path("certs");
+            ringkeep(&["certs", &dir, "localhost", "--valid-for", valid_for]).succeeded();
+        };
+        renew("20d");
+        until("a warning", async || {
+            cluster.report()["warnings"].to_string().contains("expires within 20 days")
+        })
+        .await;
+        assert!(is_ready().await);
+        renew("8s");
+        until("the node to be unready", async || !is_ready().await).await;
+        renew("1y");
+        until("the node to be ready again", async || is_ready().await).await;
+    });
+}
+
+#[test]
 fn connections_are_bounded_and_idle_strangers_shut_no_one_out() {
     run(async {
         let spec = Spec { secure: true, flags: &["--max-connections", "8"], ..Spec::single(Fjall) };

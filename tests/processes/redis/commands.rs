@@ -202,6 +202,14 @@ fn locks_tickets_and_filters_are_those_of_grpc() {
         first.expect(&format!("RK.FILL row {void} 60000 old => :0"));
         let ticket = first.say("RK.GET row 60000 TAG t").items[1].number();
         first.expect(&format!("RK.FILL row {ticket} 600000 new => :1"));
+        for change in ["INCR n => :6", "APPEND n 0 => :2", "SETRANGE n 1 0 => :2"] {
+            let ticket = first.say("RK.GET n 60000 TAG numbers").items[1].number();
+            first.expect(&format!("RK.FILL n {ticket} 600000 5 => :1\n{change}"));
+            first.expect("RK.INVALIDATE TAG numbers => +OK\nGET n => nil");
+        }
+        let ticket = first.say("RK.GET n 60000 TAG numbers").items[1].number();
+        first.expect(&format!("RK.FILL n {ticket} 600000 5 => :1\nRENAME n moved => +OK"));
+        first.expect("RK.INVALIDATE TAG numbers => +OK\nGET moved => nil");
         second.expect(
             "RK.GET row 60000 => [+HIT new]
              RK.INVALIDATE TAG t => +OK

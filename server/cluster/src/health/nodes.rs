@@ -105,7 +105,7 @@ impl Findings {
             live.disk.as_ref().filter(|disk| disk.percent_full >= DISK_WARNING_PERCENT)
         {
             let [held, limit] = [disk.store_bytes, disk.store_limit_bytes].map(ByteSize);
-            let figures = format!("it holds {held} of the {limit} that it has room for");
+            let figures = format!("it holds {held}, and has room for {limit} beside its reserves");
             match disk.full {
                 true => self.problems.push(format!(
                     "the disk of {address} is full, so writes that add data are refused: {figures}"

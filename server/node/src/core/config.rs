@@ -19,7 +19,7 @@ pub const READ_LEASE: Duration = Duration::from_millis(250);
 /// Releases run side by side in an upgrade, so the lease may never grow, nor the pause shrink,
 /// without a feature level.
 pub const VOTE_PAUSE: Duration = Duration::from_millis(300);
-/// A node whose log has not synced for this long stops leading.
+/// A node whose log has not synced for this long stops leading. Heavy writing earns it longer.
 pub const MAX_SYNC_WAIT: Duration = Duration::from_millis(1_000);
 
 /// How often reads that wait for news are answered anyway. A client takes a node that is silent

@@ -13,6 +13,10 @@ use crate::wire::{Frame, GroupRecord};
 /// An idle node logs its wall clock's offset again once it has moved this far.
 const OFFSET_TOLERANCE_US: u64 = 250_000;
 
+/// What a disk is expected to sync each second, beside the engine's writes.
+const SYNCED_BYTES_PER_SECOND: f64 = 16e6;
+const MAX_LOAD_ALLOWANCE: Duration = Duration::from_secs(5);
+
 pub struct Journal {
     frame: Frame,
     purge_before: Option<u64>,
@@ -22,11 +26,14 @@ pub struct Journal {
     /// Written since the last purge, without what that purge restated.
     grown_bytes: usize,
     logged_offset_us: Option<i64>,
+    /// When such a disk would have caught up. Until then a slow sync is the load's doing, and
+    /// another leader would be no faster.
+    loaded_until: Duration,
 }
 
 struct Unsynced {
     number: u64,
-    since: Duration,
+    overdue_at: Duration,
     bytes: usize,
     groups: Vec<u32>,
 }
@@ -38,6 +45,7 @@ impl Journal {
             purge_before: None,
             next_frame,
             unsynced: VecDeque::new(),
+            loaded_until: Duration::ZERO,
             unsynced_bytes: 0,
             grown_bytes: replayed_bytes,
             logged_offset_us: None,
@@ -54,7 +62,7 @@ impl Journal {
     }
 
     pub fn is_stalled(&self, now: Duration) -> bool {
-        self.unsynced.front().is_some_and(|oldest| now > oldest.since + MAX_SYNC_WAIT)
+        self.unsynced.front().is_some_and(|oldest| now > oldest.overdue_at)
     }
 
     pub fn unsynced_bytes(&self) -> usize {
@@ -103,7 +111,11 @@ impl Journal {
         let groups = frame.groups.iter().map(|record| record.group).collect();
         let purge_before = self.purge_before.take();
         self.next_frame += 1;
-        self.unsynced.push_back(Unsynced { number, since: now.mono, bytes, groups });
+        let work = Duration::from_secs_f64(bytes as f64 / SYNCED_BYTES_PER_SECOND);
+        self.loaded_until =
+            (self.loaded_until.max(now.mono) + work).min(now.mono + MAX_LOAD_ALLOWANCE);
+        let overdue_at = self.loaded_until + MAX_SYNC_WAIT;
+        self.unsynced.push_back(Unsynced { number, overdue_at, bytes, groups });
         self.unsynced_bytes += bytes;
         self.grown_bytes = if purge_before.is_some() { 0 } else { self.grown_bytes + bytes };
         Some(LogWrite { number, frame, purge_before })

@@ -25,6 +25,11 @@ impl EngineJobs {
         (self.outstanding, self.ticks) = (self.outstanding - 1, 0);
     }
 
+    /// The engine's files have changed, so a long job is getting on.
+    pub fn note_progress(&mut self) {
+        self.ticks = 0;
+    }
+
     pub fn tick(&mut self) {
         self.ticks = self.ticks.saturating_add((self.outstanding > 0).into());
     }

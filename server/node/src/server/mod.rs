@@ -35,7 +35,7 @@ use std::time::Duration;
 use ringkeep_client::dial::Dialer;
 use ringkeep_proto::HexId;
 use ringkeep_proto::v1::Member;
-use ringkeep_storage::{Cache, DataDir};
+use ringkeep_storage::{Cache, DataDir, EngineKind};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
@@ -60,6 +60,8 @@ use crate::core::{Config, Core, Storage, TICK};
 
 /// With more cores than this, applying entries on other threads pays for the hand-over.
 const MAX_CORES_FOR_INLINE_APPLY: usize = 3;
+/// A batch keeps every reader out of sled, and it writes about this much in a second or two.
+const MAX_SLED_DIRTY_BYTES: usize = 12 << 20;
 
 /// Unary calls and streams. A client holds back any more.
 const MAX_CALLS_PER_CONNECTION: u32 = 1_024;
@@ -257,7 +259,7 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
     let random = || getrandom::u64().map_err(|error| Error::Internal(error.to_string()));
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let own_bytes = dir.log.file_bytes()? + dir.engine.space().file_bytes()?;
-    let config = Config {
+    let mut config = Config {
         segment_bytes: Config::segment_bytes_for(dir.log.volume()?.free_bytes + own_bytes),
         strict_reads: options.strict_reads,
         always_lend: cores > MAX_CORES_FOR_INLINE_APPLY,
@@ -266,6 +268,9 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
         held_feature_level: options.held_feature_level,
         ..Config::new(dir.node_id, random()?, memory)
     };
+    if options.engine == EngineKind::Sled {
+        config.dirty_bytes = config.dirty_bytes.min(MAX_SLED_DIRTY_BYTES);
+    }
     let storage =
         Storage { engine: dir.engine, cache: Cache::new(memory / 4, random()?), spool: dir.spool };
     let (core, wal) = Core::open(config, storage.clone(), dir.log, now())?;

@@ -123,3 +123,36 @@ fn starts_over_after_an_interrupted_first_start() {
     let data = open(dir.path(), Sled).unwrap();
     assert_eq!(Wal::open(data.log, SEGMENT_BYTES, &mut |_, _| Ok(())).unwrap().next_frame(), 1);
 }
+
+#[test]
+fn a_migration_that_a_crash_interrupted_is_made_again() {
+    let mut files = used_files();
+    files.insert("identity.next".into(), b"form".into());
+    let dir = write_tree(&files);
+    let mut data = open(dir.path(), Fjall).unwrap();
+    let node_id = data.node_id;
+    data.migration.take().unwrap().run().unwrap();
+    drop(data);
+    let data = open(dir.path(), Fjall).unwrap();
+    assert!(data.migration.is_none() && data.node_id == node_id);
+}
+
+#[test]
+fn a_directory_that_others_could_read_is_closed_to_them() {
+    use std::os::unix::fs::PermissionsExt;
+    let files = used_files();
+    let dir = write_tree(&files);
+    let paths = files.keys().map(|name| match name.ends_with("DIRECTORY") {
+        true => dir.path().join(name.parent().unwrap()),
+        false => dir.path().join(name),
+    });
+    let paths = Vec::from_iter(paths.chain([dir.path().into()]));
+    for path in &paths {
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    drop(open(dir.path(), Fjall).unwrap());
+    // Opening empties the spool.
+    for path in paths.iter().filter(|path| !path.ends_with("snapshot")) {
+        assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o077, 0, "{path:?}");
+    }
+}

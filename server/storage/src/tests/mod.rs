@@ -5,6 +5,7 @@ mod data_dir;
 mod disk;
 mod engine;
 mod engine_damage;
+mod reclaim;
 mod sim;
 mod store;
 

@@ -87,7 +87,11 @@ impl Replica {
                     tracing::warn!(group = self.group, "the disk has no room for a snapshot");
                     self.abandon_incoming(env);
                 }
-                Room::Later | Room::None => env.count("pulls_put_off"),
+                Room::Later | Room::None => {
+                    let wait = FIRST_PULL_WAIT / 2;
+                    incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
+                    env.count("pulls_put_off");
+                }
             }
         }
     }

@@ -140,7 +140,9 @@ impl Limits {
             shard_cache_bytes,
             for_stores: growth(store_bytes >= store_limit_bytes),
             // Writes in flight take stores a little past their limit, which must not stop caches.
-            for_caches: growth(store_bytes >= engine_capacity_bytes / 8 * 9),
+            for_caches: growth(
+                store_bytes >= engine_capacity_bytes / 8 * 9 + 2 * reserve.backlog_bytes as u64,
+            ),
         }
     }
 }
@@ -153,6 +155,10 @@ mod tests {
     use super::Growth::*;
     use super::*;
 
+    fn reserve() -> Reserve {
+        Reserve { engine_bytes: 32_000, ..Reserve::within(0, &Config::new(0, 0, 0)) }
+    }
+
     /// On an engine whose capacity is 16,000 bytes, and which has all but `unsaved` of the data.
     fn limits(store: u64, caches: &[u64], unsaved: i64, is_sweeping: bool) -> Limits {
         let size = |bytes| Size { keys: 0, bytes };
@@ -164,19 +170,18 @@ mod tests {
             (holding.size, holding.saved) = (size(data / 10), size(saved / 10));
         }
         (holdings[0].caches, holdings[0].is_sweeping) = (caches, is_sweeping);
-        let reserve = Reserve { engine_bytes: 32_000, ..Reserve::within(0, &Config::new(0, 0, 0)) };
+
         let engine = MemoryEngine::new(&Power::new(0));
-        Limits::of(&reserve, 0, (engine.space(), saved), holdings.iter())
+        Limits::of(&reserve(), 0, (engine.space(), saved), holdings.iter())
     }
 
     #[test]
     fn a_lone_shard_leaves_room_for_its_snapshot() {
-        let reserve = Reserve { engine_bytes: 32_000, ..Reserve::within(0, &Config::new(0, 0, 0)) };
         let engine = MemoryEngine::new(&Power::new(0));
         for (bytes, expected) in [(9_000, Allowed), (10_000, Refused)] {
             let size = Size { keys: 0, bytes };
             let holding = Holding { size, saved: size, ..Default::default() };
-            let limits = Limits::of(&reserve, 0, (engine.space(), bytes), [&holding].into_iter());
+            let limits = Limits::of(&reserve(), 0, (engine.space(), bytes), [&holding].into_iter());
             assert_eq!(limits.for_stores, expected);
         }
     }

@@ -159,6 +159,9 @@ impl Core {
     }
 
     pub(super) fn measured(&mut self, measure: Measure) {
+        if measure.engine_bytes != self.env.space.measure.engine_bytes {
+            self.env.engine_jobs.note_progress();
+        }
         let space = &mut self.env.space;
         let extra = Duration::from_millis(measure.engine_bytes / BYTES_PER_EXTRA_MS);
         space.next_measure_at = Some(self.env.now.mono + MEASURE_INTERVAL + extra);
