@@ -59,7 +59,8 @@ async fn cpu_at_rest(cluster: &Cluster) -> Duration {
         assert!(began.elapsed() < Duration::from_secs(600), "the nodes never rest");
         let before = cpu();
         tokio::time::sleep(Duration::from_millis(500)).await;
-        if cpu() - before > Duration::from_millis(40) {
+        // sled rewrites pages even when it is idle.
+        if cpu() - before > Duration::from_millis(80) {
             last_busy = (Instant::now(), cpu());
         }
     }
@@ -202,8 +203,8 @@ fn the_largest_values_from_many_connections_cause_no_election() {
                 peak >> 20
             );
             replies.retain(|reply| reply != "+OK");
-            replies.dedup();
-            assert_eq!((cluster.sum_of_terms().await, replies), (terms, Vec::new()));
+            replies.iter().for_each(|reply| println!("{reply}"));
+            assert_eq!((cluster.sum_of_terms().await, replies.len()), (terms, 0));
         });
     }
 }

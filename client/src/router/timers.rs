@@ -11,6 +11,8 @@ pub(super) const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 pub(super) const MIN_SWEEP_GAP: Duration = Duration::from_millis(5);
 /// About one election: by then a frozen leader has a successor.
 const SUSPECT_AFTER: Duration = Duration::from_secs(1);
+/// What a node that is busy, and not frozen, is expected to get through.
+const COMMITTED_BYTES_PER_MS: usize = 8 << 10;
 /// After this much silence the connection itself may be what is dead.
 const DROP_AFTER: Duration = Duration::from_secs(5);
 /// The slowest upload that is waited for before a connection is dropped.
@@ -79,9 +81,12 @@ impl<T> Router<T> {
             // The attempts stay open: if the node is only slow, their replies still count.
             let owed = self.calls.iter().filter(|(_, call)| call.attempt_at(id).is_some());
             let owed: Vec<_> = owed.map(|(slot, call)| (slot, call.bytes)).collect();
-            node.fault = Some(Fault::Silent);
             node.owed_bytes = owed.iter().map(|&(_, bytes)| bytes).sum();
-            owed.into_iter().for_each(|(slot, _)| self.enqueue(slot));
+            // Sending large values again would add to the load that keeps it silent.
+            if silence >= SUSPECT_AFTER + transfer_time(node.owed_bytes, COMMITTED_BYTES_PER_MS) {
+                node.fault = Some(Fault::Silent);
+                owed.into_iter().for_each(|(slot, _)| self.enqueue(slot));
+            }
         }
         self.sweep_by(now + SWEEP_INTERVAL);
     }
