@@ -2,6 +2,7 @@
 //! key is on, what a valid request is, and what each error says about a write.
 
 pub mod bloom;
+mod cache;
 mod codec;
 pub mod collection;
 mod error;

@@ -83,6 +83,7 @@ impl Cache {
         let key = key.into_bytes();
         let entry =
             self.entry(key.clone()).await?.filter(|entry| is_within(entry, Default::default()));
+        let entry = entry.filter(|entry| entry.has_tags(&self.options.tags));
         Ok(entry.and_then(|entry| self.decode(&key, &entry).flatten()))
     }
 

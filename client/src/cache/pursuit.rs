@@ -97,11 +97,9 @@ impl Cache {
                 Err(_) => {
                     self.count(pursuit, false);
                     self.shared.counters.fallbacks.add();
-                    let copy = self
-                        .shared
-                        .near
-                        .as_ref()
-                        .and_then(|near| near.get_unconfirmed(&pursuit.key));
+                    let copy = (self.shared.near.as_ref())
+                        .and_then(|near| near.get_unconfirmed(&pursuit.key))
+                        .filter(|entry| self.can_answer(pursuit, entry));
                     pursuit.stale =
                         pursuit.stale.take().or(copy.map(|entry| (entry, Instant::now())));
                     return Ok(Some(Turn::LoadUnstored { is_outage: true }));
@@ -115,14 +113,17 @@ impl Cache {
         pursuit: &mut Pursuit,
     ) -> Option<Option<T>> {
         let entry = self.shared.near.as_ref()?.get(&pursuit.key)?;
-        let is_wanted =
-            (pursuit.may_be_absent || !entry.not_found) && !self.options.wants_refresh(&entry);
+        let is_wanted = self.can_answer(pursuit, &entry) && !self.options.wants_refresh(&entry);
         let found = decode(&entry).ok().filter(|_| is_wanted)?;
         if !pursuit.is_counted {
             self.shared.counters.near_hits.add();
         }
         self.count(pursuit, true);
         Some(found)
+    }
+
+    fn can_answer(&self, pursuit: &Pursuit, entry: &CacheEntry) -> bool {
+        (pursuit.may_be_absent || !entry.not_found) && entry.has_tags(&self.options.tags)
     }
 
     fn request(&self, pursuit: &Pursuit) -> v1::Operation {
@@ -141,8 +142,7 @@ impl Cache {
         let stamp = self.shared.near.as_ref().map(|near| (near, near.stamp(&pursuit.key)));
         let response: v1::LookupResponse = self.call(self.request(pursuit)).await?;
         pursuit.has_old_entry = response.entry.is_some();
-        let entry =
-            response.entry.as_ref().filter(|entry| pursuit.may_be_absent || !entry.not_found);
+        let entry = response.entry.as_ref().filter(|entry| self.can_answer(pursuit, entry));
         let usable = entry.filter(|entry| is_within(entry, self.options.stale_while_revalidate));
         let found = usable.and_then(|entry| self.decode(&pursuit.key, entry));
         pursuit.seek.looked_up(&response, found.is_some());

@@ -43,6 +43,23 @@ async fn a_load_that_began_before_an_invalidation_is_never_stored_or_shared() ->
 }
 
 #[tokio::test]
+async fn a_tag_reaches_whatever_its_reader_was_given() -> Result<()> {
+    let (cluster, _) = start().await;
+    let untagged = cache_of(&cluster).await;
+    let tagged = untagged.with_tags(["t"]);
+    untagged.set("set", &1).await?;
+    read(&untagged.with_tags(["other"]), "loaded", Some(1)).await;
+    for key in ["set", "loaded"] {
+        assert_eq!(tagged.get::<u64>(key).await?, None, "{key}");
+        assert_eq!(read(&tagged, key, Some(2)).await, Some(2), "{key}");
+        assert_eq!(read(&untagged, key, Some(0)).await, Some(2), "{key}");
+        untagged.invalidate_tag("t").await?;
+        assert_eq!(read(&tagged, key, Some(3)).await, Some(3), "{key}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn nothing_is_cached_while_a_row_is_written_and_a_dead_writer_leaves_nothing_stale()
 -> Result<()> {
     let (cluster, client) = start().await;

@@ -40,9 +40,11 @@ impl Shard {
             let stale_ms = record.cached.as_ref().map_or(0, |cached| cached.stale_ms);
             let left_ms =
                 record.life.deadline_us().map(|at_us| (at_us - view.now_us).div_ceil(1_000));
+            let tags = record.cached.iter().flat_map(|cached| cached.tags.iter());
             v1::CacheEntry {
                 fresh_ms: left_ms.map(|left_ms| (left_ms as i64).saturating_sub_unsigned(stale_ms)),
                 not_found: record.is_not_found(),
+                tags: Some(v1::EntryTags { tags: tags.map(Bytes::copy_from_slice).collect() }),
                 version: record.version,
                 value: record.value,
             }

@@ -55,7 +55,9 @@ struct RealBytes;
 
 impl Weighter<Bytes, Copy> for RealBytes {
     fn weight(&self, key: &Bytes, copy: &Copy) -> u64 {
-        (COPY_OVERHEAD_BYTES + key.len() + copy.entry.value.len()) as u64
+        let tags = copy.entry.tags.iter().flat_map(|own| &own.tags);
+        let tag_bytes: usize = tags.map(|tag| size_of::<Bytes>() + tag.len()).sum();
+        (COPY_OVERHEAD_BYTES + key.len() + copy.entry.value.len() + tag_bytes) as u64
     }
 }
 
@@ -96,7 +98,11 @@ impl Copies {
     pub fn insert(&mut self, key: &[u8], entry: &CacheEntry, stamp: Stamp) {
         if self.stamp(key, stamp.sent_at) == stamp {
             // Copied, so that neither keeps a network buffer alive.
-            let entry = CacheEntry { value: Bytes::copy_from_slice(&entry.value), ..*entry };
+            let mut entry =
+                CacheEntry { value: Bytes::copy_from_slice(&entry.value), ..entry.clone() };
+            for tag in entry.tags.iter_mut().flat_map(|own| &mut own.tags) {
+                *tag = Bytes::copy_from_slice(tag);
+            }
             self.copies.insert(Bytes::copy_from_slice(key), Copy { entry, stamp });
         }
     }

@@ -52,7 +52,8 @@ pub fn get(_: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
             let v1::LookupResponse { entry, loading, held } = outcome.try_into()?;
             let ((namespace, key), replace_version) =
                 (subject(&call), entry.as_ref().map_or(0, |entry| entry.version));
-            match entry.filter(|entry| entry.fresh_ms.is_none_or(|ms| ms > 0)) {
+            let fresh = entry.filter(|entry| entry.fresh_ms.is_none_or(|ms| ms > 0));
+            match fresh.filter(|entry| entry.has_tags(&tags)) {
                 Some(entry) if entry.not_found => return answer("ABSENT", Reply::Nil),
                 Some(entry) => return answer("HIT", entry.value.into()),
                 None if held => return answer("BYPASS", Reply::Nil),

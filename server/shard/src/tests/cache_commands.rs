@@ -132,7 +132,7 @@ pub fn show(outcome: &Kind) -> Option<String> {
     };
     Some(match outcome {
         Kind::Lookup(LookupResponse { entry, loading, held }) => {
-            let show = |CacheEntry { value, not_found, version, fresh_ms }: &CacheEntry| {
+            let show = |CacheEntry { value, not_found, version, fresh_ms, .. }: &CacheEntry| {
                 let value = if *not_found {
                     "not found".into()
                 } else {
