@@ -4,9 +4,9 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput};
-use ringkeep_client::router::{Router, Submission};
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::*;
+use ringkeep_routing::router::{Router, Submission};
 
 const SHARDS: u32 = 16;
 const NODES: u64 = 3;

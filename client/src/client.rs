@@ -4,17 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringkeep_proto::v1::{self, ClusterMap};
+use ringkeep_proto::v1;
 use ringkeep_proto::{DEFAULT_NAMESPACE, HexId};
+use ringkeep_routing::WireClient;
 
-use crate::driver::Handle;
-use crate::router::Patience;
 use crate::{
     ClientBuilder, Delete, Error, Get, Increment, IntoBytes, Put, Result, Scan, SetTtl, Txn,
 };
-
-/// How long a call may take, retries included, unless the client says otherwise.
-pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A connection to a cluster. Clones share it, and it closes when the last one is dropped.
 ///
@@ -22,14 +18,9 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// future is safe, and does not disturb other calls; a write dropped that way may still take effect.
 #[derive(Clone)]
 pub struct Client {
-    pub(crate) driver: Arc<Handle>,
+    pub(crate) wire: WireClient,
     namespace: Arc<str>,
-    pub(crate) timeout: Duration,
-    /// Only in a node, which forwards for its users.
-    pub(crate) user_id: u64,
     pub(crate) cache_readers: Arc<crate::cache::ReadersByNamespace>,
-    /// Only in a node, for a Redis command.
-    pub(crate) patience: Option<Patience>,
 }
 
 impl Client {
@@ -44,25 +35,18 @@ impl Client {
         ClientBuilder::default()
     }
 
-    pub(crate) fn new(driver: Handle) -> Self {
+    pub(crate) fn new(wire: WireClient) -> Self {
         let namespace = DEFAULT_NAMESPACE.into();
-        Self {
-            driver: Arc::new(driver),
-            namespace,
-            timeout: DEFAULT_TIMEOUT,
-            user_id: 0,
-            cache_readers: Arc::default(),
-            patience: None,
-        }
+        Self { wire, namespace, cache_readers: Arc::default() }
     }
 
     /// Drops this clone, and returns once the others and all guards, leases and watches are gone
     /// too, and the cluster has been told. Await it before exiting: otherwise a lock or a place in
     /// a queue that was only dropped may stay for its TTL.
     pub async fn close(self) {
-        let ended = self.driver.ended();
+        let wire = self.wire.clone();
         drop(self);
-        ended.await;
+        wire.close().await;
     }
 
     /// A clone that works in another namespace. A namespace needs no creation. Its name is at most
@@ -76,7 +60,11 @@ impl Client {
     /// A clone whose calls each end within `timeout`, retries included.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { timeout, ..self.clone() }
+        Self {
+            wire: self.wire.with_timeout(timeout),
+            namespace: self.namespace.clone(),
+            cache_readers: self.cache_readers.clone(),
+        }
     }
 
     /// The namespace that calls use.
@@ -84,10 +72,10 @@ impl Client {
         &self.namespace
     }
 
-    /// The members and the placement of shards, as this client last learned them.
-    #[doc(hidden)]
-    pub fn cluster_map(&self) -> ClusterMap {
-        self.driver.map.borrow().clone()
+    /// The connection below this client, which takes the messages of `ringkeep.v1`. This is for
+    /// Ringkeep's own programs: the types of `ringkeep-routing` may change in any release.
+    pub fn wire(&self) -> &WireClient {
+        &self.wire
     }
 
     /// Reads a key, linearizably unless made [`local`](Get::local). `None` if it is absent.
@@ -149,7 +137,7 @@ impl Client {
     pub async fn delete_prefix(&self, prefix: impl IntoBytes) -> Result<()> {
         let (namespace, prefix) = (self.wire_namespace(), prefix.into_bytes());
         let request = v1::DeletePrefixRequest { namespace, prefix, whole_namespace: false };
-        Ok(self.forward_delete_prefix(request).await?)
+        Ok(self.wire.forward_delete_prefix(request).await?)
     }
 
     /// Deletes every key in this client's namespace, as [`delete_prefix`](Self::delete_prefix) does.
@@ -157,7 +145,7 @@ impl Client {
         let namespace = self.wire_namespace();
         let request =
             v1::DeletePrefixRequest { namespace, whole_namespace: true, ..Default::default() };
-        Ok(self.forward_delete_prefix(request).await?)
+        Ok(self.wire.forward_delete_prefix(request).await?)
     }
 
     /// A clone for a cache or for sessions, which must not share a namespace with durable keys.
@@ -177,9 +165,9 @@ impl Client {
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Client")
-            .field("cluster", &format_args!("{}", HexId(self.driver.cluster_id)))
+            .field("cluster", &format_args!("{}", HexId(self.wire.cluster_id())))
             .field("namespace", &self.namespace)
-            .field("timeout", &self.timeout)
+            .field("timeout", &self.wire.timeout())
             .finish_non_exhaustive()
     }
 }

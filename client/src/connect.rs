@@ -6,14 +6,12 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use ringkeep_proto::HexId;
 use ringkeep_proto::limits::MAX_LEASE_TTL_MS;
 use ringkeep_proto::v1::{self, ClusterMap};
+use ringkeep_routing::dial::{DEFAULT_CONNECT_TIMEOUT, Dialer};
+use ringkeep_routing::{Sources, WireClient, map_of};
 use tokio::time::{self, Instant};
 
-use crate::dial::Dialer;
-use crate::driver::Handle;
-use crate::maps::{Sources, map_of};
 use crate::{Balance, Client, DEFAULT_TIMEOUT, Error, ErrorCode, Result, Tls};
 
-pub(crate) const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long the other endpoints get to contradict the first that serves.
 const SECOND_OPINION_WAIT: Duration = Duration::from_millis(250);
 
@@ -75,7 +73,7 @@ impl ClientBuilder {
 
     /// Connects with TLS, which a cluster that checks its users needs.
     pub fn tls(self, tls: Tls) -> Self {
-        Self { dialer: self.dialer.with_tls(Some(tls)), ..self }
+        Self { dialer: self.dialer.with_tls(Some(tls.0)), ..self }
     }
 
     /// Acts as this user. It needs [`tls`](Self::tls).
@@ -95,7 +93,8 @@ impl ClientBuilder {
         Self { balance, ..self }
     }
 
-    #[doc(hidden)]
+    /// Replaces the TLS, user and proxy settings with a dialer's. This is for Ringkeep's own
+    /// programs: the types of `ringkeep-routing` may change in any release.
     pub fn dialer(self, dialer: Dialer) -> Self {
         Self { dialer, ..self }
     }
@@ -136,7 +135,8 @@ impl ClientBuilder {
         let addresses = self.dialer.expand(&seeds, self.connect_timeout).await;
         let (map, cluster_time_us) = self.discover(&addresses).await?;
         let sources = Sources { dialer: self.dialer, seeds };
-        let client = Client::new(Handle::spawn(map, cluster_time_us, sources, label, self.balance));
+        let client =
+            Client::new(WireClient::spawn(map, cluster_time_us, sources, label, self.balance));
         Ok(client.with_namespace(&self.namespace).with_timeout(self.timeout))
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use ringkeep_proto::v1;
 
-use crate::Record;
+use crate::{Loss, Record};
 
 /// The result of a Ringkeep call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -83,6 +83,11 @@ impl Error {
         Self { current: current.map(Box::new), ..Self::new(ErrorCode::ConditionFailed, message) }
     }
 
+    pub(crate) fn lock_lost(loss: Loss) -> Self {
+        let message = format!("the lock was lost: {loss}; another holder may have it now");
+        Self::new(ErrorCode::LockLost, message)
+    }
+
     pub(crate) fn not_found() -> Self {
         Self::new(ErrorCode::NotFound, "the key does not exist, or has expired")
     }
@@ -122,7 +127,6 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-#[doc(hidden)]
 impl From<v1::Error> for Error {
     fn from(error: v1::Error) -> Self {
         use v1::ErrorCode as Wire;
@@ -152,21 +156,5 @@ impl From<v1::Error> for Error {
             Wire::OutcomeUnknown | Wire::Unspecified => ErrorCode::OutcomeUnknown,
         };
         Self::new(code, error.message)
-    }
-}
-
-/// The innermost cause of a transport error, which is the one that says something.
-pub fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    error.to_string()
-}
-
-/// As [`root_cause`], for a failed RPC.
-pub(crate) fn status_cause(status: &tonic::Status) -> String {
-    match std::error::Error::source(status) {
-        Some(source) => root_cause(source),
-        None => format!("{:?}: {}", status.code(), status.message().escape_debug()),
     }
 }

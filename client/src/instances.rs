@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use ringkeep_routing::WireClient;
+use ringkeep_routing::balance::Balancer;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{self, Instant};
 
-use crate::balance::Balancer;
-use crate::driver::Handle;
 use crate::{
     Balance, Change, ChangeKind, Client, DEFAULT_LOCK_TTL, Error, ErrorCode, Lease, Result, Watch,
 };
@@ -133,7 +133,7 @@ impl Registration {
     /// Returns once the instance is no longer listed.
     pub async fn end(self) -> Result<()> {
         drop(self.stop);
-        self.task.await.unwrap_or_else(|_| Err(Handle::stopped(false).into()))
+        self.task.await.unwrap_or_else(|_| Err(WireClient::stopped(false).into()))
     }
 }
 

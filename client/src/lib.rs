@@ -41,8 +41,6 @@
 //! [`Client::lease`] and [`Client::watch_prefix`]. To cache a database, see [`Cache`]. To
 //! spread requests over an application's own instances, see [`Client::instances`].
 //!
-//! What these pages leave out is public only for Ringkeep's own programs, and may change in any release.
-//!
 //! # Errors
 //!
 //! A write ends in one of three ways: a result, a refusal that changed nothing, or an unknown
@@ -68,88 +66,48 @@
 
 #![warn(missing_docs)]
 
-mod balance;
-mod bloom;
 pub mod cache;
 mod client;
-mod clock;
-#[doc(hidden)]
-pub mod commit;
 mod connect;
-#[doc(hidden)]
-pub mod dial;
-mod driver;
 mod error;
-#[doc(hidden)]
-pub mod feeds;
-mod forward;
-mod gather;
-mod hold;
 mod instances;
-mod lease;
-mod link;
+mod kv;
 mod lock;
-mod many;
-mod maps;
+pub mod macro_support;
 mod namespaces;
-mod operations;
-#[doc(hidden)]
-pub mod panics;
-#[doc(hidden)]
-pub mod router;
-mod scan;
-#[doc(hidden)]
-pub mod session;
+#[cfg(feature = "tower-sessions")]
+mod sessions;
 #[cfg(test)]
 mod tests;
 mod tls;
-mod transaction;
-mod txn;
-mod types;
-mod upkeep;
 mod watch;
-#[cfg(feature = "tower-sessions")]
-mod web_sessions;
 
 pub use bytes::Bytes;
 pub use ringkeep_macros::{cached, locked};
-#[doc(hidden)]
-pub use ringkeep_proto::v1::ClusterMap;
+#[doc(inline)]
+pub use ringkeep_routing::{Balance, DEFAULT_TIMEOUT, keeper::Loss};
 
-pub use balance::Balance;
-pub use bloom::{BloomBuild, BloomFilter, BloomInfo};
+pub use cache::bloom::{BloomBuild, BloomFilter, BloomInfo};
 pub use cache::{Cache, LoadError, UpdateError};
-pub use client::{Client, DEFAULT_TIMEOUT};
-#[doc(hidden)]
-pub use clock::monotonic;
+pub use client::Client;
 pub use connect::ClientBuilder;
 pub use error::{Error, ErrorCode, Result};
 pub use instances::{Instances, Pick, Register, Registration};
-pub use lease::{Lease, NewLease};
-pub use lock::{Acquire, DEFAULT_LOCK_TTL, Election, Fence, Holder, LockGuard, LockInfo, Observer};
-pub use namespaces::{NamespaceInfo, Policy};
-pub use operations::{Delete, Get, Increment, Operation, Put, SetTtl};
-pub use scan::{Items, Scan};
-#[doc(inline)]
-pub use session::Loss;
-#[doc(hidden)]
-pub use tls::NODE_NAME;
-pub use tls::Tls;
-pub use transaction::{Transaction, Written};
-pub use txn::Txn;
-pub use types::{
+pub use kv::operations::{Delete, Get, Increment, Operation, Put, SetTtl};
+pub use kv::scan::{Items, Scan};
+pub use kv::transaction::{Transaction, Written};
+pub use kv::txn::Txn;
+pub use kv::types::{
     Condition, DeleteResult, IncrementResult, IntoBytes, Item, Kind, Outcome, Page, PutResult,
     Record, SetTtlResult, TxnResult,
 };
-pub use watch::{Change, ChangeKind, NewWatch, Watch};
+pub use lock::lease::{Lease, NewLease};
+pub use lock::{Acquire, DEFAULT_LOCK_TTL, Election, Fence, Holder, LockGuard, LockInfo, Observer};
+pub use namespaces::{NamespaceInfo, Policy};
 #[cfg(feature = "tower-sessions")]
-pub use web_sessions::Sessions;
-
-/// For the attributes, which cannot otherwise name an async block's output.
-#[doc(hidden)]
-pub fn returning<T, F: Future<Output = T>>(future: F) -> F {
-    future
-}
+pub use sessions::Sessions;
+pub use tls::Tls;
+pub use watch::{Change, ChangeKind, NewWatch, Watch};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/caching.md")]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+use base64::prelude::*;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use futures_util::stream::BoxStream;
@@ -13,6 +14,7 @@ use ringkeep_proto::limits::{MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, MAX_VALUE_BYT
 use ringkeep_proto::v1::cluster_server::{Cluster, ClusterServer};
 use ringkeep_proto::v1::kv_server::{Kv, KvServer};
 use ringkeep_proto::v1::{self, operation::Kind, *};
+use ringkeep_routing::WireClient;
 use tokio::net::{TcpListener, TcpSocket};
 use tonic::transport::{Server, server::TcpIncoming};
 use tonic::{Request, Response, Status, Streaming};
@@ -162,7 +164,7 @@ async fn connect_skips_endpoints_that_do_not_serve() {
         (dead_port(), Node::start(0).await, Node::start(5).await);
     let builder = Client::builder().connect_timeout(PATIENT);
     let client = builder.clone().connect([&frozen, &dead, &new, &member]).await.unwrap();
-    assert_eq!(client.cluster_map().cluster_id, 5);
+    assert_eq!(client.wire().cluster_map().cluster_id, 5);
 
     let error = builder.clone().connect([&dead, &new]).await.unwrap_err();
     assert_eq!(error.code(), Code::Unavailable);
@@ -210,7 +212,7 @@ async fn a_write_that_never_left_is_refused_and_an_unanswered_one_is_unknown() {
 
     let ((_socket, dead), mut map) = (dead_port(), node.map);
     map.members[0].address = dead.clone();
-    let client = Client::new(crate::driver::Handle::spawn(
+    let client = Client::new(WireClient::spawn(
         map,
         1,
         Default::default(),
@@ -251,7 +253,7 @@ async fn the_stream_ends_with_the_last_clone() {
 #[tokio::test]
 async fn a_forwarded_batch_stays_within_the_response_limit() {
     let client =
-        Client::from_map(Node::start(1).await.0.map, Default::default()).with_timeout(PATIENT);
+        WireClient::from_map(Node::start(1).await.0.map, Default::default()).with_timeout(PATIENT);
     let get = v1::Operation::from(GetRequest { key: "large".into(), ..Default::default() });
     let put = |key: &'static str| PutRequest { key: key.into(), ..Default::default() }.into();
     // Learns the cluster time, so that the writes below do not wait for a probe.
@@ -273,4 +275,11 @@ async fn a_prefix_delete_that_is_partly_done_is_unknown() {
     assert!(client.delete_prefix("any").await.unwrap_err().is_outcome_unknown());
     assert!(client.delete_prefix("{foo}").await.unwrap_err().is_refused());
     client.delete_prefix("{bar}").await.unwrap();
+}
+
+#[test]
+fn a_builder_does_not_show_its_password() {
+    let builder = Client::builder().user("app", "hunter2hunter2");
+    let (shown, encoded) = (format!("{builder:?}"), BASE64_STANDARD.encode("app:hunter2hunter2"));
+    assert!(!shown.contains("hunter2") && !shown.contains(&encoded), "{shown}");
 }

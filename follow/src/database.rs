@@ -48,9 +48,9 @@ impl fmt::Display for Unreadable {
 }
 
 /// Orders the places of one log: the number of the file, and the offset.
-pub type Place = (u64, u64);
+pub type LogOffset = (u64, u64);
 
-pub fn place(file: &str, offset: u64) -> Place {
+pub fn place(file: &str, offset: u64) -> LogOffset {
     (file.rsplit('.').next().and_then(|number| number.parse().ok()).unwrap_or(0), offset)
 }
 
@@ -102,7 +102,7 @@ pub trait Database: Send + Sync {
     async fn open(&self, from: Option<Position>, stored: watch::Receiver<u64>) -> Result<Log>;
 
     /// Where the log ends now. It fails if the log is known to be no longer read.
-    async fn end(&self) -> Result<Place>;
+    async fn end(&self) -> Result<LogOffset>;
 
     /// A log has a commit a little before other sessions see it. One that loaded its row in between
     /// would cache the old value after the invalidation.

@@ -6,7 +6,7 @@
 
 use crate::database::Position;
 
-/// Sessions in a row that start at one position and fail.
+/// Passes in a row that start at one position and fail.
 const MAX_FAILURES: u32 = 3;
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub struct Failures {
 }
 
 impl Failures {
-    /// A session that started at `position` has failed before it reached the log's end.
+    /// A pass that started at `position` has failed before it reached the log's end.
     pub fn note(&mut self, position: &Position, error: String) {
         let count = if self.position == *position { self.count.saturating_add(1) } else { 1 };
         *self = Self { position: position.clone(), count, last_error: error };

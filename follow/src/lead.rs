@@ -1,4 +1,4 @@
-//! Takes the follower's lock, and runs sessions for as long as it is held.
+//! Takes the follower's lock, and runs passes for as long as it is held.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,9 +13,9 @@ use tokio::time::sleep;
 
 use crate::failures::Failures;
 use crate::invalidate::{Invalidator, cache_of};
+use crate::pass;
 use crate::progress::Progress;
 use crate::rules::Rules;
-use crate::session;
 
 /// Outlasts a failover of the cluster.
 const LOCK_TTL: Duration = Duration::from_secs(5);
@@ -50,19 +50,19 @@ async fn lead(rules: &Arc<Rules>, client: &Client) -> Result<Infallible> {
     let invalidator = Invalidator { rules: rules.clone(), client: client.clone(), cache, progress };
     let both = async {
         tokio::select! {
-            never = run_sessions(&invalidator, &fence) => never,
+            never = run_passes(&invalidator, &fence) => never,
             never = report(&own, &key, &fence, &invalidator.progress) => never,
         }
     };
     Ok(guard.run(both).await?)
 }
 
-async fn run_sessions(invalidator: &Invalidator, fence: &Fence) -> Infallible {
+async fn run_passes(invalidator: &Invalidator, fence: &Fence) -> Infallible {
     let mut failures = Failures::default();
     loop {
-        let Err(error) = session::run(invalidator, fence, &mut failures).await;
+        let Err(error) = pass::run(invalidator, fence, &mut failures).await;
         invalidator.progress.note_disconnected();
-        if !error.is::<session::Reshaped>() {
+        if !error.is::<pass::Reshaped>() {
             invalidator.progress.note_problem(format!("{error:#}"));
             sleep(RETRY_AFTER).await;
         }

@@ -1,7 +1,7 @@
 //! Keeps a cache true to a database, by reading the database's log. `docs/following.md` is the manual.
 //!
 //! A database turns its log into events, which say what happened to the rules' rows. A batch turns
-//! those into invalidations. A session sends each batch once its commits are visible, and only then
+//! those into invalidations. A pass sends each batch once its commits are visible, and only then
 //! moves the stored position past it.
 
 mod batch;
@@ -12,12 +12,12 @@ mod filters;
 mod invalidate;
 mod lead;
 mod mysql;
+mod pass;
 mod placeholder;
 mod postgres;
 mod progress;
 mod rules;
 mod server;
-mod session;
 mod template;
 mod value;
 

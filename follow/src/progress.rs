@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use ringkeep_proto::v1::FollowerStatus;
 
-use crate::database::Place;
+use crate::database::LogOffset;
 
 /// Past this many, a new note replaces the last one's place, which overstates the lag.
 const MAX_NOTES: usize = 4_096;
@@ -23,8 +23,8 @@ pub struct Progress(Mutex<State>);
 
 struct State {
     status: FollowerStatus,
-    notes: VecDeque<(Instant, Place)>,
-    reached: Place,
+    notes: VecDeque<(Instant, LogOffset)>,
+    reached: LogOffset,
     /// The lag at a moment. It grows from there while no note can be taken.
     last_known: (Instant, Duration),
     is_connected: bool,
@@ -51,7 +51,7 @@ impl Progress {
     }
 
     /// The log ended here when it was asked, `at` that moment.
-    pub fn note_end(&self, at: Instant, end: Place) {
+    pub fn note_end(&self, at: Instant, end: LogOffset) {
         let mut state = self.lock();
         let is_full = state.notes.len() >= MAX_NOTES;
         match state.notes.back_mut() {
@@ -61,13 +61,13 @@ impl Progress {
         state.drop_reached();
     }
 
-    pub fn note_reached(&self, place: Place) {
+    pub fn note_reached(&self, place: LogOffset) {
         let mut state = self.lock();
         state.reached = place;
         state.drop_reached();
     }
 
-    /// The next session may read another log.
+    /// The next pass may read another log.
     pub fn note_disconnected(&self) {
         let mut state = self.lock();
         (state.is_connected, state.reached) = (false, (0, 0));
@@ -90,7 +90,7 @@ impl Progress {
         (state.problem_at, state.status.problem) = (Instant::now(), text);
     }
 
-    /// Whether the present session has at some time reached the log's end.
+    /// Whether the present pass has at some time reached the log's end.
     pub fn has_caught_up(&self) -> bool {
         self.lock().is_connected
     }

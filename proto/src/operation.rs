@@ -59,7 +59,7 @@ impl Operation {
 
     /// Whether this write is safe to repeat, and keeps alive or unblocks others. Such a write skips
     /// the retry table, and has room in the log of its own, so that overload cannot stop it.
-    pub fn is_upkeep(&self) -> bool {
+    pub fn is_priority(&self) -> bool {
         match &self.kind {
             Some(Kind::RenewLease(_) | Kind::Extend(_) | Kind::SetShare(_)) => true,
             Some(Kind::Finish(_) | Kind::Inquire(_) | Kind::Forget(_)) => true,

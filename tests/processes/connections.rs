@@ -4,8 +4,8 @@ use std::fs;
 use std::net::TcpStream;
 
 use ringkeep_client::Client;
-use ringkeep_client::dial::{Connection, Dialer};
 use ringkeep_proto::v1::{GetRequest, PutRequest, kv_client::KvClient};
+use ringkeep_routing::dial::{Connection, Dialer};
 use ringkeep_storage::EngineKind::Fjall;
 use tonic::body::Body;
 use tonic::codegen::http::Request;

@@ -66,7 +66,7 @@ fn a_stranger_at_a_members_address_changes_neither_cluster() {
         ringkeep(&["cluster", "init", &address, "--shards", "4", "--replicas", "1"]).succeeded();
         let connect = async || Client::builder().timeout(PATIENCE).connect([&address]).await.ok();
         let stranger = until_some("the stranger to answer", connect).await;
-        let strangers_map = stranger.cluster_map();
+        let strangers_map = stranger.wire().cluster_map();
         stranger.put("theirs", "value").await.unwrap();
 
         // This client still takes the address for a member's, as the members do.
@@ -91,7 +91,7 @@ fn a_stranger_at_a_members_address_changes_neither_cluster() {
         let theirs = stranger.scan("").items().into_vec().await.unwrap();
         assert_eq!(theirs.iter().map(|item| &item.key[..]).collect::<Vec<_>>(), [b"theirs"]);
         let again = until_some("the stranger to answer", connect).await;
-        assert_eq!(again.cluster_map(), strangers_map);
+        assert_eq!(again.wire().cluster_map(), strangers_map);
 
         cluster.nodes[2].kill();
         cluster.nodes[2].dir = members_dir;
@@ -99,6 +99,6 @@ fn a_stranger_at_a_members_address_changes_neither_cluster() {
         cluster.assert_identical().await;
         ledger.check(&client).await;
         assert!(client.get("theirs").await.unwrap().is_none());
-        assert_eq!(cluster.client().await.cluster_map(), cluster.map);
+        assert_eq!(cluster.client().await.wire().cluster_map(), cluster.map);
     });
 }

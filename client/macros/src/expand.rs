@@ -113,7 +113,7 @@ fn open(function: TokenStream, attribute: &str) -> Result<(ItemFn, TokenStream, 
     };
     let is_optional = value.and_then(outermost).is_some_and(|(name, _)| name == "Option");
     // Naming the output lets `?` and `return` in the body work as they did.
-    let body = quote!(::ringkeep_client::returning::<#output, _>(async move #block));
+    let body = quote!(::ringkeep_client::macro_support::returning::<#output, _>(async move #block));
     Ok((function.clone(), body, is_optional))
 }
 

@@ -52,7 +52,7 @@ impl Template {
     /// An expression that says whether other strings could give the same text, if any ever can.
     pub fn is_ambiguous(&self) -> Option<TokenStream> {
         let unquoted = self.placeholders.iter().filter(|placeholder| !placeholder.is_quoted);
-        let module = quote!(::ringkeep_client::cache::template);
+        let module = quote!(::ringkeep_client::macro_support);
         let arguments = Vec::from_iter(unquoted.map(|Placeholder { value, separator, .. }| {
             quote!(((&#module::Argument(&#value)).as_text(), #separator))
         }));

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use ringkeep_proto::CACHE_NAMESPACE;
 use ringkeep_proto::v1;
+use ringkeep_routing::clock::millis;
 
 use super::fallback::Fallback;
 use super::near::NearCache;
 use super::{Cache, Shared};
-use crate::clock::millis;
 use crate::{Client, Result};
 
 /// See [`Cache::builder`].
@@ -100,7 +100,7 @@ impl CacheBuilder {
     pub(super) fn assemble(self) -> Cache {
         let Self { client, cluster_timeout, ticket_ttl, hold_ttl, near_bytes, .. } = self;
         let shared = Shared {
-            fallback: Fallback::new(client.driver.shards, self.max_fallback_loads),
+            fallback: Fallback::new(client.wire.shard_count(), self.max_fallback_loads),
             near: (near_bytes > 0)
                 .then(|| NearCache::start(&client, near_bytes, self.max_staleness)),
             readers: client.cache_readers.of(client.namespace()),

@@ -14,9 +14,8 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::codec::{decode, encode_and_compare};
-use super::pursuit::Pursuit;
+use super::read::CacheRead;
 use super::{Cache, Shared};
-use crate::router::Submission;
 
 /// A node holds a waiting lookup for half a second.
 const WAIT_ALLOWANCE: Duration = Duration::from_millis(600);
@@ -41,13 +40,13 @@ pub struct Fallback {
 }
 
 /// One caller's part in a flight. The last to leave removes it.
-struct Seat<'a> {
+struct FlightMember<'a> {
     fallback: &'a Fallback,
     key: &'a Bytes,
     flight: Option<Arc<Flight>>,
 }
 
-impl Drop for Seat<'_> {
+impl Drop for FlightMember<'_> {
     fn drop(&mut self) {
         let mut flights = self.fallback.flights();
         self.flight = None;
@@ -88,7 +87,7 @@ impl Cache {
         operation: Operation,
     ) -> Result<R, Error> {
         let Shared { client, fallback, cluster_timeout, .. } = &*self.shared;
-        let shard = client.shard_of(&operation)?;
+        let shard = client.wire.shard_of(&operation)?;
         if fallback.is_down[shard as usize].load(Relaxed) {
             let message = format!("shard {shard} is unreachable; see `ringkeep cluster status`");
             return Err(Error::new(ErrorCode::Unavailable, message));
@@ -105,11 +104,7 @@ impl Cache {
             }
             _ => patience,
         };
-        let result = client
-            .driver
-            .call(Submission::new(operation, shard, client.driver.deadline(timeout)))
-            .await
-            .try_into();
+        let result = client.wire.with_timeout(timeout).call_shard(shard, operation).await;
         if let Err::<R, Error>(error) = &result
             && !error.code().is_final()
             && !is_hurried
@@ -128,21 +123,22 @@ impl Cache {
     /// Shares one load among the callers in this process whose calls began before it did.
     pub(super) async fn load_unstored<T: Serialize + DeserializeOwned, E>(
         &self,
-        pursuit: &Pursuit,
+        cache_read: &CacheRead,
         is_outage: bool,
         load: impl Future<Output = Result<Option<T>, E>>,
     ) -> Result<Option<T>, E> {
-        let (fallback, key) = (&self.shared.fallback, &pursuit.key);
+        let (fallback, key) = (&self.shared.fallback, &cache_read.key);
         // The key's flight may be waiting for this loader's room.
         if IS_ADMITTED.try_with(|()| ()).is_ok() {
             return load.await;
         }
-        let mut seat = Seat { fallback, key, flight: None };
-        let flight = seat.flight.insert(fallback.flights().entry(key.clone()).or_default().clone());
+        let mut member = FlightMember { fallback, key, flight: None };
+        let flight =
+            member.flight.insert(fallback.flights().entry(key.clone()).or_default().clone());
         let mut last = flight.lock().await;
         if let Some((began, entry)) = &*last
-            && *began >= pursuit.began
-            && (pursuit.may_be_absent || !entry.not_found)
+            && *began >= cache_read.began
+            && (cache_read.may_be_absent || !entry.not_found)
             && let Ok(found) = decode(entry)
         {
             self.shared.counters.waits.add();
@@ -163,7 +159,7 @@ async fn await_return(shared: Weak<Shared>, shard: u32) {
     while let Some(shared) = shared.upgrade() {
         let probe = v1::ReadChangesRequest::default().into();
         let client = shared.client.with_timeout(shared.cluster_timeout);
-        if client.call_shard::<v1::ReadChangesResponse>(shard, probe).await.is_ok() {
+        if client.wire.call_shard::<v1::ReadChangesResponse>(shard, probe).await.is_ok() {
             tracing::info!(shard, "cache reads use the shard again");
             shared.fallback.down.fetch_sub(1, Relaxed);
             return shared.fallback.is_down[shard as usize].store(false, Relaxed);

@@ -8,10 +8,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
-use super::claim::Ticket;
 use super::codec::{Encode, encode_and_compare};
 use super::options::is_within;
-use super::pursuit::{Pursuit, Turn};
+use super::read::{CacheRead, Turn};
+use super::tickets::Ticket;
 use super::{Cache, LoadError};
 use crate::{Error, IntoBytes, Result};
 
@@ -34,7 +34,7 @@ impl Cache {
         T: Serialize + DeserializeOwned,
         F: IntoFuture<Output = Result<Option<T>, E>>,
     {
-        self.read(self.pursuit(key.into_bytes(), true), loader, None).await
+        self.read(self.new_read(key.into_bytes(), true), loader, None).await
     }
 
     /// As [`get_or_load`](Self::get_or_load), for a value that always exists.
@@ -48,7 +48,7 @@ impl Cache {
         F: IntoFuture<Output = Result<T, E>>,
     {
         let loader = || async { compute().await.map(Some) };
-        let found = self.read(self.pursuit(key.into_bytes(), false), loader, None).await?;
+        let found = self.read(self.new_read(key.into_bytes(), false), loader, None).await?;
         Ok(found.ok_or_else(Error::not_found)?)
     }
 
@@ -67,7 +67,7 @@ impl Cache {
     {
         let in_background = |cache: Self, ticket: Ticket, key: Bytes, loader: L| {
             tokio::spawn(async move {
-                let deadline = cache.pursuit(key.clone(), true).deadline;
+                let deadline = cache.new_read(key.clone(), true).deadline;
                 if let Err(error) =
                     cache.load_and_fill(ticket, deadline, loader, encode_and_compare).await
                 {
@@ -75,7 +75,7 @@ impl Cache {
                 }
             });
         };
-        self.read(self.pursuit(key.into_bytes(), true), loader, Some(in_background)).await
+        self.read(self.new_read(key.into_bytes(), true), loader, Some(in_background)).await
     }
 
     /// The key's value if it is cached and fresh. It asks the cluster, and loads nothing.
@@ -91,12 +91,12 @@ impl Cache {
         let client = &self.shared.client;
         let request =
             v1::LookupRequest { namespace: client.wire_namespace(), key, wait_while_loading: 0 };
-        Ok(v1::LookupResponse::try_from(client.forward(request.into()).await)?.entry)
+        Ok(v1::LookupResponse::try_from(client.wire.forward(request.into()).await)?.entry)
     }
 
     async fn read<T, E, F, L>(
         &self,
-        mut pursuit: Pursuit,
+        mut cache_read: CacheRead,
         loader: L,
         in_background: Option<fn(Self, Ticket, Bytes, L)>,
     ) -> Result<Option<T>, LoadError<E>>
@@ -105,16 +105,16 @@ impl Cache {
         F: IntoFuture<Output = Result<Option<T>, E>>,
         L: FnOnce() -> F,
     {
-        match self.pursue(&mut pursuit, |_| false).await {
-            Ok(Some(Turn::Found(found))) if pursuit.refresh_version.is_none() => Ok(found),
+        match self.advance(&mut cache_read, |_| false).await {
+            Ok(Some(Turn::Found(found))) if cache_read.refresh_version.is_none() => Ok(found),
             // Boxed, so that a hit does not carry the loader's future.
-            turn => Box::pin(self.take_turn(pursuit, turn, loader, in_background)).await,
+            turn => Box::pin(self.take_turn(cache_read, turn, loader, in_background)).await,
         }
     }
 
     async fn take_turn<T, E, F, L>(
         &self,
-        pursuit: Pursuit,
+        cache_read: CacheRead,
         turn: Result<Option<Turn<T>>>,
         loader: L,
         in_background: Option<fn(Self, Ticket, Bytes, L)>,
@@ -124,11 +124,12 @@ impl Cache {
         F: IntoFuture<Output = Result<Option<T>, E>>,
         L: FnOnce() -> F,
     {
-        let Pursuit { ref key, deadline, .. } = pursuit;
+        let CacheRead { ref key, deadline, .. } = cache_read;
         let result = match turn.map(|turn| turn.unwrap_or(Turn::LoadUnstored { is_outage: false }))
         {
             Ok(Turn::Found(old)) => {
-                let ticket = self.take_to_refresh(key, pursuit.refresh_version.unwrap_or(0)).await;
+                let ticket =
+                    self.take_to_refresh(key, cache_read.refresh_version.unwrap_or(0)).await;
                 return Ok(match (ticket.ok().flatten(), in_background) {
                     (None, _) => old,
                     (Some(ticket), Some(spawn)) => {
@@ -150,13 +151,13 @@ impl Cache {
             Ok(Turn::LoadUnstored { is_outage }) => {
                 self.by_deadline(
                     deadline,
-                    self.load_unstored(&pursuit, is_outage, self.load(loader)),
+                    self.load_unstored(&cache_read, is_outage, self.load(loader)),
                 )
                 .await
             }
             Err(error) => Err(error.into()),
         };
-        result.or_else(|error| self.stale_value(&pursuit).map(Some).ok_or(error))
+        result.or_else(|error| self.stale_value(&cache_read).map(Some).ok_or(error))
     }
 
     pub(super) async fn load_and_fill<T, E, F>(

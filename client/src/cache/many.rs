@@ -6,20 +6,20 @@ use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
 use futures_util::future::join_all;
+use ringkeep_routing::cache_read::ReadStage;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout_at;
 
-use super::claim::Ticket;
 use super::codec::encode_and_compare;
-use super::pursuit::{Pursuit, Turn};
-use super::seek::Step;
+use super::read::{CacheRead, Turn};
+use super::tickets::Ticket;
 use super::{Cache, LoadError};
 use crate::{ErrorCode, IntoBytes};
 
 /// The ids that are this caller's to load.
 struct Misses<I> {
-    ids: Vec<(I, Pursuit, Option<Ticket>)>,
+    ids: Vec<(I, CacheRead, Option<Ticket>)>,
     is_outage: bool,
 }
 
@@ -45,38 +45,45 @@ impl Cache {
         let mut seen = HashSet::new();
         let distinct = ids.into_iter().filter(|id| seen.insert(id.clone()));
         let mut open: Vec<_> =
-            distinct.map(|id| (self.pursuit(key_of(&id).into_bytes(), true), id)).collect();
+            distinct.map(|id| (self.new_read(key_of(&id).into_bytes(), true), id)).collect();
         let (mut found, mut is_waiting) = (HashMap::new(), false);
         let mut misses = Misses { ids: Vec::new(), is_outage: false };
         while !open.is_empty() {
-            let pauses: fn(Step) -> bool = match is_waiting {
-                true => |step| matches!(step, Step::Take { .. }),
-                false => |step| matches!(step, Step::Wait { .. }),
+            let pauses: fn(ReadStage) -> bool = match is_waiting {
+                true => |stage| matches!(stage, ReadStage::Take { .. }),
+                false => |stage| matches!(stage, ReadStage::Wait { .. }),
             };
             let turns =
-                join_all(open.iter_mut().map(|(pursuit, _)| self.pursue(pursuit, pauses))).await;
+                join_all(open.iter_mut().map(|(cache_read, _)| self.advance(cache_read, pauses)))
+                    .await;
             let mut due = Vec::new();
-            for ((pursuit, id), turn) in std::mem::take(&mut open).into_iter().zip(turns) {
+            for ((cache_read, id), turn) in std::mem::take(&mut open).into_iter().zip(turns) {
                 match turn {
-                    Ok(None) => open.push((pursuit, id)),
+                    Ok(None) => open.push((cache_read, id)),
                     Ok(Some(Turn::Found(value))) => {
                         found.extend(value.map(|value| (id.clone(), value)));
-                        due.extend(pursuit.refresh_version.map(|version| (id, pursuit, version)));
+                        due.extend(
+                            cache_read.refresh_version.map(|version| (id, cache_read, version)),
+                        );
                     }
-                    Ok(Some(Turn::Load(ticket))) => misses.ids.push((id, pursuit, Some(ticket))),
+                    Ok(Some(Turn::Load(ticket))) => misses.ids.push((id, cache_read, Some(ticket))),
                     Ok(Some(Turn::LoadUnstored { is_outage })) => {
                         misses.is_outage |= is_outage;
-                        misses.ids.push((id, pursuit, None));
+                        misses.ids.push((id, cache_read, None));
                     }
                     Err(error) if error.code() != ErrorCode::TimedOut => return Err(error.into()),
-                    Err(error) => drop(found.insert(id, self.stale_value(&pursuit).ok_or(error)?)),
+                    Err(error) => {
+                        drop(found.insert(id, self.stale_value(&cache_read).ok_or(error)?))
+                    }
                 }
             }
             let takes = due
                 .iter()
-                .map(|(_, pursuit, version)| self.take_to_refresh(&pursuit.key, *version));
-            for (ticket, (id, pursuit, _)) in join_all(takes).await.into_iter().zip(due) {
-                misses.ids.extend(ticket.ok().flatten().map(|ticket| (id, pursuit, Some(ticket))));
+                .map(|(_, cache_read, version)| self.take_to_refresh(&cache_read.key, *version));
+            for (ticket, (id, cache_read, _)) in join_all(takes).await.into_iter().zip(due) {
+                misses
+                    .ids
+                    .extend(ticket.ok().flatten().map(|ticket| (id, cache_read, Some(ticket))));
             }
             if !is_waiting || open.is_empty() {
                 self.load_misses(&mut misses, &mut loader, &mut found).await?;
@@ -100,7 +107,7 @@ impl Cache {
     {
         let (is_outage, misses) =
             (std::mem::take(&mut misses.is_outage), std::mem::take(&mut misses.ids));
-        let Some(deadline) = misses.first().map(|(_, pursuit, _)| pursuit.deadline) else {
+        let Some(deadline) = misses.first().map(|(_, cache_read, _)| cache_read.deadline) else {
             return Ok(());
         };
         let ids = misses.iter().map(|(id, ..)| id.clone()).collect();
@@ -110,7 +117,8 @@ impl Cache {
             Err(error) => {
                 // A refresh that fails leaves its old value.
                 let missing = misses.into_iter().filter(|(id, ..)| !found.contains_key(id));
-                let stale = missing.map(|(id, pursuit, _)| Some((id, self.stale_value(&pursuit)?)));
+                let stale =
+                    missing.map(|(id, cache_read, _)| Some((id, self.stale_value(&cache_read)?)));
                 let stale = stale.collect::<Option<Vec<_>>>().ok_or(error)?;
                 found.extend(stale);
                 return Ok(());

@@ -1,7 +1,17 @@
 //! Cache-aside that neither stampedes nor goes stale. `docs/caching.md` is its manual.
+//!
+//! On a miss, one caller in the whole cluster gets the key's *ticket* and runs its loader, while
+//! the others wait for that value. Any change or invalidation of the key ends the ticket, so a
+//! value that was loaded before the change is not stored. An update *holds* the key while its row
+//! changes, and invalidates it afterwards. An optional near cache keeps copies in the process, and
+//! follows each shard's changes to drop them.
+//!
+//! A caller never shares a load that began before its own call, since an update may have returned
+//! in between. While the cluster is unreachable, reads go to the loader, a bounded number at a
+//! time, and store nothing there.
 
+pub(crate) mod bloom;
 mod builder;
-mod claim;
 mod codec;
 mod error;
 mod fallback;
@@ -9,14 +19,11 @@ mod load;
 mod many;
 mod near;
 mod options;
-mod pursuit;
+mod read;
 mod readers;
 mod schedule;
-#[doc(hidden)]
-pub mod seek;
 mod stats;
-#[doc(hidden)]
-pub mod template;
+mod tickets;
 mod update;
 
 use std::fmt;

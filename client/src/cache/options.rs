@@ -5,10 +5,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use ringkeep_proto::limits::{MAX_TTL_MS, MAX_VALUE_BYTES};
 use ringkeep_proto::v1::{CacheEntry, Error, NewEntry};
+use ringkeep_routing::clock::millis;
 
 use super::codec::Encode;
 use crate::BloomFilter;
-use crate::clock::millis;
 
 #[derive(Clone, Debug)]
 pub struct Options {

@@ -17,7 +17,7 @@ use bytes::Bytes;
 use ringkeep_proto::limits::MAX_REPEAT_AFTER_MS;
 
 use super::Cache;
-use crate::bloom::FilterName;
+use super::bloom::FilterName;
 
 /// Each costs every update two writes. A further filter gets only the keys of its own clones, and
 /// is doubted about all that were changed.

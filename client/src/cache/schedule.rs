@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ringkeep_proto::v1;
+use ringkeep_routing::{MAX_TIMEOUT, WireClient};
 use serde::Serialize;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::codec::encode;
 use super::{Cache, LoadError};
-use crate::driver::{Handle, MAX_TIMEOUT};
 use crate::{Error, ErrorCode, IntoBytes};
 
 /// A value outlives this many periods, so that one slow or failed load causes no miss.
@@ -45,7 +45,7 @@ impl Cache {
         }
         let cache = self.with_ttl(self.options.ttl.max(period * PERIODS_PER_TTL));
         let lock = [b"fill:", &key[..]].concat();
-        while client.driver.is_running() {
+        while client.wire.is_running() {
             match client.lock(&lock).run(|_| cache.fill_every(&key, period, &mut loader)).await {
                 Ok(Err(error)) => return error,
                 Err(error) if is_lasting(&error) => return error,
@@ -55,7 +55,7 @@ impl Cache {
                 }
             }
         }
-        Handle::stopped(true).into()
+        WireClient::stopped(true).into()
     }
 
     async fn fill_every<T: Serialize, E: Display, F>(
@@ -91,11 +91,11 @@ impl Cache {
     where
         F: IntoFuture<Output = Result<Option<T>, E>>,
     {
-        let pursuit = self.pursuit(key.into_bytes(), true);
-        let version = self.entry(pursuit.key.clone()).await?.map_or(0, |entry| entry.version);
-        match self.take_to_refresh(&pursuit.key, version).await.map_err(Error::from)? {
+        let cache_read = self.new_read(key.into_bytes(), true);
+        let version = self.entry(cache_read.key.clone()).await?.map_or(0, |entry| entry.version);
+        match self.take_to_refresh(&cache_read.key, version).await.map_err(Error::from)? {
             Some(ticket) => {
-                self.load_and_fill(ticket, pursuit.deadline, loader, encode).await.map(|_| true)
+                self.load_and_fill(ticket, cache_read.deadline, loader, encode).await.map(|_| true)
             }
             None => Ok(false),
         }

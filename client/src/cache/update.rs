@@ -8,12 +8,12 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use ringkeep_proto::limits::MAX_REPEAT_AFTER_MS;
 use ringkeep_proto::v1::{self, NewEntry, invalidate_request::Target};
+use ringkeep_routing::clock::{millis, monotonic};
 use serde::Serialize;
 
-use super::claim::Extender;
 use super::codec::encode;
+use super::tickets::Extender;
 use super::{Cache, UpdateError};
-use crate::clock::{millis, monotonic};
 use crate::{IntoBytes, Result};
 
 /// If it is dropped unreleased, its write may still commit. So it is left to run out.
@@ -124,7 +124,7 @@ impl Cache {
             tags: self.options.tags.clone(),
             repeat_after_ms: millis(self.readers().repeat_after(self.options.repeat_after)),
         };
-        let v1::HoldResponse { hold: id } = client.forward(request.into()).await.try_into()?;
+        let v1::HoldResponse { hold: id } = client.wire.forward(request.into()).await.try_into()?;
         self.forget_near(&Target::Key(key.clone()));
         Ok(Hold {
             key: key.clone(),
@@ -148,7 +148,7 @@ impl Cache {
                 entry: entry.clone(),
                 repeat_after_ms: millis(repeat_after),
             };
-            client.forward(request.into())
+            client.wire.forward(request.into())
         };
         let outcomes = join_all(holds.iter().map(release)).await;
         holds.into_iter().for_each(|hold| self.forget_near(&Target::Key(hold.key)));
@@ -216,7 +216,7 @@ impl Cache {
             target: Some(target.clone()),
             repeat_after_ms,
         };
-        let result = client.forward_invalidate(request).await;
+        let result = client.wire.forward_invalidate(request).await;
         self.forget_near(&target);
         Ok(result.map(drop)?)
     }

@@ -51,7 +51,7 @@ impl Election {
     /// Follows the leader, without campaigning or polling.
     pub fn observe(&self) -> Observer {
         // The cluster holds each reply back for a while, which a short timeout would not allow.
-        let client = self.client.with_timeout(self.client.timeout.max(DEFAULT_TIMEOUT));
+        let client = self.client.with_timeout(self.client.wire.timeout().max(DEFAULT_TIMEOUT));
         Observer { election: Self { client, name: self.name.clone() }, token: None }
     }
 
@@ -85,7 +85,7 @@ impl Observer {
                 Err(error)
                     if self.token.is_some()
                         && matches!(error.code(), ErrorCode::Unavailable | ErrorCode::Busy)
-                        && self.election.client.driver.is_running() => {}
+                        && self.election.client.wire.is_running() => {}
                 Err(error) => return Err(error),
             }
         }

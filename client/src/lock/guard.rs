@@ -6,22 +6,23 @@ use std::task::Poll;
 use bytes::Bytes;
 use futures_util::future::poll_fn;
 use ringkeep_proto::v1;
+use ringkeep_routing::keeper::{Alarm, OwnedGrant};
 
-use crate::hold::{Alarm, Hold};
-use crate::{IntoBytes, Loss, Result};
+use crate::{Client, Error, IntoBytes, Loss, Result};
 
 /// A held lock. Dropping it releases the lock in the background, so a program that is about to
 /// exit should await [`release`](Self::release), or others wait for the TTL.
 #[must_use = "dropping a guard releases its lock"]
 pub struct LockGuard {
     name: Bytes,
-    hold: Hold,
+    client: Client,
+    owned: OwnedGrant,
     alarm: Alarm,
 }
 
 impl LockGuard {
-    pub(super) fn new(name: Bytes, hold: Hold, alarm: Alarm) -> Self {
-        Self { name, hold, alarm }
+    pub(super) fn new(client: Client, name: Bytes, owned: OwnedGrant, alarm: Alarm) -> Self {
+        Self { name, client, owned, alarm }
     }
 
     /// The lock's name.
@@ -31,25 +32,25 @@ impl LockGuard {
 
     /// The fencing token: above that of every earlier grant of this lock, and below 2^53.
     pub fn token(&self) -> u64 {
-        self.hold.grant.token
+        self.owned.grant.token
     }
 
     /// For a write's `fence`. Unlike the guard, it can be cloned.
     pub fn fence(&self) -> Fence {
-        Fence::new(self.hold.client().namespace(), self.name.clone(), self.token())
+        Fence::new(self.client.namespace(), self.name.clone(), self.token())
     }
 
     /// False from when the lock is lost, for good. It reads the clock, so it is right even after
     /// a pause; but the next pause may come just after it. Only a fence closes that gap.
     pub fn is_held(&self) -> bool {
-        self.alarm.loss([&self.hold]).is_none()
+        self.alarm.loss([&self.owned]).is_none()
     }
 
     /// Completes when the lock is lost. In a process that is running, that is before anyone else
     /// is granted it, by about a tenth of the TTL or more.
     pub fn lost(&self) -> impl Future<Output = Loss> + Send + use<> {
         self.is_held();
-        self.alarm.rung(self.hold.client())
+        self.alarm.rung(&self.client.wire)
     }
 
     /// Runs `work` while the lock is held. If it is lost first, `work` is dropped without being
@@ -60,10 +61,12 @@ impl LockGuard {
         poll_fn(|context| {
             self.is_held();
             match lost.as_mut().poll(context) {
-                Poll::Ready(loss) => Poll::Ready(Err(loss.of_lock())),
+                Poll::Ready(loss) => Poll::Ready(Err(Error::lock_lost(loss))),
                 // The work may have blocked, or been paused, for longer than the lock lasted.
                 Poll::Pending => work.as_mut().poll(context).map(|output| {
-                    self.alarm.loss([&self.hold]).map_or(Ok(output), |loss| Err(loss.of_lock()))
+                    self.alarm
+                        .loss([&self.owned])
+                        .map_or(Ok(output), |loss| Err(Error::lock_lost(loss)))
                 }),
             }
         })
@@ -73,9 +76,9 @@ impl LockGuard {
     /// Releases the lock, and returns once the cluster has. Fails with `LockLost` if it was lost
     /// before. After any other error, the client goes on trying in the background.
     pub async fn release(self) -> Result<()> {
-        let loss = self.alarm.loss([&self.hold]);
-        let released = self.hold.release().await;
-        loss.map_or(released, |loss| Err(loss.of_lock()))
+        let loss = self.alarm.loss([&self.owned]);
+        let released = self.owned.release().await.map_err(Error::from);
+        loss.map_or(released, |loss| Err(Error::lock_lost(loss)))
     }
 }
 

@@ -3,9 +3,6 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::try_join_all;
-use ringkeep_proto::limits::DEFAULT_PAGE_ITEMS;
-use ringkeep_proto::slot::shards_of_prefix;
 use ringkeep_proto::v1;
 
 use crate::{Client, IntoBytes, Result};
@@ -83,7 +80,8 @@ impl Client {
     ) -> Result<Option<LockInfo>> {
         let namespace = self.wire_namespace();
         let request = v1::DescribeLockRequest { namespace, name, wait_while_token };
-        let response: v1::DescribeLockResponse = self.forward(request.into()).await.try_into()?;
+        let response: v1::DescribeLockResponse =
+            self.wire.forward(request.into()).await.try_into()?;
         Ok(response.lock.map(LockInfo::from_wire))
     }
 
@@ -93,7 +91,7 @@ impl Client {
         let mut request = v1::ListLocksRequest { namespace, prefix, ..Default::default() };
         let mut locks = Vec::new();
         loop {
-            let page = self.forward_list_locks(request.clone()).await?;
+            let page = self.wire.forward_list_locks(request.clone()).await?;
             locks.extend(page.locks.into_iter().map(LockInfo::from_wire));
             let Some(next_name) = page.next_name else { return Ok(locks) };
             request.start_name = next_name;
@@ -109,27 +107,6 @@ impl Client {
         }
         let (namespace, name) = (self.wire_namespace(), name.into_bytes());
         let request = v1::BreakLockRequest { namespace, name, token: token.unwrap_or(0) };
-        Ok(v1::BreakLockResponse::try_from(self.forward(request.into()).await)?.holders)
-    }
-
-    /// Merges a page from every shard, up to the first name that any of them has not reached.
-    #[doc(hidden)]
-    pub async fn forward_list_locks(
-        &self,
-        request: v1::ListLocksRequest,
-    ) -> Result<v1::ListLocksResponse, v1::Error> {
-        v1::Operation::from(request.clone()).validate()?;
-        let limit = if request.limit == 0 { DEFAULT_PAGE_ITEMS } else { request.limit };
-        let shards = shards_of_prefix(&request.prefix, self.driver.shards);
-        let part = v1::ListLocksRequest { limit: limit.div_ceil(shards.len() as u32), ..request };
-        let ask = |shard| self.call_shard::<v1::ListLocksResponse>(shard, part.clone().into());
-        let pages = try_join_all(shards.map(ask)).await?;
-        let mut next_name = pages.iter().filter_map(|page| page.next_name.clone()).min();
-        let mut locks: Vec<_> = pages.into_iter().flat_map(|page| page.locks).collect();
-        locks.retain(|lock| next_name.as_ref().is_none_or(|next| lock.name < next));
-        locks.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        next_name = locks.get(limit as usize).map(|lock| lock.name.clone()).or(next_name);
-        locks.truncate(limit as usize);
-        Ok(v1::ListLocksResponse { locks, next_name })
+        Ok(v1::BreakLockResponse::try_from(self.wire.forward(request.into()).await)?.holders)
     }
 }

@@ -1,22 +1,31 @@
-//! Locks, read-write locks and semaphores: one queue, entered on different terms.
+//! Locks, read-write locks, semaphores, elections and ephemeral keys: whatever must end when its
+//! process does.
+//!
+//! The first three are one queue on a shard, entered on different terms, and an election's leader
+//! is whoever holds a lock. The builders here hand a request to the lease keeper of
+//! `ringkeep-routing`, which acquires it and renews its lease in the background. `guard` is a held
+//! lock, [`lease`] keeps ephemeral keys, and `inspect` shows and breaks locks.
+//!
+//! Dropping a guard, or an acquire that still waits, gives the claim up. A guard must report a loss
+//! before the cluster can pass the lock on, and a loss is final. Since a process can pause at any
+//! moment, only a fenced write is sure to be made under the lock.
 
 mod election;
-mod forward;
 mod guard;
 mod inspect;
+pub(crate) mod lease;
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use ringkeep_proto::v1::{self, Terms};
+use ringkeep_routing::clock::millis;
+use ringkeep_routing::keeper::{Alarm, GrantRequest, LeaseKey, LockRequest, OwnedGrant};
 
 pub use self::election::{Election, Observer};
 pub use self::guard::{Fence, LockGuard};
 pub use self::inspect::{Holder, LockInfo};
-use crate::clock::millis;
-use crate::hold::{Alarm, Hold};
-use crate::session::{LeaseKey, LockWish, Wish};
 use crate::{Client, Error, ErrorCode, IntoBytes, Result};
 
 /// How long a dead holder keeps a lock, unless [`Acquire::ttl`] says otherwise.
@@ -182,18 +191,18 @@ impl Acquire<'_> {
     async fn acquire(self) -> Result<Option<LockGuard>> {
         let Self { client, name, terms, ttl_ms, end_on_disconnect, wait, max_hold, refusal } = self;
         refusal.map_or(Ok(()), |why| Err(v1::Error::invalid(why)))?;
-        crate::lease::check_ttl(ttl_ms)?;
+        self::lease::check_ttl(ttl_ms)?;
         let namespace = client.wire_namespace();
-        let shard = client.check_claim(&namespace, &name, &terms)?;
-        let wish = Wish {
+        let shard = client.wire.check_claim(&namespace, &name, &terms)?;
+        let request = GrantRequest {
             lease: LeaseKey { group: 0, shard, ttl_ms, end_on_disconnect },
             key: name.clone(),
-            lock: Some(LockWish { namespace, terms, wait, max_hold }),
-            timeout: client.timeout,
+            lock: Some(LockRequest { namespace, terms, wait, max_hold }),
+            timeout: client.wire.timeout(),
         };
         let alarm = Alarm::default();
-        let hold = Hold::acquire(client, wish, &alarm).await?;
-        Ok(hold.map(|hold| LockGuard::new(name, hold, alarm)))
+        let owned = OwnedGrant::acquire(&client.wire, request, &alarm).await?;
+        Ok(owned.map(|owned| LockGuard::new(client.clone(), name, owned, alarm)))
     }
 }
 
@@ -209,22 +218,5 @@ impl<'a> IntoFuture for Acquire<'a> {
                 Error::new(ErrorCode::NotAcquired, message)
             })
         })
-    }
-}
-
-impl Client {
-    /// Validates a claim that has no lease yet, and finds its shard.
-    fn check_claim(&self, namespace: &str, name: &Bytes, terms: &Terms) -> Result<u32, v1::Error> {
-        let (namespace, terms) = (namespace.to_owned(), Some(terms.clone()));
-        let claim = v1::ClaimRequest {
-            namespace,
-            name: name.clone(),
-            lease_id: 1,
-            claim_id: 1,
-            terms,
-            wait: true,
-        };
-        v1::Operation::from(claim).validate()?;
-        Ok(ringkeep_proto::slot::shard_of(name, self.driver.shards))
     }
 }

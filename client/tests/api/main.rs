@@ -46,7 +46,7 @@ async fn eventually(mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> 
 #[tokio::test]
 async fn keys_are_written_read_and_deleted_in_their_namespace() -> Result<()> {
     let (_cluster, client) = start().await;
-    assert_eq!(client.cluster_map().members.len(), 3);
+    assert_eq!(client.wire().cluster_map().members.len(), 3);
     let (key, other) = (b"\x00\xff", client.with_namespace("other"));
     let first = client.put(key, "one").await?;
     let second = client.put(key, [0, 159]).return_previous().await?;

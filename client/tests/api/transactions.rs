@@ -124,7 +124,7 @@ async fn the_nodes_settle_what_a_dead_client_left() -> Result<()> {
         let ttl_ms = if attempt == 1 { 3_000 } else { 100 };
         let prepare =
             v1::PrepareRequest { attempt, primary: shard("a"), part, ttl_ms, ..Default::default() };
-        let _: v1::PrepareResponse = client.call_shard(shard(key), prepare.into()).await?;
+        let _: v1::PrepareResponse = client.wire().call_shard(shard(key), prepare.into()).await?;
         if attempt == 1 {
             let (participants, success_room) = (vec![shard(key)], Some(1_000));
             let decide = v1::DecideRequest {
@@ -134,7 +134,7 @@ async fn the_nodes_settle_what_a_dead_client_left() -> Result<()> {
                 success_room,
                 ..Default::default()
             };
-            let _: v1::DecideResponse = client.call_shard(shard("a"), decide.into()).await?;
+            let _: v1::DecideResponse = client.wire().call_shard(shard("a"), decide.into()).await?;
         }
     }
     assert_eq!([number(client.get("b").await?), client.increment("c", 7).await?.value], [1, 7]);

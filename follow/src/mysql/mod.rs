@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, mpsc, watch};
 use self::binlog::Reader;
 use self::catalog::{Table, quoted, table_name};
 use crate::Problem;
-use crate::database::{Database, Image, Inspection, Log, Place, Position, place, promptly};
+use crate::database::{Database, Image, Inspection, Log, LogOffset, Position, place, promptly};
 use crate::rules::Rules;
 
 const ER_ACCESS_DENIED: u16 = 1045;
@@ -191,7 +191,7 @@ impl Database for Mysql {
         Ok(Log { start, gap, events: events.boxed() })
     }
 
-    async fn end(&self) -> Result<Place> {
+    async fn end(&self) -> Result<LogOffset> {
         let (file, offset) = self.server.end(&mut *self.for_the_rest.lock().await).await?;
         Ok(place(&file, offset))
     }

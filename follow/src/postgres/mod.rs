@@ -27,7 +27,7 @@ use self::pgoutput::Decoder;
 use self::settings::Settings;
 use crate::Problem;
 use crate::database::{
-    CRASHED, Database, Event, Image, Inspection, Log, Place, Position, Unreadable, promptly,
+    CRASHED, Database, Event, Image, Inspection, Log, LogOffset, Position, Unreadable, promptly,
 };
 use crate::rules::{Rule, Rules};
 use crate::server::Server;
@@ -206,7 +206,7 @@ impl Database for Postgres {
         Ok(Log { start, gap: gap.map(Into::into), events: events.boxed() })
     }
 
-    async fn end(&self) -> Result<Place> {
+    async fn end(&self) -> Result<LogOffset> {
         let end = self.ask_slot("CASE WHEN active THEN pg_current_wal_flush_lsn() END").await?;
         Ok((0, Lsn::parse(&end.context("the server has dropped the replication connection")?)?.0))
     }

@@ -12,15 +12,15 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
-use ringkeep_client::NODE_NAME;
 use ringkeep_node::ADMINISTRATOR_NAME;
+use ringkeep_routing::tls::NODE_NAME;
 use serde_json::json;
 
 use crate::args::Certs;
-use crate::draft::Draft;
 use crate::failure::{Exit, Failure, Result};
 use crate::output::{Output, table};
 use crate::settings::read_text;
+use crate::staged_file::StagedFile;
 
 const DAY: Duration = Duration::from_secs(24 * 3_600);
 const AUTHORITY_DAYS: u32 = 20 * 365;
@@ -161,12 +161,12 @@ fn write(dir: &Path, files: &[(&str, &String)]) -> io::Result<()> {
         {
             return Ok(());
         }
-        let mut draft = Draft::beside(&dir.join(name))?;
+        let mut staged = StagedFile::beside(&dir.join(name))?;
         // A certificate is no secret, and applications that run as other users need it.
         if !name.contains("key") {
-            draft.file.as_file().set_permissions(Permissions::from_mode(0o644))?;
+            staged.file.as_file().set_permissions(Permissions::from_mode(0o644))?;
         }
-        draft.file.write_all(text.as_bytes())?;
-        draft.publish()
+        staged.file.write_all(text.as_bytes())?;
+        staged.publish()
     })
 }

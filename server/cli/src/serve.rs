@@ -153,7 +153,7 @@ fn exit_on_panic() {
         if ringkeep_node::panic_is_caught() {
             return;
         }
-        if ringkeep_client::panics::is_contained() {
+        if ringkeep_routing::panics::is_contained() {
             return tracing::error!("a call met a bug, and has failed: {info}");
         }
         report(info);
@@ -191,7 +191,7 @@ mod tests {
         if std::env::var_os(IN_CHILD).is_some() {
             crate::log::to_stderr(LevelFilter::INFO, LogFormat::Text);
             exit_on_panic();
-            ringkeep_client::panics::contain(|| panic!("in a call")).unwrap_err();
+            ringkeep_routing::panics::contain(|| panic!("in a call")).unwrap_err();
             let _ = thread::spawn(|| panic!("in the log")).join();
             return;
         }

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ringkeep_client::dial::Dialer;
-use ringkeep_client::{Client, DEFAULT_TIMEOUT, Tls};
+use ringkeep_client::{Client, DEFAULT_TIMEOUT};
+use ringkeep_routing::dial::Dialer;
+use ringkeep_routing::tls::Tls;
 
 use crate::args::Common;
 use crate::cluster::admin::Admin;
@@ -71,7 +72,7 @@ impl Target {
     }
 
     fn dialer(&self) -> Result<Dialer> {
-        let misuse = |error: ringkeep_client::Error| Failure::usage(error.to_string());
+        let misuse = |error: ringkeep_proto::v1::Error| Failure::usage(error.to_string());
         let tls = self.tls_dir.as_ref().map(Tls::from_dir).transpose().map_err(misuse)?;
         let mut dialer = Dialer::default().with_tls(tls);
         if let Some(user) = &self.user {

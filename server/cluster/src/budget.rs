@@ -118,7 +118,7 @@ fn sum(values: impl Iterator<Item = u64>) -> u64 {
 /// Each shard's share, and whether that is all there is for it though it wants more.
 fn divide_store(budget: u64, parts: &[Part]) -> Vec<(u64, bool)> {
     let mut spare = budget.saturating_sub(sum(parts.iter().map(|part| part.used)));
-    let mut unclaimed =
+    let mut unreserved =
         budget.saturating_sub(sum(parts.iter().map(|part| part.share.max(part.used))));
     // Those that want come first, and of them the modest.
     let mut order: Vec<usize> = (0..parts.len()).collect();
@@ -145,15 +145,15 @@ fn divide_store(budget: u64, parts: &[Part]) -> Vec<(u64, bool)> {
             (_, 0) => spare / 2 / count,
             _ => spare / 2 / count + spare / 2 / wanting,
         };
-        let claimed = share.max(used);
+        let reserved = share.max(used);
         let next = if is_even {
             share
         } else {
-            (used + given[i] + extra).min(claimed.saturating_add(unclaimed))
+            (used + given[i] + extra).min(reserved.saturating_add(unreserved))
         };
-        unclaimed -= next.saturating_sub(claimed);
+        unreserved -= next.saturating_sub(reserved);
         // It has had its share for a round, so what still waits has found it too small.
-        shares[i] = (next, given[i] < wanted && claimed >= used + given[i]);
+        shares[i] = (next, given[i] < wanted && reserved >= used + given[i]);
     }
     shares
 }
@@ -204,11 +204,11 @@ mod tests {
             for round in 0..12 {
                 let shares = divide_store(budget, &parts);
                 // The worst order: every raise takes effect, and no cut.
-                let claims = parts
+                let reservations = parts
                     .iter()
                     .zip(&shares)
                     .map(|(part, new)| part.used.max(part.share).max(new.0));
-                assert!(sum(claims) <= budget, "seed {seed}");
+                assert!(sum(reservations) <= budget, "seed {seed}");
                 let needed = sum(parts.iter().map(|part| part.used + part.wanted));
                 assert!(
                     needed > budget || shares.iter().all(|&(_, is_short)| !is_short),

@@ -66,11 +66,13 @@ pub(crate) fn plan(old: &ClusterMap, mut all: Vec<Member>) -> Result<ClusterMap,
 
     let spread = Spread::new(&members, old.replication as usize);
     let homes: Vec<_> = old.shards.iter().map(survivors).collect();
-    let mut seats: Vec<_> = (0..).zip(&homes).map(|(n, home)| seed(&spread, n, home)).collect();
-    balance(&mut seats, &homes, &weights, |_, nodes, from, to| spread.allows_move(nodes, from, to));
+    let mut assigned: Vec<_> = (0..).zip(&homes).map(|(n, home)| seed(&spread, n, home)).collect();
+    balance(&mut assigned, &homes, &weights, |_, nodes, from, to| {
+        spread.allows_move(nodes, from, to)
+    });
 
     let old_leader = |shard: &Placement| Vec::from_iter(shard.replicas.first().and_then(node_of));
-    put_leaders_first(&mut seats, &Vec::from_iter(old.shards.iter().map(old_leader)), &weights);
+    put_leaders_first(&mut assigned, &Vec::from_iter(old.shards.iter().map(old_leader)), &weights);
 
     let old_meta = old.meta.clone().unwrap_or_default();
     let meta_size = ((members.len() - 1) | 1).min(MAX_REPLICATION as usize);
@@ -79,7 +81,7 @@ pub(crate) fn plan(old: &ClusterMap, mut all: Vec<Member>) -> Result<ClusterMap,
     let place = |before: &Placement, nodes: &Vec<usize>| {
         number_replicas(before, old.version, nodes.iter().map(|&node| members[node].node_id))
     };
-    let shards = old.shards.iter().zip(&seats).map(|(before, nodes)| place(before, nodes));
+    let shards = old.shards.iter().zip(&assigned).map(|(before, nodes)| place(before, nodes));
     let (shards, meta) = (shards.collect::<Result<_, _>>()?, Some(place(&old_meta, &meta)?));
     let mut map = ClusterMap { version, members: all, shards, meta, ..old.clone() };
     drop_departed(&mut map);
@@ -100,15 +102,15 @@ pub(crate) fn drop_departed(map: &mut ClusterMap) {
 }
 
 /// `homes` holds each shard's previous leader, if that is still a member.
-fn put_leaders_first(seats: &mut [Vec<usize>], homes: &[Vec<usize>], weights: &[u32]) {
-    let mut leaders: Vec<_> = seats.iter().map(|nodes| vec![nodes[0]]).collect();
-    for ((leader, home), nodes) in leaders.iter_mut().zip(homes).zip(&*seats) {
+fn put_leaders_first(assigned: &mut [Vec<usize>], homes: &[Vec<usize>], weights: &[u32]) {
+    let mut leaders: Vec<_> = assigned.iter().map(|nodes| vec![nodes[0]]).collect();
+    for ((leader, home), nodes) in leaders.iter_mut().zip(homes).zip(&*assigned) {
         if home.iter().any(|node| nodes.contains(node)) {
             leader.clone_from(home);
         }
     }
-    balance(&mut leaders, homes, weights, |shard, _, _, to| seats[shard].contains(&to));
-    for (nodes, leader) in seats.iter_mut().zip(leaders) {
+    balance(&mut leaders, homes, weights, |shard, _, _, to| assigned[shard].contains(&to));
+    for (nodes, leader) in assigned.iter_mut().zip(leaders) {
         nodes.sort_by_key(|&node| node != leader[0]);
     }
 }

@@ -10,7 +10,9 @@ mod server;
 pub use error::Error;
 pub use ringkeep_storage::{EngineKind, panic_is_caught};
 #[doc(hidden)]
-pub use server::{ADMINISTRATOR_NAME, Caller, Host, Port, Socket, Visitor, http_paths, survey};
+pub use server::{
+    ADMINISTRATOR_NAME, Caller, Host, InboundConnection, Port, Socket, http_paths, survey,
+};
 pub use server::{DEFAULT_MEMORY_BYTES, LocalCluster, MIN_MEMORY_BYTES, Options, Server};
 
 /// The messages between nodes, and the node's stored formats.

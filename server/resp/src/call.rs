@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ringkeep_client::Client;
-use ringkeep_client::router::Patience;
 use ringkeep_node::Caller;
 use ringkeep_proto::v1::{Error, ErrorCode, Level, Operation, Outcome};
+use ringkeep_routing::WireClient;
+use ringkeep_routing::router::Patience;
 
 use crate::Shared;
 use crate::draft::{Key, Namespace};
@@ -153,7 +153,7 @@ impl Call {
     }
 
     /// It acts for the connection's user, since a shard lets only that user act on a lease.
-    pub fn client(&self) -> Answer<Client> {
+    pub fn client(&self) -> Answer<WireClient> {
         let user_id = self.origin.caller.as_ref().map_or(0, Caller::user_id);
         let client = self.origin.shared.host.client()?;
         Ok(client.on_behalf_of(user_id).with_patience(self.patience.clone()))

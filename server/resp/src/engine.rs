@@ -9,11 +9,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringkeep_client::commit::is_conflict;
-use ringkeep_client::panics::{contain, contain_async};
-use ringkeep_client::router::Patience;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::v1::{Error, ErrorCode, Level};
+use ringkeep_routing::commit::is_conflict;
+use ringkeep_routing::panics::{contain, contain_async};
+use ringkeep_routing::router::Patience;
 use tokio::runtime::Handle;
 
 use crate::Shared;

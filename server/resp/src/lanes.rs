@@ -9,9 +9,9 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use foldhash::HashMap;
-use ringkeep_client::commit::Shards;
-use ringkeep_client::panics::Panicked;
-use ringkeep_client::router::Patience;
+use ringkeep_routing::commit::Shards;
+use ringkeep_routing::panics::Panicked;
+use ringkeep_routing::router::Patience;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::timeout;

@@ -31,8 +31,8 @@ use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use futures_util::StreamExt;
-use ringkeep_client::panics::contain_async;
 use ringkeep_node::{Host, Port};
+use ringkeep_routing::panics::contain_async;
 use tokio::sync::Semaphore;
 
 /// Threads that run scripts and other long commands. More wait their turn.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use ringkeep_client::panics::contain_async;
-use ringkeep_node::Visitor;
+use ringkeep_node::InboundConnection;
 use ringkeep_proto::v1::{Error, ErrorCode, Level};
+use ringkeep_routing::panics::contain_async;
 
 use crate::Shared;
 use crate::call::{Answer, Call, Origin, Stop, error};
@@ -17,7 +17,7 @@ use crate::table::{self, Command, Place, Run};
 
 pub struct Session {
     pub id: u64,
-    pub visitor: Arc<Visitor>,
+    pub visitor: Arc<InboundConnection>,
     pub origin: Arc<Origin>,
     pub is_resp3: bool,
     pub has_quit: bool,
@@ -42,7 +42,7 @@ pub enum Turn {
 }
 
 impl Session {
-    pub async fn open(shared: Arc<Shared>, visitor: Arc<Visitor>) -> Result<Self, Reply> {
+    pub async fn open(shared: Arc<Shared>, visitor: Arc<InboundConnection>) -> Result<Self, Reply> {
         let caller = match shared.host.admit(&visitor, None).await {
             Err(error) if error.code() == ErrorCode::Busy => {
                 return Err(Reply::Error(format!("ERR max number of clients reached: {error}")));

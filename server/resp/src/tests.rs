@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, mpsc};
 use std::time::Duration;
 
-use ringkeep_client::dial::Dialer;
-use ringkeep_client::panics::is_contained;
 use ringkeep_node::{Options, Server};
 use ringkeep_proto::v1::{self, admin_client::AdminClient};
+use ringkeep_routing::dial::Dialer;
+use ringkeep_routing::panics::is_contained;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
@@ -88,7 +88,8 @@ async fn a_command_that_panics_fails_alone_and_leaves_nothing_held() {
     let connection = Dialer::default().connect(&member.address, None).await.unwrap();
     AdminClient::new(connection).bootstrap(v1::BootstrapRequest { map }).await.unwrap();
     let client = port.host.client().unwrap().with_timeout(Duration::from_secs(120));
-    client.put("n", "0").await.unwrap();
+    let put = v1::PutRequest { key: "n".into(), value: "0".into(), ..Default::default() };
+    assert_eq!(client.forward(put.into()).await.error(), None);
     tokio::spawn(crate::serve(port));
 
     const REFUSED: &str = "-ERR the call met a bug, and changed nothing";
@@ -114,7 +115,9 @@ async fn a_command_that_panics_fails_alone_and_leaves_nothing_held() {
     let script = r#"EVAL "redis.call('bug.draft', KEYS[1])" 1 n"#;
     let rival = async |_| expect(&mut connect().await, &[(script, REFUSED), ("INCR n", ":")]).await;
     futures_util::future::join_all((0..2 * crate::MAX_THREADS).map(rival)).await;
-    assert_eq!(client.get("n").await.unwrap().unwrap().value, "35");
+    let get = v1::GetRequest { key: "n".into(), ..Default::default() };
+    let got = v1::GetResponse::try_from(client.forward(get.into()).await).unwrap();
+    assert_eq!(got.record.unwrap().value, "35");
 
     let script = r#"EVAL "redis.call('bug.pinned', KEYS[1])" 1 n"#;
     expect(&mut connect().await, &[(script, REFUSED)]).await;

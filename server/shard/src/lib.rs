@@ -6,43 +6,25 @@
 //!
 //! A [`Table`] may refuse a read with [`Fault::WouldBlock`]. Every step therefore finishes its
 //! reads before its first write, and can be run again on a thread that may wait for the disk.
+//!
+//! Each folder is one feature. A write reaches them through `writes`, after the `retry` table has
+//! made sure that it takes effect once, and `events` is what the shard tells its node besides
+//! outcomes.
 
-mod attempts;
-mod bloom;
+mod backup;
+mod budget;
 mod cache;
-mod changes;
 mod collections;
-mod command;
-mod coordination;
-mod cut;
-mod dead_collections;
-mod eviction;
-mod export;
-mod history;
-mod invalidations;
-mod layout;
-mod leases;
+mod events;
+mod format;
+mod kv;
 mod locks;
-mod namespaces;
-mod news;
-mod operations;
-mod pins;
-mod records;
-mod refusals;
 mod retry;
-mod rows;
-mod scan;
-mod shortage;
-mod sketch;
-mod sweep;
 mod table;
-mod tags;
 #[cfg(test)]
 mod tests;
-mod tickets;
-mod transactions;
+mod txn;
 mod watch;
-mod watchers;
 mod writes;
 
 use std::collections::BTreeSet;
@@ -54,21 +36,26 @@ use ringkeep_proto::v1::{
     Operation, Outcome, operation::Kind,
 };
 
-pub use command::{Command, Limits, Write};
-use coordination::Coordination;
-use cut::Copying;
-pub use eviction::{Eviction, Evictor};
-use history::History;
-use layout::{SUMMARY_KEY, Summary};
-pub use layout::{is_alike_on_replicas, lock_key, record_key};
-pub use namespaces::Size;
-pub use news::{Expiry, News, Timer, TimerId};
-use operations::Step;
-use records::View;
+use backup::cut::{self, Copying};
+pub use budget::eviction::{Eviction, Evictor};
+use budget::namespaces;
+pub use budget::namespaces::Size;
+pub use budget::shortage::{Growth, Shortage};
+use cache::bloom;
+use collections::dead_collections;
+pub use events::{Expiry, ShardEvent, Timer, TimerId};
+pub use format::command::{Command, Limits, Write};
+use format::layout::{SUMMARY_KEY, Summary};
+pub use format::layout::{is_alike_on_replicas, lock_key, record_key};
+use kv::operations::Step;
+use kv::records::View;
+use kv::sweep;
+use locks::coordination::Coordination;
 use retry::RetryTable;
-pub use shortage::{Growth, Shortage};
 pub use table::{Fault, Pairs, Table};
-pub use watchers::Watchers;
+use txn::pins;
+use watch::history::History;
+pub use watch::watchers::Watchers;
 use writes::Written;
 
 /// What a shard keeps in memory. Its records are in the [`Table`] that each call is given.
@@ -96,7 +83,7 @@ pub struct Read {
     /// The read hid a key whose deadline the log has not passed yet. A linearizable read must not
     /// answer so: a next leader with a slower clock would bring the key back.
     pub ahead_of_log: bool,
-    /// The read may wait for news, and there is none yet.
+    /// The read may wait for a change, and there has been none yet.
     pub quiet: bool,
 }
 
@@ -271,8 +258,8 @@ impl Shard {
     }
 
     /// What has happened since the last call.
-    pub fn take_news(&mut self) -> Vec<News> {
-        std::mem::take(&mut self.coordination.news)
+    pub fn take_events(&mut self) -> Vec<ShardEvent> {
+        std::mem::take(&mut self.coordination.events)
     }
 
     /// The timers that should be running.

@@ -9,8 +9,9 @@ use prost::Message;
 use ringkeep_proto::limits::MAX_WRITE_ID_LIFE_US;
 use ringkeep_proto::v1::{Error, ErrorCode, Outcome, WriteId};
 
-use crate::layout::{CLIENTS, client_key, split_numbered};
-use crate::{Fault, Limits, Table, refusals};
+use crate::format::layout::{CLIENTS, client_key, split_numbered};
+use crate::format::refusals;
+use crate::{Fault, Limits, Table};
 
 /// The outcome of a plain write is smaller. Changing it changes what a log means.
 const SMALL_OUTCOME_BYTES: u32 = 32;

@@ -6,12 +6,15 @@ use ringkeep_proto::v1::{
     RaiseRevisionResponse, WriteId, operation::Kind,
 };
 
-use crate::changes::Changes;
-use crate::layout::namespace_of;
-use crate::operations::Step;
-use crate::records::View;
-use crate::sweep::{self, MAX_TOMBSTONES};
-use crate::{Fault, Limits, Shard, Table, Write, bloom, namespaces, record_key, refusals};
+use crate::budget::namespaces;
+use crate::cache::bloom;
+use crate::format::layout::namespace_of;
+use crate::format::refusals;
+use crate::kv::changes::Changes;
+use crate::kv::operations::Step;
+use crate::kv::records::View;
+use crate::kv::sweep::{self, MAX_TOMBSTONES};
+use crate::{Fault, Limits, Shard, Table, Write, record_key};
 
 /// Past this, a command's remaining writes are refused as busy. Setting a TTL rewrites the value,
 /// so a small command could otherwise fill any memory. Changing it changes what a log means.
@@ -33,7 +36,7 @@ impl Shard {
         else {
             return Err(Fault::Malformed("a logged write lacks its id or operation"));
         };
-        if operation.is_upkeep() && id.expires_at_us > self.summary.time_us {
+        if operation.is_priority() && id.expires_at_us > self.summary.time_us {
             return match self.coordination.write(operation, &mut self.summary, shard, limits) {
                 Some(outcome) => Ok(outcome),
                 None => Ok(self.write(table, id, operation, limits)?.unwrap_or_else(Into::into)),

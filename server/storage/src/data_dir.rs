@@ -14,7 +14,7 @@ use std::{
 };
 
 use crate::{
-    Disk, Engine, EngineKind, Error, RealDisk, Result, Wal,
+    Disk, Engine, EngineKind, Error, Log, RealDisk, Result,
     disk::{list_dir, remove_tree, unless_gone},
     engine::{self, Opening},
     error::IoContext,
@@ -37,7 +37,7 @@ const LOST_AND_FOUND: &str = "lost+found";
 pub struct DataDir {
     /// Random and nonzero; drawn when the directory is first used.
     pub node_id: u64,
-    /// Holds a log, ready for [`Wal::open`].
+    /// Holds a log, ready for [`Log::open`].
     pub log: Arc<dyn Disk>,
     /// For snapshots and backups in transit. It is emptied at each start.
     pub spool: Arc<dyn Disk>,
@@ -119,7 +119,7 @@ impl DataDir {
             write_identity(&root, IDENTITY_DRAFT, identity)?;
             root.sync_dir()?;
 
-            Wal::create(Arc::new(RealDisk::open(path.join(LOG))?), segment_bytes)?;
+            Log::create(Arc::new(RealDisk::open(path.join(LOG))?), segment_bytes)?;
             let engine = open_engine(Opening::New)?;
             root.sync_dir()?;
             root.rename(IDENTITY_DRAFT, IDENTITY)?;

@@ -1,6 +1,6 @@
 //! Ringkeep's write-ahead log, engines and write-behind layer.
 //!
-//! The [`Wal`] is the source of durability and an [`Engine`] holds checkpoints; a [`DataDir`] keeps
+//! The [`Log`] is the source of durability and an [`Engine`] holds checkpoints; a [`DataDir`] keeps
 //! both for one node. Damage is reported as [`Error::Damaged`], never served. The [`sim`] module
 //! has the same interfaces in memory, with faults. `docs/storage.md` gives the formats.
 
@@ -12,11 +12,11 @@ mod error;
 mod generation;
 mod identity;
 mod layer;
+mod log;
 pub mod sim;
 mod store;
 #[cfg(test)]
 mod tests;
-mod wal;
 
 pub use cache::Cache;
 pub use data_dir::{DataDir, DirLock, Migration};
@@ -24,8 +24,8 @@ pub use disk::{Disk, DiskFile, RealDisk, Volume};
 pub use engine::{Engine, EngineKind, MAX_ENGINE_KEY_BYTES, Space, UnknownEngine, panic_is_caught};
 pub use error::{Error, Result};
 pub use generation::Generation;
-pub use store::{Merged, Sealed, Store};
-pub use wal::{MAX_PAYLOAD_BYTES, Wal, WalStats};
+pub use log::{Log, LogStats, MAX_PAYLOAD_BYTES};
+pub use store::{Frozen, Merged, Store};
 
 /// A key in a table in memory. A short one lies in its slot, which spares each lookup a cache miss.
 type Key = smallvec::SmallVec<[u8; 36]>;

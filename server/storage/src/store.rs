@@ -1,7 +1,7 @@
 //! The write-behind layer: one replica's changes in memory, in front of the cache and the engine.
 //!
-//! A read looks at the open layer, the sealed layers from newest to oldest, the cache, and then
-//! the engine. A sealed layer is dropped only after the engine and the cache have its contents, so
+//! A read looks at the open layer, the frozen layers from newest to oldest, the cache, and then
+//! the engine. A frozen layer is dropped only after the engine and the cache have its contents, so
 //! it hides every key that a checkpoint is changing, and reads need no engine snapshot.
 
 use std::iter::Peekable;
@@ -14,12 +14,12 @@ use crate::{Cache, Generation, Result};
 
 pub struct Store {
     open: Layer,
-    sealed: Sealed,
+    frozen: Frozen,
 }
 
-/// A store's contents as of one [`Store::seal`]. They stay so until a later seal is written.
+/// A store's contents as of one [`Store::freeze`]. They stay so until a later freeze is written.
 #[derive(Clone)]
-pub struct Sealed {
+pub struct Frozen {
     /// Oldest first.
     layers: Vec<Arc<Layer>>,
     generation: Generation,
@@ -30,7 +30,7 @@ impl Store {
     pub fn new(generation: Generation, cache: Arc<Cache>) -> Self {
         Self {
             open: Layer::new(cache.hasher()),
-            sealed: Sealed { layers: Vec::new(), generation, cache },
+            frozen: Frozen { layers: Vec::new(), generation, cache },
         }
     }
 
@@ -38,7 +38,7 @@ impl Store {
     pub fn get_resident(&self, key: &[u8]) -> Option<Option<Bytes>> {
         match self.layers().find_map(|layer| layer.get(key)) {
             Some(change) => Some(change.value.clone()),
-            None => self.sealed.cache.get(&self.sealed.generation.engine_key(key)),
+            None => self.frozen.cache.get(&self.frozen.generation.engine_key(key)),
         }
     }
 
@@ -46,7 +46,7 @@ impl Store {
         if let Some(known) = self.get_resident(key) {
             return Ok(known);
         }
-        let Sealed { generation, cache, .. } = &self.sealed;
+        let Frozen { generation, cache, .. } = &self.frozen;
         let key = generation.engine_key(key);
         let value = generation.engine().get(&key)?;
         // An absence is not worth a slot: most are the reads before a key's first write.
@@ -58,31 +58,31 @@ impl Store {
 
     /// The same, but leaves the cache as it is.
     pub fn get_uncached(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        let generation = &self.sealed.generation;
+        let generation = &self.frozen.generation;
         self.get_resident(key)
             .map_or_else(|| generation.engine().get(&generation.engine_key(key)), Ok)
     }
 
     /// From `from` up to but excluding `to`. Reads the disk, and leaves the cache alone.
     pub fn range(&self, from: &[u8], to: &[u8]) -> Merged<'_> {
-        Merged::new(self.layers(), &self.sealed.generation, from, to)
+        Merged::new(self.layers(), &self.frozen.generation, from, to)
     }
 
     /// Sets or, with `None`, deletes. `is_new` promises that the key is absent now, so that a
-    /// delete before the next seal cancels out.
+    /// delete before the next freeze cancels out.
     pub fn set(&mut self, key: Bytes, value: Option<Bytes>, is_new: bool) {
         self.open.set(&key, value, is_new);
     }
 
-    pub fn seal(&mut self) -> Sealed {
-        let open = std::mem::replace(&mut self.open, Layer::new(self.sealed.cache.hasher()));
-        self.sealed.layers.push(Arc::new(open));
-        self.sealed.clone()
+    pub fn freeze(&mut self) -> Frozen {
+        let open = std::mem::replace(&mut self.open, Layer::new(self.frozen.cache.hasher()));
+        self.frozen.layers.push(Arc::new(open));
+        self.frozen.clone()
     }
 
-    /// Drops the layers of a seal that has been [written](Sealed::write).
-    pub fn release(&mut self, written: &Sealed) {
-        self.sealed.layers.retain(|own| !written.layers.iter().any(|l| Arc::ptr_eq(l, own)));
+    /// Drops the layers of a freeze that has been [written](Frozen::write).
+    pub fn release(&mut self, written: &Frozen) {
+        self.frozen.layers.retain(|own| !written.layers.iter().any(|l| Arc::ptr_eq(l, own)));
     }
 
     /// The memory held by changes that no checkpoint has released.
@@ -91,16 +91,16 @@ impl Store {
     }
 
     pub fn generation(&self) -> u64 {
-        self.sealed.generation()
+        self.frozen.generation()
     }
 
     /// Newest first.
     fn layers(&self) -> impl Iterator<Item = &Layer> {
-        std::iter::once(&self.open).chain(self.sealed.newest_first())
+        std::iter::once(&self.open).chain(self.frozen.newest_first())
     }
 }
 
-impl Sealed {
+impl Frozen {
     /// Every key and value.
     pub fn all(&self) -> Merged<'_> {
         Merged::new(self.newest_first(), &self.generation, &[], Generation::END_KEY)
@@ -109,7 +109,7 @@ impl Sealed {
     /// A store for reading on from here, whose own changes go nowhere. It has its own `cache`,
     /// since the shared one follows the engine.
     pub fn fork(&self, cache: Arc<Cache>) -> Store {
-        Store { open: Layer::new(cache.hasher()), sealed: Self { cache, ..self.clone() } }
+        Store { open: Layer::new(cache.hasher()), frozen: Self { cache, ..self.clone() } }
     }
 
     pub fn generation(&self) -> u64 {

@@ -119,7 +119,7 @@ impl Cluster {
     /// Runs a `cluster` command that must succeed, and takes up the map that it leaves.
     pub async fn change(&mut self, args: &[&str]) -> Output {
         let output = self.command(&[&["cluster"], args].concat()).succeeded();
-        self.map = self.client().await.cluster_map();
+        self.map = self.client().await.wire().cluster_map();
         output
     }
 

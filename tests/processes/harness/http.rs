@@ -1,7 +1,7 @@
 //! Requests to a node's HTTP port.
 
 use http_body_util::BodyExt;
-use ringkeep_client::dial::Dialer;
+use ringkeep_routing::dial::Dialer;
 use tonic::body::Body;
 use tonic::codegen::http::Request;
 use tower::ServiceExt;

@@ -12,8 +12,9 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use ringkeep_client::{Tls, dial::Dialer};
 use ringkeep_proto::v1::{StatusRequest, StatusResponse, admin_client::AdminClient};
+use ringkeep_routing::dial::Dialer;
+use ringkeep_routing::tls::Tls;
 use ringkeep_storage::EngineKind;
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 use tokio::net::TcpSocket;

@@ -49,7 +49,7 @@ enum Route {
 impl Route {
     async fn call(&self, operation: v1::Operation) -> v1::Outcome {
         let channel = match self {
-            Self::Library(client) => return client.forward(operation).await,
+            Self::Library(client) => return client.wire().forward(operation).await,
             Self::Through(channel) => channel.clone(),
         };
         let is_read = operation.read_consistency().is_some();

@@ -65,7 +65,7 @@ fn a_restore_keeps_what_was_stored_and_outbids_every_token() {
             .check(
                 &user
                     .builder()
-                    .tls(super::anonymous(&new).tls.unwrap())
+                    .tls(super::anonymous(&new).tls.unwrap().into())
                     .connect(new.addresses())
                     .await
                     .unwrap(),

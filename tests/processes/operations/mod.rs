@@ -10,8 +10,9 @@ mod resizing;
 mod rights;
 mod security;
 
-use ringkeep_client::dial::Dialer;
-use ringkeep_client::{Client, ClientBuilder, Tls};
+use ringkeep_client::{Client, ClientBuilder};
+use ringkeep_routing::dial::Dialer;
+use ringkeep_routing::tls::Tls;
 
 use crate::harness::{Cluster, PATIENCE, until};
 
@@ -38,7 +39,7 @@ impl User {
 
     fn builder(&self) -> ClientBuilder {
         let builder = Client::builder().timeout(PATIENCE).connect_timeout(PATIENCE);
-        builder.tls(self.dialer.tls.clone().unwrap()).user(&self.name, &self.password)
+        builder.tls(self.dialer.tls.clone().unwrap().into()).user(&self.name, &self.password)
     }
 }
 

@@ -7,9 +7,9 @@ use futures_util::stream;
 use prost::Message;
 use prost::encoding::{WireType, encode_key};
 use prost_types::FileDescriptorSet;
-use ringkeep_client::Tls;
-use ringkeep_client::dial::Dialer;
 use ringkeep_proto::v1::{self, kv_client::KvClient, operation::Kind};
+use ringkeep_routing::dial::Dialer;
+use ringkeep_routing::tls::Tls;
 use ringkeep_storage::EngineKind::Fjall;
 use tonic_prost::ProstCodec;
 

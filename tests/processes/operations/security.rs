@@ -2,11 +2,12 @@
 
 use std::fs;
 
-use ringkeep_client::dial::Dialer;
-use ringkeep_client::{Client, ErrorCode, Tls};
+use ringkeep_client::{Client, ErrorCode};
 use ringkeep_proto::v1::{
     self, Operation, leases_client::LeasesClient, locks_client::LocksClient, put_request::Expiry,
 };
+use ringkeep_routing::dial::Dialer;
+use ringkeep_routing::tls::Tls;
 use ringkeep_storage::EngineKind::Fjall;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -67,7 +68,7 @@ fn a_lease_is_of_use_only_to_its_user_and_a_deleted_user_stops_waiting() {
             ..Default::default()
         };
         let v1::GrantLeaseResponse { lease_id, .. } =
-            client.call_shard(0, grant.into()).await.unwrap();
+            client.wire().call_shard(0, grant.into()).await.unwrap();
 
         let (renew, expiry) = (v1::RenewLeaseRequest { lease_id }, Some(Expiry::LeaseId(lease_id)));
         let put = Operation::from(v1::PutRequest { expiry, ..Default::default() });
@@ -75,7 +76,7 @@ fn a_lease_is_of_use_only_to_its_user_and_a_deleted_user_stops_waiting() {
         let other = bob.builder().connect(cluster.addresses()).await.unwrap();
         for operation in [renew.into(), v1::RevokeLeaseRequest { lease_id }.into(), put, txn.into()]
         {
-            let outcome = other.forward(operation).await;
+            let outcome = other.wire().forward(operation).await;
             assert_eq!(outcome.error().unwrap().code(), v1::ErrorCode::PermissionDenied);
         }
         other.close().await;
@@ -167,7 +168,7 @@ fn a_certificate_that_runs_out_is_warned_of_and_then_ends_readiness() {
 }
 
 #[test]
-fn connections_are_bounded_and_idle_strangers_shut_no_one_out() {
+fn connections_are_bounded_and_idle_unadmitted_ones_shut_no_one_out() {
     run(async {
         let spec = Spec { secure: true, flags: &["--max-connections", "8"], ..Spec::single(Fjall) };
         let cluster = Cluster::start(spec).await;
@@ -184,7 +185,7 @@ fn connections_are_bounded_and_idle_strangers_shut_no_one_out() {
         let (user, mut open) = (User::set(&cluster, "app", "read:default").await, Vec::new());
         let refusal = loop {
             let connection = user.dialer.connect(&node.address, None).await.unwrap();
-            match ringkeep_client::dial::describe_after(connection.clone(), 0).await {
+            match ringkeep_routing::dial::describe_after(connection.clone(), 0).await {
                 Ok(_) => open.push(connection),
                 Err(status) => break status,
             }

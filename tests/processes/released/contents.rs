@@ -123,7 +123,7 @@ pub async fn write_passing(cluster: &Cluster) -> (Lease, LockGuard) {
     let shard = |key: &str| shard_of(key.as_bytes(), cluster.map.shard_count());
     for step in [CutStep::Pause, CutStep::Resume] {
         let cut = v1::CutRequest { cut: 1, step: step.into(), pause_ms: 10_000 };
-        client.call_shard::<v1::CutResponse>(shard("plain"), cut.into()).await.unwrap();
+        client.wire().call_shard::<v1::CutResponse>(shard("plain"), cut.into()).await.unwrap();
     }
     client.put("plain", "changed since the cut").await.unwrap();
 
@@ -142,7 +142,8 @@ pub async fn write_passing(cluster: &Cluster) -> (Lease, LockGuard) {
         ttl_ms,
         ..Default::default()
     };
-    let prepared: v1::PrepareResponse = client.call_shard(other, prepare.into()).await.unwrap();
+    let prepared: v1::PrepareResponse =
+        client.wire().call_shard(other, prepare.into()).await.unwrap();
     let decide = v1::DecideRequest {
         attempt,
         part: part("{a}decided"),
@@ -153,7 +154,7 @@ pub async fn write_passing(cluster: &Cluster) -> (Lease, LockGuard) {
         failure_room: Some(1_000),
         ..Default::default()
     };
-    client.call_shard::<v1::DecideResponse>(primary, decide.into()).await.unwrap();
+    client.wire().call_shard::<v1::DecideResponse>(primary, decide.into()).await.unwrap();
     (lease, guard)
 }
 

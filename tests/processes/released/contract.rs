@@ -45,8 +45,20 @@ fn add_types(
     }
 }
 
+/// Messages and fields between nodes travel and are stored by number alone, so they may be renamed.
+const INTERNAL_RENAMES: [(&str, &str); 3] =
+    [(".Amendment", ".ConfigChange"), (".amendment", ".config_change"), (".Seat", ".ReplicaRef")];
+
+fn with_present_names(fact: String) -> String {
+    if !fact.contains(" ringkeep.internal.") {
+        return fact;
+    }
+    INTERNAL_RENAMES.iter().fold(fact, |fact, (old, new)| fact.replace(old, new))
+}
+
 fn breaks(released: &FileDescriptorSet, current: &FileDescriptorSet) -> Vec<String> {
-    facts(released).difference(&facts(current)).cloned().collect()
+    let released: BTreeSet<_> = facts(released).into_iter().map(with_present_names).collect();
+    released.difference(&facts(current)).cloned().collect()
 }
 
 /// The public files, and those of messages between nodes and of stored formats.

@@ -110,7 +110,7 @@ fn freeze_this_version() {
     }
 }
 
-/// The kinds are the first bytes of a shard's keys, in `server/shard/src/layout.rs`.
+/// The kinds are the first bytes of a shard's keys, in `server/shard/src/format/layout.rs`.
 fn assert_holds_every_kind(dir: &Path, engine: EngineKind) {
     // The mark of a deleted collection lasts only until the next sweep.
     let wanted = BTreeSet::from_iter((0..=17).filter(|&kind| kind != 14));

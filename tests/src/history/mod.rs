@@ -19,7 +19,7 @@ use ringkeep_proto::v1::{
 };
 
 pub use self::describe::{describe_operation, describe_outcome};
-use self::model::{Family, Step};
+use self::model::{CheckedEvent, Family};
 use crate::workload::split_key;
 
 /// A history that takes longer than this to decide fails. Only an illegal one comes close.
@@ -75,7 +75,7 @@ impl History {
                         } else {
                             event.returned.as_nanos() as i64
                         },
-                        op: Step {
+                        op: CheckedEvent {
                             event: event.clone(),
                             unknown,
                             expiry_may_be_late: self.expiry_may_be_late,

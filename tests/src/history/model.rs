@@ -17,7 +17,7 @@ use crate::workload::{FAMILY_KEYS, split_key};
 pub struct Family;
 
 #[derive(Clone, Debug)]
-pub struct Step {
+pub struct CheckedEvent {
     pub event: Arc<Event>,
     /// The outcome is unknown, so the write may take effect at any later time, or never.
     pub unknown: bool,
@@ -51,14 +51,14 @@ fn number(value: &[u8]) -> Option<i64> {
 
 impl porcupine_rs::Model for Family {
     type State = Vec<World>;
-    type Op = Step;
+    type Op = CheckedEvent;
     type Metadata = ();
 
     fn init() -> Vec<World> {
         vec![World::default()]
     }
 
-    fn step(worlds: &Vec<World>, step: &Step) -> (bool, Vec<World>) {
+    fn step(worlds: &Vec<World>, step: &CheckedEvent) -> (bool, Vec<World>) {
         let Event { operation, outcome, called, returned, .. } = &*step.event;
         let returned = if step.unknown { Duration::MAX } else { *returned };
         let mut worlds = worlds.clone();
@@ -89,7 +89,7 @@ impl porcupine_rs::Model for Family {
 /// One operation in one world. Each method returns `None` if what was seen does not fit.
 struct Run<'a> {
     world: &'a mut World,
-    step: &'a Step,
+    step: &'a CheckedEvent,
     returned: Duration,
     floor: u64,
 }

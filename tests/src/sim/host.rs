@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use ringkeep_node::core::{
-    Config, ConnectionId, Core, Done, Effects, Job, Lane, LogWrite, Now, Storage, TICK, write_log,
+    Config, ConnectionId, Core, Done, Effects, Job, LogWrite, Now, Storage, TICK, TrafficClass,
+    write_log,
 };
 use ringkeep_node::wire::PeerBatch;
 use ringkeep_proto::v1::{CallBatch, Member, ReplyBatch};
 use ringkeep_storage::sim::{Fault, MemoryEngine, Power, SimDisk};
-use ringkeep_storage::{Cache, Disk, Engine, Volume, Wal};
+use ringkeep_storage::{Cache, Disk, Engine, Log, Volume};
 
 use super::network::End;
 use super::trace::describe_batch;
@@ -47,7 +48,7 @@ pub struct Host {
 
 pub struct Process {
     pub core: Core,
-    pub wal: Wal,
+    pub log: Log,
     storage: Storage,
     inbox: Vec<Input>,
     wake_scheduled: bool,
@@ -96,7 +97,7 @@ impl Host {
     pub fn new(index: usize, plan: &Plan, rng: &mut Rng) -> Self {
         let power = Power::new(rng.u64(..));
         let log = SimDisk::new(&power);
-        Wal::create(log.clone(), plan.config.segment_bytes).expect("no fault is armed yet");
+        Log::create(log.clone(), plan.config.segment_bytes).expect("no fault is armed yet");
         power.set_disk_bytes(plan.disk_bytes.unwrap_or(Volume::UNLIMITED.total_bytes));
         let wrong = plan.wrong_wall.filter(|&(host, _)| host == index);
         Self {
@@ -196,10 +197,10 @@ impl Host {
         let Self { node_id, feature_level, held_feature_level, .. } = *self;
         let config =
             Config { node_id, seed, feature_level, held_feature_level, ..plan.config.clone() };
-        let (core, wal) = Core::open(config, storage.clone(), self.log.clone(), now)?;
+        let (core, log) = Core::open(config, storage.clone(), self.log.clone(), now)?;
         Ok(Process {
             core,
-            wal,
+            log,
             storage,
             inbox: Vec::new(),
             wake_scheduled: false,
@@ -222,7 +223,7 @@ impl Sim {
             }
             HostEvent::Thread(run, thread) if run == host.run && host.process.is_some() => {
                 let uses_engine = match &thread {
-                    Thread::Pool(job) => job.runs_machine(),
+                    Thread::Pool(job) => job.runs_shard(),
                     other => matches!(other, Thread::Engine),
                 };
                 let stalled_until =
@@ -305,7 +306,9 @@ impl Sim {
     /// A host's peers see its connections end, as far as the network lets them.
     pub(super) fn hang_up(&mut self, index: usize) {
         for to in (0..self.hosts.len()).filter(|&to| to != index) {
-            if let Some(delay) = self.transit(End::Host(index), End::Host(to), Lane::Control) {
+            if let Some(delay) =
+                self.transit(End::Host(index), End::Host(to), TrafficClass::Control)
+            {
                 let input = Input::HungUp(self.hosts[index].node_id);
                 self.after(delay, Event::Host(to, HostEvent::Receive(input)));
             }
@@ -313,10 +316,10 @@ impl Sim {
     }
 
     pub(super) fn collect_paths(&mut self, index: usize) {
-        let Some(Process { core, wal, .. }) = &self.hosts[index].process else { return };
+        let Some(Process { core, log, .. }) = &self.hosts[index].process else { return };
         let log = [
-            ("segments_recycled", wal.stats().segments_recycled),
-            ("torn_tails_cut", wal.stats().torn_tails_cut),
+            ("segments_recycled", log.stats().segments_recycled),
+            ("torn_tails_cut", log.stats().torn_tails_cut),
         ];
         for (path, count) in core.counters().iter().map(|(&path, &count)| (path, count)).chain(log)
         {
@@ -373,13 +376,13 @@ impl Sim {
             Thread::Log => {
                 process.syncing = false;
                 process.syncs += 1;
-                write_log(&mut process.wal, process.log_queue.drain(..)).map(|frame| {
+                write_log(&mut process.log, process.log_queue.drain(..)).map(|frame| {
                     self.receive(index, Input::Synced(frame));
                     self.spawn(index, SEAL_AFTER, Thread::Seal(frame + 1));
                 })
             }
-            Thread::Seal(next) if next == process.wal.next_frame() => {
-                process.wal.seal().map_err(Into::into)
+            Thread::Seal(next) if next == process.log.next_frame() => {
+                process.log.seal().map_err(Into::into)
             }
             Thread::Seal(_) => Ok(()),
             Thread::Engine => {
@@ -443,9 +446,9 @@ impl Sim {
     }
 
     fn carry_out(&mut self, index: usize, effects: Effects) {
-        for ((node_id, lane), batch) in effects.messages {
+        for ((node_id, class), batch) in effects.messages {
             let to = self.host_of(node_id);
-            let transit = self.transit(End::Host(index), End::Host(to), lane);
+            let transit = self.transit(End::Host(index), End::Host(to), class);
             self.note(|| {
                 format!("node {index} > node {to} ({transit:?}):{}", describe_batch(&batch))
             });

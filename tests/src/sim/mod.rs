@@ -1,8 +1,8 @@
 //! A whole cluster and its clients in one thread, on a simulated network, disks and clocks.
 //!
 //! The nodes are the shipped [`Core`](ringkeep_node::core::Core) over the shipped log, and the
-//! clients are the shipped router, session and feeds. Only what the drivers do with sockets and
-//! threads is replaced. Everything is drawn from one seed, so a run replays exactly.
+//! clients are the shipped router, lease keeper and watch polls. Only what the drivers do with
+//! sockets and threads is replaced. Everything is drawn from one seed, so a run replays exactly.
 //!
 //! [`sweep`] runs random faults under the `features`' workloads and invariants. `scenarios`
 //! drives the same [`Sim`] by script.

@@ -317,7 +317,7 @@ impl Sim {
         }
         // Damage to frames that are not sealed yet cannot be told from a torn tail.
         let sealed =
-            self.hosts[index].process.as_mut().is_some_and(|process| process.wal.seal().is_ok());
+            self.hosts[index].process.as_mut().is_some_and(|process| process.log.seal().is_ok());
         if !sealed {
             return;
         }

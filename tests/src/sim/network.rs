@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ringkeep_node::core::Lane;
+use ringkeep_node::core::TrafficClass;
 
 use super::{Sim, ms};
 
@@ -28,7 +28,7 @@ pub struct Network {
     /// Until when each cut direction drops everything.
     cuts: BTreeMap<(End, End), Duration>,
     /// When each connection has delivered what it carries, so that order is the rule.
-    busy_until: BTreeMap<(End, End, Lane), Duration>,
+    busy_until: BTreeMap<(End, End, TrafficClass), Duration>,
 }
 
 impl Network {
@@ -74,7 +74,7 @@ impl Sim {
     }
 
     /// How long a message takes, or `None` if it is lost.
-    pub(super) fn transit(&mut self, from: End, to: End, lane: Lane) -> Option<Duration> {
+    pub(super) fn transit(&mut self, from: End, to: End, class: TrafficClass) -> Option<Duration> {
         let (weather, latency) = (self.network.weather, self.network.latency);
         let is_cut = self.network.cuts.get(&(from, to)).is_some_and(|&until| self.now < until);
         if is_cut || self.chance(weather.loss_percent) {
@@ -85,7 +85,7 @@ impl Sim {
             return Some(self.between(latency, latency + weather.longest_delay));
         }
         let arrival = self.now + self.between(latency / 2, latency);
-        let busy_until = self.network.busy_until.entry((from, to, lane)).or_default();
+        let busy_until = self.network.busy_until.entry((from, to, class)).or_default();
         *busy_until = arrival.max(*busy_until);
         Some(*busy_until - self.now)
     }

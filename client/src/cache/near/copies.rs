@@ -2,7 +2,8 @@
 //!
 //! A copy is served only while it is *confirmed*: its lookup, or a poll that brought all of its
 //! shard's changes, was sent less than the bound ago. Times of sending are used, so a delayed reply
-//! confirms nothing new. And a reply is kept only if no news of its key came while it was on its way.
+//! confirms nothing new. And a reply is kept only if no change of its key came while it was on its
+//! way.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
@@ -11,25 +12,24 @@ use bytes::Bytes;
 use quick_cache::{Weighter, unsync};
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{CacheEntry, ChangeKind, ReadChangesResponse, invalidate_request::Target};
-
-use crate::clock::millis;
+use ringkeep_routing::clock::millis;
 
 const COPY_OVERHEAD_BYTES: usize = 256;
-/// Keys that share one of these also share each other's news.
+/// Keys that share one of these also share each other's changes.
 const STRIPES: usize = 4_096;
 
 pub struct Copies {
     copies: unsync::Cache<Bytes, Copy, RealBytes>,
     max_staleness: Duration,
-    feeds: Vec<Feed>,
-    /// Counts of news, by a hash of the key.
+    cursors: Vec<ShardCursor>,
+    /// Counts of changes, by a hash of the key.
     stripes: Box<[u64]>,
     prefix_deletes: u64,
     hasher: RandomState,
 }
 
 #[derive(Clone, Default)]
-struct Feed {
+struct ShardCursor {
     position: Option<u64>,
     confirmed_at: Duration,
     /// Copies from an earlier one are void.
@@ -47,7 +47,7 @@ pub struct Stamp {
     sent_at: Duration,
     shard: usize,
     epoch: u64,
-    news: u64,
+    changes_seen: u64,
 }
 
 #[derive(Clone)]
@@ -67,7 +67,7 @@ impl Copies {
         Self {
             copies: unsync::Cache::with_weighter(expected_copies, max_bytes, RealBytes),
             max_staleness,
-            feeds: vec![Feed::default(); shards as usize],
+            cursors: vec![ShardCursor::default(); shards as usize],
             stripes: vec![0; STRIPES].into(),
             prefix_deletes: 0,
             hasher: RandomState::new(),
@@ -83,16 +83,17 @@ impl Copies {
     /// A copy that is not known to be invalid, however old, and when it was last confirmed.
     pub fn get_unconfirmed(&self, key: &[u8], now: Duration) -> Option<(CacheEntry, Duration)> {
         let Copy { entry, stamp } = self.copies.get(key)?;
-        let feed = Some(&self.feeds[stamp.shard]).filter(|feed| feed.epoch == stamp.epoch)?;
+        let cursor =
+            Some(&self.cursors[stamp.shard]).filter(|cursor| cursor.epoch == stamp.epoch)?;
         let age_ms = millis(now.saturating_sub(stamp.sent_at));
         let fresh_ms = entry.fresh_ms.map(|fresh_ms| fresh_ms.saturating_sub_unsigned(age_ms));
-        Some((CacheEntry { fresh_ms, ..entry.clone() }, feed.confirmed_at.max(stamp.sent_at)))
+        Some((CacheEntry { fresh_ms, ..entry.clone() }, cursor.confirmed_at.max(stamp.sent_at)))
     }
 
     pub fn stamp(&self, key: &[u8], sent_at: Duration) -> Stamp {
-        let shard = shard_of(key, self.feeds.len() as u32) as usize;
-        let news = self.stripes[self.stripe(key)] + self.prefix_deletes;
-        Stamp { sent_at, shard, epoch: self.feeds[shard].epoch, news }
+        let shard = shard_of(key, self.cursors.len() as u32) as usize;
+        let changes_seen = self.stripes[self.stripe(key)] + self.prefix_deletes;
+        Stamp { sent_at, shard, epoch: self.cursors[shard].epoch, changes_seen }
     }
 
     pub fn insert(&mut self, key: &[u8], entry: &CacheEntry, stamp: Stamp) {
@@ -118,14 +119,14 @@ impl Copies {
                 self.copies.retain(|key, _| !key.starts_with(prefix));
             }
             Target::Tag(_) | Target::WholeNamespace(_) => {
-                self.feeds.iter_mut().for_each(|feed| feed.epoch += 1)
+                self.cursors.iter_mut().for_each(|cursor| cursor.epoch += 1)
             }
         }
     }
 
     /// Where the next poll of `shard` starts.
     pub fn position(&self, shard: u32) -> Option<u64> {
-        self.feeds[shard as usize].position
+        self.cursors[shard as usize].position
     }
 
     /// Takes the reply to a poll from that position.
@@ -145,11 +146,11 @@ impl Copies {
                 _ => voids_all = true,
             }
         }
-        let feed = &mut self.feeds[shard as usize];
-        feed.epoch += u64::from(voids_all);
-        feed.position = Some(if has_gap { latest_position } else { position });
-        if feed.position == Some(latest_position) {
-            feed.confirmed_at = sent_at;
+        let cursor = &mut self.cursors[shard as usize];
+        cursor.epoch += u64::from(voids_all);
+        cursor.position = Some(if has_gap { latest_position } else { position });
+        if cursor.position == Some(latest_position) {
+            cursor.confirmed_at = sent_at;
         }
     }
 
@@ -170,7 +171,7 @@ mod tests {
         Duration::from_millis(millis)
     }
 
-    fn news(position: u64, changes: &[(ChangeKind, &'static str)]) -> ReadChangesResponse {
+    fn polled(position: u64, changes: &[(ChangeKind, &'static str)]) -> ReadChangesResponse {
         let change = |&(kind, key): &(ChangeKind, &'static str)| ShardChange {
             change: Some(Change { kind: kind.into(), key: key.into(), ..Default::default() }),
             ..Default::default()
@@ -186,7 +187,7 @@ mod tests {
     /// It follows from position 1, and has a copy that was asked for at 100 ms.
     fn with_a_copy() -> Copies {
         let mut copies = Copies::new(1, 1 << 20, at(2_000));
-        copies.hear(0, &news(1, &[]), at(0));
+        copies.hear(0, &polled(1, &[]), at(0));
         let entry = CacheEntry { fresh_ms: Some(60_000), ..Default::default() };
         copies.insert(KEY, &entry, copies.stamp(KEY, at(100)));
         copies
@@ -199,26 +200,26 @@ mod tests {
         assert_eq!(ends_at(&copies), Some(2_100));
         copies.hear(
             0,
-            &news(2, &[(ChangeKind::Put, "other"), (ChangeKind::DeletePrefix, "ot")]),
+            &polled(2, &[(ChangeKind::Put, "other"), (ChangeKind::DeletePrefix, "ot")]),
             at(1_000),
         );
         assert_eq!(ends_at(&copies), Some(3_000));
-        copies.hear(0, &ReadChangesResponse { latest_position: 9, ..news(3, &[]) }, at(2_000));
+        copies.hear(0, &ReadChangesResponse { latest_position: 9, ..polled(3, &[]) }, at(2_000));
         assert_eq!(ends_at(&copies), Some(3_000));
-        copies.hear(0, &news(9, &[]), at(59_000));
+        copies.hear(0, &polled(9, &[]), at(59_000));
         assert_eq!(ends_at(&copies), Some(60_100));
     }
 
     #[test]
-    fn news_of_a_key_or_a_gap_voids_its_copy_and_any_reply_on_its_way() {
+    fn a_change_of_a_key_or_a_gap_voids_its_copy_and_any_reply_on_its_way() {
         let kinds = [
             (ChangeKind::Put, "key"),
             (ChangeKind::Expire, "key"),
             (ChangeKind::DeletePrefix, "k"),
             (ChangeKind::InvalidateTag, ""),
         ];
-        let gap = ReadChangesResponse { dropped_position: 5, latest_position: 9, ..news(1, &[]) };
-        for response in kinds.map(|change| news(2, &[change])).into_iter().chain([gap]) {
+        let gap = ReadChangesResponse { dropped_position: 5, latest_position: 9, ..polled(1, &[]) };
+        for response in kinds.map(|change| polled(2, &[change])).into_iter().chain([gap]) {
             let mut copies = with_a_copy();
             let delayed = copies.stamp(KEY, at(200));
             copies.hear(0, &response, at(300));

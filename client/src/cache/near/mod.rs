@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ringkeep_proto::v1::{self, CacheEntry, invalidate_request::Target};
+use ringkeep_routing::clock::monotonic;
+use ringkeep_routing::keeper::RETRY_PAUSE;
+use ringkeep_routing::watch::polls::POLL_TIMEOUT;
 use tokio::task::JoinSet;
 
 use self::copies::{Copies, Stamp};
 use crate::Client;
-use crate::clock::monotonic;
-use crate::feeds::POLL_TIMEOUT;
-use crate::session::RETRY_PAUSE;
 
 pub struct NearCache {
     copies: Arc<Mutex<Copies>>,
@@ -28,9 +28,9 @@ fn lock(copies: &Mutex<Copies>) -> MutexGuard<'_, Copies> {
 impl NearCache {
     pub fn start(client: &Client, max_bytes: u64, max_staleness: Duration) -> Self {
         let copies =
-            Arc::new(Mutex::new(Copies::new(client.driver.shards, max_bytes, max_staleness)));
+            Arc::new(Mutex::new(Copies::new(client.wire.shard_count(), max_bytes, max_staleness)));
         let follow = |shard| follow(client.with_timeout(POLL_TIMEOUT), shard, copies.clone());
-        Self { _followers: (0..client.driver.shards).map(follow).collect(), copies }
+        Self { _followers: (0..client.wire.shard_count()).map(follow).collect(), copies }
     }
 
     pub fn get(&self, key: &[u8]) -> Option<CacheEntry> {
@@ -56,14 +56,14 @@ impl NearCache {
 
 async fn follow(client: Client, shard: u32, copies: Arc<Mutex<Copies>>) {
     let filter = v1::Filter { namespace: client.wire_namespace(), key: Bytes::new(), prefix: true };
-    while client.driver.is_running() {
+    while client.wire.is_running() {
         let (after_position, sent_at) = (lock(&copies).position(shard), monotonic());
         let request = v1::ReadChangesRequest {
             filters: vec![filter.clone()],
             after_position,
             for_near_cache: true,
         };
-        match client.call_shard(shard, request.into()).await {
+        match client.wire.call_shard(shard, request.into()).await {
             Ok(response) => lock(&copies).hear(shard, &response, sent_at),
             Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
         }

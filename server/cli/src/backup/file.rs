@@ -13,7 +13,7 @@ use prost::Message;
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use ringkeep_proto::v1::{ExportShardResponse, User};
 
-use crate::draft::Draft;
+use crate::staged_file::StagedFile;
 
 const MAGIC: &[u8; 16] = b"ringkeep backup\n";
 const FORMAT_VERSION: u32 = 1;
@@ -35,7 +35,7 @@ pub struct Header {
 }
 
 pub struct Writer {
-    draft: Draft,
+    staged: StagedFile,
     mark: Mark,
 }
 
@@ -57,8 +57,8 @@ impl Writer {
             }
             _ => {}
         }
-        let draft = Draft::beside(path)?;
-        let mut writer = Self { draft, mark: Mark { offset: 0, digest: Context::new(&SHA256) } };
+        let staged = StagedFile::beside(path)?;
+        let mut writer = Self { staged, mark: Mark { offset: 0, digest: Context::new(&SHA256) } };
         writer.write(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat())?;
         writer.frame(header)?;
         Ok(writer)
@@ -82,21 +82,21 @@ impl Writer {
 
     pub fn rewind(&mut self, to: &Mark) -> io::Result<()> {
         self.mark = to.clone();
-        self.draft.file.as_file().set_len(to.offset)?;
-        self.draft.file.as_file().seek(SeekFrom::Start(to.offset)).map(drop)
+        self.staged.file.as_file().set_len(to.offset)?;
+        self.staged.file.as_file().seek(SeekFrom::Start(to.offset)).map(drop)
     }
 
     /// Only now does the file take its name. Returns its size.
     pub fn finish(mut self) -> io::Result<u64> {
         self.write(&[0; 4])?;
         self.write(self.mark.digest.clone().finish().as_ref())?;
-        self.draft.publish().map(|()| self.mark.offset)
+        self.staged.publish().map(|()| self.mark.offset)
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.mark.digest.update(bytes);
         self.mark.offset += bytes.len() as u64;
-        self.draft.file.as_file().write_all(bytes)
+        self.staged.file.as_file().write_all(bytes)
     }
 }
 

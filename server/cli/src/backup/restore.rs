@@ -19,6 +19,7 @@ use ringkeep_proto::HexId;
 use ringkeep_proto::limits::{MAX_BLOOM_PAGES, MAX_TTL_MS};
 use ringkeep_proto::v1::put_user_request::Secret;
 use ringkeep_proto::v1::{self, Operation, backup_entry::Kind, put_request::Expiry};
+use ringkeep_routing::WireClient;
 use serde::Serialize;
 use serde_json::json;
 
@@ -213,6 +214,7 @@ pub async fn run(path: &Path, caution: Caution, target: &Target, out: Output) ->
         // Last, so that no budget refuses or evicts what the old cluster held.
         for set in contents.settings.values() {
             client
+                .wire()
                 .forward_set_namespace(v1::SetNamespaceRequest { version: 0, ..set.clone() })
                 .await?;
         }
@@ -236,9 +238,15 @@ pub const UNFINISHED: &str =
 
 /// False too if the marker cannot be read in time.
 pub async fn is_unfinished(admin: &Admin, found: &Found) -> bool {
-    let client = Client::from_map(found.map.clone(), admin.dialer.clone());
-    let marker = client.with_namespace(MARKER_NAMESPACE).with_timeout(CALL_TIMEOUT);
-    marker.get(MARKER_KEY).await.is_ok_and(|marker| marker.is_some())
+    let client = WireClient::from_map(found.map.clone(), admin.dialer.clone());
+    let get = v1::GetRequest {
+        namespace: MARKER_NAMESPACE.into(),
+        key: MARKER_KEY.into(),
+        ..Default::default()
+    };
+    let outcome = client.with_timeout(CALL_TIMEOUT).forward(get.into()).await;
+    let marker = v1::GetResponse::try_from(outcome).ok().and_then(|response| response.record);
+    marker.is_some_and(|marker| marker.collection.is_none())
 }
 
 fn not_empty(holds: &str) -> Failure {
@@ -315,8 +323,9 @@ impl Restore<'_> {
             revision: highest.max(self.time_us() + SKEW_ALLOWANCE_US),
         });
         raise.validate()?;
-        let raise =
-            |shard| self.client.call_shard::<v1::RaiseRevisionResponse>(shard, raise.clone());
+        let raise = |shard| {
+            self.client.wire().call_shard::<v1::RaiseRevisionResponse>(shard, raise.clone())
+        };
         try_join_all((0..self.found.map.shard_count()).map(raise)).await?;
         Ok(())
     }
@@ -375,7 +384,7 @@ impl Restore<'_> {
 
     async fn start_filter(&self, bloom: v1::BackupBloom) -> Result<v1::LoadBloomRequest> {
         let v1::StartBloomBuildResponse { build, .. } =
-            self.client.forward(start_of(&bloom).into()).await.try_into()?;
+            self.client.wire().forward(start_of(&bloom).into()).await.try_into()?;
         let v1::BackupBloom { namespace, name, items, .. } = bloom;
         Ok(v1::LoadBloomRequest { namespace, name, build, items, pages: Vec::new() })
     }
@@ -396,7 +405,7 @@ impl Restore<'_> {
     async fn load(&self, filter: &mut v1::LoadBloomRequest) -> Result<()> {
         let load =
             v1::LoadBloomRequest { pages: std::mem::take(&mut filter.pages), ..filter.clone() };
-        let v1::LoadBloomResponse {} = self.client.forward(load.into()).await.try_into()?;
+        let v1::LoadBloomResponse {} = self.client.wire().forward(load.into()).await.try_into()?;
         Ok(())
     }
 
@@ -406,7 +415,7 @@ impl Restore<'_> {
         let v1::LoadBloomRequest { namespace, name, build, .. } = filter;
         let finish = v1::FinishBloomBuildRequest { namespace, name, build };
         let v1::FinishBloomBuildResponse {} =
-            self.client.forward(finish.into()).await.try_into()?;
+            self.client.wire().forward(finish.into()).await.try_into()?;
         Ok(())
     }
 }

@@ -6,11 +6,11 @@ use std::time::{Duration, SystemTime};
 
 use bytesize::ByteSize;
 use indicatif::ProgressBar;
-use ringkeep_client::Client;
-use ringkeep_client::commit::{self, is_conflict, tend_cut};
-use ringkeep_client::dial::error_of;
 use ringkeep_cluster::address_of;
 use ringkeep_proto::v1::{self, ClusterMap, CutStep, ExportShardRequest, backup_entry::Kind};
+use ringkeep_routing::WireClient;
+use ringkeep_routing::commit::{self, is_conflict, tend_cut};
+use ringkeep_routing::dial::error_of;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -38,7 +38,7 @@ pub async fn run(
     let unchanged = |failure: Failure| failure.and(format!("{path:?} is unchanged."));
     let found = admin.find(CALL_TIMEOUT).await.map_err(unchanged)?;
     let (client, shards) =
-        (Client::from_map(found.map.clone(), admin.dialer.clone()), found.map.shard_count());
+        (WireClient::from_map(found.map.clone(), admin.dialer.clone()), found.map.shard_count());
     let (patience, cut, next_shard) = (timeout.unwrap_or(LEADER_WAIT), Cell::new(0), Cell::new(0));
     let tend = |step, on| tend_cut(&client, cut.get(), step, on, CALL_TIMEOUT);
     let save = async {

@@ -6,11 +6,11 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
-use ringkeep_client::dial::{Connection, Dialer};
 use ringkeep_cluster::Survey;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
 use ringkeep_proto::v1::admin_client::AdminClient;
 use ringkeep_proto::v1::{self, ClusterMap, Error, ErrorCode, Member};
+use ringkeep_routing::dial::{Connection, Dialer};
 
 use crate::failure::{Failure, Result};
 

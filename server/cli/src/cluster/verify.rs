@@ -66,7 +66,7 @@ struct Check<'a> {
 }
 
 #[derive(Debug, PartialEq)]
-enum Step {
+enum NextAction {
     StartOn(u64),
     Wait,
     Finish,
@@ -93,7 +93,7 @@ impl<'a> Check<'a> {
         now: Instant,
         run_time: Duration,
         timeout: Duration,
-    ) -> Step {
+    ) -> NextAction {
         let (mut awaited, mut skipped) = (false, false);
         for node in self.placement.replicas.iter().map(|replica| replica.node_id) {
             let Some(replica) = survey.replica(node, self.group) else { continue };
@@ -113,18 +113,18 @@ impl<'a> Check<'a> {
             }
         }
         if !awaited || now - self.began >= timeout {
-            return Step::Finish;
+            return NextAction::Finish;
         }
         // A difference, once seen, is kept: another round might lack the replica that shows it.
         let again = skipped || now - self.started >= self.patience;
         if self.index.is_some() && (!again || self.differs()) {
-            return if again { Step::Finish } else { Step::Wait };
+            return if again { NextAction::Finish } else { NextAction::Wait };
         }
         match survey.leader(self.group) {
-            Some((leader, _)) => Step::StartOn(leader),
-            None if run_time < ELECTION_WAIT => Step::Wait,
-            None if self.has_quorum(survey) && now - self.began < ELECTION_WAIT => Step::Wait,
-            None => Step::Finish,
+            Some((leader, _)) => NextAction::StartOn(leader),
+            None if run_time < ELECTION_WAIT => NextAction::Wait,
+            None if self.has_quorum(survey) && now - self.began < ELECTION_WAIT => NextAction::Wait,
+            None => NextAction::Finish,
         }
     }
 
@@ -201,9 +201,9 @@ async fn compare_all(
         let survey = admin.survey(map, CALL_TIMEOUT).await?;
         let advance = async |check: &mut Check<'_>| {
             match check.step(&survey, now, now - began, timeout) {
-                Step::Finish => return Ok(Some(check.compare(map, &survey))),
-                Step::Wait => {}
-                Step::StartOn(leader) => {
+                NextAction::Finish => return Ok(Some(check.compare(map, &survey))),
+                NextAction::Wait => {}
+                NextAction::StartOn(leader) => {
                     match admin.start_digest((address_of(map, leader), leader), check.group).await {
                         Ok(index) => check.start(index, Instant::now()),
                         Err(error) if error.code().is_denial() => return Err(error),
@@ -269,7 +269,7 @@ mod tests {
     }
 
     /// What follows `seconds` after a digest at index 5 began.
-    fn after(seconds: u64, survey: &Survey) -> (Step, Verdict, String) {
+    fn after(seconds: u64, survey: &Survey) -> (NextAction, Verdict, String) {
         let (map, began, elapsed) = (map(), Instant::now(), Duration::from_secs(seconds));
         let mut check = Check::new(0, &map.shards[0], began);
         check.start(5, began);
@@ -287,7 +287,7 @@ mod tests {
             (None, Verdict::Incomplete, "n3:1 was not compared: it is down"),
         ] {
             let (step, verdict, text) = after(1, &digests([same, same, third]));
-            assert_eq!((step, verdict), (Step::Finish, expected));
+            assert_eq!((step, verdict), (NextAction::Finish, expected));
             assert!(text.contains(says) && !text.contains("n2:1"), "{text}");
         }
         let (_, verdict, text) = after(1, &digests([same, Some((5, 2)), None]));
@@ -297,11 +297,11 @@ mod tests {
     #[test]
     fn a_hash_of_another_index_is_waited_out_or_asked_for_again() {
         let with = |third| digests([Some((5, 1)), Some((5, 1)), Some(third)]);
-        assert_eq!(after(1, &with((4, 1))).0, Step::Wait);
-        assert_eq!(after(1, &with((6, 1))).0, Step::StartOn(1));
-        assert_eq!(after(11, &with((4, 1))).0, Step::StartOn(1));
+        assert_eq!(after(1, &with((4, 1))).0, NextAction::Wait);
+        assert_eq!(after(1, &with((6, 1))).0, NextAction::StartOn(1));
+        assert_eq!(after(11, &with((4, 1))).0, NextAction::StartOn(1));
         let (step, verdict, _) = after(300, &with((4, 1)));
-        assert_eq!((step, verdict), (Step::Finish, Verdict::Incomplete));
+        assert_eq!((step, verdict), (NextAction::Finish, Verdict::Incomplete));
     }
 
     #[test]
@@ -314,7 +314,7 @@ mod tests {
             }
         });
         let (step, verdict, text) = after(10, &cut_off);
-        assert_eq!((step, verdict), (Step::Finish, Verdict::Incomplete));
+        assert_eq!((step, verdict), (NextAction::Finish, Verdict::Incomplete));
         assert!(text.contains("n3:1 was not compared: it does not hear"), "{text}");
     }
 
@@ -325,8 +325,8 @@ mod tests {
             Check::new(0, &map.shards[0], now).step(&survey, now, run_time, DEFAULT_TIMEOUT)
         };
         let old = Some((5, 1));
-        assert_eq!(step(digests([old; 3]), Duration::ZERO), Step::StartOn(1));
-        assert_eq!(step(digests([None, None, old]), Duration::ZERO), Step::Wait);
-        assert_eq!(step(digests([None, None, old]), ELECTION_WAIT), Step::Finish);
+        assert_eq!(step(digests([old; 3]), Duration::ZERO), NextAction::StartOn(1));
+        assert_eq!(step(digests([None, None, old]), Duration::ZERO), NextAction::Wait);
+        assert_eq!(step(digests([None, None, old]), ELECTION_WAIT), NextAction::Finish);
     }
 }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::args::Shape;
 use crate::cluster::init::{DEFAULT_REPLICAS, DEFAULT_SHARDS};
-use crate::draft::Draft;
 use crate::failure::{Failure, Result};
 use crate::settings::{parse_toml, read_text};
+use crate::staged_file::StagedFile;
 
 const FILE: &str = "dev.toml";
 const FORMAT: u32 = 1;
@@ -37,7 +37,7 @@ pub struct Ports {
 
 /// What the user asked for this time.
 #[derive(Default)]
-pub struct Wish {
+pub struct Requested {
     pub nodes: Option<u16>,
     pub port: Option<u16>,
     pub engine: Option<String>,
@@ -45,17 +45,17 @@ pub struct Wish {
 }
 
 impl Layout {
-    pub fn new(wish: &Wish) -> Result<Self> {
-        let nodes = wish.nodes.unwrap_or(DEFAULT_NODES);
+    pub fn new(requested: &Requested) -> Result<Self> {
+        let nodes = requested.nodes.unwrap_or(DEFAULT_NODES);
         let fitting = if u32::from(nodes) < DEFAULT_REPLICAS { 1 } else { DEFAULT_REPLICAS };
         let default_engine = || ringkeep_node::EngineKind::default().to_string();
         let layout = Self {
             format: FORMAT,
             nodes,
-            port: wish.port.unwrap_or(DEFAULT_PORT),
-            engine: wish.engine.clone().unwrap_or_else(default_engine),
-            shards: wish.shape.shards.unwrap_or(DEFAULT_SHARDS),
-            replicas: wish.shape.replicas.unwrap_or(fitting),
+            port: requested.port.unwrap_or(DEFAULT_PORT),
+            engine: requested.engine.clone().unwrap_or_else(default_engine),
+            shards: requested.shape.shards.unwrap_or(DEFAULT_SHARDS),
+            replicas: requested.shape.replicas.unwrap_or(fitting),
         };
         layout.validate().map_err(Failure::usage)?;
         Ok(layout)
@@ -86,8 +86,8 @@ impl Layout {
         self.ports().map(|ports| ports.grpc).collect()
     }
 
-    /// The layout in `dir`, if it has one and the wish agrees with it.
-    pub fn resume(dir: &Path, wish: &Wish) -> Result<Option<Self>> {
+    /// The layout in `dir`, if it has one and the request agrees with it.
+    pub fn resume(dir: &Path, requested: &Requested) -> Result<Option<Self>> {
         #[derive(Deserialize)]
         struct Header {
             format: u32,
@@ -114,11 +114,11 @@ impl Layout {
             asked.filter(|asked| *asked != kept).map(|_| kept.to_string())
         }
         let conflicts = [
-            ("nodes", conflict(wish.nodes, layout.nodes)),
-            ("port", conflict(wish.port, layout.port)),
-            ("engine", conflict(wish.engine.as_ref(), &layout.engine)),
-            ("shards", conflict(wish.shape.shards, layout.shards)),
-            ("replicas", conflict(wish.shape.replicas, layout.replicas)),
+            ("nodes", conflict(requested.nodes, layout.nodes)),
+            ("port", conflict(requested.port, layout.port)),
+            ("engine", conflict(requested.engine.as_ref(), &layout.engine)),
+            ("shards", conflict(requested.shape.shards, layout.shards)),
+            ("replicas", conflict(requested.shape.replicas, layout.replicas)),
         ];
         match conflicts.into_iter().find_map(|(flag, kept)| Some((flag, kept?))) {
             None => Ok(Some(layout)),
@@ -132,9 +132,9 @@ impl Layout {
 
     pub fn save(&self, dir: &Path) -> io::Result<()> {
         let text = toml::to_string(self).map_err(io::Error::other)?;
-        let mut draft = Draft::beside(&dir.join(FILE))?;
-        write!(draft.file, "# Written by `ringkeep dev`. The data here depends on it.\n{text}")?;
-        draft.publish()
+        let mut staged = StagedFile::beside(&dir.join(FILE))?;
+        write!(staged.file, "# Written by `ringkeep dev`. The data here depends on it.\n{text}")?;
+        staged.publish()
     }
 }
 
@@ -144,7 +144,9 @@ mod tests {
 
     #[test]
     fn replicas_fit_the_nodes_and_ports_fit_their_range() {
-        let with = |nodes, port| Layout::new(&Wish { nodes: Some(nodes), port, ..Wish::default() });
+        let with = |nodes, port| {
+            Layout::new(&Requested { nodes: Some(nodes), port, ..Requested::default() })
+        };
         assert_eq!([1, 2, 3, 7].map(|nodes| with(nodes, None).unwrap().replicas), [1, 1, 3, 3]);
         assert_eq!(with(2, Some(65_334)).unwrap().ports().last().unwrap().http, "127.0.0.1:65535");
         assert!(with(3, Some(65_334)).is_err());
@@ -153,14 +155,14 @@ mod tests {
     #[test]
     fn a_directory_resumes_only_as_it_was_made() {
         let dir = tempfile::tempdir().unwrap();
-        let engine = |name: &str| Wish { engine: Some(name.into()), ..Wish::default() };
-        let resume = |wish| Layout::resume(dir.path(), &wish);
+        let engine = |name: &str| Requested { engine: Some(name.into()), ..Requested::default() };
+        let resume = |requested| Layout::resume(dir.path(), &requested);
         assert_eq!(resume(engine("sled")).unwrap(), None);
         let layout = Layout::new(&engine("sled")).unwrap();
         layout.save(dir.path()).unwrap();
-        assert_eq!(resume(Wish::default()).unwrap(), Some(layout));
+        assert_eq!(resume(Requested::default()).unwrap(), Some(layout));
         assert!(resume(engine("fjall")).unwrap_err().message.contains("--engine sled"));
         std::fs::write(dir.path().join(FILE), "format = 2").unwrap();
-        assert!(resume(Wish::default()).unwrap_err().message.contains("newer format"));
+        assert!(resume(Requested::default()).unwrap_err().message.contains("newer format"));
     }
 }

@@ -19,7 +19,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use self::child::{Child, log_path};
-use self::layout::{Layout, Wish};
+use self::layout::{Layout, Requested};
 use crate::args::{Dev, Shape};
 use crate::cluster::admin::{Admin, CALL_TIMEOUT, POLL_INTERVAL};
 use crate::cluster::init;
@@ -35,9 +35,9 @@ const RELEASE_WAIT: Duration = Duration::from_secs(1);
 pub async fn run(args: Dev, settings: &Settings, timeout: Duration, out: Output) -> Result<Exit> {
     let tuned = args.tuning.resolve(settings)?;
     let engine = tuned.engine.map(|engine| engine.to_string());
-    let wish = Wish { nodes: args.nodes, port: args.port, engine, shape: args.shape };
+    let requested = Requested { nodes: args.nodes, port: args.port, engine, shape: args.shape };
     let dir = std::path::absolute(&args.dir).map_err(|error| unusable(&args.dir, error))?;
-    let (_lock, layout, logs) = prepare(&dir, &wish).await?;
+    let (_lock, layout, logs) = prepare(&dir, &requested).await?;
 
     let stop = stop_requested()?;
     let mut children = Vec::new();
@@ -56,10 +56,10 @@ pub async fn run(args: Dev, settings: &Settings, timeout: Duration, out: Output)
 
 /// Takes the directory and returns its lock, its layout, and a log for each node. A refusal leaves
 /// no layout behind, so that the user is free to try other flags.
-async fn prepare(dir: &Path, wish: &Wish) -> Result<(File, Layout, Vec<File>)> {
+async fn prepare(dir: &Path, requested: &Requested) -> Result<(File, Layout, Vec<File>)> {
     let failed = |error| unusable(dir, error);
     if !dir.exists() {
-        check_ports(&Layout::new(wish)?, false).await?;
+        check_ports(&Layout::new(requested)?, false).await?;
     }
     privacy::create_dir(dir).map_err(failed)?;
     let in_use = |by: &str| {
@@ -70,9 +70,9 @@ async fn prepare(dir: &Path, wish: &Wish) -> Result<(File, Layout, Vec<File>)> {
     };
     let lock = locked(&dir.join("dev.lock"), RELEASE_WAIT).await.map_err(failed)?;
     let lock = lock.ok_or_else(|| in_use("another `ringkeep dev`"))?;
-    let kept = Layout::resume(dir, wish)?;
+    let kept = Layout::resume(dir, requested)?;
     let resuming = kept.is_some();
-    let layout = kept.map_or_else(|| Layout::new(wish), Ok)?;
+    let layout = kept.map_or_else(|| Layout::new(requested), Ok)?;
 
     // A node inherits its log with the lock on it. So this waits for the nodes of a `dev` that was
     // killed, which are still stopping.

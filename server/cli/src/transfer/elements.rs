@@ -41,6 +41,7 @@ impl<'a> Elements<'a> {
         let (namespace, key) = (self.client.namespace().into(), self.key.clone());
         let limit = if names.is_empty() { PAGE_ITEMS } else { 0 };
         self.client
+            .wire()
             .forward(v1::GetElementsRequest { namespace, key, names, cursor, limit }.into())
             .await
             .try_into()

@@ -17,11 +17,11 @@ use super::entry::pieces;
 use super::is_standard_stream;
 use super::line::{self, Line};
 use crate::args::Read;
-use crate::draft::Draft;
 use crate::failure::{Exit, Failure, Result};
 use crate::keys::Pages;
 use crate::output::{Output, counted, json_line, print_while_read};
 use crate::signal::interruptible;
+use crate::staged_file::StagedFile;
 use crate::target::Target;
 
 pub async fn run(
@@ -49,12 +49,12 @@ pub async fn run(
         copy(&client, pages, progress(), |lines| write_to(&stream, lines)).await?
     } else {
         let replace = async {
-            let draft = Draft::beside(path).map_err(unwritable)?;
+            let staged = StagedFile::beside(path).map_err(unwritable)?;
             let count =
-                copy(&client, pages, progress(), |lines| write_to(draft.file.as_file(), lines))
+                copy(&client, pages, progress(), |lines| write_to(staged.file.as_file(), lines))
                     .await;
             let count = count.map_err(|failure| failure.and(format!("{path:?} is unchanged.")))?;
-            draft.publish().map_err(unwritable)?;
+            staged.publish().map_err(unwritable)?;
             Ok(count)
         };
         interruptible(replace).await?

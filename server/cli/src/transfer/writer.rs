@@ -87,7 +87,7 @@ impl Writer {
 
 /// Returns how many there were.
 pub async fn write_all(client: &Client, calls: Vec<v1::Call>) -> Result<u64> {
-    let outcomes = client.forward_batch(v1::BatchRequest { calls }).await?.outcomes;
+    let outcomes = client.wire().forward_batch(v1::BatchRequest { calls }).await?.outcomes;
     match outcomes.iter().find_map(v1::Outcome::error) {
         Some(error) => Err(error.clone().into()),
         None => Ok(outcomes.len() as u64),

@@ -5,7 +5,7 @@ use prost::Message;
 
 const CHECKSUM_BYTES: usize = 4;
 
-pub fn seal(message: &impl Message) -> Bytes {
+pub fn encode(message: &impl Message) -> Bytes {
     let body = message.encode_to_vec();
     [&crc32fast::hash(&body).to_le_bytes(), &body[..]].concat().into()
 }
@@ -15,6 +15,6 @@ pub fn is_intact(data: &[u8]) -> bool {
         .is_some_and(|(checksum, body)| *checksum == crc32fast::hash(body).to_le_bytes())
 }
 
-pub fn open<M: Message + Default>(data: &Bytes) -> Option<M> {
+pub fn decode<M: Message + Default>(data: &Bytes) -> Option<M> {
     M::decode(is_intact(data).then(|| data.slice(CHECKSUM_BYTES..))?).ok()
 }

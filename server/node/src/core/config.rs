@@ -22,14 +22,15 @@ pub const VOTE_PAUSE: Duration = Duration::from_millis(300);
 /// A node whose log has not synced for this long stops leading. Heavy writing earns it longer.
 pub const MAX_SYNC_WAIT: Duration = Duration::from_millis(1_000);
 
-/// How often reads that wait for news are answered anyway. A client takes a node that is silent
+/// How often reads that wait for a change are answered anyway. A client takes a node that is silent
 /// for twice as long to be gone.
 pub const PARK_PERIOD: Duration = Duration::from_millis(500);
 
 /// Calls that the node holds without having answered them.
 pub const MAX_PENDING_CALLS: usize = 65_536;
-/// Renewals and other upkeep have this much more room, so that overload costs no one a lock.
-pub const MAX_PENDING_UPKEEP: usize = 16_384;
+/// Renewals and other priority writes have this much more room, so that overload costs no one a
+/// lock.
+pub const MAX_PENDING_PRIORITY_WRITES: usize = 16_384;
 /// A purge restates the backlog in one frame, which may be a few times this, and at most 1 GiB.
 const MAX_BACKLOG_BYTES: usize = 192 << 20;
 /// Snapshots that a node has on its disk for other replicas at once.

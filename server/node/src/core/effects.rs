@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 use ringkeep_proto::v1::Reply;
-use ringkeep_storage::Wal;
+use ringkeep_storage::Log;
 
 use super::Job;
 use crate::{Error, wire};
@@ -15,7 +15,7 @@ pub type ConnectionId = u64;
 
 /// A separate connection to a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Lane {
+pub enum TrafficClass {
     /// Small messages on which leadership depends.
     Control,
     /// Entries and snapshot chunks.
@@ -25,7 +25,7 @@ pub enum Lane {
 #[derive(Default)]
 pub struct Effects {
     /// By node id. May be lost.
-    pub messages: BTreeMap<(u64, Lane), wire::PeerBatch>,
+    pub messages: BTreeMap<(u64, TrafficClass), wire::PeerBatch>,
     /// Of those among them that the map may lack.
     pub addresses: BTreeMap<u64, String>,
     pub replies: BTreeMap<ConnectionId, Vec<Reply>>,
@@ -43,16 +43,16 @@ pub struct LogWrite {
 }
 
 /// Makes `writes` durable with one sync, and returns the number of the last synced frame.
-pub fn write_log(wal: &mut Wal, writes: impl IntoIterator<Item = LogWrite>) -> Result<u64, Error> {
+pub fn write_log(log: &mut Log, writes: impl IntoIterator<Item = LogWrite>) -> Result<u64, Error> {
     let mut purge_before = None;
     for write in writes {
-        assert_eq!(write.number, wal.next_frame(), "frames are written in order");
-        wal.append(&write.frame.encode_to_vec())?;
+        assert_eq!(write.number, log.next_frame(), "frames are written in order");
+        log.append(&write.frame.encode_to_vec())?;
         purge_before = purge_before.max(write.purge_before);
     }
-    wal.sync()?;
+    log.sync()?;
     if let Some(frame) = purge_before {
-        wal.release_before(frame)?;
+        log.release_before(frame)?;
     }
-    Ok(wal.next_frame() - 1)
+    Ok(log.next_frame() - 1)
 }

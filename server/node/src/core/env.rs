@@ -7,15 +7,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use ringkeep_proto::v1::{self, ClusterMap, Outcome, Reply, User};
 
-use super::clock::Clock;
+use super::apply::state::Unsaved;
+use super::cluster::clock::Clock;
+use super::cluster::peers::Peers;
 use super::jobs::Work;
-use super::journal::Journal;
-use super::machine::Unsaved;
-use super::peers::Peers;
+use super::log::buffer::LogBuffer;
 use super::space::Space;
 use super::stall::EngineJobs;
 use super::traffic::Traffic;
-use super::{Config, ConnectionId, Effects, Job, Lane, Meta, Storage};
+use super::{Config, ConnectionId, Effects, Job, Meta, Storage, TrafficClass};
 use crate::wire;
 
 /// Both of the node's clocks, read after every input that it is passed with had arrived.
@@ -67,14 +67,14 @@ pub struct Env {
     /// Empty until the node is a member.
     pub map: Arc<ClusterMap>,
     pub users: Arc<[User]>,
-    /// The cluster's, as far as this node knows. See `level.rs`.
+    /// The cluster's, as far as this node knows. See `cluster/level.rs`.
     pub feature_level: u32,
-    /// Sealed, and committed by the meta group. The core adopts them as it flushes.
+    /// Encoded, and committed by the meta group. The core adopts them as it flushes.
     pub offered_metas: Vec<Bytes>,
     pub peers: Peers,
     /// The node hands its shards over.
     pub stopping: bool,
-    pub journal: Journal,
+    pub log_buffer: LogBuffer,
     pub effects: Effects,
     /// What the next checkpoint job will write.
     pub unsaved: Vec<Unsaved>,
@@ -90,8 +90,8 @@ pub struct Env {
     pub pending_calls: usize,
     pub spools: usize,
     /// The groups in which this node, as leader, is bringing a learner up to date.
-    pub lessons: usize,
-    pub next_lesson_at: Duration,
+    pub catch_ups: usize,
+    pub next_catch_up_at: Duration,
     /// When the snapshot chunks pulled so far are paid for.
     pub pulled_until: Duration,
     /// By id: how many chunks each finished export has.
@@ -142,14 +142,14 @@ impl Env {
         &mut self,
         node_id: u64,
         address: String,
-        lane: Lane,
+        class: TrafficClass,
     ) -> &mut wire::PeerBatch {
         self.effects.addresses.insert(node_id, address);
-        self.batch_to(node_id, lane)
+        self.batch_to(node_id, class)
     }
 
-    pub fn batch_to(&mut self, node_id: u64, lane: Lane) -> &mut wire::PeerBatch {
-        self.effects.messages.entry((node_id, lane)).or_insert_with(|| wire::PeerBatch {
+    pub fn batch_to(&mut self, node_id: u64, class: TrafficClass) -> &mut wire::PeerBatch {
+        self.effects.messages.entry((node_id, class)).or_insert_with(|| wire::PeerBatch {
             cluster_id: self.map.cluster_id,
             from_node_id: self.config.node_id,
             to_node_id: node_id,

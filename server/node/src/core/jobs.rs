@@ -7,11 +7,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::v1::{self, ClusterMap, Digest};
-use ringkeep_storage::{Cache, Disk, Engine, Generation, Sealed};
+use ringkeep_storage::{Cache, Disk, Engine, Frozen, Generation};
 
-use super::machine::{Machine, Output, Permits, Task, Unsaved};
+use super::apply::state::{Output, Permits, ShardState, Task, Unsaved};
+use super::snapshot::{export, spool};
 use super::space::Measure;
-use super::{export, spool};
 use crate::Error;
 use crate::wire::{Pull, Pulled};
 
@@ -42,14 +42,14 @@ pub struct Done {
 }
 
 pub(super) struct Loan {
-    pub machine: Box<Machine>,
+    pub shard_state: Box<ShardState>,
     pub tasks: VecDeque<Task>,
     pub permits: Permits,
     pub output: Output,
 }
 
 pub(super) enum Work {
-    RunMachine {
+    RunShard {
         group: u32,
         loan: Loan,
     },
@@ -106,7 +106,7 @@ pub(super) enum Finished {
 }
 
 pub(super) enum ForReplica {
-    Machine(Loan),
+    ShardState(Loan),
     Digest(Digest),
     Exported(Result<u64, v1::Error>),
     Spooled {
@@ -132,7 +132,7 @@ pub(super) enum Staged {
         has_state: bool,
     },
     /// The whole snapshot is durable in its generation.
-    Complete(Box<Machine>),
+    Complete(Box<ShardState>),
 }
 
 impl Job {
@@ -148,8 +148,8 @@ impl Job {
     }
 
     /// Such a job is short, and callers wait for it.
-    pub fn runs_machine(&self) -> bool {
-        matches!(self.0, Work::RunMachine { .. })
+    pub fn runs_shard(&self) -> bool {
+        matches!(self.0, Work::RunShard { .. })
     }
 
     /// An error means that the node must stop.
@@ -168,12 +168,17 @@ impl Work {
             Work::Reclaim { disk_bytes } => {
                 Finished::Reclaim { has_more: storage.engine.reclaim(disk_bytes)? }
             }
-            Work::RunMachine { group, mut loan } => {
-                loan.machine.run(group, &mut loan.tasks, &mut loan.permits, &mut loan.output)?;
+            Work::RunShard { group, mut loan } => {
+                loan.shard_state.run(
+                    group,
+                    &mut loan.tasks,
+                    &mut loan.permits,
+                    &mut loan.output,
+                )?;
                 Finished::Replica(
                     group,
-                    Some(loan.machine.store.generation()),
-                    ForReplica::Machine(loan),
+                    Some(loan.shard_state.store.generation()),
+                    ForReplica::ShardState(loan),
                 )
             }
             Work::Checkpoint(mut all) => {
@@ -236,7 +241,7 @@ impl Work {
     }
 }
 
-fn hash(state: &Sealed) -> Result<u64, Error> {
+fn hash(state: &Frozen) -> Result<u64, Error> {
     let mut digest = DIGEST.digest();
     for pair in state.all() {
         let (key, value) = pair?;
@@ -261,8 +266,8 @@ fn stage(storage: &Storage, generation: u64, pull: &Pull, pulled: Pulled) -> Res
     generation.write(pairs, header.into())?;
     let Some(checkpoint) = checkpoint else { return Ok(Staged::More { next_offset, has_state }) };
     storage.engine.sync()?;
-    Ok(match Machine::open(generation, storage.cache.clone(), checkpoint) {
-        Ok(machine) => Staged::Complete(machine),
+    Ok(match ShardState::open(generation, storage.cache.clone(), checkpoint) {
+        Ok(shard_state) => Staged::Complete(shard_state),
         Err(error) => {
             tracing::error!(group = pull.group, "a received snapshot is unusable: {error}");
             Staged::Refused

@@ -7,33 +7,20 @@
 //!
 //! This module is public for the simulator. It is not a stable API.
 
-mod checkpoints;
+mod apply;
 mod checksum;
-mod clock;
+mod cluster;
 mod config;
 mod effects;
 mod env;
-mod export;
 mod jobs;
-mod journal;
-mod level;
-mod machine;
-mod membership;
-mod memlog;
-mod message;
-mod meta;
-mod parked;
-mod peers;
-mod rebalancer;
-mod recovery;
+mod log;
 mod replica;
-mod roster;
+mod snapshot;
 mod space;
-mod spool;
 mod stall;
 #[cfg(test)]
 mod tests;
-mod timers;
 mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -41,24 +28,24 @@ use std::sync::Arc;
 
 use ringkeep_proto::v1::{self, Call, CallBatch, ClusterMap, ErrorCode, ReplicaStatus};
 use ringkeep_proto::{HexId, NeedsLevel};
-use ringkeep_storage::{Disk, Wal};
+use ringkeep_storage::{Disk, Log};
 
-use self::checkpoints::Checkpoints;
-use self::clock::Clock;
-pub use self::clock::MAX_SKEW_US;
+use self::cluster::clock::Clock;
+pub use self::cluster::clock::MAX_SKEW_US;
+use self::cluster::membership::Membership;
+pub use self::cluster::meta::{Edit, Meta};
+use self::cluster::rebalancer::Rebalancer;
 pub use self::config::{Config, READ_LEASE, TICK};
-pub use self::effects::{ConnectionId, Effects, Lane, LogWrite, write_log};
+pub use self::effects::{ConnectionId, Effects, LogWrite, TrafficClass, write_log};
 use self::env::{Caller, Env};
 pub use self::env::{Now, Usage};
-pub use self::export::Exported;
 use self::jobs::Finished;
 pub use self::jobs::{Done, Job, Storage};
-use self::journal::Journal;
-use self::membership::Membership;
-pub use self::meta::{Edit, Meta};
-use self::rebalancer::Rebalancer;
-use self::recovery::Replay;
+use self::log::buffer::LogBuffer;
+use self::log::checkpoints::Checkpoints;
+use self::log::recovery::Replay;
 use self::replica::Replica;
+pub use self::snapshot::export::Exported;
 use self::space::Space;
 use self::traffic::Traffic;
 use crate::{Error, wire::PeerBatch};
@@ -84,24 +71,24 @@ impl Core {
     pub fn open(
         config: Config,
         storage: Storage,
-        log: Arc<dyn Disk>,
+        log_disk: Arc<dyn Disk>,
         now: Now,
-    ) -> Result<(Self, Wal), Error> {
+    ) -> Result<(Self, Log), Error> {
         let mut replay = Replay::default();
-        let wal = Wal::open(log.clone(), config.segment_bytes, &mut |n, payload| {
+        let log = Log::open(log_disk.clone(), config.segment_bytes, &mut |n, payload| {
             replay.frame(n, payload)
         })?;
         let recovery = replay.finish(config.node_id, &storage)?;
-        let shard_times = recovery.replicas.iter().map(|r| r.machine.shard.time_us());
+        let shard_times = recovery.replicas.iter().map(|r| r.shard_state.shard.time_us());
         replay.clock.time_us = shard_times.fold(replay.clock.time_us, u64::max);
 
         let mut rng = fastrand::Rng::with_seed(config.seed);
         let env = Env {
             clock: Clock::new(rng.u64(..), replay.clock),
-            journal: Journal::new(wal.next_frame(), replay.bytes),
+            log_buffer: LogBuffer::new(log.next_frame(), replay.bytes),
             next_generation: recovery.next_generation,
             traffic: Traffic::new(config.slow_after, now.mono),
-            space: Space::open(&config, &storage, log)?,
+            space: Space::open(&config, &storage, log_disk)?,
             engine_jobs: Default::default(),
             health: Default::default(),
             in_flight_bytes: 0,
@@ -121,8 +108,8 @@ impl Core {
             appended_bytes: 0,
             pending_calls: 0,
             spools: 0,
-            lessons: 0,
-            next_lesson_at: now.mono,
+            catch_ups: 0,
+            next_catch_up_at: now.mono,
             pulled_until: now.mono,
             exports: BTreeMap::new(),
             counters: BTreeMap::new(),
@@ -131,7 +118,7 @@ impl Core {
             env,
             replicas: BTreeMap::new(),
             touched: BTreeSet::new(),
-            checkpoints: Checkpoints::new(now.mono, wal.next_frame()),
+            checkpoints: Checkpoints::new(now.mono, log.next_frame()),
             membership: Membership::default(),
             rebalancer: Rebalancer::new(),
             failure: None,
@@ -148,12 +135,12 @@ impl Core {
         for generation in recovery.garbage {
             core.env.remove_generation(generation);
         }
-        Ok((core, wal))
+        Ok((core, log))
     }
 
     /// The cluster's map, once it is durable that this node has joined.
     pub fn map(&self) -> Option<&Arc<ClusterMap>> {
-        self.env.journal.is_synced(self.membership.joined_in_frame?).then_some(&self.env.map)
+        self.env.log_buffer.is_synced(self.membership.joined_in_frame?).then_some(&self.env.map)
     }
 
     /// The map with the users.
@@ -171,10 +158,11 @@ impl Core {
         self.tick_health();
         self.env.traffic.tick(now.mono);
         for (node_id, ping) in self.env.clock.tick(now) {
-            let (hello, batch) = (self.hello(), self.env.batch_to(node_id, Lane::Control));
+            let (hello, batch) = (self.hello(), self.env.batch_to(node_id, TrafficClass::Control));
             (batch.ping, batch.hello) = (Some(ping), Some(hello));
         }
-        self.env.lessons = self.replicas.values().filter(|r| r.is_teaching(&self.env)).count();
+        self.env.catch_ups =
+            self.replicas.values().filter(|r| r.has_lagging_learner(&self.env)).count();
         if self.env.clock.take_partial_cold_start() {
             self.env.count("partial_cold_starts");
         }
@@ -188,12 +176,12 @@ impl Core {
     /// Takes a client's calls. Each gets exactly one reply.
     pub fn calls(&mut self, connection: ConnectionId, batch: CallBatch, now: Now) {
         self.env.now = now;
-        let stranger = self.check_identity(batch.cluster_id, batch.node_id).err();
+        let misaddressed = self.check_identity(batch.cluster_id, batch.node_id).err();
         for call in batch.calls {
             let is_user = call.operation.as_ref().is_none_or(traffic::is_users);
             let caller = Caller { connection, call_id: call.id, arrived_at: now.mono, is_user };
             self.env.pending_calls += 1;
-            if let Err(error) = stranger.clone().map_or_else(|| self.call(caller, call), Err) {
+            if let Err(error) = misaddressed.clone().map_or_else(|| self.call(caller, call), Err) {
                 self.env.reply(caller, error);
             }
         }
@@ -210,7 +198,8 @@ impl Core {
                 call.shard
             )));
         }
-        let extra_room = if operation.is_upkeep() { config::MAX_PENDING_UPKEEP } else { 0 };
+        let extra_room =
+            if operation.is_priority() { config::MAX_PENDING_PRIORITY_WRITES } else { 0 };
         if self.env.pending_calls > config::MAX_PENDING_CALLS + extra_room {
             self.env.count("busy_refusals");
             return Err(v1::Error::new(ErrorCode::Busy, "the node has too many calls; slow down"));
@@ -279,7 +268,8 @@ impl Core {
         }
         self.rebalancer.hear(&batch.finished_moves, &self.env.map);
         if let Some(ping) = batch.ping {
-            self.env.batch_to(from, Lane::Control).pong = Some(self.env.clock.pong(ping, now));
+            self.env.batch_to(from, TrafficClass::Control).pong =
+                Some(self.env.clock.pong(ping, now));
         }
         if let Some(pong) = &batch.pong {
             self.env.clock.hear(from, pong, now.mono);
@@ -304,7 +294,7 @@ impl Core {
 
     /// Every frame up to `frame` is durable.
     pub fn log_synced(&mut self, frame: u64) {
-        self.touched.extend(self.env.journal.synced(frame));
+        self.touched.extend(self.env.log_buffer.synced(frame));
     }
 
     pub fn job_done(&mut self, done: Done, now: Now) {
@@ -344,7 +334,7 @@ impl Core {
         self.env.appended_bytes = 0;
         self.write_checkpoint();
         let (time_us, level) = (self.env.cluster_time_us(), self.env.feature_level);
-        self.env.effects.log = self.env.journal.close_frame(now, time_us, level);
+        self.env.effects.log = self.env.log_buffer.close_frame(now, time_us, level);
         Ok(std::mem::take(&mut self.env.effects))
     }
 

@@ -46,6 +46,6 @@ impl Core {
         let is_memory_full = env.usage.dirty >= env.config.background_dirty_bytes()
             || env.usage.unsaved >= env.backlog_bytes();
         (env.engine_jobs.are_stuck() && is_memory_full)
-            || self.replicas.values().any(|replica| replica.is_machine_stuck())
+            || self.replicas.values().any(|replica| replica.is_shard_stuck())
     }
 }

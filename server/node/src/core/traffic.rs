@@ -232,7 +232,7 @@ pub fn is_users(call: &Operation) -> bool {
     !OWN_NAMESPACES.contains(&namespace)
 }
 
-/// Such a call's time says how long there was no news.
+/// Such a call's time says how long there was no change.
 fn may_wait(kind: &operation::Kind) -> bool {
     match kind {
         operation::Kind::AwaitGrants(_) | operation::Kind::ReadChanges(_) => true,

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use ringkeep_client::Client;
 use ringkeep_cluster::Budgets;
 use ringkeep_proto::v1::{ReadUsageRequest, SetShareResponse};
+use ringkeep_routing::WireClient;
 
 use super::forwarder::Forwarder;
 
@@ -38,7 +38,7 @@ pub async fn divide(forwarder: Arc<Forwarder>) {
 }
 
 /// Returns whether the next round is needed soon.
-async fn run_round(budgets: &mut Budgets, client: &Client, shards: u32) -> bool {
+async fn run_round(budgets: &mut Budgets, client: &WireClient, shards: u32) -> bool {
     let request = ReadUsageRequest { only_with_settings: true };
     let reports = join_all((0..shards).map(|shard| client.call_shard(shard, request.into()))).await;
     let round = budgets.plan(reports.into_iter().map(Result::ok).collect());

@@ -1,5 +1,5 @@
 //! The threads that wait for the disk: one for the log, one for writes to the engine, a few for
-//! lent machines, and the runtime's blocking pool for scans and spools, which can take minutes.
+//! lent shard states, and the runtime's blocking pool for scans and spools, which can take minutes.
 //! Their queues are bounded by the core, which counts what it has handed out.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use ringkeep_storage::{DirLock, Migration, Wal};
+use ringkeep_storage::{DirLock, Log, Migration};
 use tokio::sync::mpsc;
 
 use super::driver::Input;
@@ -19,14 +19,14 @@ const SEAL_AFTER: Duration = Duration::from_millis(20);
 /// Leaving an engine in the middle of a write is no worse than a crash.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Few, because each thread that allocates records keeps partly used pages of its own.
-const MACHINE_THREADS_PER_CORE: usize = 2;
-const MAX_MACHINE_THREADS: usize = 16;
+const SHARD_THREADS_PER_CORE: usize = 2;
+const MAX_SHARD_THREADS: usize = 16;
 
 pub struct Workers {
     shared: Arc<Shared>,
     log: Sender<LogWrite>,
     engine: Sender<Job>,
-    machines: Sender<Job>,
+    shards: Sender<Job>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -51,34 +51,32 @@ impl Shared {
 
 impl Workers {
     pub fn start(
-        wal: Wal,
+        log: Log,
         storage: Storage,
         lock: DirLock,
         inputs: mpsc::Sender<Input>,
     ) -> Result<Self, Error> {
         let shared = Arc::new(Shared { storage, inputs, _lock: lock });
-        let ((log, writes), (engine, jobs)) = (channel(), channel::<Job>());
+        let ((to_log, writes), (engine, jobs)) = (channel(), channel::<Job>());
         let (for_log, for_engine) = (shared.clone(), shared.clone());
         let mut threads = vec![
             spawn("log", move || {
-                if let Err(error) = keep_log(wal, &writes, &for_log) {
+                if let Err(error) = keep_log(log, &writes, &for_log) {
                     for_log.report(Err(error));
                 }
             })?,
             spawn("engine", move || while jobs.recv().is_ok_and(|job| for_engine.run(job)) {})?,
         ];
-        let (machines, loans) = channel::<Job>();
+        let (shards, loans) = channel::<Job>();
         let loans = Arc::new(Mutex::new(loans));
         let cores = thread::available_parallelism().map_or(1, usize::from);
-        for _ in 0..(cores * MACHINE_THREADS_PER_CORE).min(MAX_MACHINE_THREADS) {
+        for _ in 0..(cores * SHARD_THREADS_PER_CORE).min(MAX_SHARD_THREADS) {
             let (loans, shared) = (loans.clone(), shared.clone());
             let next = move || loans.lock().ok()?.recv().ok();
-            threads.push(spawn(
-                "machine",
-                move || while next().is_some_and(|job| shared.run(job)) {},
-            )?);
+            threads
+                .push(spawn("shard", move || while next().is_some_and(|job| shared.run(job)) {})?);
         }
-        Ok(Self { shared, log, engine, machines, threads })
+        Ok(Self { shared, log: to_log, engine, shards, threads })
     }
 
     // A thread that takes no more work has reported why, so failed sends need no handling.
@@ -90,8 +88,8 @@ impl Workers {
     pub fn run(&self, job: Job) {
         if job.writes_engine() {
             let _ = self.engine.send(job);
-        } else if job.runs_machine() {
-            let _ = self.machines.send(job);
+        } else if job.runs_shard() {
+            let _ = self.shards.send(job);
         } else {
             let shared = self.shared.clone();
             tokio::task::spawn_blocking(move || shared.run(job));
@@ -108,8 +106,8 @@ impl Workers {
 
     /// Waits for the log to be sealed, and for the engine's current write, unless one hangs.
     pub async fn stop(self) {
-        let Self { shared, log, engine, machines, threads } = self;
-        drop((log, engine, machines));
+        let Self { shared, log, engine, shards, threads } = self;
+        drop((log, engine, shards));
         let join = move || {
             threads.into_iter().for_each(|thread| drop(thread.join()));
             drop(shared);
@@ -124,17 +122,17 @@ fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<
 }
 
 /// Syncs at once, with whatever has queued up during the last sync.
-fn keep_log(mut wal: Wal, writes: &Receiver<LogWrite>, shared: &Shared) -> Result<(), Error> {
+fn keep_log(mut log: Log, writes: &Receiver<LogWrite>, shared: &Shared) -> Result<(), Error> {
     loop {
         let first = match writes.recv_timeout(SEAL_AFTER) {
             Ok(write) => write,
             Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {
-                wal.seal()?;
+                log.seal()?;
                 let Ok(write) = writes.recv() else { return Ok(()) };
                 write
             }
         };
         let batch: Vec<LogWrite> = [first].into_iter().chain(writes.try_iter()).collect();
-        shared.report(Ok(Input::Synced(write_log(&mut wal, batch)?)));
+        shared.report(Ok(Input::Synced(write_log(&mut log, batch)?)));
     }
 }

@@ -6,16 +6,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
-use ringkeep_client::dial::Dialer;
 use ringkeep_proto::v1::{self, CallBatch, ClusterMap, ErrorCode};
-use ringkeep_storage::{DirLock, Migration, Wal};
+use ringkeep_routing::dial::Dialer;
+use ringkeep_storage::{DirLock, Log, Migration};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use super::connection::Outbox;
 use super::disk::Workers;
-use super::transport::Transport;
+use super::grpc::connection::Outbox;
+use super::peer::transport::Transport;
 use crate::Error;
 use crate::core::{ConnectionId, Core, Done, Meta, Now, Storage, TICK};
 use crate::wire::PeerBatch;
@@ -25,7 +25,7 @@ const MAX_QUEUED_INPUTS: usize = 1_024;
 
 pub fn now() -> Now {
     let wall = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    Now { mono: ringkeep_client::monotonic(), wall_us: wall.as_micros() as u64 }
+    Now { mono: ringkeep_routing::clock::monotonic(), wall_us: wall.as_micros() as u64 }
 }
 
 type Visit = Box<dyn FnOnce(&mut Core, Now) -> Result<(), Error> + Send>;
@@ -45,7 +45,7 @@ pub enum Input {
 pub struct Parts {
     pub node_id: u64,
     pub core: Core,
-    pub wal: Wal,
+    pub log: Log,
     pub storage: Storage,
     pub lock: DirLock,
     pub migration: Option<Migration>,
@@ -73,7 +73,7 @@ impl Handle {
         self.inputs.send(input).await.map_err(|_| stopping())
     }
 
-    /// For news that may be lost.
+    /// For an input that may be lost.
     pub fn try_send(&self, input: Input) {
         let _ = self.inputs.try_send(input);
     }
@@ -96,7 +96,7 @@ impl Handle {
     }
 
     pub fn cluster_time_us(&self) -> u64 {
-        let mono_us = ringkeep_client::monotonic().as_micros() as u64;
+        let mono_us = ringkeep_routing::clock::monotonic().as_micros() as u64;
         mono_us.wrapping_add(self.time_offset_us.load(Relaxed))
     }
 
@@ -160,11 +160,11 @@ pub fn spawn(
     dialer: Dialer,
     stop: oneshot::Receiver<()>,
 ) -> Result<(Handle, JoinHandle<Result<(), Error>>), Error> {
-    let Parts { node_id, core, wal, storage, lock, migration } = parts;
+    let Parts { node_id, core, log, storage, lock, migration } = parts;
     let (sender, mut inputs) = mpsc::channel(MAX_QUEUED_INPUTS);
     let (meta, meta_receiver) = watch::channel(core.meta());
     let published_version = core.map().map_or(0, |map| map.version);
-    let workers = Workers::start(wal, storage, lock, sender.clone())?;
+    let workers = Workers::start(log, storage, lock, sender.clone())?;
     let time_offset_us = TimeOffset::default();
     let mut driver = Driver {
         time_offset_us: time_offset_us.clone(),
@@ -248,10 +248,10 @@ impl Driver {
             self.published_version = map.version;
             self.meta.send_replace(self.core.meta());
         }
-        for ((node_id, lane), batch) in effects.messages {
+        for ((node_id, class), batch) in effects.messages {
             let known = map.and_then(|map| map.member(node_id)).map(|member| &member.address);
             if let Some(address) = known.or(effects.addresses.get(&node_id)) {
-                self.transport.send((node_id, address), lane, batch);
+                self.transport.send((node_id, address), class, batch);
             }
         }
         let cluster_time_us = self.core.cluster_time_us();

@@ -1,19 +1,19 @@
-//! A unary call goes through the client library's router, to whichever node leads its shard, this
+//! A unary call goes through the router that clients use, to whichever node leads its shard, this
 //! one included. So routing and retries exist once.
 
 use std::sync::{Arc, OnceLock};
 
 use prost::Message;
-use ringkeep_client::Client;
-use ringkeep_client::dial::Dialer;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
 use ringkeep_proto::rights::Guarded;
 use ringkeep_proto::v1::{ClusterMap, Error, ErrorCode, Operation, Outcome};
+use ringkeep_routing::WireClient;
+use ringkeep_routing::dial::Dialer;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::{Request, Response, Status};
 
+use super::auth::gate::Caller;
 use super::driver::Handle;
-use super::gate::Caller;
 
 pub type Answer<T> = Result<Response<T>, Status>;
 
@@ -26,12 +26,12 @@ pub struct Forwarder {
     forwarded_bytes: Semaphore,
     node: Handle,
     dialer: Dialer,
-    client: OnceLock<Client>,
+    client: OnceLock<WireClient>,
 }
 
 /// A request that its caller may make, and the client to make it with.
 pub struct Admitted<'a, R> {
-    pub client: Client,
+    pub client: WireClient,
     pub request: R,
     pub room: SemaphorePermit<'a>,
 }
@@ -56,12 +56,12 @@ impl Forwarder {
     }
 
     /// For the node's own work, which needs no rights.
-    pub fn own_client(&self) -> Result<&Client, Error> {
+    pub fn own_client(&self) -> Result<&WireClient, Error> {
         Ok(self.client_of(&self.node.member_of()?.map))
     }
 
-    fn client_of(&self, map: &ClusterMap) -> &Client {
-        self.client.get_or_init(|| Client::from_map(map.clone(), self.dialer.clone()))
+    fn client_of(&self, map: &ClusterMap) -> &WireClient {
+        self.client.get_or_init(|| WireClient::from_map(map.clone(), self.dialer.clone()))
     }
 
     pub fn is_idle(&self) -> bool {

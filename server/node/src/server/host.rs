@@ -4,17 +4,17 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringkeep_client::Client;
 use ringkeep_cluster::Survey;
 use ringkeep_proto::rights::Needs;
 use ringkeep_proto::v1::{ClusterMap, Error, Level, StatusRequest};
+use ringkeep_routing::WireClient;
 use tokio::sync::SemaphorePermit;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::Services;
-use super::broadcast::Receiver;
-use super::gate::Caller;
-use super::listener::{Socket, Visitor};
+use super::auth::gate::Caller;
+use super::listener::{InboundConnection, Socket};
+use super::peer::broadcast::Receiver;
 use crate::wire::Publication;
 
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(1);
@@ -40,10 +40,10 @@ impl Host {
     /// Identifies a connection by a user's name and password, or else by its certificate.
     pub async fn admit(
         &self,
-        visitor: &Visitor,
+        inbound: &InboundConnection,
         login: Option<(&str, &str)>,
     ) -> Result<Caller, Error> {
-        self.0.gate.admit_any_user(visitor, login).await
+        self.0.gate.admit_any_user(inbound, login).await
     }
 
     /// Decides by the user's rights as they are now. `Level::None` needs only a valid login.
@@ -55,7 +55,7 @@ impl Host {
     }
 
     /// It has every right, so [`Self::permit`] comes first.
-    pub fn client(&self) -> Result<&Client, Error> {
+    pub fn client(&self) -> Result<&WireClient, Error> {
         self.0.forwarder.own_client()
     }
 
@@ -70,7 +70,7 @@ impl Host {
 
     /// The clients' connections on all ports, and the most that there may be.
     pub fn occupancy(&self) -> (usize, usize) {
-        self.0.doors.occupancy()
+        self.0.listener.occupancy()
     }
 
     pub async fn survey(&self) -> Result<(Arc<ClusterMap>, Survey), Error> {

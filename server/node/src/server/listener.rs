@@ -1,6 +1,6 @@
 //! Accepts connections for every port, and bounds them.
 //!
-//! A connection starts as a *stranger*, of which there are few, each for a short time. Its first
+//! A connection starts *unadmitted*. There are few of those, each for a short time. Its first
 //! call that passes the gate admits it: a peer's or an operator's always, and a client's while
 //! there is room. A client keeps its place until its connection ends, which TCP's keepalive sees to
 //! if its host has vanished.
@@ -12,8 +12,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use ringkeep_client::dial::Connection;
 use ringkeep_proto::v1::{Error, ErrorCode};
+use ringkeep_routing::dial::Connection;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
@@ -21,15 +21,15 @@ use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, SemaphorePermit, mp
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::Connected;
 
-use super::gate::Caller;
-use super::tls::{Bearer, Certificates};
+use super::auth::gate::Caller;
+use super::auth::tls::{Bearer, Certificates};
 
-const MAX_STRANGERS: usize = 512;
+const MAX_UNADMITTED: usize = 512;
 /// Of one connection: those whose password is being checked, and those that need none.
 const MAX_REQUESTS_AT_GATE: usize = 32;
-const STRANGER_LIFE: Duration = Duration::from_secs(10);
+const UNADMITTED_LIFE: Duration = Duration::from_secs(10);
 /// When there are too many, those older than this make room, so idle ones cannot shut others out.
-const CROWDED_STRANGER_LIFE: Duration = Duration::from_secs(1);
+const CROWDED_UNADMITTED_LIFE: Duration = Duration::from_secs(1);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A host is probed after this much silence, and given up once it has missed all the probes.
@@ -37,11 +37,11 @@ const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 const KEEPALIVE_PROBES: u32 = 6;
 
-pub struct Doors {
+pub struct Listener {
     pub certificates: Option<Arc<Certificates>>,
     max_clients: usize,
     clients: Arc<Semaphore>,
-    strangers: Mutex<Strangers>,
+    unadmitted: Mutex<Unadmitted>,
     /// The admitted connections of users, by number, each with what closes it.
     logins: Mutex<BTreeMap<u64, (LastCaller, oneshot::Sender<()>)>>,
 }
@@ -54,15 +54,15 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 #[derive(Default)]
-struct Strangers {
+struct Unadmitted {
     last_number: u64,
     /// Each with its arrival, and what closes it.
     waiting: BTreeMap<u64, (Instant, oneshot::Sender<()>)>,
 }
 
 /// One connection, as its requests see it.
-pub struct Visitor {
-    doors: Arc<Doors>,
+pub struct InboundConnection {
+    listener: Arc<Listener>,
     number: u64,
     pub bearer: Option<Bearer>,
     admitted: OnceLock<Option<OwnedSemaphorePermit>>,
@@ -73,7 +73,7 @@ pub struct Visitor {
     pub relay: OnceCell<(u64, Connection)>,
 }
 
-impl Visitor {
+impl InboundConnection {
     pub fn wait_at_gate(&self) -> Result<SemaphorePermit<'_>, Error> {
         let message = "too many requests of this connection wait to be let in; try again";
         self.at_gate.try_acquire().map_err(|_| Error::new(ErrorCode::Busy, message))
@@ -83,36 +83,36 @@ impl Visitor {
         *lock(&self.last_caller) = Some(caller.clone());
         if self.admitted.get().is_none() {
             let place =
-                (!is_exempt).then(|| self.doors.clients.clone().try_acquire_owned()).transpose();
+                (!is_exempt).then(|| self.listener.clients.clone().try_acquire_owned()).transpose();
             let place = place.map_err(|_| {
                 let message = format!(
                     "this node has {} client connections, which is its --max-connections",
-                    self.doors.max_clients
+                    self.listener.max_clients
                 );
                 Error::new(ErrorCode::Busy, message)
             })?;
             self.admitted.get_or_init(|| place);
-            let stranger = self.doors.strangers().waiting.remove(&self.number);
-            if let (Some((_, close)), Caller::User(_)) = (stranger, caller) {
-                lock(&self.doors.logins).insert(self.number, (self.last_caller.clone(), close));
+            let waiting = self.listener.unadmitted().waiting.remove(&self.number);
+            if let (Some((_, close)), Caller::User(_)) = (waiting, caller) {
+                lock(&self.listener.logins).insert(self.number, (self.last_caller.clone(), close));
             }
         }
         Ok(())
     }
 }
 
-impl Drop for Visitor {
+impl Drop for InboundConnection {
     fn drop(&mut self) {
-        self.doors.strangers().waiting.remove(&self.number);
-        lock(&self.doors.logins).remove(&self.number);
+        self.listener.unadmitted().waiting.remove(&self.number);
+        lock(&self.listener.logins).remove(&self.number);
     }
 }
 
-impl Doors {
+impl Listener {
     pub fn new(certificates: Option<Arc<Certificates>>, max_clients: usize) -> Arc<Self> {
         let clients = Arc::new(Semaphore::new(max_clients));
-        let (strangers, logins) = Default::default();
-        Arc::new(Self { certificates, max_clients, clients, strangers, logins })
+        let (unadmitted, logins) = Default::default();
+        Arc::new(Self { certificates, max_clients, clients, unadmitted, logins })
     }
 
     /// The clients' connections, and the most that there may be.
@@ -136,16 +136,17 @@ impl Doors {
         ended.for_each(|(_, (_, close))| _ = close.send(()));
     }
 
-    fn strangers(&self) -> MutexGuard<'_, Strangers> {
-        lock(&self.strangers)
+    fn unadmitted(&self) -> MutexGuard<'_, Unadmitted> {
+        lock(&self.unadmitted)
     }
 
-    /// Closes the strangers whose time is up. Returns whether there is room for another.
+    /// Closes the unadmitted connections whose time is up. Returns whether there is room for
+    /// another.
     fn sweep(&self) -> bool {
-        let waiting = &mut self.strangers().waiting;
+        let waiting = &mut self.unadmitted().waiting;
         loop {
-            let is_crowded = waiting.len() >= MAX_STRANGERS;
-            let life = if is_crowded { CROWDED_STRANGER_LIFE } else { STRANGER_LIFE };
+            let is_crowded = waiting.len() >= MAX_UNADMITTED;
+            let life = if is_crowded { CROWDED_UNADMITTED_LIFE } else { UNADMITTED_LIFE };
             match waiting.first_entry().filter(|oldest| oldest.get().0.elapsed() >= life) {
                 Some(oldest) => _ = oldest.remove().1.send(()),
                 None => return !is_crowded,
@@ -159,7 +160,7 @@ impl Doors {
         listener: TcpListener,
         closing: impl Future<Output = ()> + Send + 'static,
     ) -> ReceiverStream<io::Result<Socket>> {
-        let (accepted, sockets) = mpsc::channel(MAX_STRANGERS);
+        let (accepted, sockets) = mpsc::channel(MAX_UNADMITTED);
         let accept = async move {
             loop {
                 let has_room = self.sweep();
@@ -183,14 +184,14 @@ impl Doors {
 
     fn greet(self: &Arc<Self>, tcp: TcpStream, accepted: mpsc::Sender<io::Result<Socket>>) {
         let (expel, mut expelled) = oneshot::channel();
-        let mut strangers = self.strangers();
-        strangers.last_number += 1;
-        let number = strangers.last_number;
-        strangers.waiting.insert(number, (Instant::now(), expel));
-        drop(strangers);
+        let mut unadmitted = self.unadmitted();
+        unadmitted.last_number += 1;
+        let number = unadmitted.last_number;
+        unadmitted.waiting.insert(number, (Instant::now(), expel));
+        drop(unadmitted);
 
-        let mut visitor = Visitor {
-            doors: self.clone(),
+        let mut inbound = InboundConnection {
+            listener: self.clone(),
             number,
             bearer: None,
             admitted: OnceLock::new(),
@@ -214,9 +215,9 @@ impl Doors {
                 tokio::select! { shaken = handshake => shaken, _ = &mut expelled => return };
             match shaken {
                 Ok((io, bearer)) => {
-                    visitor.bearer = bearer;
+                    inbound.bearer = bearer;
                     let socket =
-                        Socket { io, visitor: Arc::new(visitor), expelled: Some(expelled) };
+                        Socket { io, inbound: Arc::new(inbound), expelled: Some(expelled) };
                     let _ = accepted.send(Ok(socket)).await;
                 }
                 Err(error) => tracing::debug!("a TLS handshake failed: {error}"),
@@ -240,14 +241,14 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub struct Socket {
     io: Box<dyn Io>,
-    visitor: Arc<Visitor>,
+    inbound: Arc<InboundConnection>,
     /// While the listener may close it.
     expelled: Option<oneshot::Receiver<()>>,
 }
 
 impl Socket {
-    pub fn visitor(&self) -> Arc<Visitor> {
-        self.visitor.clone()
+    pub fn inbound(&self) -> Arc<InboundConnection> {
+        self.inbound.clone()
     }
 
     fn io(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn Io>> {
@@ -265,10 +266,10 @@ impl Socket {
 }
 
 impl Connected for Socket {
-    type ConnectInfo = Arc<Visitor>;
+    type ConnectInfo = Arc<InboundConnection>;
 
-    fn connect_info(&self) -> Arc<Visitor> {
-        self.visitor()
+    fn connect_info(&self) -> Arc<InboundConnection> {
+        self.inbound()
     }
 }
 

@@ -1,60 +1,47 @@
 //! Runs the core on real sockets, disks and clocks.
 
-mod admin;
-mod broadcast;
+mod auth;
 mod budgets;
-mod cache;
-mod connection;
-mod coordination;
 mod disk;
 mod driver;
-mod edits;
 mod forwarder;
-mod gate;
 mod grpc;
 mod host;
 mod http;
-mod kv;
 mod listener;
 mod local;
 mod options;
 mod panics;
-mod passwords;
 mod peer;
-mod relay;
 mod settler;
-mod survey;
-mod tls;
-mod transport;
-mod users;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringkeep_client::dial::Dialer;
 use ringkeep_proto::HexId;
 use ringkeep_proto::v1::Member;
+use ringkeep_routing::dial::Dialer;
 use ringkeep_storage::{Cache, DataDir, EngineKind};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use self::admin::AdminService;
-use self::broadcast::Broadcast;
+pub use self::auth::gate::Caller;
+use self::auth::gate::Gate;
+pub use self::auth::tls::ADMINISTRATOR_NAME;
+use self::auth::tls::Certificates;
 use self::driver::{Handle, now};
 use self::forwarder::Forwarder;
-pub use self::gate::Caller;
-use self::gate::Gate;
+use self::grpc::admin::AdminService;
 pub use self::host::{Host, Port};
 pub use self::http::paths as http_paths;
-use self::listener::Doors;
-pub use self::listener::{Socket, Visitor};
+use self::listener::Listener;
+pub use self::listener::{InboundConnection, Socket};
 pub use self::local::LocalCluster;
 pub use self::options::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES, Options};
-pub use self::survey::survey;
-pub use self::tls::ADMINISTRATOR_NAME;
-use self::tls::Certificates;
+use self::peer::broadcast::Broadcast;
+pub use self::peer::survey::survey;
 use crate::Error;
 use crate::core::{Config, Core, Storage, TICK};
 
@@ -95,7 +82,7 @@ pub struct Server {
 struct Services {
     node: Handle,
     dialer: Dialer,
-    doors: Arc<Doors>,
+    listener: Arc<Listener>,
     gate: Arc<Gate>,
     admin: Arc<AdminService>,
     forwarder: Arc<Forwarder>,
@@ -137,7 +124,7 @@ impl Server {
         }
         let services = Services {
             gate: Gate::new(node.clone(), certificates.is_some()),
-            doors: Doors::new(certificates.clone(), options.max_connections),
+            listener: Listener::new(certificates.clone(), options.max_connections),
             admin: Arc::new(AdminService::new(
                 node.clone(),
                 dialer.clone(),
@@ -159,7 +146,7 @@ impl Server {
             bound
         });
         let resp_port = resp.map(|(listener, bound)| {
-            let connections = services.doors.clone().open(listener, services.closing());
+            let connections = services.listener.clone().open(listener, services.closing());
             (Port { connections, host: Host(services.clone()) }, bound)
         });
         Ok(Self { member, http_address, resp_port, node, forwarder, stop, driver, grpc })
@@ -242,7 +229,7 @@ impl Services {
             .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
             .http2_keepalive_timeout(Some(KEEPALIVE_INTERVAL));
         let (incoming, closing) =
-            (self.doors.clone().open(listener, self.closing()), self.closing());
+            (self.listener.clone().open(listener, self.closing()), self.closing());
         tokio::spawn(async move {
             if let Err(error) = server.serve_with_incoming_shutdown(routes, incoming, closing).await
             {
@@ -273,7 +260,7 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
     }
     let storage =
         Storage { engine: dir.engine, cache: Cache::new(memory / 4, random()?), spool: dir.spool };
-    let (core, wal) = Core::open(config, storage.clone(), dir.log, now())?;
+    let (core, log) = Core::open(config, storage.clone(), dir.log, now())?;
 
     let member = Member {
         node_id: dir.node_id,
@@ -291,7 +278,7 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
         driver::Parts {
             node_id: dir.node_id,
             core,
-            wal,
+            log,
             storage,
             lock: dir.lock,
             migration: dir.migration,

@@ -8,8 +8,8 @@ use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
-use ringkeep_client::panics::{Panicked, contain, contain_async};
 use ringkeep_proto::v1::Error;
+use ringkeep_routing::panics::{Panicked, contain, contain_async};
 
 pub async fn contain_call(call: impl Future<Output = Response>) -> Result<Response, Error> {
     let response = contain_async(call).await.map_err(Panicked::unknown)?;
@@ -48,14 +48,14 @@ mod tests {
     use axum::middleware::from_fn_with_state;
     use axum::routing::get;
     use http_body::Body as _;
-    use ringkeep_client::dial::Dialer;
-    use ringkeep_client::panics::is_contained;
     use ringkeep_proto::v1::ErrorCode;
+    use ringkeep_routing::dial::Dialer;
+    use ringkeep_routing::panics::is_contained;
     use tokio::net::TcpListener;
     use tower::ServiceExt;
 
     use super::*;
-    use crate::server::gate::{Post, guard};
+    use crate::server::auth::gate::{Post, guard};
     use crate::server::{Options, Server, grpc};
 
     fn bug<T>() -> T {
@@ -110,6 +110,6 @@ mod tests {
         {
             assert_eq!(text(path).await.unwrap(), expected, "{path}");
         }
-        assert_eq!(services.doors.occupancy().0, 1);
+        assert_eq!(services.listener.occupancy().0, 1);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use ringkeep_client::commit::settle;
+use ringkeep_routing::commit::settle;
 
 use super::forwarder::Forwarder;
 use crate::core::Core;

@@ -17,7 +17,7 @@ use tonic_reflection::pb::v1 as reflection;
 async fn start(nodes: usize) -> (LocalCluster, Vec<Channel>) {
     let cluster = LocalCluster::start(nodes).await.unwrap();
     let connect = |address: &String| {
-        ringkeep_client::dial::Dialer::default().endpoint(address).unwrap().connect_lazy()
+        ringkeep_routing::dial::Dialer::default().endpoint(address).unwrap().connect_lazy()
     };
     let channels = cluster.endpoints().iter().map(connect).collect();
     (cluster, channels)

@@ -5,11 +5,11 @@
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, try_join_all};
-use ringkeep_client::Client;
-use ringkeep_client::commit::Shards;
 use ringkeep_proto::limits::{MAX_PAGE_BYTES, MAX_PAGE_ITEMS, MAX_REQUEST_BYTES};
 use ringkeep_proto::namespace_or_default;
 use ringkeep_proto::v1::{self, Level, put_request::Expiry};
+use ringkeep_routing::WireClient;
+use ringkeep_routing::commit::Shards;
 
 use super::connection::{DATABASES, namespace_of};
 use crate::call::{
@@ -134,7 +134,7 @@ pub fn scan(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
 }
 
 /// The same place gets the same number, so repeated scans store no more. It fits a JavaScript number.
-async fn store_cursor(client: &Client, token: Bytes) -> Answer<u64> {
+async fn store_cursor(client: &WireClient, token: Bytes) -> Answer<u64> {
     let digest = ring::digest::digest(&ring::digest::SHA256, &token);
     let cursor =
         (digest.as_ref().first_chunk().copied().map_or(0, u64::from_le_bytes) >> 11).max(1);
@@ -236,7 +236,7 @@ pub fn randomkey_guarded(draft: &mut Draft, call: &Call) -> Answer {
 }
 
 async fn shard_page(
-    client: &Client,
+    client: &WireClient,
     shard: u32,
     namespace: String,
     start_key: Bytes,
@@ -254,7 +254,7 @@ async fn shard_page(
 }
 
 /// A shard's own count has the keys of a flush until they are swept, so it is then counted anew.
-async fn count_keys(client: &Client, shard: u32, namespace: &str) -> Answer<u64> {
+async fn count_keys(client: &WireClient, shard: u32, namespace: &str) -> Answer<u64> {
     let usage: v1::ReadUsageResponse =
         client.call_shard(shard, v1::ReadUsageRequest::default().into()).await?;
     let name = namespace_or_default(namespace);

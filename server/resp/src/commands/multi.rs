@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, try_join_all};
-use ringkeep_client::Client;
-use ringkeep_client::commit::{Shards, is_conflict};
-use ringkeep_client::router::Patience;
 use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_TXN_KEYS};
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{self, Operation};
+use ringkeep_routing::WireClient;
+use ringkeep_routing::commit::{Shards, is_conflict};
+use ringkeep_routing::router::Patience;
 
 use super::connection::selected;
 use crate::call::{Answer, Call, Origin, Stop, error};
@@ -99,7 +99,7 @@ fn head_of(key: &Key) -> Operation {
     v1::GetRequest { namespace, key, omit_value: true, consistency: 0 }.into()
 }
 
-async fn look_at(client: &Client, key: Key) -> Answer<Watched> {
+async fn look_at(client: &WireClient, key: Key) -> Answer<Watched> {
     let v1::GetResponse { record } = client.forward(head_of(&key)).await.try_into()?;
     let mut watched = Watched {
         version: record.map_or(0, |record| record.version),
@@ -135,7 +135,7 @@ pub fn watch(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
 
 /// Returns whether any is newly spoiled.
 pub async fn spoil_if_come_and_gone(
-    client: &Client,
+    client: &WireClient,
     all: impl Iterator<Item = &Watched>,
 ) -> Result<bool, v1::Error> {
     let mut checks = Vec::new();
@@ -145,7 +145,7 @@ pub async fn spoil_if_come_and_gone(
     Ok(try_join_all(checks).await?.contains(&true))
 }
 
-async fn spoil_if_put(client: &Client, watched: &Watched) -> Result<bool, v1::Error> {
+async fn spoil_if_put(client: &WireClient, watched: &Watched) -> Result<bool, v1::Error> {
     let part = Some(v1::TxnRequest { success: vec![head_of(&watched.key)], ..Default::default() });
     let peek = v1::PeekRequest { part, attempt: 0, after_position: watched.position };
     let shard = shard_of(&watched.key.name, client.count());

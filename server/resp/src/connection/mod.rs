@@ -17,10 +17,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use ringkeep_client::router::Patience;
 use ringkeep_node::Socket;
 use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_VALUE_BYTES};
 use ringkeep_proto::v1::{Error, Level};
+use ringkeep_routing::router::Patience;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::backlog::{Backlog, Next, Request};
@@ -28,15 +28,14 @@ use self::stalls::Stalls;
 pub use self::stalls::{STALL_POLL, behind_stall};
 pub use self::waits::Wait;
 use self::wire::{READ_BYTES, Wire};
-use crate::Shared;
 use crate::budget::Share;
 use crate::call::Call;
 use crate::engine::{Ran, Unit};
-use crate::lanes;
 use crate::reply::Reply;
 use crate::request::{Parser, size_of_all};
 use crate::session::{Session, Turn};
 use crate::table::{Place, Run};
+use crate::{Shared, lanes};
 
 /// Pipelined commands that run as one transaction.
 const MAX_BATCH_COMMANDS: usize = 1_000;
@@ -89,7 +88,7 @@ struct Io<'a, 'b> {
 }
 
 pub async fn serve(shared: Arc<Shared>, socket: Socket) {
-    let opened = Session::open(shared.clone(), socket.visitor()).await;
+    let opened = Session::open(shared.clone(), socket.inbound()).await;
     let mut wire = Wire::new(socket);
     match opened {
         Err(refusal) => refusal.encode(&mut wire.output, false),

@@ -16,12 +16,12 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use ringkeep_client::Client;
-use ringkeep_client::commit::Shards;
-use ringkeep_client::router::{MIN_STALL, PATIENCE, Patience, UnknownWrite};
 use ringkeep_node::Host;
 use ringkeep_node::core::MAX_SKEW_US;
 use ringkeep_proto::v1::{self, Error, ErrorCode, Verdict};
+use ringkeep_routing::WireClient;
+use ringkeep_routing::commit::Shards;
+use ringkeep_routing::router::{MIN_STALL, PATIENCE, Patience, UnknownWrite};
 use tokio::time::{Instant, sleep};
 
 /// How often those who wait behind a stall look at their patience.
@@ -122,7 +122,7 @@ async fn sleep_until_cluster_time(host: &Host, time_us: u64) {
     }
 }
 
-async fn log_passes_expiry(host: &Host, client: &Client, write: UnknownWrite) {
+async fn log_passes_expiry(host: &Host, client: &WireClient, write: UnknownWrite) {
     sleep_until_cluster_time(host, write.expires_at_us).await;
     // It goes through the log, changes nothing, and calls an attempt that no one has made aborted
     // exactly if the log's time has reached the deadline.
@@ -137,7 +137,7 @@ async fn log_passes_expiry(host: &Host, client: &Client, write: UnknownWrite) {
     }
 }
 
-async fn expires_out_of_reach(host: &Host, client: &Client, write: UnknownWrite) {
+async fn expires_out_of_reach(host: &Host, client: &WireClient, write: UnknownWrite) {
     sleep_until_cluster_time(host, write.expires_at_us + MAX_CLOCK_GAP_US).await;
     // A leader that serves reads may hold the write in an entry that it has yet to commit.
     let client = client.with_timeout(REACH_TIMEOUT);

@@ -13,7 +13,7 @@ use std::pin::pin;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
-use ringkeep_client::router::Patience;
+use ringkeep_routing::router::Patience;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 

@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use bytes::Bytes;
-use ringkeep_client::commit::conflict;
 use ringkeep_proto::collection::{CURSORS, cursor_of};
 use ringkeep_proto::limits::{MAX_ELEMENTS, MAX_REQUEST_BYTES, MAX_TXN_KEYS};
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{self, Error, ErrorCode, Operation, Outcome, outcome::Kind};
+use ringkeep_routing::commit::conflict;
 
 use super::{Draft, Expiry, Head, Key, Known, OVERHEAD_BYTES, Reads, Wanted};
 

@@ -13,11 +13,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ringkeep_client::Client;
-use ringkeep_client::commit::{Coordinator, Shards};
 use ringkeep_node::wire::Publication;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::v1::{CacheInfo, Collection, Fence};
+use ringkeep_routing::WireClient;
+use ringkeep_routing::commit::{Coordinator, Shards};
 use tokio::runtime::Handle;
 
 pub use self::elements::Page;
@@ -121,7 +121,7 @@ struct Pass {
 }
 
 pub struct Draft {
-    coordinator: Coordinator<Client>,
+    coordinator: Coordinator<WireClient>,
     shards: u32,
     only_reads: bool,
     seed: u64,
@@ -146,7 +146,7 @@ impl Head {
 }
 
 impl Draft {
-    pub fn new(client: &Client, only_reads: bool) -> Self {
+    pub fn new(client: &WireClient, only_reads: bool) -> Self {
         Self {
             coordinator: client.coordinator(),
             shards: client.count(),

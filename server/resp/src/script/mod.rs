@@ -14,8 +14,8 @@ use futures_util::future::BoxFuture;
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
-use ringkeep_client::panics::{Panicked, contain};
 use ringkeep_proto::v1::Level;
+use ringkeep_routing::panics::{Panicked, contain};
 
 use self::sandbox::Sandbox;
 use crate::call::{Answer, Call, Stop, error, quote, word};

@@ -7,7 +7,7 @@ use ringkeep_proto::v1::*;
 
 use super::random::Workload;
 use super::{Replica, seeds};
-use crate::layout::split_record_key;
+use crate::format::layout::split_record_key;
 use crate::{Command, Limits, Purpose, Shard, Watchers};
 
 fn read(replica: &Replica, filters: &[Filter], after: u64) -> ReadChangesResponse {

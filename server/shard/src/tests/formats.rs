@@ -8,8 +8,8 @@ use ringkeep_proto::v1::{put_request::Expiry, *};
 
 use super::random::Workload;
 use super::{Replica, seeds};
-use crate::layout::{Cached, Life, Record, SUMMARY_KEY, Summary};
-use crate::tags::Tags;
+use crate::cache::tags::Tags;
+use crate::format::layout::{Cached, Life, Record, SUMMARY_KEY, Summary};
 use crate::{Command, Fault, Limits, Shard, Write};
 
 fn hex(bytes: &[u8]) -> String {

@@ -6,7 +6,7 @@ use ringkeep_proto::FEATURE_LEVEL;
 use ringkeep_proto::v1::*;
 
 use super::{Replica, latest};
-use crate::layout::CLIENTS;
+use crate::format::layout::CLIENTS;
 use crate::{Command, Fault};
 
 /// Random entries of every feature, as release 0.1.0 applied them. Each is its length (u32), its

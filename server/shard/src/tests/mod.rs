@@ -22,9 +22,10 @@ use ringkeep_proto::v1::{
     Error, ErrorCode, Operation, Outcome, PutRequest, SetTtlRequest, WriteId,
 };
 
-use crate::layout::{DEADLINES, LEASE_KEYS, Record, TAGS, namespace_of, user_key_len};
-use crate::namespaces::Size;
-use crate::{Command, Expiry, Limits, Purpose, Shard, Timer, Write, tags};
+use crate::budget::namespaces::Size;
+use crate::cache::tags;
+use crate::format::layout::{DEADLINES, LEASE_KEYS, Record, TAGS, namespace_of, user_key_len};
+use crate::{Command, Expiry, Limits, Purpose, Shard, Timer, Write};
 
 type Map = BTreeMap<Bytes, Bytes>;
 

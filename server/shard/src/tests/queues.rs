@@ -7,9 +7,9 @@ use ringkeep_proto::v1::{operation::Kind, *};
 
 use super::random::{LIMITS, Workload};
 use super::{Replica, seeds};
-use crate::layout::{CLAIMS, LEASE_KEYS, LEASES};
+use crate::format::layout::{CLAIMS, LEASE_KEYS, LEASES};
+use crate::format::rows::RowId;
 use crate::locks::{Claim, ClaimId};
-use crate::rows::RowId;
 use crate::{Command, Expiry, Limits, Write};
 
 #[derive(Default)]

@@ -12,8 +12,9 @@ use ringkeep_proto::v1::{operation::Kind, *};
 use super::model::Model;
 use super::random::{LIMITS, Workload};
 use super::{Map, Replica, seeds};
-use crate::layout::CLIENTS;
-use crate::{Command, Evictor, Fault, Limits, Pairs, Table, Write, refusals};
+use crate::format::layout::CLIENTS;
+use crate::format::refusals;
+use crate::{Command, Evictor, Fault, Limits, Pairs, Table, Write};
 
 /// Refuses reads at random, as far as [`Table`] allows.
 struct SlowTable<'a> {

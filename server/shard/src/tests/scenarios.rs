@@ -200,7 +200,7 @@ impl Runner {
             text += &format!("\n  {} v{}", name(key), record.version);
             text.extend(record.life.deadline_us().map(|us| format!(" until {}ms", us / 1_000)));
         }
-        let elements = self.replica.tagged(crate::layout::ELEMENTS).count();
+        let elements = self.replica.tagged(crate::format::layout::ELEMENTS).count();
         text.extend((elements > 0).then(|| format!("\n  {elements} elements")));
         for tombstone in &shard.summary.tombstones {
             let (prefix, next) = (name(&tombstone.prefix), name(&tombstone.next_key));

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use ringkeep_proto::v1::*;
 
 use super::{Map, Replica, latest};
-use crate::layout::{BLOOM_PAGES, COPIES, DEAD_COLLECTIONS, ELEMENTS};
+use crate::format::layout::{BLOOM_PAGES, COPIES, DEAD_COLLECTIONS, ELEMENTS};
 use crate::{Command, Evictor, Fault, Growth, Pairs, Shortage, Table};
 
 fn put(namespace: &str, key: &str, bytes: usize) -> PutRequest {

@@ -4,7 +4,7 @@ use super::*;
 use crate::{
     DataDir,
     EngineKind::{self, Fjall, Sled},
-    Error, Wal,
+    Error, Log,
 };
 
 const SEGMENT_BYTES: u64 = 4096;
@@ -43,18 +43,18 @@ fn keeps_identity_log_and_engine_but_not_the_spool() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("new/node");
         let data = open(&path, kind).unwrap();
-        let mut wal = Wal::open(data.log.clone(), SEGMENT_BYTES, &mut |_, _| Ok(())).unwrap();
-        wal.append(b"frame").unwrap();
+        let mut log = Log::open(data.log.clone(), SEGMENT_BYTES, &mut |_, _| Ok(())).unwrap();
+        log.append(b"frame").unwrap();
         data.engine.write(&[put("key", "value")]).unwrap();
         data.engine.sync().unwrap();
         data.spool.create("snapshot").unwrap();
         ids.push(data.node_id);
-        drop((wal, data));
+        drop((log, data));
 
         let data = open(&path, kind).unwrap();
         assert_eq!(Some(&data.node_id), ids.last());
-        let wal = Wal::open(data.log.clone(), SEGMENT_BYTES, &mut |_, _| Ok(())).unwrap();
-        assert_eq!(wal.next_frame(), 2);
+        let log = Log::open(data.log.clone(), SEGMENT_BYTES, &mut |_, _| Ok(())).unwrap();
+        assert_eq!(log.next_frame(), 2);
         assert_eq!(data.engine.get(b"key").unwrap().unwrap(), "value");
         assert!(data.spool.list().unwrap().is_empty());
     }
@@ -121,7 +121,7 @@ fn starts_over_after_an_interrupted_first_start() {
     let leavings = ["identity.new", "log/manifest", "engine/0.jnl"];
     let dir = write_tree(&leavings.map(|name| (name.into(), b"half".to_vec())).into());
     let data = open(dir.path(), Sled).unwrap();
-    assert_eq!(Wal::open(data.log, SEGMENT_BYTES, &mut |_, _| Ok(())).unwrap().next_frame(), 1);
+    assert_eq!(Log::open(data.log, SEGMENT_BYTES, &mut |_, _| Ok(())).unwrap().next_frame(), 1);
 }
 
 #[test]

@@ -2,19 +2,19 @@
 
 use super::engine::{Open, in_memory, on_disk, on_every_engine};
 use super::*;
-use crate::{Cache, EngineKind, Generation, Sealed, Store};
+use crate::{Cache, EngineKind, Frozen, Generation, Store};
 
 /// A few entries, so that hits, misses and evictions are all common.
 const CACHE_BYTES: u64 = 8 << 10;
 
 on_every_engine!(
     stores_match_a_model_at_every_stage_of_a_checkpoint,
-    a_scan_of_a_seal_is_unmoved_by_its_checkpoint,
+    a_scan_of_a_frozen_state_is_unmoved_by_its_checkpoint,
     a_generation_is_removed_in_steps_and_alone,
 );
 
-fn scan(sealed: &Sealed) -> Model {
-    let pairs: Vec<_> = sealed.all().map(Result::unwrap).collect();
+fn scan(frozen: &Frozen) -> Model {
+    let pairs: Vec<_> = frozen.all().map(Result::unwrap).collect();
     assert!(pairs.is_sorted_by(|a, b| a.0 < b.0));
     pairs.into_iter().collect()
 }
@@ -23,9 +23,9 @@ fn scan(sealed: &Sealed) -> Model {
 struct Modelled {
     store: Store,
     model: Model,
-    /// Seals that may still be scanned, oldest first.
-    seals: Vec<(Sealed, Model)>,
-    unreleased: Option<Sealed>,
+    /// Freezes that may still be scanned, oldest first.
+    freezes: Vec<(Frozen, Model)>,
+    unreleased: Option<Frozen>,
     /// The engine's header and contents.
     written: (Bytes, Model),
 }
@@ -33,16 +33,16 @@ struct Modelled {
 impl Modelled {
     fn step(&mut self, rng: &mut Rng) {
         match rng.u8(..20) {
-            0 | 1 => self.seals.push((self.store.seal(), self.model.clone())),
-            2 if !self.seals.is_empty() => {
-                // The seals before it were only for scans.
-                self.seals.drain(..rng.usize(..self.seals.len()));
-                let (sealed, model) = self.seals[0].clone();
+            0 | 1 => self.freezes.push((self.store.freeze(), self.model.clone())),
+            2 if !self.freezes.is_empty() => {
+                // The freezes before it were only for scans.
+                self.freezes.drain(..rng.usize(..self.freezes.len()));
+                let (frozen, model) = self.freezes[0].clone();
                 self.written = (random_bytes(rng, 8), model);
-                sealed.write(self.written.0.clone()).unwrap();
-                self.unreleased = Some(sealed);
+                frozen.write(self.written.0.clone()).unwrap();
+                self.unreleased = Some(frozen);
             }
-            3 => self.unreleased.take().iter().for_each(|sealed| self.store.release(sealed)),
+            3 => self.unreleased.take().iter().for_each(|frozen| self.store.release(frozen)),
             _ => {
                 let (key, len) = (short_key(rng), [0, 10, 100, 3_000][rng.usize(..4)]);
                 let value = (rng.u8(..3) > 0).then(|| random_bytes(rng, len));
@@ -64,8 +64,8 @@ impl Modelled {
         let found: Vec<_> = self.store.range(&from, &to).map(Result::unwrap).collect();
         let wanted = self.model.clone().into_iter().filter(|(key, _)| from <= key && *key < to);
         assert_eq!(found, wanted.collect::<Vec<_>>());
-        if let Some((sealed, model)) = rng.choice(&self.seals) {
-            assert_eq!(scan(sealed), *model);
+        if let Some((frozen, model)) = rng.choice(&self.freezes) {
+            assert_eq!(scan(frozen), *model);
         }
         resident.is_none()
     }
@@ -89,7 +89,7 @@ fn stores_match_a_model_at_every_stage_of_a_checkpoint(mut open: Open) {
         let mut stores = [0, 1].map(|i| Modelled {
             store: Store::new(Generation::new(engine.clone(), numbers[i]), cache.clone()),
             model: durable[i].1.clone(),
-            seals: Vec::new(),
+            freezes: Vec::new(),
             unreleased: None,
             written: durable[i].clone(),
         });
@@ -102,10 +102,10 @@ fn stores_match_a_model_at_every_stage_of_a_checkpoint(mut open: Open) {
 
         // One store stops cleanly, and the other loses what it has not written.
         let Modelled { store, model, written, .. } = &mut stores[restart as usize % 2];
-        let sealed = store.seal();
-        sealed.write("last".into()).unwrap();
+        let frozen = store.freeze();
+        frozen.write("last".into()).unwrap();
         assert!(store.dirty_bytes() > 0);
-        store.release(&sealed);
+        store.release(&frozen);
         assert_eq!(store.dirty_bytes(), 0);
         *written = ("last".into(), model.clone());
         engine.sync().unwrap();
@@ -113,7 +113,7 @@ fn stores_match_a_model_at_every_stage_of_a_checkpoint(mut open: Open) {
     }
 }
 
-fn a_scan_of_a_seal_is_unmoved_by_its_checkpoint(mut open: Open) {
+fn a_scan_of_a_frozen_state_is_unmoved_by_its_checkpoint(mut open: Open) {
     let mut store = Store::new(Generation::new(open(), 1), Cache::new(CACHE_BYTES, 0));
     let (mut rng, mut model) = (Rng::with_seed(2), Model::new());
     for _ in 0..50 {
@@ -122,16 +122,16 @@ fn a_scan_of_a_seal_is_unmoved_by_its_checkpoint(mut open: Open) {
             model.extend(value.clone().map(|value| (key.clone(), value)));
             store.set(key, value, false);
         }
-        let sealed = store.seal();
-        let mut pairs = sealed.all().map(Result::unwrap);
+        let frozen = store.freeze();
+        let mut pairs = frozen.all().map(Result::unwrap);
         let mut found: Vec<_> = pairs.by_ref().take(rng.usize(..=model.len())).collect();
-        sealed.write(Bytes::new()).unwrap();
-        store.release(&sealed);
+        frozen.write(Bytes::new()).unwrap();
+        store.release(&frozen);
         store.set("later".into(), Some("unseen".into()), true);
         found.extend(pairs);
         assert_eq!(found, Vec::from_iter(model.clone()));
 
-        // A new key that is deleted before the next seal leaves nothing to write.
+        // A new key that is deleted before the next freeze leaves nothing to write.
         store.set("later".into(), None, false);
         assert_eq!(store.dirty_bytes(), 0);
     }

@@ -1,11 +1,12 @@
-//! What an application asks of its client's session and feeds, and what it hears from them.
+//! What an application asks of its client's lease keeper and watch polls, and what it hears from
+//! them.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use ringkeep_client::feeds::Batch;
-use ringkeep_client::session::{self, Call, Id, Wish};
 use ringkeep_proto::v1::{Error, Filter, Operation};
+use ringkeep_routing::keeper::{self, Call, GrantRequest, Id};
+use ringkeep_routing::watch::polls::Batch;
 
 use super::{Caller, ClientEvent, DEFAULT_TIMEOUT};
 use crate::history;
@@ -29,7 +30,7 @@ pub enum Phase {
 
 #[derive(Debug)]
 pub enum Command {
-    Acquire(Id, Wish),
+    Acquire(Id, GrantRequest),
     Release(Id),
     Watch { id: Id, filter: Filter, shards: Range<u32>, positions: Option<Vec<u64>> },
     Read { id: Id, eager: bool },
@@ -42,9 +43,9 @@ pub enum Command {
 #[derive(Clone, Copy)]
 pub enum Seen<'a> {
     Command(&'a Command),
-    Event(Id, &'a session::Event),
+    Event(Id, &'a keeper::Event),
     Batch(Id, &'a Result<Batch, Error>),
-    /// Any call, the session's and the feeds' included.
+    /// Any call, the lease keeper's and the watch polls' included.
     Call(&'a Operation),
     /// Comes before the caller has it.
     Outcome(&'a history::Event),
@@ -122,19 +123,19 @@ impl Sim {
             let client = &mut self.clients[index];
             let now = client.clock.read(self.now);
             match command {
-                Command::Acquire(id, wish) => client.session.acquire(now, id, wish),
-                Command::Release(id) => client.session.release(now, id, true),
+                Command::Acquire(id, request) => client.keeper.acquire(now, id, request),
+                Command::Release(id) => client.keeper.release(now, id, true),
                 Command::Watch { id, filter, shards, positions } => {
-                    client.feeds.open(id, filter, shards, positions, DEFAULT_TIMEOUT);
+                    client.polls.open(id, filter, shards, positions, DEFAULT_TIMEOUT);
                 }
-                Command::Read { id, eager } => client.feeds.read(now, id, eager),
-                Command::Unwatch(id) => client.feeds.close(id),
+                Command::Read { id, eager } => client.polls.read(now, id, eager),
+                Command::Unwatch(id) => client.polls.close(id),
                 Command::CallShard(shard, operation) => {
-                    let call = Call { ticket: (), operation, shard, timeout: DEFAULT_TIMEOUT };
+                    let call = Call { tag: (), operation, shard, timeout: DEFAULT_TIMEOUT };
                     self.start_call(index, call, |()| Caller::Application);
                 }
                 Command::CallWithin(timeout, shard, operation) => {
-                    let call = Call { ticket: (), operation, shard, timeout };
+                    let call = Call { tag: (), operation, shard, timeout };
                     self.start_call(index, call, |()| Caller::Application);
                 }
                 Command::Call(call) => {
@@ -145,30 +146,30 @@ impl Sim {
         self.step(index);
     }
 
-    /// Delivers news, and hands calls to the router. Returns when to poll again.
-    pub(super) fn poll_upkeep(&mut self, index: usize, now: Duration) -> Option<Duration> {
+    /// Delivers events, and hands calls to the router. Returns when to poll again.
+    pub(super) fn poll_background(&mut self, index: usize, now: Duration) -> Option<Duration> {
         let client = &mut self.clients[index];
-        let feeds = if client.phase == Phase::Closed {
-            client.session.close();
+        let polls = if client.phase == Phase::Closed {
+            client.keeper.close();
             Default::default()
         } else {
-            client.feeds.poll(now)
+            client.polls.poll(now)
         };
-        let session = client.session.poll(now);
+        let keeper = client.keeper.poll(now);
         let is_scripted = self.plan.clients == 0;
-        for (id, event) in session.events {
-            self.note(|| format!("client {index} hears of wish {id}: {event:?}"));
+        for (id, event) in keeper.events {
+            self.note(|| format!("client {index} hears of request {id}: {event:?}"));
             self.show(index, Seen::Event(id, &event));
             self.clients[index].events.extend(is_scripted.then_some((id, self.now, event)));
         }
-        for (id, batch) in feeds.batches {
+        for (id, batch) in polls.batches {
             self.note(|| format!("client {index} hears of watch {id}: {batch:?}"));
             self.show(index, Seen::Batch(id, &batch));
             self.clients[index].batches.extend(is_scripted.then_some((id, batch)));
         }
-        session.calls.into_iter().for_each(|call| self.start_call(index, call, Caller::Session));
-        feeds.calls.into_iter().for_each(|call| self.start_call(index, call, Caller::Feeds));
-        session.wake_at.into_iter().chain(feeds.wake_at).min()
+        keeper.calls.into_iter().for_each(|call| self.start_call(index, call, Caller::LeaseKeeper));
+        polls.calls.into_iter().for_each(|call| self.start_call(index, call, Caller::WatchPolls));
+        keeper.wake_at.into_iter().chain(polls.wake_at).min()
     }
 
     pub(super) fn show(&mut self, index: usize, seen: Seen) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ringkeep_node::core::{ConnectionId, Lane};
+use ringkeep_node::core::{ConnectionId, TrafficClass};
 use ringkeep_proto::v1::{CallBatch, ErrorCode, ReplyBatch, outcome::Kind};
 
 use super::ClientEvent;
@@ -14,7 +14,8 @@ impl Sim {
     pub(super) fn send_calls(&mut self, index: usize, batch: CallBatch) {
         let (node_id, life) = (batch.node_id, self.clients[index].life);
         let host = self.host_of(node_id);
-        let Some(delay) = self.transit(End::Client(index), End::Host(host), Lane::Bulk) else {
+        let Some(delay) = self.transit(End::Client(index), End::Host(host), TrafficClass::Bulk)
+        else {
             return;
         };
         if self.hosts[host].process.is_none() {
@@ -54,7 +55,8 @@ impl Sim {
                 _ => {}
             }
         }
-        let Some(delay) = self.transit(End::Host(host), End::Client(index), Lane::Bulk) else {
+        let Some(delay) = self.transit(End::Host(host), End::Client(index), TrafficClass::Bulk)
+        else {
             return;
         };
         for reply in &batch.replies {
@@ -80,7 +82,7 @@ impl Sim {
         for host in 0..self.hosts.len() {
             if let Some(map) = self.hosts[host].core().and_then(|core| core.map().cloned())
                 && let Some(delay) =
-                    self.transit(End::Host(host), End::Client(index), Lane::Control)
+                    self.transit(End::Host(host), End::Client(index), TrafficClass::Control)
             {
                 self.after(2 * delay, Event::Client(index, ClientEvent::Map(map)));
             }
@@ -95,7 +97,8 @@ impl Sim {
     pub(super) fn close_link(&mut self, index: usize, node_id: u64) {
         let host = self.host_of(node_id);
         if let Some(connection) = self.clients[index].links.remove(&node_id)
-            && let Some(delay) = self.transit(End::Client(index), End::Host(host), Lane::Bulk)
+            && let Some(delay) =
+                self.transit(End::Client(index), End::Host(host), TrafficClass::Bulk)
         {
             self.after(delay, Event::Host(host, HostEvent::Receive(Input::Closed(connection))));
         }
@@ -115,7 +118,7 @@ impl Sim {
             for node_id in self.linked_nodes(index) {
                 if self.host_of(node_id) == host
                     && let Some(delay) =
-                        self.transit(End::Host(host), End::Client(index), Lane::Bulk)
+                        self.transit(End::Host(host), End::Client(index), TrafficClass::Bulk)
                 {
                     self.report_loss(index, node_id, delay);
                 }

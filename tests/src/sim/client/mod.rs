@@ -1,5 +1,5 @@
-//! Client processes: the shipped router, session and feeds, joined as the client's driver joins
-//! them, under callers and an application that draw their work from the features.
+//! Client processes: the shipped router, lease keeper and watch polls, joined as the client's
+//! driver joins them, under callers and an application that draw their work from the features.
 
 mod application;
 mod links;
@@ -8,14 +8,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringkeep_client::feeds::{self, Batch, Feeds};
-use ringkeep_client::router::{Router, Submission};
-use ringkeep_client::session::{self, Call, Id, Session};
 use ringkeep_node::core::ConnectionId;
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{
     ClusterMap, Error, ErrorCode, Operation, Outcome, ReplyBatch, operation::Kind,
 };
+use ringkeep_routing::keeper::{self, Call, Id, LeaseKeeper};
+use ringkeep_routing::router::{Router, Submission};
+use ringkeep_routing::watch::polls::{self, Batch, WatchPolls};
 
 pub use self::application::{Clock, Command, Phase, Scene, Seen};
 use super::{Event, Sim, ms};
@@ -27,8 +27,8 @@ const MAX_INSTANT_WAKES: u32 = 100;
 
 pub struct Client {
     router: Router<u64>,
-    session: Session,
-    feeds: Feeds,
+    keeper: LeaseKeeper,
+    polls: WatchPolls,
     clock: Clock,
     /// How many routers this client has had. Replies to an earlier one are dropped.
     life: u64,
@@ -45,8 +45,8 @@ pub struct Client {
     one_shot: bool,
     /// The outcomes of the calls that a script made.
     pub outcomes: Vec<Outcome>,
-    /// What its wishes and watches were told, the former with the real time. Kept for scripts.
-    pub events: Vec<(Id, Duration, session::Event)>,
+    /// What its requests and watches were told, the former with the real time. Kept for scripts.
+    pub events: Vec<(Id, Duration, keeper::Event)>,
     pub batches: Vec<(Id, Result<Batch, Error>)>,
 }
 
@@ -63,8 +63,8 @@ enum Caller {
     /// An ambush, with a call from this feature.
     Ambush(usize),
     Application,
-    Session(session::Ticket),
-    Feeds(feeds::Ticket),
+    LeaseKeeper(keeper::CallTag),
+    WatchPolls(polls::CallTag),
 }
 
 pub enum ClientEvent {
@@ -78,9 +78,11 @@ pub enum ClientEvent {
 }
 
 impl Client {
-    /// No one waits for a call. The session and the feeds may.
+    /// No one waits for a call. The lease keeper and the watch polls may.
     pub fn is_idle(&self) -> bool {
-        self.pending.values().all(|p| matches!(p.caller, Caller::Session(_) | Caller::Feeds(_)))
+        self.pending
+            .values()
+            .all(|p| matches!(p.caller, Caller::LeaseKeeper(_) | Caller::WatchPolls(_)))
     }
 }
 
@@ -89,8 +91,8 @@ impl Sim {
         let drift_ppm = if self.rng.bool() { self.plan.drift_ppm } else { -self.plan.drift_ppm };
         self.clients.push(Client {
             router: Router::new(self.first_map.clone(), self.rng.u64(..)),
-            session: Session::default(),
-            feeds: Feeds::default(),
+            keeper: LeaseKeeper::default(),
+            polls: WatchPolls::default(),
             clock: Clock { drift_ppm },
             life: 1,
             links: BTreeMap::new(),
@@ -122,25 +124,25 @@ impl Sim {
         self.step(index);
     }
 
-    fn route(&mut self, index: usize, operation: Operation, timeout: Duration, ticket: Caller) {
+    fn route(&mut self, index: usize, operation: Operation, timeout: Duration, tag: Caller) {
         let shards = self.map.shard_count();
         let shard = match &operation.kind {
             Some(Kind::ScanShard(scan)) => shard_of(&scan.prefix, shards),
             Some(Kind::DeletePrefix(delete)) => shard_of(&delete.prefix, shards),
             _ => operation.shard(shards).expect("the operation has one shard").unwrap_or(0),
         };
-        self.start_call(index, Call { ticket, operation, shard, timeout }, |caller| caller);
+        self.start_call(index, Call { tag, operation, shard, timeout }, |caller| caller);
     }
 
     fn start_call<T>(&mut self, index: usize, call: Call<T>, caller: fn(T) -> Caller) {
-        let Call { ticket, operation, shard, timeout } = call;
+        let Call { tag, operation, shard, timeout } = call;
         self.note(|| format!("client {index} calls {}", describe_operation(&operation)));
         self.show(index, Seen::Call(&operation));
         self.scheduled += 1;
         let (client, token) = (&mut self.clients[index], self.scheduled);
         let now = client.clock.read(self.now);
         client.router.submit(now, Submission::new(operation.clone(), shard, now + timeout), token);
-        let pending = Pending { operation, called: self.now, caller: caller(ticket) };
+        let pending = Pending { operation, called: self.now, caller: caller(tag) };
         client.pending.insert(token, pending);
     }
 
@@ -155,7 +157,7 @@ impl Sim {
         }
         let client = &mut self.clients[index];
         client.router = Router::new(self.first_map.clone(), self.rng.u64(..));
-        (client.session, client.feeds) = Default::default();
+        (client.keeper, client.polls) = Default::default();
         (client.life, client.wake_at) = (client.life + 1, None);
         client.paused_until = Duration::ZERO;
     }
@@ -224,12 +226,12 @@ impl Sim {
         self.after(pause + Duration::from_micros(1), Event::Client(index, ClientEvent::NextCall));
     }
 
-    /// The driver's step: polls the session and the feeds, then the router, until neither has
-    /// news for the other.
+    /// The driver's step: polls the lease keeper and the watch polls, then the router, until
+    /// neither has anything for the other.
     fn step(&mut self, index: usize) {
         let now = self.clients[index].clock.read(self.now);
         let wake_at = loop {
-            let upkeep_at = self.poll_upkeep(index, now);
+            let background_at = self.poll_background(index, now);
             let output = self.clients[index].router.poll(now);
             for node_id in output.drop_connections {
                 self.close_link(index, node_id);
@@ -238,14 +240,15 @@ impl Sim {
             if output.refresh_map {
                 self.ask_for_maps(index);
             }
-            let mut is_news = false;
+            let mut must_poll_again = false;
             for (token, outcome) in output.finished {
                 let pending = self.clients[index].pending.remove(&token).expect("it ends once");
-                is_news |= matches!(pending.caller, Caller::Session(_) | Caller::Feeds(_));
+                must_poll_again |=
+                    matches!(pending.caller, Caller::LeaseKeeper(_) | Caller::WatchPolls(_));
                 self.finish(index, pending, outcome);
             }
-            if !is_news {
-                break output.wake_at.into_iter().chain(upkeep_at).min();
+            if !must_poll_again {
+                break output.wake_at.into_iter().chain(background_at).min();
             }
         };
         let client = &mut self.clients[index];
@@ -275,8 +278,8 @@ impl Sim {
             Caller::Script => client.outcomes.push(call.outcome),
             Caller::Application => {}
             Caller::Ambush(feature) => self.features[feature].call_ended(call),
-            Caller::Session(ticket) => client.session.finish(now, ticket, call.outcome),
-            Caller::Feeds(ticket) => client.feeds.finish(now, ticket, call.outcome),
+            Caller::LeaseKeeper(tag) => client.keeper.finish(now, tag, call.outcome),
+            Caller::WatchPolls(tag) => client.polls.finish(now, tag, call.outcome),
             Caller::Feature(feature) => {
                 self.count(match call.outcome.error().map(|error| error.code().is_ambiguous()) {
                     None => "calls_acknowledged",

@@ -7,8 +7,8 @@ use crate::sim::{Checked, Plan};
 
 /// What a group may add past a budget: its last entry or message, and entries that carry no write.
 const GROUP_SLACK_BYTES: usize = 8 << 10;
-/// A seal writes a shard's history as 64 chunks and deletes as many, each with this overhead.
-const HISTORY_SEAL_BYTES: usize = 2 * 64 * 170;
+/// A freeze writes a shard's history as 64 chunks and deletes as many, each with this overhead.
+const HISTORY_FREEZE_BYTES: usize = 2 * 64 * 170;
 /// The pages that one entry may write: of the filter, and of two builds.
 const BLOOM_BYTES: usize = 3 * ringkeep_proto::bloom::PAGE_BYTES;
 
@@ -29,8 +29,8 @@ impl Bounds {
             log_bytes: 4 * config.log_bytes
                 + 6 * (config.purge_bytes + config.segment_bytes as usize)
                 + slack,
-            // Shards that run at once may each take what is free. A seal then adds the history.
-            dirty_bytes: plan.shards as usize * (config.dirty_bytes + HISTORY_SEAL_BYTES)
+            // Shards that run at once may each take what is free. A freeze then adds the history.
+            dirty_bytes: plan.shards as usize * (config.dirty_bytes + HISTORY_FREEZE_BYTES)
                 + config.history_bytes
                 + BLOOM_BYTES
                 + sweep_bytes

@@ -1,14 +1,15 @@
 //! A value loaded before an invalidation is never stored after it. Readers follow the shipped
-//! [`Seek`] with slow loaders, and race writers over a model database, in which a row is a counter.
+//! [`ReadProgress`] with slow loaders, and race writers over a model database, in which a row is a
+//! counter.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
-use ringkeep_client::cache::seek::{Seek, Step};
 use ringkeep_proto::CACHE_NAMESPACE;
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{invalidate_request::Target, outcome::Kind, *};
+use ringkeep_routing::cache_read::{ReadProgress, ReadStage};
 
 use super::Feature;
 use super::tasks::Tasks;
@@ -44,7 +45,7 @@ struct Task {
 }
 
 enum Stage {
-    Seek(Seek),
+    ReadProgress(ReadProgress),
     Extend {
         ticket: u64,
         loaded: u64,
@@ -109,7 +110,9 @@ impl Task {
         let repeat_after_ms = if rng.u8(..4) == 0 { rng.u64(1..1_000) } else { 0 };
         self.floor = row.floor;
         Some(match self.stage {
-            Stage::Seek(ref seek) => seek.request(namespace, key, &tags, rng.u64(100..2_000))?,
+            Stage::ReadProgress(ref progress) => {
+                progress.request(namespace, key, &tags, rng.u64(100..2_000))?
+            }
             Stage::Extend { ticket, .. } => {
                 ExtendRequest { namespace, key, id: ticket, ttl_ms: 1_000 }.into()
             }
@@ -172,7 +175,7 @@ impl Feature for Cache {
             let stage = match self.rng.u8(..10) {
                 0 => Stage::Hold { asked_at: scene.now },
                 1 | 2 => Stage::Write,
-                _ => Stage::Seek(Seek::default()),
+                _ => Stage::ReadProgress(ReadProgress::default()),
             };
             self.tasks.push(
                 scene,
@@ -195,12 +198,12 @@ impl Feature for Cache {
             ms(if self.rng.u8(..5) == 0 { self.rng.u64(..2_500) } else { self.rng.u64(..100) });
         match (&mut task.stage, &outcome.kind) {
             (_, Some(Kind::Error(_))) => return Ok(()),
-            (Stage::Seek(seek), Some(Kind::Lookup(found))) => {
+            (Stage::ReadProgress(progress), Some(Kind::Lookup(found))) => {
                 let is_fresh = found.entry.as_ref().is_some_and(|entry| entry.fresh_ms > Some(0));
-                if matches!(seek.step, Step::Wait { .. }) && is_fresh {
+                if matches!(progress.stage, ReadStage::Wait { .. }) && is_fresh {
                     scene.count("waits_for_a_fill");
                 }
-                seek.looked_up(found, is_fresh);
+                progress.looked_up(found, is_fresh);
                 if let Some(entry) = &found.entry {
                     scene.count("cache_hits");
                     task.check(
@@ -209,9 +212,9 @@ impl Feature for Cache {
                     )?;
                 }
             }
-            (Stage::Seek(seek), Some(Kind::TakeTicket(taken))) => {
-                seek.took(taken);
-                if let Step::Load { ticket } = seek.step {
+            (Stage::ReadProgress(progress), Some(Kind::TakeTicket(taken))) => {
+                progress.took(taken);
+                if let ReadStage::Load { ticket } = progress.stage {
                     let loaded = row.value;
                     task.stage = if self.rng.bool() {
                         Stage::Fill { ticket, loaded }

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use ringkeep_client::session::{Event, Grant, Id, LeaseKey, LockWish, Loss};
 use ringkeep_proto::v1::*;
+use ringkeep_routing::keeper::{Event, Grant, Id, LeaseKey, LockRequest, Loss};
 
 use super::{LONG, response, stage};
 use crate::sim::client::Command;
-use crate::sim::features::locks::{fenced_put, lock_wish};
+use crate::sim::features::locks::{fenced_put, lock_request};
 use crate::sim::network::End;
 use crate::sim::{Checked, Sim, ms};
 
@@ -16,67 +16,67 @@ const TTL_MS: u64 = 3_000;
 const TTL: Duration = Duration::from_millis(TTL_MS);
 const LEASE: LeaseKey = LeaseKey { group: 0, shard: 0, ttl_ms: TTL_MS, end_on_disconnect: false };
 
-/// A wish, and the client that made it.
+/// A request, and the client that made it.
 #[derive(Clone, Copy)]
-struct Wisher {
+struct Requester {
     client: usize,
     id: Id,
 }
 
 impl Sim {
-    fn wish(
+    fn request_lock(
         &mut self,
         client: usize,
         name: &'static str,
         lease: LeaseKey,
-        adjust: impl FnOnce(&mut LockWish),
-    ) -> Wisher {
+        adjust: impl FnOnce(&mut LockRequest),
+    ) -> Requester {
         self.scheduled += 1;
         let id = self.scheduled;
-        self.command(client, [Command::Acquire(id, lock_wish(id, name.into(), lease, adjust))]);
-        Wisher { client, id }
+        self.command(client, [Command::Acquire(id, lock_request(id, name.into(), lease, adjust))]);
+        Requester { client, id }
     }
 
     /// A new client that holds the lock.
-    fn holder(&mut self, lease: LeaseKey) -> Checked<(Wisher, Grant)> {
+    fn holder(&mut self, lease: LeaseKey) -> Checked<(Requester, Grant)> {
         let client = self.add_client(0, false);
-        let holder = self.wish(client, LOCK, lease, |_| ());
+        let holder = self.request_lock(client, LOCK, lease, |_| ());
         Ok((holder, self.await_grant(holder)?.1))
     }
 
     /// A new client at the back of the lock's queue.
-    fn waiter(&mut self) -> Checked<Wisher> {
+    fn waiter(&mut self) -> Checked<Requester> {
         let (client, before) = (self.add_client(0, false), self.waiters());
-        let waiter = self.wish(client, LOCK, LEASE, |_| ());
+        let waiter = self.request_lock(client, LOCK, LEASE, |_| ());
         self.run_until("it has queued", LONG, |sim| sim.waiters() > before)?;
         Ok(waiter)
     }
 
     /// A new client whose lease another lock keeps renewed.
-    fn live_client(&mut self) -> Checked<Wisher> {
+    fn live_client(&mut self) -> Checked<Requester> {
         let client = self.add_client(0, false);
-        let other = self.wish(client, "other", LEASE, |_| ());
+        let other = self.request_lock(client, "other", LEASE, |_| ());
         self.await_grant(other).map(|_| other)
     }
 
-    fn release(&mut self, wisher: Wisher) {
-        self.command(wisher.client, [Command::Release(wisher.id)]);
+    fn release(&mut self, requester: Requester) {
+        self.command(requester.client, [Command::Release(requester.id)]);
     }
 
-    fn told<T>(&self, to: Wisher, pick: impl Fn(&Event) -> Option<T>) -> Option<(Duration, T)> {
+    fn told<T>(&self, to: Requester, pick: impl Fn(&Event) -> Option<T>) -> Option<(Duration, T)> {
         let mut events = self.clients[to.client].events.iter().filter(|(id, ..)| *id == to.id);
         events.find_map(|(_, at, event)| Some((*at, pick(event)?)))
     }
 
-    fn grant(&self, to: Wisher) -> Option<(Duration, Grant)> {
+    fn grant(&self, to: Requester) -> Option<(Duration, Grant)> {
         self.told(to, |event| if let Event::Granted(g) = event { Some(g.clone()) } else { None })
     }
 
-    fn loss(&self, to: Wisher) -> Option<(Duration, Loss)> {
+    fn loss(&self, to: Requester) -> Option<(Duration, Loss)> {
         self.told(to, |event| if let Event::Lost(loss) = event { Some(*loss) } else { None })
     }
 
-    fn await_grant(&mut self, to: Wisher) -> Checked<(Duration, Grant)> {
+    fn await_grant(&mut self, to: Requester) -> Checked<(Duration, Grant)> {
         self.run_until("the lock is granted", LONG, |sim| sim.grant(to).is_some())?;
         Ok(self.grant(to).expect("it has come"))
     }
@@ -90,7 +90,7 @@ impl Sim {
         self.lock().map_or(0, |lock| lock.waiter_count)
     }
 
-    fn assert_kept(&mut self, holder: Wisher, grant: &Grant) {
+    fn assert_kept(&mut self, holder: Requester, grant: &Grant) {
         assert_eq!((self.loss(holder), grant.loss_by(self.now)), (None, None));
         assert_eq!(self.lock().map(|lock| lock.holders[0].token), Some(grant.token));
     }
@@ -132,12 +132,12 @@ fn an_acquire_that_is_cancelled_at_any_moment_leaves_nothing_behind() {
                 let other = sim.live_client()?;
                 let mut grants = 0;
                 for delay_us in (0..3_000).step_by(150) {
-                    let rival = is_held.then(|| sim.wish(0, LOCK, LEASE, |_| ()));
+                    let rival = is_held.then(|| sim.request_lock(0, LOCK, LEASE, |_| ()));
                     rival.map(|rival| sim.await_grant(rival)).transpose()?;
                     if reply_is_lost {
                         sim.cut(End::Host(sim.shard_leader()), End::Client(other.client), ms(5));
                     }
-                    let cancelled = sim.wish(other.client, LOCK, LEASE, |_| ());
+                    let cancelled = sim.request_lock(other.client, LOCK, LEASE, |_| ());
                     rival.inspect(|&rival| sim.release(rival));
                     sim.run_for(Duration::from_micros(delay_us))?;
                     grants += usize::from(sim.grant(cancelled).is_some());
@@ -188,7 +188,8 @@ fn an_acquire_whose_reply_is_lost_needs_one_release() {
                 let (other, leader) = (sim.live_client()?, sim.shard_leader());
                 sim.cut(End::Host(leader), End::Client(other.client), ms(100));
                 // Reentrant, so that a retry which counted twice would hold it twice.
-                let holder = sim.wish(other.client, LOCK, LEASE, |w| w.terms.owner = "me".into());
+                let holder =
+                    sim.request_lock(other.client, LOCK, LEASE, |w| w.terms.owner = "me".into());
                 sim.run_for(ms(20))?;
                 let token = sim.lock().expect("the claim has committed").holders[0].token;
                 assert!(sim.grant(holder).is_none());
@@ -335,10 +336,11 @@ fn a_reentry_never_inherits_end_on_disconnect() {
     stage(
         |_| (),
         |sim| {
-            let owned = |wish: &mut LockWish| wish.terms.owner = "me".into();
-            let first = sim.wish(0, LOCK, LeaseKey { end_on_disconnect: true, ..LEASE }, owned);
+            let owned = |request: &mut LockRequest| request.terms.owner = "me".into();
+            let first =
+                sim.request_lock(0, LOCK, LeaseKey { end_on_disconnect: true, ..LEASE }, owned);
             sim.await_grant(first)?;
-            let second = sim.wish(0, LOCK, LEASE, owned);
+            let second = sim.request_lock(0, LOCK, LEASE, owned);
             sim.run_for(ms(100))?;
             let refusal =
                 sim.told(second, |e| if let Event::Failed(e) = e { Some(e.code()) } else { None });

@@ -1,7 +1,7 @@
 //! Watches at the edge of a shard's history, and through a partition. Client 0 writes.
 
-use ringkeep_client::session::Id;
 use ringkeep_proto::v1::*;
+use ringkeep_routing::keeper::Id;
 
 use super::{LONG, response, stage};
 use crate::sim::client::Command;

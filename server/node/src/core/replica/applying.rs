@@ -1,18 +1,18 @@
-//! Feeds a replica's machine, lends it out when it needs the disk, and seals its state for
-//! checkpoints, snapshots and digests.
+//! Queues work for a replica's shard state, lends that out when it needs the disk, and freezes it
+//! for checkpoints, snapshots and digests.
 
 use std::collections::VecDeque;
 
 use ringkeep_proto::v1::{self, Digest, ErrorCode, outcome::Kind};
 use ringkeep_shard::Purpose;
-use ringkeep_storage::Sealed;
+use ringkeep_storage::Frozen;
 
 use super::Replica;
 use crate::Error;
+use crate::core::apply::state::{Apply, Output, Permits, Read, ShardState, Task, Unsaved};
 use crate::core::env::Env;
 use crate::core::jobs::{Loan, Work};
-use crate::core::machine::{Apply, Machine, Output, Permits, Read, Task, Unsaved};
-use crate::core::space::Holding;
+use crate::core::space::Footprint;
 use crate::core::stall::STALL_TICKS;
 
 /// A follower puts off applying until it has this part of a full entry, or until the next tick.
@@ -21,7 +21,7 @@ const BATCH_DIVISOR: usize = 16;
 
 pub struct Applier {
     /// `None` while it is lent.
-    machine: Option<Box<Machine>>,
+    shard_state: Option<Box<ShardState>>,
     tasks: VecDeque<Task>,
     /// The bytes of the entries in `tasks`, while all of those may be put off.
     put_off_bytes: Option<usize>,
@@ -31,10 +31,10 @@ pub struct Applier {
     deferred: VecDeque<(u64, Vec<Read>)>,
     pub seen: Seen,
     /// Renewed once a tick, since it takes a look at every namespace.
-    pub holding: Holding,
+    pub footprint: Footprint,
     holding_index: Option<u64>,
     is_holding_due: bool,
-    /// For how long the machine has been lent.
+    /// For how long the shard state has been lent.
     lent_ticks: u32,
     pub digest: Option<Digest>,
     digesting: bool,
@@ -42,10 +42,10 @@ pub struct Applier {
     checkpoint_asked: bool,
     checkpointing: bool,
     /// A checkpoint whose layers the store still holds.
-    written: Option<Sealed>,
+    written: Option<Frozen>,
 }
 
-/// The machine as it was when last here.
+/// The shard state as it was when last here.
 pub struct Seen {
     pub index: u64,
     pub term: u64,
@@ -64,35 +64,39 @@ pub struct Seen {
 }
 
 impl Seen {
-    fn of(machine: &Machine, replica_id: u64) -> Self {
+    fn of(shard_state: &ShardState, replica_id: u64) -> Self {
         Self {
-            index: machine.applied.index,
-            term: machine.applied.term,
-            keys: machine.size.keys,
-            bytes: machine.size.bytes,
-            dirty_bytes: machine.store.dirty_bytes(),
-            sweep_due_us: machine.shard.sweep_due_us(),
-            settle_due_us: machine.shard.settle_due_us(),
-            time_us: machine.shard.time_us(),
-            feature_level: machine.shard.feature_level(),
-            has_bulk_to_sweep: machine.shard.has_bulk_to_sweep(),
-            has_budgets: machine.shard.has_budgets(),
-            is_voter: machine.applied.roster.as_ref().is_some_and(|r| r.has_voter(replica_id)),
-            must_evict: machine.shard.must_evict(),
+            index: shard_state.applied.index,
+            term: shard_state.applied.term,
+            keys: shard_state.size.keys,
+            bytes: shard_state.size.bytes,
+            dirty_bytes: shard_state.store.dirty_bytes(),
+            sweep_due_us: shard_state.shard.sweep_due_us(),
+            settle_due_us: shard_state.shard.settle_due_us(),
+            time_us: shard_state.shard.time_us(),
+            feature_level: shard_state.shard.feature_level(),
+            has_bulk_to_sweep: shard_state.shard.has_bulk_to_sweep(),
+            has_budgets: shard_state.shard.has_budgets(),
+            is_voter: shard_state.applied.roster.as_ref().is_some_and(|r| r.has_voter(replica_id)),
+            must_evict: shard_state.shard.must_evict(),
         }
     }
 }
 
 impl Applier {
-    pub fn new(machine: Box<Machine>, replica_id: u64) -> Self {
+    pub fn new(shard_state: Box<ShardState>, replica_id: u64) -> Self {
         Self {
-            holding: Holding { size: machine.size, saved: machine.size, ..Holding::default() },
+            footprint: Footprint {
+                size: shard_state.size,
+                saved: shard_state.size,
+                ..Footprint::default()
+            },
             holding_index: None,
             is_holding_due: true,
             lent_ticks: 0,
-            queued_index: machine.applied.index,
-            seen: Seen::of(&machine, replica_id),
-            machine: Some(machine),
+            queued_index: shard_state.applied.index,
+            seen: Seen::of(&shard_state, replica_id),
+            shard_state: Some(shard_state),
             tasks: VecDeque::new(),
             put_off_bytes: None,
             deferred: VecDeque::new(),
@@ -108,7 +112,7 @@ impl Applier {
     pub fn push(&mut self, apply: Apply) {
         self.queued_index = apply.index;
         let before = if self.tasks.is_empty() { Some(0) } else { self.put_off_bytes };
-        let may_wait = apply.amendment.is_none() && apply.callers.is_empty();
+        let may_wait = apply.config_change.is_none() && apply.callers.is_empty();
         self.put_off_bytes = before.filter(|_| may_wait).map(|bytes| bytes + apply.data.len());
         self.tasks.push_back(Task::Apply(apply));
         self.release_reads();
@@ -144,21 +148,21 @@ impl Applier {
     pub fn tick(&mut self) {
         self.hurry();
         self.is_holding_due = true;
-        self.lent_ticks = self.lent_ticks.saturating_add(self.machine.is_none().into());
+        self.lent_ticks = self.lent_ticks.saturating_add(self.shard_state.is_none().into());
     }
 
-    fn note(&mut self, machine: &Machine, replica_id: u64) {
-        self.seen = Seen::of(machine, replica_id);
+    fn note(&mut self, shard_state: &ShardState, replica_id: u64) {
+        self.seen = Seen::of(shard_state, replica_id);
         if self.is_holding_due && self.holding_index != Some(self.seen.index) {
             (self.is_holding_due, self.holding_index) = (false, Some(self.seen.index));
-            (self.holding.size, self.holding.is_sweeping) =
-                (machine.size, self.seen.has_bulk_to_sweep);
-            self.holding.caches = machine.shard.cache_sizes().collect();
+            (self.footprint.size, self.footprint.is_sweeping) =
+                (shard_state.size, self.seen.has_bulk_to_sweep);
+            self.footprint.caches = shard_state.shard.cache_sizes().collect();
         }
     }
 
     pub fn choose_evictions(&mut self, disk_limit_bytes: Option<u64>) {
-        let is_over = |limit: &u64| self.holding.caches.iter().any(|cache| cache.bytes > *limit);
+        let is_over = |limit: &u64| self.footprint.caches.iter().any(|cache| cache.bytes > *limit);
         let disk_limit_bytes = disk_limit_bytes.filter(is_over);
         if (self.seen.must_evict || disk_limit_bytes.is_some())
             && !std::mem::replace(&mut self.choosing_evictions, true)
@@ -171,14 +175,14 @@ impl Applier {
         (self.digest, self.digesting) = (Some(digest), false);
     }
 
-    /// No job is using the machine or its generation, spools and exports aside.
+    /// No job is using the shard state or its generation, spools and exports aside.
     pub fn is_at_rest(&self) -> bool {
-        self.machine.is_some() && !self.checkpointing && !self.digesting
+        self.shard_state.is_some() && !self.checkpointing && !self.digesting
     }
 
-    /// Swaps in a snapshot's machine, which is past every queued entry.
-    pub fn replace(&mut self, machine: Box<Machine>, replica_id: u64, env: &mut Env) {
-        let mut old = std::mem::replace(self, Self::new(machine, replica_id));
+    /// Swaps in a snapshot's shard state, which is past every queued entry.
+    pub fn replace(&mut self, shard_state: Box<ShardState>, replica_id: u64, env: &mut Env) {
+        let mut old = std::mem::replace(self, Self::new(shard_state, replica_id));
         self.tasks.extend(old.give_up_tasks(env).into_iter().map(Task::Read));
         (self.digest, self.deferred) = (old.digest, old.deferred);
         self.release_reads();
@@ -192,7 +196,7 @@ impl Applier {
         }
     }
 
-    /// Returns the reads. The writes are committed, but this machine will not apply them.
+    /// Returns the reads. The writes are committed, but this shard state will not apply them.
     fn give_up_tasks(&mut self, env: &mut Env) -> Vec<Read> {
         let unknown = v1::Error::new(ErrorCode::OutcomeUnknown, "the replica was replaced");
         let mut reads = Vec::new();
@@ -209,9 +213,9 @@ impl Applier {
         reads
     }
 
-    /// `None` while the machine is lent.
+    /// `None` while the shard state is lent.
     pub fn take_parked(&mut self) -> Option<Vec<Read>> {
-        Some(self.machine.as_mut()?.parked.take_all())
+        Some(self.shard_state.as_mut()?.parked.take_all())
     }
 }
 
@@ -225,11 +229,11 @@ impl Replica {
             && self.is_caught_up_leader()
     }
 
-    pub fn holding(&self) -> &Holding {
-        &self.applier.holding
+    pub fn footprint(&self) -> &Footprint {
+        &self.applier.footprint
     }
 
-    pub fn is_machine_stuck(&self) -> bool {
+    pub fn is_shard_stuck(&self) -> bool {
         self.applier.lent_ticks >= STALL_TICKS
     }
 
@@ -239,34 +243,35 @@ impl Replica {
 
     pub fn checkpoint_written(&mut self, saved: Unsaved, env: &mut Env) {
         self.spool_extended(&saved, env);
-        (self.checkpoint_index, self.applier.holding.saved) = (saved.checkpoint.index, saved.size);
+        (self.checkpoint_index, self.applier.footprint.saved) =
+            (saved.checkpoint.index, saved.size);
         (self.applier.checkpointing, self.applier.written) = (false, Some(saved.state));
     }
 
-    pub(super) fn machine_returned(&mut self, mut loan: Loan, env: &mut Env) {
+    pub(super) fn shard_returned(&mut self, mut loan: Loan, env: &mut Env) {
         if !loan.tasks.is_empty() {
             self.applier.hurry();
         }
         self.applier.lent_ticks = 0;
         loan.tasks.append(&mut self.applier.tasks);
-        (self.applier.machine, self.applier.tasks) = (Some(loan.machine), loan.tasks);
+        (self.applier.shard_state, self.applier.tasks) = (Some(loan.shard_state), loan.tasks);
         self.deliver(loan.output, env);
     }
 
-    pub(super) fn run_machine(&mut self, env: &mut Env) -> Result<(), Error> {
-        // Here, and nowhere later, the machine is sure to be between two entries.
-        self.seal_if_wanted(env);
+    pub(super) fn run_shard(&mut self, env: &mut Env) -> Result<(), Error> {
+        // Here, and nowhere later, the shard state is sure to be between two entries.
+        self.freeze_if_wanted(env);
         let installing = self.incoming.as_ref().is_some_and(|incoming| incoming.is_complete());
         let held_up = self.is_held_up_by_scan(env);
         let applier = &mut self.applier;
-        let Some(mut machine) = applier.machine.take() else { return Ok(()) };
+        let Some(mut shard_state) = applier.shard_state.take() else { return Ok(()) };
         let budget = if self.lead.is_some() {
             env.config.dirty_bytes
         } else {
             env.config.background_dirty_bytes()
         };
         let dirty_bytes = budget.saturating_sub(env.usage.dirty - self.usage.dirty);
-        let apply = !held_up && machine.store.dirty_bytes() < dirty_bytes;
+        let apply = !held_up && shard_state.store.dirty_bytes() < dirty_bytes;
         let mut permits = Permits { disk: false, apply, dirty_bytes };
         let mut output = Output::default();
         let batch_bytes = env.config.entry_bytes / BATCH_DIVISOR;
@@ -282,16 +287,18 @@ impl Replica {
                 false
             }
             Some(_) if env.config.always_lend => true,
-            Some(_) => machine.run(self.group, &mut applier.tasks, &mut permits, &mut output)?,
+            Some(_) => {
+                shard_state.run(self.group, &mut applier.tasks, &mut permits, &mut output)?
+            }
         };
-        applier.note(&machine, self.raw.raft.id);
+        applier.note(&shard_state, self.raw.raft.id);
         if lend {
             let tasks = std::mem::take(&mut applier.tasks);
             let permits = Permits { disk: true, ..permits };
-            let loan = Loan { machine, tasks, permits, output: Output::default() };
-            env.start_job(Work::RunMachine { group: self.group, loan });
+            let loan = Loan { shard_state, tasks, permits, output: Output::default() };
+            env.start_job(Work::RunShard { group: self.group, loan });
         } else {
-            applier.machine = Some(machine);
+            applier.shard_state = Some(shard_state);
         }
         self.deliver(output, env);
 
@@ -303,7 +310,7 @@ impl Replica {
         Ok(())
     }
 
-    /// A scan sees the engine through the layers sealed for it, so no checkpoint may run.
+    /// A scan sees the engine through the layers frozen for it, so no checkpoint may run.
     fn is_scanned(&self) -> bool {
         self.applier.digesting || self.outgoing.is_spooling() || self.is_exporting()
     }
@@ -315,40 +322,40 @@ impl Replica {
                 || self.usage.unsaved >= env.backlog_bytes() * 3 / 4)
     }
 
-    fn seal_if_wanted(&mut self, env: &mut Env) {
+    fn freeze_if_wanted(&mut self, env: &mut Env) {
         let wants_export = self.wants_export(env);
         let wants_spool = self.wants_spool(env);
         let may_checkpoint = !self.is_scanned() && !self.spares_slow_taker(env);
         let applier = &mut self.applier;
-        let Some(machine) = &mut applier.machine else { return };
+        let Some(shard_state) = &mut applier.shard_state else { return };
         if let Some(written) = applier.written.take() {
-            machine.store.release(&written);
-            let dirty_bytes = machine.store.dirty_bytes();
+            shard_state.store.release(&written);
+            let dirty_bytes = shard_state.store.dirty_bytes();
             env.usage.dirty = env.usage.dirty + dirty_bytes - self.usage.dirty;
             self.usage.dirty = dirty_bytes;
         }
         if applier.checkpoint_asked && !applier.checkpointing && may_checkpoint {
             applier.checkpoint_asked = false;
-            // Sealing for a snapshot adds to the layer even if nothing was applied since.
-            let has_changes = self.checkpoint_index > 0 && machine.store.dirty_bytes() > 0;
-            if machine.applied.index > self.checkpoint_index || has_changes {
+            // Freezing for a snapshot adds to the layer even if nothing was applied since.
+            let has_changes = self.checkpoint_index > 0 && shard_state.store.dirty_bytes() > 0;
+            if shard_state.applied.index > self.checkpoint_index || has_changes {
                 applier.checkpointing = true;
                 let spool = self.outgoing.extend();
                 env.unsaved
-                    .push(Unsaved { spool, ..machine.seal(self.group, Purpose::Checkpoint) });
+                    .push(Unsaved { spool, ..shard_state.freeze(self.group, Purpose::Checkpoint) });
             }
         }
         if wants_spool {
-            let unsaved = machine.seal(self.group, Purpose::Snapshot);
+            let unsaved = shard_state.freeze(self.group, Purpose::Snapshot);
             self.start_spool(unsaved, env);
         } else if wants_export {
-            let unsaved = machine.seal(self.group, Purpose::Checkpoint);
+            let unsaved = shard_state.freeze(self.group, Purpose::Checkpoint);
             self.write_export(unsaved, env);
         }
     }
 
     fn deliver(&mut self, output: Output, env: &mut Env) {
-        output.news.into_iter().for_each(|news| self.hear(news, env));
+        output.events.into_iter().for_each(|event| self.hear(event, env));
         for (caller, operation, outcome) in output.replies {
             if caller.is_user {
                 let took = env.now.mono.saturating_sub(caller.arrived_at);

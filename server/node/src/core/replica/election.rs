@@ -7,12 +7,12 @@ use ringkeep_proto::v1::{Error, ErrorCode};
 
 use super::leases::Bindings;
 use super::reads::Reads;
+use super::roster::Condition;
 use super::throttle::Laggards;
 use super::writes::Writes;
 use super::{PEER_PATIENCE, Peer, Replica};
 use crate::core::config::{ELECTION_TICKS, TICK, VOTE_PAUSE};
 use crate::core::env::Env;
-use crate::core::roster::Condition;
 
 /// A longer silence from a peer ends its steady spell.
 pub const STEADY_GAP: Duration = Duration::from_millis(500);
@@ -55,7 +55,7 @@ pub struct Lead {
     /// The replica that was last asked to take over.
     successor: u64,
     /// The last entry that changed the roster or the map. One change runs at a time.
-    pub amended_index: u64,
+    pub config_change_index: u64,
     pub reads: Reads,
     pub writes: Writes,
     pub bindings: Bindings,
@@ -117,7 +117,7 @@ impl Replica {
             }
             tracing::warn!(
                 group = self.group,
-                slow_disk = env.journal.is_stalled(env.now.mono),
+                slow_disk = env.log_buffer.is_stalled(env.now.mono),
                 "stepping down: the log is not syncing, or cluster time is not confirmed"
             );
             env.count("step_downs");
@@ -146,7 +146,7 @@ impl Replica {
         self.is_voter()
             && env.cluster_time_us().is_some()
             && 2 * (agreeing.count() + 1) > voters.len()
-            && (self.is_sole_voter() || !env.journal.is_stalled(now))
+            && (self.is_sole_voter() || !env.log_buffer.is_stalled(now))
             // Campaigning reads the unapplied entries, which a snapshot being synced has replaced.
             && self.raw.raft.raft_log.applied >= self.log().base_index()
     }
@@ -160,7 +160,7 @@ impl Replica {
         let preferred = self.peers.first().filter(|peer| {
             is_due && now >= peer.steady_since + HANDOVER_AFTER && self.can_succeed(peer, env)
         });
-        if let Some(successor) = preferred.map(|peer| peer.seat.replica_id) {
+        if let Some(successor) = preferred.map(|peer| peer.replica.replica_id) {
             self.hand_over(successor, env);
         }
     }
@@ -174,19 +174,20 @@ impl Replica {
             && (env.stopping || env.now.mono >= self.handovers.next_at);
         let best =
             self.peers.iter().take(choices).find(|peer| is_due && self.can_succeed(peer, env));
-        if let Some(successor) = best.map(|peer| peer.seat.replica_id) {
+        if let Some(successor) = best.map(|peer| peer.replica.replica_id) {
             self.hand_over(successor, env);
         }
     }
 
     fn can_succeed(&self, peer: &Peer, env: &Env) -> bool {
         self.is_heir(peer, env)
-            && self.condition(&peer.seat, env) == Condition::CaughtUp
-            && env.health_of(peer.seat.node_id).is_none_or(|health| !health.engine_stalled)
+            && self.condition(&peer.replica, env) == Condition::CaughtUp
+            && env.health_of(peer.replica.node_id).is_none_or(|health| !health.engine_stalled)
     }
 
     fn is_heir(&self, peer: &Peer, env: &Env) -> bool {
-        self.roster().has_voter(peer.seat.replica_id) && !env.peers.is_stopping(peer.seat.node_id)
+        self.roster().has_voter(peer.replica.replica_id)
+            && !env.peers.is_stopping(peer.replica.node_id)
     }
 
     pub fn could_hand_over(&self, env: &Env) -> bool {
@@ -235,7 +236,7 @@ impl Replica {
                 term,
                 since: env.now.mono,
                 successor: INVALID_ID,
-                amended_index: 0,
+                config_change_index: 0,
                 reads: Reads::new(!env.config.strict_reads),
                 writes: Writes::default(),
                 bindings: Bindings::default(),

@@ -1,12 +1,12 @@
-//! Seals a replica's state for a backup.
+//! Freezes a replica's state for a backup.
 
 use ringkeep_proto::v1::{Error, ErrorCode, ExportShardRequest};
 use ringkeep_shard::Command;
 
 use super::Replica;
+use crate::core::apply::state::Unsaved;
 use crate::core::env::Env;
 use crate::core::jobs::Work;
-use crate::core::machine::Unsaved;
 
 pub enum Export {
     /// Waits for the leader's entry at this index and term, which follows all that was acknowledged.

@@ -2,7 +2,7 @@
 
 use super::{Logged, Replica};
 use crate::core::env::Env;
-use crate::core::memlog::bytes_of;
+use crate::core::log::memlog::bytes_of;
 use crate::wire::{Kind, RaftMessage};
 
 /// Marks a vote that the leader asked for by handing over.
@@ -14,8 +14,8 @@ impl Replica {
         let sound =
             message.to == self.raw.raft.id && message.is_well_formed() && self.fits_log(&message);
         let mut peers = self.peers.iter_mut();
-        let sender =
-            peers.find(|p| (p.seat.replica_id, p.seat.node_id) == (message.from, from_node_id));
+        let sender = peers
+            .find(|p| (p.replica.replica_id, p.replica.node_id) == (message.from, from_node_id));
         let Some(peer) = sender.filter(|_| sound) else {
             return env.count("malformed_messages");
         };
@@ -31,7 +31,7 @@ impl Replica {
             self.heard_leader(env);
         }
 
-        let stalled = env.journal.is_stalled(now);
+        let stalled = env.log_buffer.is_stalled(now);
         let admitted = match message.kind() {
             Kind::Vote if message.context == TRANSFER_CONTEXT => !stalled,
             Kind::PreVote | Kind::Vote => !stalled && !self.election.is_paused(now),
@@ -86,7 +86,7 @@ impl Replica {
         // A node that was paused finds all that it has missed in one turn.
         let (backlog, taken) = (env.backlog_bytes(), env.appended_bytes);
         let full = env.usage.unsaved + taken >= backlog * 3 / 2
-            || env.journal.unsynced_bytes() + taken >= backlog;
+            || env.log_buffer.unsynced_bytes() + taken >= backlog;
         match full {
             true => env.count("appends_dropped"),
             false => env.appended_bytes += append.entries.iter().map(bytes_of).sum::<usize>(),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use ringkeep_shard::{Expiry, News};
+use ringkeep_shard::{Expiry, ShardEvent};
 
 use super::Replica;
 use crate::core::ConnectionId;
@@ -21,17 +21,20 @@ pub struct Bindings {
 }
 
 impl Replica {
-    pub(super) fn hear(&mut self, news: News, env: &Env) {
-        match news {
-            News::Started(id, timer) => self.timers.start(id, timer, env.now.mono),
-            News::Stopped(id) => {
+    pub(super) fn hear(&mut self, event: ShardEvent, env: &Env) {
+        match event {
+            ShardEvent::Started(id, timer) => self.timers.start(id, timer, env.now.mono),
+            ShardEvent::Stopped(id) => {
                 self.timers.stop(id);
                 if let Some(lead) = self.lead.as_mut().filter(|_| id.1 == 0) {
                     lead.bindings.connections.remove(&id.0);
                     lead.bindings.disconnected.remove(&id.0);
                 }
             }
-            News::Lease(_) | News::Lock(_) | News::Ticket(_) | News::Unpinned => {}
+            ShardEvent::Lease(_)
+            | ShardEvent::Lock(_)
+            | ShardEvent::Ticket(_)
+            | ShardEvent::Unpinned => {}
         }
     }
 

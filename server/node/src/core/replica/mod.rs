@@ -1,17 +1,30 @@
-//! One replica of one Raft group: the `raft` crate's node, and the order in which its output
-//! becomes durable, is sent and is applied. Each submodule adds one concern to [`Replica`].
+//! One replica of one Raft group. The `raft` crate decides what to append, send and commit, and
+//! does none of it. [`Replica`] does, in a safe order: it hands entries and votes to the node's
+//! log, sends messages, and queues committed entries to be applied.
+//!
+//! Each submodule adds one concern: `writes` and `reads` serve clients, `election` decides when to
+//! lead, `moves` and [`roster`] change the voters, `snapshot_in`, `snapshot_out` and `throttle` let
+//! a replica catch up, and `leases` and [`timers`] end leases. [`message`] and `inbox` check what
+//! peers send before Raft sees it.
+//!
+//! A vote, or a follower's acknowledgement, must not leave before its frame of the log is synced. A
+//! write is answered only once it is committed and applied. A linearizable read is answered only if
+//! this replica is known to have led after the read arrived.
 
 mod applying;
 mod election;
 mod exports;
 mod inbox;
 mod leases;
+pub mod message;
 mod moves;
 mod reads;
+pub mod roster;
 mod shortage;
 mod snapshot_in;
 mod snapshot_out;
 mod throttle;
+pub mod timers;
 mod writes;
 
 use std::collections::VecDeque;
@@ -24,20 +37,22 @@ use ringkeep_proto::v1::ReplicaStatus;
 use self::applying::Applier;
 use self::election::{Election, Handovers, Lead, STEADY_GAP};
 use self::exports::Export;
+use self::message::wire_entry;
 use self::moves::Logged;
 use self::snapshot_in::Incoming;
 use self::snapshot_out::Outgoing;
+use self::timers::Timers;
+use super::apply::state::ShardState;
 use super::checksum;
 use super::config::{ELECTION_TICKS, HEARTBEAT_TICKS};
 use super::env::{Env, Usage};
 use super::jobs::ForReplica;
-use super::machine::Machine;
-use super::memlog::MemLog;
-use super::message::wire_entry;
-use super::recovery::Recovered;
-use super::timers::Timers;
+use super::log::memlog::MemLog;
+use super::log::recovery::Recovered;
 use crate::Error;
-use crate::wire::{Amendment, Checkpoint, Entry, GroupRecord, Kind, RaftMessage, Roster, Seat};
+use crate::wire::{
+    Checkpoint, ConfigChange, Entry, GroupRecord, Kind, RaftMessage, ReplicaRef, Roster,
+};
 
 /// Appends on their way to one peer.
 const MAX_INFLIGHT_APPENDS: usize = 256;
@@ -61,7 +76,7 @@ pub struct Replica {
     /// The engine has synced the state up to here.
     checkpoint_index: u64,
     /// No entry after this one is in a frame that the next purge drops.
-    cut_index: u64,
+    watermark_index: u64,
     unsynced: VecDeque<Unsynced>,
     election: Election,
     handovers: Handovers,
@@ -77,7 +92,7 @@ pub struct Replica {
 }
 
 struct Peer {
-    seat: Seat,
+    replica: ReplicaRef,
     heard_at: Option<Duration>,
     /// Since when it has been heard without a gap.
     steady_since: Duration,
@@ -109,9 +124,9 @@ impl Replica {
     /// later starts with nothing, and waits for the leader.
     pub fn create(group: u32, replica_id: u64, env: &mut Env) -> Result<Self, Error> {
         let first = env.map.placement(group).and_then(Roster::first).map(|roster| {
-            let amendment =
-                checksum::seal(&Amendment { roster: Some(roster), ..Default::default() });
-            Entry { term: 1, amendment, ..Default::default() }
+            let config_change =
+                checksum::encode(&ConfigChange { roster: Some(roster), ..Default::default() });
+            Entry { term: 1, config_change, ..Default::default() }
         });
         let (start, generation) = (u64::from(first.is_some()), env.new_generation());
         let state = GroupRecord {
@@ -123,21 +138,27 @@ impl Replica {
             ..Default::default()
         };
         let (generation, cache) = (env.storage.generation(generation), env.storage.cache.clone());
-        let machine = Machine::open(generation, cache, Checkpoint::default())?;
+        let shard_state = ShardState::open(generation, cache, Checkpoint::default())?;
         let mut log = MemLog::new(0, 0);
         log.append(1, first.clone());
         let entries = first.into_iter().collect();
-        env.journal.record(GroupRecord { reset: true, first_index: 1, entries, ..state.clone() });
-        let mut replica = Self::recover(Recovered { state, log, machine }, env)?;
+        env.log_buffer.record(GroupRecord {
+            reset: true,
+            first_index: 1,
+            entries,
+            ..state.clone()
+        });
+        let mut replica = Self::recover(Recovered { state, log, shard_state }, env)?;
         replica.election = Election::first(replica.rank);
         Ok(replica)
     }
 
     pub fn recover(recovered: Recovered, env: &mut Env) -> Result<Self, Error> {
-        let Recovered { state, mut log, machine } = recovered;
-        let applied = Logged::at(&machine.applied);
-        let later = Logged::among(machine.applied.index, log.entries_after(machine.applied.index));
-        env.offer_meta(&machine.applied.meta);
+        let Recovered { state, mut log, shard_state } = recovered;
+        let applied = Logged::at(&shard_state.applied);
+        let later =
+            Logged::among(shard_state.applied.index, log.entries_after(shard_state.applied.index));
+        env.offer_meta(&shard_state.applied.meta);
         let (term, vote, commit) = (state.term, state.vote, state.commit_index);
         log.set_initial(
             HardState { term, vote, commit, ..Default::default() },
@@ -145,7 +166,7 @@ impl Replica {
         );
         let config = raft::Config {
             id: state.replica_id,
-            applied: machine.applied.index,
+            applied: shard_state.applied.index,
             heartbeat_tick: HEARTBEAT_TICKS,
             election_tick: ELECTION_TICKS,
             // The library never times out by itself: we campaign, with our own randomness.
@@ -159,7 +180,7 @@ impl Replica {
             max_committed_size_per_ready: 8 * env.config.entry_bytes as u64,
             ..Default::default()
         };
-        let cut_index = log.end_index();
+        let watermark_index = log.end_index();
         let raw = RawNode::new(&config, log, &slog::Logger::root(slog::Discard, slog::o!()))
             .map_err(|error| Error::damaged(format!("group {}: {error}", state.group)))?;
         let mut replica = Self {
@@ -170,13 +191,13 @@ impl Replica {
             rank: 0,
             generation: state.generation,
             checkpoint_index: state.checkpoint_index,
-            cut_index,
+            watermark_index,
             unsynced: VecDeque::new(),
             election: Election::default(),
             handovers: Handovers::default(),
             lead: None,
-            timers: Timers::of(machine.shard.timers(), env.now.mono),
-            applier: Applier::new(machine, state.replica_id),
+            timers: Timers::of(shard_state.shard.timers(), env.now.mono),
+            applier: Applier::new(shard_state, state.replica_id),
             park_period: 0,
             unpark_due: false,
             outgoing: Outgoing::default(),
@@ -199,7 +220,7 @@ impl Replica {
         self.generation
     }
 
-    /// No job is using the machine or its generation.
+    /// No job is using the shard state or its generation.
     pub fn is_at_rest(&self) -> bool {
         self.applier.is_at_rest() && !self.outgoing.is_spooling() && !self.is_exporting()
     }
@@ -221,7 +242,7 @@ impl Replica {
 
     pub fn job_done(&mut self, result: ForReplica, env: &mut Env) {
         match result {
-            ForReplica::Machine(loan) => self.machine_returned(loan, env),
+            ForReplica::ShardState(loan) => self.shard_returned(loan, env),
             ForReplica::Digest(digest) => self.applier.digest_done(digest),
             ForReplica::Exported(result) => self.exported(result, env),
             ForReplica::Spooled { snapshot_id, end } => self.spooled(snapshot_id, end, env),
@@ -232,7 +253,7 @@ impl Replica {
 
     /// Does all that can be done without waiting.
     pub fn advance(&mut self, env: &mut Env) -> Result<(), Error> {
-        while let Some(synced) = self.unsynced.pop_front_if(|u| env.journal.is_synced(u.frame)) {
+        while let Some(synced) = self.unsynced.pop_front_if(|u| env.log_buffer.is_synced(u.frame)) {
             self.raw.on_persist_ready(synced.ready_number);
             self.send_all(synced.messages, env);
             synced.replaced_generation.inspect(|&old| env.remove_generation(old));
@@ -247,7 +268,7 @@ impl Replica {
                 let ready = self.raw.ready();
                 self.handle_ready(ready, env);
             }
-            self.run_machine(env)?;
+            self.run_shard(env)?;
             if !self.can_propose() && !self.can_start_round() {
                 break;
             }
@@ -274,7 +295,7 @@ impl Replica {
                 self.raw.mut_store().append(first_index, entries.iter().cloned());
             }
             let reset = replaced_generation.is_some();
-            env.journal.record(GroupRecord { reset, first_index, entries, ..self.record() });
+            env.log_buffer.record(GroupRecord { reset, first_index, entries, ..self.record() });
         }
         // A heartbeat's answer vouches for nothing on disk, and leadership depends on its speed.
         let (at_once, messages): (Vec<_>, Vec<_>) =
@@ -291,7 +312,7 @@ impl Replica {
         let ready_number = ready.number();
         self.raw.advance_append_async(ready);
         if must_sync {
-            let frame = env.journal.open_frame();
+            let frame = env.log_buffer.open_frame();
             self.unsynced.push_back(Unsynced {
                 frame,
                 ready_number,
@@ -326,16 +347,17 @@ impl Replica {
         }
     }
 
-    /// Writes again what the frames before the last cut hold of this replica, and cuts here.
+    /// Writes again what the frames before the last watermark hold of this replica, and sets the
+    /// next one here.
     pub fn restate(&mut self, env: &mut Env) {
         let mut record = self.record();
-        if self.cut_index > self.checkpoint_index {
+        if self.watermark_index > self.checkpoint_index {
             record.first_index = self.checkpoint_index + 1;
             record.entries = self.log().entries_after(self.checkpoint_index).cloned().collect();
             env.count("entries_restated");
         }
-        env.journal.record(record);
-        self.cut_index = self.log().end_index();
+        env.log_buffer.record(record);
+        self.watermark_index = self.log().end_index();
     }
 
     /// Drops checkpointed entries from memory. With `spare_peers`, a leader keeps those that a
@@ -346,7 +368,7 @@ impl Replica {
             let base = self.log().base_index();
             let live = self.peers.iter().filter(|p| p.heard_within(PEER_PATIENCE, env.now.mono));
             let matched =
-                live.filter_map(|p| Some(self.raw.raft.prs().get(p.seat.replica_id)?.matched));
+                live.filter_map(|p| Some(self.raw.raft.prs().get(p.replica.replica_id)?.matched));
             let needed = matched.chain(self.outgoing.needed()).filter(|&needed| needed >= base);
             index = needed.fold(index, u64::min);
         }
@@ -378,7 +400,7 @@ impl Replica {
             let Some(offer) = &self.log().offer else { return };
             message.offer = Some(offer.clone());
         }
-        let Some(peer) = self.peers.iter_mut().find(|p| p.seat.replica_id == message.to) else {
+        let Some(peer) = self.peers.iter_mut().find(|p| p.replica.replica_id == message.to) else {
             return;
         };
         let (bytes, now) = (message.entry_bytes(), env.now.mono);
@@ -390,7 +412,7 @@ impl Replica {
             let transit = Duration::from_millis((bytes / SLOW_LINK_BYTES_PER_MS) as u64);
             peer.large_append = Some((message.index, now + transit));
         }
-        env.batch_to(peer.seat.node_id, message.lane()).raft.push(message);
+        env.batch_to(peer.replica.node_id, message.class()).raft.push(message);
     }
 
     fn log(&self) -> &MemLog {
@@ -399,8 +421,11 @@ impl Replica {
 
     /// 0 if there is no such replica.
     fn node_of(&self, replica_id: u64) -> u64 {
-        let mut seats = self.peers.iter().map(|peer| &peer.seat).chain(self.roster().seats());
-        seats.find(|seat| seat.replica_id == replica_id).map_or(0, |seat| seat.node_id)
+        let mut replicas =
+            self.peers.iter().map(|peer| &peer.replica).chain(self.roster().replicas());
+        replicas
+            .find(|replica| replica.replica_id == replica_id)
+            .map_or(0, |replica| replica.node_id)
     }
 
     pub fn status(&self) -> ReplicaStatus {

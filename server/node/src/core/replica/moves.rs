@@ -7,18 +7,18 @@ use raft::eraftpb::{ConfChangeSingle, ConfChangeType, ConfChangeV2};
 use raft::{INVALID_ID, ProgressState};
 use ringkeep_proto::v1::{ClusterMap, Error, ErrorCode};
 
+use super::roster::{Condition, MoveAction};
 use super::{Peer, Replica};
 use crate::core::checksum;
 use crate::core::env::{Env, Usage};
-use crate::core::roster::{Condition, Step};
-use crate::wire::{Amendment, Checkpoint, Entry, FinishedMove, Roster, Seat};
+use crate::wire::{Checkpoint, ConfigChange, Entry, FinishedMove, ReplicaRef, Roster};
 
 /// Groups that one node, as their leader, brings a new replica up to date in at once.
-const MAX_LESSONS: usize = 2;
+const MAX_CATCH_UPS: usize = 2;
 /// It starts them this far apart, or small shards would move in a burst that halves the write rate.
 /// With many shards, each is a smaller part, and the gaps for all of them add up to the second span.
-const LESSON_GAP: Duration = Duration::from_millis(350);
-const LESSON_GAPS: Duration = Duration::from_secs(6);
+const CATCH_UP_GAP: Duration = Duration::from_millis(350);
+const CATCH_UP_GAPS: Duration = Duration::from_secs(6);
 /// A replica this close to the end of the log can vote or lead without holding writes up.
 const MAX_LAG_ENTRIES: u64 = 64;
 
@@ -38,7 +38,7 @@ impl Logged {
     /// Those among `entries`, which follow the entry at `index`.
     pub fn among<'a>(index: u64, entries: impl IntoIterator<Item = &'a Entry>) -> Vec<Self> {
         let logged = |(index, entry): (u64, &Entry)| {
-            let roster = checksum::open::<Amendment>(&entry.amendment)?.roster?;
+            let roster = checksum::decode::<ConfigChange>(&entry.config_change)?.roster?;
             Some(Self { index, term: entry.term, roster }).filter(|l| l.roster.is_well_formed())
         };
         (index + 1..).zip(entries).filter_map(logged).collect()
@@ -107,38 +107,40 @@ impl Replica {
     /// It talks to the replicas that its roster or the map names: either may be the newer.
     pub fn meet_peers(&mut self, env: &mut Env) {
         let placed = env.map.placement(self.group).into_iter().flat_map(|at| at.all());
-        let mut seats: Vec<Seat> = placed.map(Seat::from).collect();
-        self.rank = seats.iter().position(|seat| seat.replica_id == self.id()).unwrap_or(0);
+        let mut replicas: Vec<ReplicaRef> = placed.map(ReplicaRef::from).collect();
+        self.rank =
+            replicas.iter().position(|replica| replica.replica_id == self.id()).unwrap_or(0);
         let unplaced: Vec<_> =
-            self.roster().seats().filter(|s| !seats.contains(s)).copied().collect();
-        seats.extend(unplaced);
-        seats.retain(|seat| seat.node_id != env.config.node_id);
+            self.roster().replicas().filter(|s| !replicas.contains(s)).copied().collect();
+        replicas.extend(unplaced);
+        replicas.retain(|replica| replica.node_id != env.config.node_id);
         let mut known = std::mem::take(&mut self.peers);
-        let peer = |seat| {
-            let known = known.extract_if(.., |peer| peer.seat == seat).next();
+        let peer = |replica| {
+            let known = known.extract_if(.., |peer| peer.replica == replica).next();
             known.unwrap_or(Peer {
-                seat,
+                replica,
                 heard_at: None,
                 steady_since: env.now.mono,
                 large_append: None,
             })
         };
-        self.peers = seats.into_iter().map(peer).collect();
+        self.peers = replicas.into_iter().map(peer).collect();
     }
 
-    pub(super) fn condition(&self, seat: &Seat, env: &Env) -> Condition {
+    pub(super) fn condition(&self, replica: &ReplicaRef, env: &Env) -> Condition {
         let (raft, now) = (&self.raw.raft, env.now.mono);
-        let is_heard = self.peers.iter().any(|peer| peer.seat == *seat && peer.is_steady(now));
-        match raft.prs().get(seat.replica_id) {
-            _ if seat.replica_id == raft.id => Condition::CaughtUp,
-            None if env.peers.is_down(seat.node_id, now) => Condition::Down,
+        let is_heard =
+            self.peers.iter().any(|peer| peer.replica == *replica && peer.is_steady(now));
+        match raft.prs().get(replica.replica_id) {
+            _ if replica.replica_id == raft.id => Condition::CaughtUp,
+            None if env.peers.is_down(replica.node_id, now) => Condition::Down,
             Some(_) if !is_heard => Condition::Down,
             // After a snapshot, Raft goes on probing until there is another entry to send.
             Some(progress)
                 if progress.state != ProgressState::Snapshot
                     && progress.matched >= self.latest().index
                     && progress.matched + MAX_LAG_ENTRIES >= raft.raft_log.last_index()
-                    && env.clock.agrees_with(seat.node_id, now) =>
+                    && env.clock.agrees_with(replica.node_id, now) =>
             {
                 Condition::CaughtUp
             }
@@ -147,59 +149,64 @@ impl Replica {
     }
 
     /// Whether this leader is bringing a learner up to date.
-    pub fn is_teaching(&self, env: &Env) -> bool {
-        let is_learning = |seat: &Seat| {
-            !env.peers.is_down(seat.node_id, env.now.mono)
-                && self.condition(seat, env) < Condition::CaughtUp
+    pub fn has_lagging_learner(&self, env: &Env) -> bool {
+        let is_learning = |replica: &ReplicaRef| {
+            !env.peers.is_down(replica.node_id, env.now.mono)
+                && self.condition(replica, env) < Condition::CaughtUp
         };
         self.lead.is_some() && self.roster().learners.iter().any(is_learning)
     }
 
-    /// Leads with a majority at hand, and has applied every amendment so far.
-    pub fn may_amend(&self, env: &Env) -> bool {
+    /// Leads with a majority at hand, and has applied every configuration change so far.
+    pub fn may_change_config(&self, env: &Env) -> bool {
         let voters = &self.roster().voters;
-        let heard = voters.iter().filter(|seat| self.condition(seat, env) > Condition::Down);
+        let heard = voters.iter().filter(|replica| self.condition(replica, env) > Condition::Down);
         self.is_caught_up_leader()
             && self.raw.raft.lead_transferee.is_none()
-            && self.lead.as_ref().is_some_and(|lead| self.applier.seen.index >= lead.amended_index)
+            && self
+                .lead
+                .as_ref()
+                .is_some_and(|lead| self.applier.seen.index >= lead.config_change_index)
             && 2 * heard.count() > voters.len()
     }
 
     pub fn propose_meta(&mut self, meta: Bytes) {
-        self.amend(&Amendment { roster: None, meta });
+        self.propose_config_change(&ConfigChange { roster: None, meta });
     }
 
-    fn amend(&mut self, amendment: &Amendment) -> u64 {
-        let context = checksum::seal(amendment).to_vec();
+    fn propose_config_change(&mut self, config_change: &ConfigChange) -> u64 {
+        let context = checksum::encode(config_change).to_vec();
         self.raw.propose(context, Vec::new()).expect("a leader that is not handing over");
         let index = self.raw.raft.raft_log.last_index();
-        self.lead.iter_mut().for_each(|lead| lead.amended_index = index);
+        self.lead.iter_mut().for_each(|lead| lead.config_change_index = index);
         index
     }
 
     pub(super) fn tick_move(&mut self, env: &mut Env) {
         let map = env.map.clone();
         let Some(placement) = map.placement(self.group).filter(|placement| {
-            placement.move_version >= self.roster().version.max(1) && self.may_amend(env)
+            placement.move_version >= self.roster().version.max(1) && self.may_change_config(env)
         }) else {
             return;
         };
-        let may_teach = env.lessons < MAX_LESSONS && env.now.mono >= env.next_lesson_at;
-        let condition = |seat: &Seat| self.condition(seat, env);
-        match self.roster().step_toward(placement, self.id(), may_teach, condition) {
-            Step::Wait => {}
-            Step::HandOver => self.step_aside(env),
-            Step::Log(roster) => {
+        let may_add_learner = env.catch_ups < MAX_CATCH_UPS && env.now.mono >= env.next_catch_up_at;
+        let condition = |replica: &ReplicaRef| self.condition(replica, env);
+        match self.roster().step_toward(placement, self.id(), may_add_learner, condition) {
+            MoveAction::Wait => {}
+            MoveAction::HandOver => self.step_aside(env),
+            MoveAction::Log(roster) => {
                 let (voters, learners) = (roster.voters.len(), roster.learners.len());
                 tracing::debug!(group = self.group, voters, learners, "changing the roster");
                 env.count("rosters_logged");
                 if learners > self.roster().learners.len() {
-                    env.lessons += 1;
-                    env.next_lesson_at =
-                        env.now.mono + LESSON_GAP.min(LESSON_GAPS / map.shard_count());
+                    env.catch_ups += 1;
+                    env.next_catch_up_at =
+                        env.now.mono + CATCH_UP_GAP.min(CATCH_UP_GAPS / map.shard_count());
                 }
-                let index =
-                    self.amend(&Amendment { roster: Some(roster.clone()), meta: Bytes::new() });
+                let index = self.propose_config_change(&ConfigChange {
+                    roster: Some(roster.clone()),
+                    meta: Bytes::new(),
+                });
                 self.follow_rosters(vec![Logged { index, term: self.raw.raft.term, roster }], env);
             }
         }

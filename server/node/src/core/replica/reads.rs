@@ -12,9 +12,9 @@ use raft::ReadState;
 use ringkeep_proto::v1::{Error, Operation};
 
 use super::Replica;
+use crate::core::apply::state::Read;
 use crate::core::config::{PARK_PERIOD, READ_LEASE, TICK};
 use crate::core::env::{Caller, Env};
-use crate::core::machine::Read;
 
 /// A read waits for proposals that have been uncommitted for this long. Their writers may have
 /// given up, and a Redis connection's next read must not be followed by its earlier write.
@@ -96,7 +96,7 @@ impl Replica {
         self.unpark_due |= is_new || self.lead.is_none();
     }
 
-    /// "No news" is confirmed like any read, or a deposed leader could say it for ever.
+    /// "No change" is confirmed like any read, or a deposed leader could say it for ever.
     pub(super) fn unpark(&mut self, env: &mut Env) {
         let Some(reads) = self.unpark_due.then(|| self.applier.take_parked()).flatten() else {
             return;

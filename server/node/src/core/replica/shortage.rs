@@ -10,7 +10,7 @@ use crate::wire::Health;
 
 impl Replica {
     fn voters_health<'a>(&'a self, env: &'a Env) -> impl Iterator<Item = (u64, &'a Health)> {
-        let node_ids = self.roster().voters.iter().map(|seat| seat.node_id);
+        let node_ids = self.roster().voters.iter().map(|replica| replica.node_id);
         node_ids.filter_map(|node_id| Some((node_id, env.health_of(node_id)?)))
     }
 

@@ -7,15 +7,15 @@
 
 use std::time::Duration;
 
+use super::timers::Timers;
 use super::{Logged, Replica};
 use crate::Error;
+use crate::core::apply::state::ShardState;
 use crate::core::env::Env;
 use crate::core::jobs::{Staged, Work};
-use crate::core::machine::Machine;
-use crate::core::memlog::MemLog;
+use crate::core::log::memlog::MemLog;
 use crate::core::space::Room;
-use crate::core::timers::Timers;
-use crate::core::{Lane, TICK};
+use crate::core::{TICK, TrafficClass};
 use crate::wire::{Pull, Pulled, RaftMessage};
 
 /// A pull is repeated after this long, and twice as long each time, since on a slow link a
@@ -39,7 +39,7 @@ pub struct Incoming {
 enum Stage {
     Pulling { again_at: Duration, wait: Duration },
     Writing,
-    Complete(Box<Machine>),
+    Complete(Box<ShardState>),
 }
 
 impl Incoming {
@@ -82,7 +82,7 @@ impl Replica {
         if let Some(incoming) = &mut self.incoming {
             incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
             match env.space.room_for_snapshot(self.group, env.now.mono) {
-                Room::Now => env.batch_to(from, Lane::Control).pulls.push(incoming.pull),
+                Room::Now => env.batch_to(from, TrafficClass::Control).pulls.push(incoming.pull),
                 Room::None if incoming.pull.offset > 0 => {
                     tracing::warn!(group = self.group, "the disk has no room for a snapshot");
                     self.abandon_incoming(env);
@@ -125,10 +125,10 @@ impl Replica {
         };
         match staged {
             Staged::Refused => self.abandon_incoming(env),
-            Staged::Complete(machine) => {
+            Staged::Complete(shard_state) => {
                 let offer = incoming.offer.offer.get_or_insert_default();
-                offer.checkpoint = Some(machine.applied.clone());
-                incoming.stage = Stage::Complete(machine);
+                offer.checkpoint = Some(shard_state.applied.clone());
+                incoming.stage = Stage::Complete(shard_state);
                 if !incoming.offer.is_well_formed() {
                     self.abandon_incoming(env);
                 }
@@ -157,10 +157,10 @@ impl Replica {
     /// Shows Raft a complete snapshot, once no job uses the generation that it would replace.
     pub(super) fn install_snapshot(&mut self, env: &mut Env) -> Result<(), Error> {
         let incoming = self.incoming.as_ref().filter(|_| self.is_at_rest());
-        let Some(Incoming { offer, stage: Stage::Complete(machine), .. }) = incoming else {
+        let Some(Incoming { offer, stage: Stage::Complete(shard_state), .. }) = incoming else {
             return Ok(());
         };
-        env.reach_level(machine.shard.feature_level())?;
+        env.reach_level(shard_state.shard.feature_level())?;
         self.step(offer.clone(), env);
         if self.raw.snap().is_none() {
             self.abandon_incoming(env);
@@ -170,21 +170,21 @@ impl Replica {
 
     /// Raft has restored from the snapshot. Returns the generation that it replaces.
     pub(super) fn switch_generation(&mut self, env: &mut Env) -> u64 {
-        let Some(Incoming { generation, stage: Stage::Complete(machine), .. }) =
+        let Some(Incoming { generation, stage: Stage::Complete(shard_state), .. }) =
             self.incoming.take()
         else {
             unreachable!("Raft is shown a snapshot that it needs only when that is complete");
         };
-        let (index, term) = (machine.applied.index, machine.applied.term);
+        let (index, term) = (shard_state.applied.index, shard_state.applied.term);
         tracing::info!(group = self.group, index, "installed a snapshot");
         env.count("snapshots_installed");
         *self.raw.mut_store() = MemLog::new(index, term);
-        (self.checkpoint_index, self.cut_index) = (index, index);
-        self.timers = Timers::of(machine.shard.timers(), env.now.mono);
-        self.rosters = vec![Logged::at(&machine.applied)];
+        (self.checkpoint_index, self.watermark_index) = (index, index);
+        self.timers = Timers::of(shard_state.shard.timers(), env.now.mono);
+        self.rosters = vec![Logged::at(&shard_state.applied)];
         self.meet_peers(env);
-        env.offer_meta(&machine.applied.meta);
-        self.applier.replace(machine, self.raw.raft.id, env);
+        env.offer_meta(&shard_state.applied.meta);
+        self.applier.replace(shard_state, self.raw.raft.id, env);
         std::mem::replace(&mut self.generation, generation)
     }
 

@@ -7,11 +7,12 @@ use raft::{ProgressState, SnapshotStatus};
 
 use super::throttle::Throttle;
 use super::{PEER_PATIENCE, Replica};
+use crate::core::TrafficClass;
+use crate::core::apply::state::Unsaved;
 use crate::core::config::MAX_SPOOLS;
 use crate::core::env::Env;
 use crate::core::jobs::Work;
-use crate::core::machine::Unsaved;
-use crate::core::{Lane, spool};
+use crate::core::snapshot::spool;
 use crate::wire::{Kind, Offer, Pull, Pulled, RaftMessage};
 
 const OFFER_INTERVAL: Duration = Duration::from_millis(500);
@@ -48,7 +49,7 @@ impl Outgoing {
         self.spooling
     }
 
-    /// Where the changes of a checkpoint that is sealed now must go.
+    /// Where the changes of a checkpoint that is frozen now must go.
     pub fn extend(&mut self) -> Option<spool::End> {
         let end = self.end.filter(|_| !self.is_closed);
         self.is_being_extended = end.is_some();
@@ -141,7 +142,7 @@ impl Replica {
         for to in self.snapshot_takers() {
             let mut peers = self.peers.iter();
             let is_there =
-                peers.any(|p| p.seat.replica_id == to && p.heard_within(PEER_PATIENCE, now));
+                peers.any(|p| p.replica.replica_id == to && p.heard_within(PEER_PATIENCE, now));
             // It may have stopped at an earlier end than Raft waits for.
             let matched = self.raw.raft.prs().get(to).map_or(0, |progress| progress.matched);
             if !is_there || matched >= self.log().base_index() {
@@ -188,7 +189,7 @@ impl Replica {
 
     fn snapshot_takers(&self) -> Vec<u64> {
         let progress = |id| self.raw.raft.prs().get(id).map(|progress| progress.state);
-        let ids = self.peers.iter().map(|peer| peer.seat.replica_id);
+        let ids = self.peers.iter().map(|peer| peer.replica.replica_id);
         ids.filter(|&id| progress(id) == Some(ProgressState::Snapshot)).collect()
     }
 
@@ -223,7 +224,7 @@ impl Replica {
             out.taken_to =
                 out.taken_to.filter(|&known| (base..index).contains(&known)).or(Some(index));
         }
-        env.batch_to(to_node_id, Lane::Bulk).pulled.push(pulled);
+        env.batch_to(to_node_id, TrafficClass::Bulk).pulled.push(pulled);
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::election::Lead;
 use super::{MAX_INFLIGHT_APPENDS, Replica};
 use crate::core::env::Env;
-use crate::wire::Seat;
+use crate::wire::ReplicaRef;
 
 /// A write can add a few times its size to a spool: its indexes, its outcome, and its change.
 const PULLED_BYTES_PER_WRITTEN_BYTE: usize = 4;
@@ -97,7 +97,7 @@ impl Replica {
         let learners = self.roster().learners.clone();
         let Some(Lead { laggards, .. }) = &mut self.lead else { return };
         let (raft, mut is_far) = (&self.raw.raft, false);
-        for Seat { replica_id, node_id } in learners {
+        for ReplicaRef { replica_id, node_id } in learners {
             let progress = raft.prs().get(replica_id);
             let log = raft.store();
             match progress.map(|progress| progress.matched).filter(|&matched| {

@@ -10,10 +10,10 @@ use ringkeep_proto::v1::{Error, ErrorCode, Operation, WriteId};
 use ringkeep_shard::{Command, Expiry, Write};
 
 use super::Replica;
+use crate::core::apply::state::{Apply, Evictions, Read};
 use crate::core::checksum;
 use crate::core::env::{Caller, Env};
-use crate::core::machine::{Apply, Evictions, Read};
-use crate::wire::Amendment;
+use crate::wire::ConfigChange;
 
 /// A write is small if this many fit in the log's memory.
 const SMALL_WRITE_DIVISOR: usize = 4_096;
@@ -30,7 +30,7 @@ const TRICKLE_WRITES: u32 = 6;
 pub struct Writes {
     queued: VecDeque<Queued>,
     queued_bytes: usize,
-    /// Of the writes that are queued or proposed, and are not upkeep.
+    /// Of the writes that are queued or proposed, and have no priority.
     ordinary_bytes: usize,
     /// Reads that wait for the log to pass their time.
     awaiting_time: Vec<Read>,
@@ -93,7 +93,7 @@ impl Writes {
         bytes: usize,
         env: &mut Env,
     ) {
-        let ordinary_bytes = if operation.is_upkeep() { 0 } else { bytes + WRITE_OVERHEAD_BYTES };
+        let ordinary_bytes = if operation.is_priority() { 0 } else { bytes + WRITE_OVERHEAD_BYTES };
         self.ordinary_bytes += ordinary_bytes;
         env.in_flight_bytes += ordinary_bytes;
         self.since_sweep = self.since_sweep.saturating_add(operation.weight() as u32);
@@ -133,12 +133,13 @@ impl Replica {
         let room = self.check_room_at_level_1(&operation, env);
         let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
         room?;
-        // Renewals and other upkeep have room beyond other writes, so that overload costs no one a lock.
-        let is_upkeep = operation.is_upkeep();
-        let budget = env.backlog_bytes() + if is_upkeep { env.backlog_bytes() / 2 } else { 0 };
+        // Renewals and other priority writes have room beyond other writes, so that overload costs
+        // no one a lock.
+        let is_priority = operation.is_priority();
+        let budget = env.backlog_bytes() + if is_priority { env.backlog_bytes() / 2 } else { 0 };
         let mut own = self.usage.uncommitted + lead.writes.queued_bytes;
         // Nor do they use up the others' room. What an earlier leader left could be of either kind.
-        if !is_upkeep && self.raw.raft.commit_to_current_term() {
+        if !is_priority && self.raw.raft.commit_to_current_term() {
             own = own.min(lead.writes.ordinary_bytes);
         }
         // Small writes have room beyond the large ones', or a stream of those would starve them.
@@ -147,14 +148,14 @@ impl Replica {
         // A shard with nothing in flight is not held up by others that have lost their quorum.
         let cause = if own >= share || (own > 0 && env.usage.uncommitted >= budget)
             // Or each shard could have one of the largest under way, and all of them together too much.
-            || (bytes > env.config.entry_bytes && !is_upkeep && env.in_flight_bytes >= budget / 4)
+            || (bytes > env.config.entry_bytes && !is_priority && env.in_flight_bytes >= budget / 4)
         {
             "writes arrive faster than the replicas take them"
-        } else if env.journal.unsynced_bytes() >= budget / 2 {
+        } else if env.log_buffer.unsynced_bytes() >= budget / 2 {
             "writes arrive faster than the log syncs"
-        } else if (held_up && !is_upkeep) || env.usage.unsaved >= budget {
+        } else if (held_up && !is_priority) || env.usage.unsaved >= budget {
             "writes arrive faster than the engine stores them"
-        } else if !is_upkeep
+        } else if !is_priority
             && ![&mut self.outgoing.throttle, &mut lead.laggards.throttle]
                 .into_iter()
                 .all(|throttle| throttle.admit(bytes + WRITE_OVERHEAD_BYTES, env))
@@ -277,10 +278,11 @@ impl Replica {
     /// A leader's own entries are never replaced while it leads, so the index identifies them.
     pub(super) fn queue_committed(&mut self, entry: Entry, env: &mut Env) {
         let Entry { index, term, data, context, .. } = entry;
-        let amendment = checksum::open::<Amendment>(&context).map(Box::new);
-        amendment.iter().for_each(|amendment| env.offer_meta(&amendment.meta));
+        let config_change = checksum::decode::<ConfigChange>(&context).map(Box::new);
+        config_change.iter().for_each(|config_change| env.offer_meta(&config_change.meta));
         let (callers, outcomes) = Default::default();
-        let mut apply = Apply { index, term, data, amendment, command: None, callers, outcomes };
+        let mut apply =
+            Apply { index, term, data, config_change, command: None, callers, outcomes };
         let mut reads = Vec::new();
         if let Some(proposal) =
             self.lead.as_mut().and_then(|lead| lead.writes.take_committed(index, env))

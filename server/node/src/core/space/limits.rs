@@ -42,7 +42,7 @@ impl Reserve {
 
 /// What one replica has.
 #[derive(Default)]
-pub struct Holding {
+pub struct Footprint {
     pub size: Size,
     /// As of its last checkpoint, which is what the engine knows of.
     pub saved: Size,
@@ -87,23 +87,23 @@ impl Limits {
         reserve: &Reserve,
         free_bytes: u64,
         (engine, engine_data_bytes): (&dyn Space, u64),
-        holdings: impl Iterator<Item = &'a Holding>,
+        footprints: impl Iterator<Item = &'a Footprint>,
     ) -> Self {
         let estimate = |keys: u64, bytes: u64| {
             engine.estimate(keys, bytes.saturating_add(keys.saturating_mul(RECORD_OVERHEAD_BYTES)))
         };
         let (mut added, mut removed, mut cache_bytes) = (engine_data_bytes, 0u64, 0u64);
         let (mut caches, mut is_sweeping, mut sizes) = (Vec::new(), false, Vec::new());
-        for holding in holdings {
-            let (size, saved) = (holding.size, holding.saved);
+        for footprint in footprints {
+            let (size, saved) = (footprint.size, footprint.saved);
             let change = estimate(size.keys.abs_diff(saved.keys), size.bytes.abs_diff(saved.bytes));
             let sum = if size.bytes >= saved.bytes { &mut added } else { &mut removed };
             *sum = sum.saturating_add(change);
-            for cache in &holding.caches {
+            for cache in &footprint.caches {
                 cache_bytes = cache_bytes.saturating_add(estimate(cache.keys, cache.bytes));
                 caches.push(cache.bytes);
             }
-            is_sweeping |= holding.is_sweeping;
+            is_sweeping |= footprint.is_sweeping;
             sizes.push(estimate(size.keys, size.bytes) as f64);
         }
         let data_bytes = added.saturating_sub(removed);
@@ -165,14 +165,14 @@ mod tests {
         let data = store + caches.iter().sum::<u64>();
         let saved = data.saturating_add_signed(-unsaved);
         let caches = caches.iter().copied().map(size).collect();
-        let mut holdings: [Holding; 10] = Default::default();
-        for holding in &mut holdings {
-            (holding.size, holding.saved) = (size(data / 10), size(saved / 10));
+        let mut footprints: [Footprint; 10] = Default::default();
+        for footprint in &mut footprints {
+            (footprint.size, footprint.saved) = (size(data / 10), size(saved / 10));
         }
-        (holdings[0].caches, holdings[0].is_sweeping) = (caches, is_sweeping);
+        (footprints[0].caches, footprints[0].is_sweeping) = (caches, is_sweeping);
 
         let engine = MemoryEngine::new(&Power::new(0));
-        Limits::of(&reserve(), 0, (engine.space(), saved), holdings.iter())
+        Limits::of(&reserve(), 0, (engine.space(), saved), footprints.iter())
     }
 
     #[test]
@@ -180,8 +180,9 @@ mod tests {
         let engine = MemoryEngine::new(&Power::new(0));
         for (bytes, expected) in [(9_000, Allowed), (10_000, Refused)] {
             let size = Size { keys: 0, bytes };
-            let holding = Holding { size, saved: size, ..Default::default() };
-            let limits = Limits::of(&reserve(), 0, (engine.space(), bytes), [&holding].into_iter());
+            let footprint = Footprint { size, saved: size, ..Default::default() };
+            let limits =
+                Limits::of(&reserve(), 0, (engine.space(), bytes), [&footprint].into_iter());
             assert_eq!(limits.for_stores, expected);
         }
     }

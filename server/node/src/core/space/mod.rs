@@ -17,7 +17,7 @@ use ringkeep_proto::v1::DiskStatus;
 use ringkeep_shard::Growth;
 use ringkeep_storage::{Disk, Volume};
 
-pub use self::limits::Holding;
+pub use self::limits::Footprint;
 use self::limits::{Limits, Reserve};
 use super::jobs::Work;
 use super::{Config, Core, Storage};
@@ -144,9 +144,9 @@ impl Core {
             env.start_job(Work::Measure { log: env.space.log.clone() });
         }
         let Space { reserve, measure, engine_data_bytes, .. } = &env.space;
-        let holdings = self.replicas.values().map(|replica| replica.holding());
+        let footprints = self.replicas.values().map(|replica| replica.footprint());
         let (engine, free_bytes) = (env.storage.engine.space(), measure.volume.free_bytes);
-        let limits = Limits::of(reserve, free_bytes, (engine, *engine_data_bytes), holdings);
+        let limits = Limits::of(reserve, free_bytes, (engine, *engine_data_bytes), footprints);
         match [&env.space.limits, &limits].map(|limits| limits.for_stores == Growth::Refused) {
             [false, true] => {
                 tracing::warn!(free_bytes, "the disk is full, so writes that add data are refused");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ringkeep_proto::v1::*;
 use ringkeep_storage::sim::{MemoryEngine, Power, SimDisk};
-use ringkeep_storage::{Cache, Wal};
+use ringkeep_storage::{Cache, Log};
 
 use super::START_US;
 use crate::core::{Config, Core, Now, Storage, TICK, write_log};
@@ -17,7 +17,7 @@ const SEGMENT_BYTES: u64 = 64 << 10;
 
 pub struct Node {
     pub core: Core,
-    wal: Wal,
+    log: Log,
     pub storage: Storage,
     /// All that it has logged and replied.
     pub frames: Vec<Frame>,
@@ -46,10 +46,10 @@ pub fn config(node_id: u64) -> Config {
 
 pub fn log_of(payloads: &[Vec<u8>]) -> Arc<SimDisk> {
     let disk = SimDisk::new(&Power::new(0));
-    Wal::create(disk.clone(), SEGMENT_BYTES).unwrap();
-    let mut wal = Wal::open(disk.clone(), SEGMENT_BYTES, &mut |_, _| Ok(())).unwrap();
-    payloads.iter().for_each(|payload| wal.append(payload).unwrap());
-    wal.sync().unwrap();
+    Log::create(disk.clone(), SEGMENT_BYTES).unwrap();
+    let mut log = Log::open(disk.clone(), SEGMENT_BYTES, &mut |_, _| Ok(())).unwrap();
+    payloads.iter().for_each(|payload| log.append(payload).unwrap());
+    log.sync().unwrap();
     disk
 }
 
@@ -70,10 +70,10 @@ impl Cluster {
             let power = Power::new(id);
             let (engine, spool) = (MemoryEngine::new(&power), SimDisk::new(&power));
             let storage = Storage { engine, cache: Cache::new(1 << 16, 0), spool };
-            let (mut core, wal) =
+            let (mut core, log) =
                 Core::open(config(id), storage.clone(), log_of(&[]), now).unwrap();
             core.bootstrap(map.clone(), now).unwrap();
-            Node { core, wal, storage, frames: Vec::new(), replies: Vec::new() }
+            Node { core, log, storage, frames: Vec::new(), replies: Vec::new() }
         };
         let mut cluster =
             Self { nodes: (1..=3).map(node).collect(), now, sent: vec![], sequence: 0 };
@@ -120,11 +120,11 @@ impl Cluster {
         self.nodes.iter_mut().for_each(|node| node.core.tick(self.now));
         self.sent.clear();
         for i in (0..3).cycle().take(24) {
-            let Node { core, wal, storage, frames, replies } = &mut self.nodes[i];
+            let Node { core, log, storage, frames, replies } = &mut self.nodes[i];
             let effects = core.flush(self.now).unwrap();
             if let Some(write) = effects.log {
                 frames.push(write.frame.clone());
-                core.log_synced(write_log(wal, [write]).unwrap());
+                core.log_synced(write_log(log, [write]).unwrap());
             }
             for job in effects.jobs {
                 core.job_done(job.run(storage).unwrap(), self.now);

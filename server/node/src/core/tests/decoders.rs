@@ -8,8 +8,9 @@ use ringkeep_storage::{Cache, Disk, Generation, Store};
 
 use super::cluster::{Cluster, config, later, log_of};
 use super::{boundary, checksummed, mutate, seeds};
-use crate::core::machine::Unsaved;
-use crate::core::{Core, spool};
+use crate::core::Core;
+use crate::core::apply::state::Unsaved;
+use crate::core::snapshot::spool;
 use crate::wire::{Frame, Pull};
 
 #[test]
@@ -18,7 +19,7 @@ fn a_damaged_chunk_is_refused_and_an_accepted_one_fits_the_engine() {
     let (disk, generation) = (SimDisk::new(&power), Generation::new(MemoryEngine::new(&power), 1));
     let mut store = Store::new(generation.clone(), Cache::new(1 << 16, 0));
     (0..30).for_each(|n| store.set(vec![n * 8, n].into(), Some(vec![n; 3].into()), true));
-    let state = store.seal();
+    let state = store.freeze();
     let (checkpoint, size) = Default::default();
     let unsaved = Unsaved { group: 0, checkpoint, feature_level: 1, size, state, spool: None };
     let start = spool::End { snapshot_id: 5, offset: 0, chunk_bytes: 20, min_free_bytes: 0 };

@@ -10,8 +10,8 @@ use super::cluster::{CLUSTER_ID, Cluster, SHARDS};
 use super::{boundary, checksummed, mutate, seeds};
 use crate::core::config::MAX_PENDING_CALLS;
 use crate::wire::{
-    Amendment, Checkpoint, Chunk, Entry, FinishedMove, Hello, Offer, PeerBatch, Pong, Pull, Pulled,
-    RaftMessage, Roster, Seat,
+    Checkpoint, Chunk, ConfigChange, Entry, FinishedMove, Hello, Offer, PeerBatch, Pong, Pull,
+    Pulled, RaftMessage, ReplicaRef, Roster,
 };
 
 fn odd_call(rng: &mut Rng, mut call: Call) -> Call {
@@ -92,7 +92,7 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
     let status = core.replicas().nth(rng.usize(..=SHARDS as usize)).unwrap();
     let ReplicaStatus { group, term, commit_index: commit, .. } = status;
     let (_, placement) = core.map().unwrap().groups().find(|(own, _)| *own == group).unwrap();
-    let mut voters: Vec<_> = placement.replicas.iter().map(Seat::from).collect();
+    let mut voters: Vec<_> = placement.replicas.iter().map(ReplicaRef::from).collect();
     let replica_on = |id| voters.iter().find(|voter| voter.node_id == id).unwrap().replica_id;
     let (from, to) = (replica_on(from_node_id), replica_on(1));
     let (kind, reject, entries) = (rng.i32(0..12), rng.bool(), rng.usize(..3));
@@ -100,14 +100,16 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
     let context = context[rng.usize(..4)].to_vec().into();
     let data = if rng.u8(..8) == 0 { &b"damaged"[..] } else { &[] };
     let (snapshot_id, last, running) = (rng.u64(..2), rng.bool(), rng.bool());
-    voters.extend(rng.bool().then(|| Seat { replica_id: boundary(rng, 4), node_id: rng.u64(..5) }));
+    voters.extend(
+        rng.bool().then(|| ReplicaRef { replica_id: boundary(rng, 4), node_id: rng.u64(..5) }),
+    );
     rng.shuffle(&mut voters);
     let learners = voters.split_off(rng.usize(..=voters.len()));
     let roster = Some(Roster { voters, learners, version: rng.u64(..3) });
-    let meta: bytes::Bytes = mutate(rng, &core.meta().unwrap().seal()).into();
-    let amendment = Amendment { roster: roster.clone(), meta: meta.clone() };
-    let amendment: bytes::Bytes =
-        if rng.bool() { checksummed(&amendment.encode_to_vec()) } else { Vec::new() }.into();
+    let meta: bytes::Bytes = mutate(rng, &core.meta().unwrap().to_bytes()).into();
+    let config_change = ConfigChange { roster: roster.clone(), meta: meta.clone() };
+    let config_change: bytes::Bytes =
+        if rng.bool() { checksummed(&config_change.encode_to_vec()) } else { Vec::new() }.into();
     let mut near = |near| if rng.bool() { near } else { boundary(rng, near) };
 
     let checkpoint =
@@ -121,7 +123,11 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
         index: near(commit),
         log_term: near(term),
         entries: (0..entries)
-            .map(|_| Entry { term: near(term), data: data.into(), amendment: amendment.clone() })
+            .map(|_| Entry {
+                term: near(term),
+                data: data.into(),
+                config_change: config_change.clone(),
+            })
             .collect(),
         commit: near(commit),
         commit_term: near(term),

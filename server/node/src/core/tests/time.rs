@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::START_US;
-use crate::core::clock::{Clock, Logged};
+use crate::core::cluster::clock::{Clock, Logged};
 use crate::core::{MAX_SKEW_US, Now, TICK};
 
 const SECOND_US: i64 = 1_000_000;

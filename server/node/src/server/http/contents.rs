@@ -7,10 +7,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::join_all;
-use ringkeep_client::Client;
 use ringkeep_cluster::activity::key_as_text;
 use ringkeep_proto::v1::{self, ListLocksResponse, NamespaceSettings, ReadUsageResponse};
 use ringkeep_proto::{CACHE_NAMESPACE, DEFAULT_NAMESPACE};
+use ringkeep_routing::WireClient;
 use serde_json::{Value, json};
 
 const MAX_LOCKS: usize = 100;
@@ -50,7 +50,7 @@ impl LockSearch {
     }
 }
 
-pub async fn gather(client: &Client, shards: u32, search: &mut LockSearch) -> Value {
+pub async fn gather(client: &WireClient, shards: u32, search: &mut LockSearch) -> Value {
     let read = |shard| {
         client.call_shard::<ReadUsageResponse>(shard, v1::ReadUsageRequest::default().into())
     };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ringkeep_proto::follower::{NAMESPACE, STATUS_PREFIX};
-use ringkeep_proto::v1::FollowerStatus;
+use ringkeep_proto::v1::{FollowerStatus, Item, ScanRequest};
 
 use crate::server::Services;
 
@@ -18,12 +18,19 @@ pub async fn list(services: &Services) -> Vec<(String, FollowerStatus)> {
 /// The same, but `None` if they cannot be read.
 pub async fn try_list(services: &Services) -> Option<Vec<(String, FollowerStatus)>> {
     let client = services.forwarder.own_client().ok()?;
-    let client = client.with_namespace(NAMESPACE).with_timeout(ASK_TIMEOUT);
-    let page = client.scan(STATUS_PREFIX).page_size(MAX_FOLLOWERS).await.ok()?;
-    let follower = |item: ringkeep_client::Item| {
+    let request = ScanRequest {
+        namespace: NAMESPACE.into(),
+        prefix: STATUS_PREFIX.into(),
+        limit: MAX_FOLLOWERS,
+        ..Default::default()
+    };
+    let page = client.with_timeout(ASK_TIMEOUT).forward_scan(request).await.ok()?;
+    let follower = |item: Item| {
         let name = str::from_utf8(&item.key).ok()?.strip_prefix(STATUS_PREFIX)?;
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-        is_plain.then(|| (name.into(), FollowerStatus::aged(&item.record.value, item.record.ttl)))
+        let record = item.record.unwrap_or_default();
+        let ttl = record.ttl_ms.map(Duration::from_millis);
+        is_plain.then(|| (name.into(), FollowerStatus::aged(&record.value, ttl)))
     };
     Some(page.items.into_iter().filter_map(follower).collect())
 }

@@ -45,9 +45,9 @@ pub async fn render(services: &Services) -> Result<String, Error> {
         Ok(gauges.map(|(name, help, value)| (name, help, value as f64)))
     });
     let (mut gauges, status) = (from_core.await?.to_vec(), services.admin.report(true).await?);
-    let (connections, max_connections) = services.doors.occupancy();
+    let (connections, max_connections) = services.listener.occupancy();
     let reload_failed =
-        services.doors.certificates.as_ref().is_some_and(|c| c.reload_failed.load(Relaxed));
+        services.listener.certificates.as_ref().is_some_and(|c| c.reload_failed.load(Relaxed));
     gauges.extend([
         ("connections", "Clients' connections.", connections as f64),
         ("max_connections", "The limit on clients' connections.", max_connections as f64),

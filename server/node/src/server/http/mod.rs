@@ -1,4 +1,12 @@
-//! The HTTP port: health checks, metrics and the dashboard. Nothing here changes anything.
+//! The HTTP port, for load balancers, Prometheus and people: health checks, metrics and the
+//! dashboard.
+//!
+//! The health checks ask this node's core, and `metrics` reads it at each scrape. The dashboard's
+//! files are built into the binary, and its page fetches an `overview` of the whole cluster, with
+//! the namespaces and locks from `contents` and the followers of databases from `followers`.
+//!
+//! Nothing here changes anything, and every route is behind the gate. Alerts and dashboards depend
+//! on the metrics' names, so those must stay.
 
 mod contents;
 mod followers;
@@ -20,7 +28,7 @@ use ringkeep_proto::v1::{Error, ErrorCode};
 
 use self::overview::Overview;
 use super::Services;
-use super::gate::{Post, guard};
+use super::auth::gate::{Post, guard};
 
 /// A core that has not answered for this long is stuck.
 const LIVENESS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -120,7 +128,7 @@ async fn live(State(site): State<Arc<Site>>) -> (StatusCode, String) {
 }
 
 async fn ready(State(site): State<Arc<Site>>) -> (StatusCode, String) {
-    verdict("ready", ask_readiness(&site).await.flatten().and(site.services.doors.readiness()))
+    verdict("ready", ask_readiness(&site).await.flatten().and(site.services.listener.readiness()))
 }
 
 async fn metrics(State(site): State<Arc<Site>>) -> Response {

@@ -13,7 +13,8 @@ use tokio::sync::Mutex;
 
 use super::contents::{self, LockSearch};
 use super::followers;
-use crate::server::{Services, survey};
+use crate::server::Services;
+use crate::server::survey;
 
 /// However many pages are open, the cluster is asked no more often.
 const KEPT_FOR: Duration = Duration::from_secs(1);

@@ -14,14 +14,14 @@ const LOCK_CAPACITY: u32 = 1_000;
 pub struct Grants {
     capacity: u32,
     /// By token.
-    holds: BTreeMap<u64, Hold>,
+    holds: BTreeMap<u64, Granted>,
     /// The revision of each claim's grant, by that of its arrival.
     turns: BTreeMap<u64, u64>,
     /// The highest version written with each token.
     writes: BTreeMap<u64, u64>,
 }
 
-struct Hold {
+struct Granted {
     weight: u32,
     lease_id: u64,
     claim_id: u64,
@@ -42,7 +42,7 @@ impl Grants {
         let terms = claim.terms.clone().unwrap_or_default();
         let (lease_id, claim_id, weight) = (claim.lease_id, claim.claim_id, weight(&terms));
         self.capacity = capacity(&terms);
-        let first = Hold { weight, lease_id, claim_id, owner: terms.owner.clone() };
+        let first = Granted { weight, lease_id, claim_id, owner: terms.owner.clone() };
         let hold = self.holds.entry(token).or_insert(first);
         hold.weight = hold.weight.max(weight);
         let same_owner = !terms.owner.is_empty() && hold.owner == terms.owner;

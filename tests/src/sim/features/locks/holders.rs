@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use bytes::Bytes;
-use ringkeep_client::session::{Event, Grant, Id, Loss, Wish};
 use ringkeep_proto::v1::{self, ClaimRequest, ErrorCode, operation, outcome};
+use ringkeep_routing::keeper::{Event, Grant, GrantRequest, Id, Loss};
 
 use super::grants::{self, Grants};
 use crate::history;
@@ -19,8 +19,8 @@ use crate::sim::client::{Clock, Command, Scene, Seen};
 
 #[derive(Default)]
 pub struct Holders {
-    /// The wishes that are awaited or held.
-    wishes: BTreeMap<Id, Wished>,
+    /// The requests that are awaited or held.
+    requests: BTreeMap<Id, Requested>,
     /// By lease and claim id, each with the revision at which it is known to have queued.
     claims: HashMap<(u64, u64), (ClaimRequest, Option<u64>)>,
     locks: BTreeMap<Bytes, Grants>,
@@ -30,18 +30,18 @@ pub struct Holders {
     ended: HashMap<u64, Duration>,
 }
 
-struct Wished {
+struct Requested {
     client: usize,
     clock: Clock,
-    wish: Wish,
+    request: GrantRequest,
     made_at: Duration,
-    /// The lock's highest token before the wish was made.
+    /// The lock's highest token before the request was made.
     floor: u64,
     lease_id: u64,
     grant: Option<Grant>,
 }
 
-impl Wished {
+impl Requested {
     /// The token, unless its holder can know that it is lost.
     fn held(&self, now: Duration) -> Option<u64> {
         let grant = self.grant.as_ref()?;
@@ -56,31 +56,32 @@ fn number(text: &[u8]) -> u64 {
 impl Holders {
     pub fn observe(&mut self, scene: &mut Scene, seen: Seen) -> Checked {
         match seen {
-            Seen::Command(Command::Acquire(id, wish)) => {
-                let wished = Wished {
+            Seen::Command(Command::Acquire(id, request)) => {
+                let requested = Requested {
                     client: scene.client,
                     clock: scene.clock,
-                    wish: wish.clone(),
+                    request: request.clone(),
                     made_at: scene.now,
-                    floor: self.locks.get(&wish.key).map_or(0, Grants::highest_token),
+                    floor: self.locks.get(&request.key).map_or(0, Grants::highest_token),
                     lease_id: 0,
                     grant: None,
                 };
-                self.wishes.insert(*id, wished);
+                self.requests.insert(*id, requested);
             }
             Seen::Command(Command::Release(id)) => {
-                let cancelled = self.wishes.remove(id).filter(|wished| wished.grant.is_none());
+                let cancelled =
+                    self.requests.remove(id).filter(|requested| requested.grant.is_none());
                 cancelled.inspect(|_| scene.count("acquires_cancelled"));
             }
             Seen::Exit => {
                 let client = scene.client;
-                let gone = self.wishes.extract_if(.., |_, wished| wished.client == client);
+                let gone = self.requests.extract_if(.., |_, requested| requested.client == client);
                 gone.filter(|(_, w)| w.grant.is_some()).for_each(|_| scene.count("holders_died"));
             }
             Seen::Call(v1::Operation { kind: Some(operation::Kind::Claim(claim)), .. }) => {
                 self.claims.insert((claim.lease_id, claim.claim_id), (claim.clone(), None));
                 let id = claim.terms.as_ref().map_or(0, |terms| number(&terms.value));
-                self.wishes.entry(id).and_modify(|wished| wished.lease_id = claim.lease_id);
+                self.requests.entry(id).and_modify(|requested| requested.lease_id = claim.lease_id);
             }
             Seen::Event(id, event) => return self.told(scene, id, event),
             Seen::Outcome(call) => return self.answered(scene, call),
@@ -97,10 +98,10 @@ impl Holders {
 
     fn told(&mut self, scene: &mut Scene, id: Id, event: &Event) -> Checked {
         // A release may overtake an answer.
-        let Some(wished) = self.wishes.get_mut(&id) else { return Ok(()) };
-        let lock = wished.wish.lock.as_ref();
-        let waited = wished.clock.read(scene.now) - wished.clock.read(wished.made_at);
-        let path = match (event, &wished.grant) {
+        let Some(requested) = self.requests.get_mut(&id) else { return Ok(()) };
+        let lock = requested.request.lock.as_ref();
+        let waited = requested.clock.read(scene.now) - requested.clock.read(requested.made_at);
+        let path = match (event, &requested.grant) {
             (Event::Granted(grant), None) => return self.granted(scene, id, grant),
             (Event::NotAcquired, None)
                 if lock.and_then(|l| l.wait).is_some_and(|w| w <= waited) =>
@@ -115,23 +116,28 @@ impl Holders {
             {
                 "holds_too_long"
             }
-            _ => return Err(format!("wish {id} must not be told {event:?}: {:?}", wished.wish)),
+            _ => {
+                return Err(format!(
+                    "request {id} must not be told {event:?}: {:?}",
+                    requested.request
+                ));
+            }
         };
         scene.count(path);
-        self.wishes.remove(&id);
+        self.requests.remove(&id);
         Ok(())
     }
 
     fn granted(&mut self, scene: &mut Scene, id: Id, grant: &Grant) -> Checked {
-        let wished = self.wishes.get_mut(&id).expect("the caller found it");
-        wished.grant = Some(grant.clone());
-        let (token, name) = (grant.token, wished.wish.key.clone());
-        let Some(lock) = &wished.wish.lock else {
-            wished.lease_id = token;
+        let requested = self.requests.get_mut(&id).expect("the caller found it");
+        requested.grant = Some(grant.clone());
+        let (token, name) = (grant.token, requested.request.key.clone());
+        let Some(lock) = &requested.request.lock else {
+            requested.lease_id = token;
             return Ok(());
         };
-        if token <= wished.floor && lock.terms.owner.is_empty() {
-            return Err(format!("wish {id} got token {token}, after token {}", wished.floor));
+        if token <= requested.floor && lock.terms.owner.is_empty() {
+            return Err(format!("request {id} got token {token}, after token {}", requested.floor));
         }
         // Its news may come late, after that of later grants.
         let tokens: Vec<u64> = self.locks[&name].tokens_from(token).collect();
@@ -140,12 +146,13 @@ impl Holders {
 
     /// Earlier grants that are still counted on were held when `token` was granted.
     fn check_room(&self, scene: &mut Scene, name: &Bytes, token: u64) -> Checked {
-        let holders = self
-            .wishes
-            .values()
-            .filter(|wished| wished.wish.key == name && !wished.wish.lease.end_on_disconnect);
-        let earlier: BTreeSet<u64> =
-            holders.filter_map(|wished| wished.held(scene.now)).filter(|&t| t < token).collect();
+        let holders = self.requests.values().filter(|requested| {
+            requested.request.key == name && !requested.request.lease.end_on_disconnect
+        });
+        let earlier: BTreeSet<u64> = holders
+            .filter_map(|requested| requested.held(scene.now))
+            .filter(|&t| t < token)
+            .collect();
         if !self.locks[name].fit(earlier.iter().copied().chain([token])) {
             return Err(format!(
                 "lock {name:?} was granted with token {token}, and the holders of {earlier:?} \
@@ -250,13 +257,13 @@ impl Holders {
     fn lease_ended(&mut self, scene: &mut Scene, lease_id: u64) -> Checked {
         self.ended.entry(lease_id).or_insert(scene.now);
         let now = scene.now;
-        match self.wishes.iter().find(|(_, w)| w.lease_id == lease_id && w.held(now).is_some()) {
+        match self.requests.iter().find(|(_, w)| w.lease_id == lease_id && w.held(now).is_some()) {
             None => {}
-            Some((_, wished)) if wished.wish.lease.end_on_disconnect => {
+            Some((_, requested)) if requested.request.lease.end_on_disconnect => {
                 scene.count("leases_ended_on_disconnect");
             }
             Some((id, _)) => {
-                return Err(format!("lease {lease_id} has ended while wish {id} counts on it"));
+                return Err(format!("lease {lease_id} has ended while request {id} counts on it"));
             }
         }
         Ok(())

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
-use ringkeep_client::session::{Event, Id, LeaseKey, LockWish, Wish};
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{put_request::Expiry, *};
+use ringkeep_routing::keeper::{Event, GrantRequest, Id, LeaseKey, LockRequest};
 
 use self::holders::Holders;
 use super::Feature;
@@ -50,11 +50,16 @@ struct Task {
 }
 
 /// An exclusive lock that is awaited for ever. Its value tells the checks whose claim it is.
-pub fn lock_wish(id: Id, name: Bytes, lease: LeaseKey, adjust: impl FnOnce(&mut LockWish)) -> Wish {
+pub fn lock_request(
+    id: Id,
+    name: Bytes,
+    lease: LeaseKey,
+    adjust: impl FnOnce(&mut LockRequest),
+) -> GrantRequest {
     let terms = Terms { value: id.to_string().into(), ..Default::default() };
-    let mut lock = LockWish { namespace: String::new(), terms, wait: None, max_hold: None };
+    let mut lock = LockRequest { namespace: String::new(), terms, wait: None, max_hold: None };
     adjust(&mut lock);
-    Wish { lease, key: name, lock: Some(lock), timeout: ms(10_000) }
+    GrantRequest { lease, key: name, lock: Some(lock), timeout: ms(10_000) }
 }
 
 /// Writes the token, and returns the last one written, which shows writes with unknown outcomes.
@@ -111,17 +116,18 @@ impl Locks {
         LeaseKey { group: 0, shard: 0, ttl_ms, end_on_disconnect: self.one_in(6) }
     }
 
-    fn start(&mut self, scene: &Scene, wish: Wish) -> Command {
-        let hold = if self.one_in(4) { self.up_to(2 * wish.lease.ttl_ms) } else { self.up_to(80) };
+    fn start(&mut self, scene: &Scene, request: GrantRequest) -> Command {
+        let hold =
+            if self.one_in(4) { self.up_to(2 * request.lease.ttl_ms) } else { self.up_to(80) };
         let ends_at = match self.rng.u8(..10) {
             0 => scene.now,
             1 => scene.now + self.up_to(1_000),
             _ => Duration::MAX,
         };
-        let (key, is_lock) = (wish.key.clone(), wish.lock.is_some());
+        let (key, is_lock) = (request.key.clone(), request.lock.is_some());
         let task = Task { client: scene.client, key, is_lock, ends_at, hold, token: None };
         self.tasks.insert(self.last_id, task);
-        Command::Acquire(self.last_id, wish)
+        Command::Acquire(self.last_id, request)
     }
 
     fn want_lock(&mut self, scene: &Scene) -> Command {
@@ -130,21 +136,21 @@ impl Locks {
         let lease =
             LeaseKey { shard: shard_of(&lock_name(lock), self.plan.shards), ..self.lease() };
         self.leases_used.entry(scene.client).or_default().insert(lease, lock);
-        let wish = lock_wish(self.last_id, lock_name(lock), lease, |wish| {
-            wish.wait = match self.rng.u8(..4) {
+        let request = lock_request(self.last_id, lock_name(lock), lease, |request| {
+            request.wait = match self.rng.u8(..4) {
                 0 => Some(Duration::ZERO),
                 1 => Some(self.up_to(1_000)),
                 _ => None,
             };
-            wish.max_hold = self.one_in(6).then(|| self.up_to(300));
+            request.max_hold = self.one_in(6).then(|| self.up_to(300));
             if lock == 1 {
-                wish.terms.shared = self.rng.bool();
-                wish.terms.owner = ["", "a", "a", "b"][self.rng.usize(..4)].into();
+                request.terms.shared = self.rng.bool();
+                request.terms.owner = ["", "a", "a", "b"][self.rng.usize(..4)].into();
             } else if lock == 2 {
-                (wish.terms.size, wish.terms.permits) = (SEMAPHORE_SIZE, self.rng.u32(..3));
+                (request.terms.size, request.terms.permits) = (SEMAPHORE_SIZE, self.rng.u32(..3));
             }
         });
-        self.start(scene, wish)
+        self.start(scene, request)
     }
 
     /// One lease, on the shard of each prefix.
@@ -154,9 +160,13 @@ impl Locks {
         for (shard, prefix) in BTreeMap::from(by_shard) {
             self.last_id += 1;
             let key = format!("{prefix}{}", self.last_id).into();
-            let wish =
-                Wish { lease: LeaseKey { shard, ..lease }, key, lock: None, timeout: ms(3_000) };
-            commands.push(self.start(scene, wish));
+            let request = GrantRequest {
+                lease: LeaseKey { shard, ..lease },
+                key,
+                lock: None,
+                timeout: ms(3_000),
+            };
+            commands.push(self.start(scene, request));
         }
     }
 
@@ -175,13 +185,13 @@ impl Locks {
                 GetRequest { key, ..Default::default() }.into()
             }));
         }
-        if tasks < self.plan.wishes_per_client && self.one_in(3) {
+        if tasks < self.plan.lock_requests_per_client && self.one_in(3) {
             match self.one_in(8) {
                 true => self.want_lease(scene, commands),
                 false => commands.push(self.want_lock(scene)),
             }
         }
-        if self.plan.wishes_per_client > 0 && self.one_in(25) {
+        if self.plan.lock_requests_per_client > 0 && self.one_in(25) {
             let name = lock_name(self.rng.usize(..LOCKS));
             commands.push(Command::Call(match self.one_in(4) {
                 true => BreakLockRequest { name, ..Default::default() }.into(),
@@ -195,8 +205,9 @@ impl Locks {
         for (lease, lock) in self.leases_used.remove(&scene.client).unwrap_or_default() {
             self.last_id += 1;
             let name = workload::key(lock, 1);
-            let wish = lock_wish(self.last_id, name, lease, |wish| wish.terms.shared = true);
-            commands.push(Command::Acquire(self.last_id, wish));
+            let request =
+                lock_request(self.last_id, name, lease, |request| request.terms.shared = true);
+            commands.push(Command::Acquire(self.last_id, request));
         }
         if !self.tasks.is_empty() || scene.now < self.look_at {
             return;
@@ -261,7 +272,7 @@ impl Feature for Locks {
 
     fn awaited(&self) -> Option<String> {
         if !self.tasks.is_empty() {
-            return Some(format!("the wishes {:?} end", self.tasks.keys()));
+            return Some(format!("the requests {:?} end", self.tasks.keys()));
         }
         (!self.uncleared.is_empty()).then(|| format!("nothing is left of {:?}", self.uncleared))
     }

@@ -10,8 +10,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use fastrand::Rng;
-use ringkeep_client::commit::Shards;
 use ringkeep_proto::v1::{Operation, Outcome};
+use ringkeep_routing::commit::Shards;
 
 use crate::sim::client::{Command, Scene, Seen};
 

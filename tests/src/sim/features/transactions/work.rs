@@ -6,9 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ringkeep_client::commit::{self, Coordinator, Shards, is_conflict};
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{condition::Test, *};
+use ringkeep_routing::commit::{self, Coordinator, Shards, is_conflict};
 
 use super::ledger::{Account, Entry, Fate};
 use super::runtime::Process;

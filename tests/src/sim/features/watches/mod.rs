@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
-use ringkeep_client::session::Id;
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{Filter, GetRequest, operation, outcome};
+use ringkeep_routing::keeper::Id;
 
 use self::streams::Streams;
 use super::Feature;

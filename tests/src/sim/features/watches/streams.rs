@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ringkeep_client::feeds::Batch;
-use ringkeep_client::session::Id;
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{Change, ChangeKind, Error, ErrorCode, Filter, outcome};
+use ringkeep_routing::keeper::Id;
+use ringkeep_routing::watch::polls::Batch;
 
 use super::writes::Writes;
 use crate::sim::Checked;

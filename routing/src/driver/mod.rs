@@ -1,0 +1,422 @@
+//! The one task behind a client. It feeds the [`Router`] with calls, replies and time, and carries
+//! out what the router decides. It also runs the [`Background`] work for leases and watches.
+//!
+//! Calls batch without any delay: whatever has queued up when the task runs goes out together.
+//!
+//! `link` is the stream to one node, `maps` keeps the cluster map fresh, and `background` joins the
+//! lease keeper and the watch polls to their callers. The task never waits for a node, the calls in
+//! flight are bounded, and every call gets exactly one outcome, even if the task stops.
+
+pub mod background;
+mod link;
+pub mod maps;
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
+use prost::Message;
+use ringkeep_proto::limits::MAX_REQUEST_BYTES;
+use ringkeep_proto::v1::{CallBatch, ClusterMap, Error, ErrorCode, Outcome, ReplyBatch};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::{self, Instant};
+
+use self::background::{Background, CallTag, Command};
+use self::link::{Ending, Link};
+use self::maps::Sources;
+use crate::Balance;
+use crate::commit::Finished;
+use crate::router::{MIN_STALL, Output, Patience, Router, Submission};
+use crate::wire::gather::OutcomeSlot;
+
+/// The bytes of all calls in flight. Past it, callers wait.
+pub(crate) const MAX_BYTES_IN_FLIGHT: usize = MAX_REQUEST_BYTES;
+const MAX_CALLS_IN_FLIGHT: usize = 16_384;
+/// What a small call is charged, so that one budget bounds both calls and bytes.
+const MIN_CALL_COST: usize = MAX_BYTES_IN_FLIGHT / MAX_CALLS_IN_FLIGHT;
+/// Reply batches and other events that wait for the driver.
+const MAX_QUEUED_EVENTS: usize = 8;
+/// Stands in for longer timeouts, which clocks cannot add.
+pub const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3_600);
+
+/// Where an outcome goes.
+pub(crate) enum Recipient {
+    Caller(oneshot::Sender<Outcome>),
+    Gather(OutcomeSlot),
+}
+
+impl Recipient {
+    fn deliver(self, outcome: Outcome) {
+        match self {
+            // The caller may have stopped waiting.
+            Self::Caller(sender) => drop(sender.send(outcome)),
+            Self::Gather(slot) => slot.fill(outcome),
+        }
+    }
+}
+
+enum Token {
+    /// `cost` returns to the budget when the call ends, whether or not anyone still waits for it.
+    Caller {
+        recipient: Recipient,
+        cost: u32,
+    },
+    Background(Box<CallTag>),
+}
+
+/// Reports from the driver's helper tasks. `link` tells a node's connections apart.
+pub(crate) enum Event {
+    Replies { node: u64, batch: ReplyBatch },
+    Closed { node: u64, link: u64, ending: Ending },
+    Map { map: ClusterMap, cluster_time_us: u64 },
+}
+
+/// The callers' side of the driver. Dropping it ends the driver, once that has revoked its leases.
+pub(crate) struct Handle {
+    pub cluster_id: u64,
+    pub shards: u32,
+    pub map: watch::Receiver<ClusterMap>,
+    /// Bounded by `budget`.
+    calls: mpsc::UnboundedSender<(Submission, Token)>,
+    /// At most two for each acquire or watch that a caller has.
+    commands: mpsc::UnboundedSender<Command>,
+    pub events: mpsc::Sender<Event>,
+    budget: Arc<Semaphore>,
+    has_stalled_calls: Arc<AtomicBool>,
+    epoch: Instant,
+    numbers: AtomicU64,
+    pub finished: Finished,
+}
+
+impl Handle {
+    /// A client without seeds is a node's own, which gives it each new map.
+    pub fn spawn(
+        map: ClusterMap,
+        cluster_time_us: u64,
+        sources: Sources,
+        label: String,
+        balance: Balance,
+    ) -> Self {
+        let (cluster_id, shards, epoch) = (map.cluster_id, map.shard_count(), Instant::now());
+        // `RandomState` is keyed from the operating system's randomness.
+        let mut router =
+            Router::new(map.clone(), RandomState::new().hash_one(cluster_id)).balanced(balance);
+        router.set_map(Duration::ZERO, map.clone(), cluster_time_us);
+        let (published_map, map) = watch::channel(map);
+        let (calls, call_queue) = mpsc::unbounded_channel();
+        let (commands, command_queue) = mpsc::unbounded_channel();
+        let (events, event_queue) = mpsc::channel(MAX_QUEUED_EVENTS);
+        let budget = Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT));
+        let has_stalled_calls = Arc::<AtomicBool>::default();
+        let mut follower = JoinSet::new();
+        if !sources.seeds.is_empty() {
+            follower.spawn(sources.clone().follow(map.clone(), events.clone()));
+        }
+        let driver = Driver {
+            router,
+            background: Background::new(label),
+            epoch,
+            budget: budget.clone(),
+            has_stalled_calls: has_stalled_calls.clone(),
+            published_map,
+            sources,
+            events: events.clone(),
+            links: BTreeMap::new(),
+            links_opened: 0,
+            full_nodes: BTreeSet::new(),
+            refreshes: JoinSet::new(),
+            _follower: follower,
+        };
+        tokio::spawn(driver.run(call_queue, command_queue, event_queue));
+        Self {
+            cluster_id,
+            shards,
+            map,
+            calls,
+            commands,
+            events,
+            budget,
+            has_stalled_calls,
+            epoch,
+            numbers: AtomicU64::new(1),
+            finished: Finished::default(),
+        }
+    }
+
+    pub fn deadline(&self, timeout: Duration) -> Duration {
+        self.epoch.elapsed() + timeout.min(MAX_TIMEOUT)
+    }
+
+    /// A fresh number, never 0, for a batch, a request or a watch.
+    pub fn new_number(&self) -> u64 {
+        self.numbers.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// If the driver has stopped, the command's senders are dropped, which tells who waits.
+    pub fn command(&self, command: Command) {
+        let _ = self.commands.send(command);
+    }
+
+    pub fn is_running(&self) -> bool {
+        !self.commands.is_closed()
+    }
+
+    /// Completes when the driver has stopped. It does not keep the driver running.
+    pub fn ended(&self) -> impl Future<Output = ()> + use<> {
+        let mut map = self.map.clone();
+        async move { while map.changed().await.is_ok() {} }
+    }
+
+    /// Starts the call at once, if there is room. The future stays small, as callers copy it about.
+    pub fn call(&self, submission: Submission) -> impl Future<Output = Outcome> {
+        let is_read = submission.operation.read_consistency().is_some();
+        let (sender, outcome) = oneshot::channel();
+        let submitted = self.submit(submission, Recipient::Caller(sender));
+        async move {
+            submitted.await;
+            outcome.await.unwrap_or_else(|_| Self::stopped(is_read).into())
+        }
+    }
+
+    /// Hands a call to the driver: at once if the budget has room for it, and else when awaited.
+    pub fn submit(
+        &self,
+        submission: Submission,
+        recipient: Recipient,
+    ) -> OptionFuture<BoxFuture<'_, ()>> {
+        let bytes = submission.operation.encoded_len();
+        let cost = bytes.clamp(MIN_CALL_COST, MAX_BYTES_IN_FLIGHT) as u32;
+        if let Ok(permit) = self.budget.try_acquire_many(cost) {
+            self.hand_over(submission, recipient, permit);
+            return None.into();
+        }
+        let waiting = async move {
+            let deadline = self.epoch + submission.deadline;
+            let permit = tokio::select! {
+                biased;
+                permit = self.budget.acquire_many(cost) => permit.ok(),
+                () = time::sleep_until(deadline) => None,
+                () = self.give_up_behind_stall(submission.patience.as_ref()) => None,
+            };
+            let Some(permit) = permit else {
+                let message = format!(
+                    "timed out: this client is at its limit of {MAX_CALLS_IN_FLIGHT} calls or 64 MiB \
+                     in flight; send less at once, or see `ringkeep cluster status`"
+                );
+                return recipient.deliver(Error::new(ErrorCode::Busy, message).into());
+            };
+            self.hand_over(submission, recipient, permit);
+        };
+        Some(waiting.boxed()).into()
+    }
+
+    /// Completes when a call has waited for room behind stalled calls until its patience is over.
+    async fn give_up_behind_stall(&self, patience: Option<&Patience>) {
+        let Some(patience) = patience else { return std::future::pending().await };
+        loop {
+            time::sleep(MIN_STALL).await;
+            if self.has_stalled_calls.load(Ordering::Relaxed)
+                && patience.is_over(self.epoch.elapsed())
+            {
+                return patience.note_given_up();
+            }
+        }
+    }
+
+    fn hand_over(&self, submission: Submission, recipient: Recipient, permit: SemaphorePermit) {
+        let cost = permit.num_permits() as u32;
+        match self.calls.send((submission, Token::Caller { recipient, cost })) {
+            Err(mpsc::error::SendError((_, Token::Caller { recipient, .. }))) => {
+                recipient.deliver(Self::stopped(true).into());
+            }
+            _ => permit.forget(),
+        }
+    }
+
+    /// The error for a call that outlives the driver.
+    pub fn stopped(changed_nothing: bool) -> Error {
+        Error::new(
+            if changed_nothing { ErrorCode::Unavailable } else { ErrorCode::OutcomeUnknown },
+            "the Tokio runtime that this client was made on has shut down; connect again",
+        )
+    }
+}
+
+struct Driver {
+    router: Router<Token>,
+    background: Background,
+    epoch: Instant,
+    budget: Arc<Semaphore>,
+    has_stalled_calls: Arc<AtomicBool>,
+    published_map: watch::Sender<ClusterMap>,
+    sources: Sources,
+    events: mpsc::Sender<Event>,
+    links: BTreeMap<u64, Link>,
+    links_opened: u64,
+    /// Nodes that had no room for the last link. The next goes through any member.
+    full_nodes: BTreeSet<u64>,
+    refreshes: JoinSet<()>,
+    _follower: JoinSet<()>,
+}
+
+impl Driver {
+    async fn run(
+        mut self,
+        mut call_queue: mpsc::UnboundedReceiver<(Submission, Token)>,
+        mut command_queue: mpsc::UnboundedReceiver<Command>,
+        mut event_queue: mpsc::Receiver<Event>,
+    ) {
+        let (mut calls, mut commands, mut events) = (Vec::new(), Vec::new(), Vec::new());
+        let mut timer = std::pin::pin!(time::sleep_until(self.epoch));
+        let (mut wake_at, mut is_open) = (None, true);
+        while is_open || !self.background.keeper.is_idle() {
+            tokio::select! {
+                count = call_queue.recv_many(&mut calls, MAX_CALLS_IN_FLIGHT), if is_open => {
+                    is_open = count > 0;
+                }
+                count = command_queue.recv_many(&mut commands, MAX_CALLS_IN_FLIGHT), if is_open => {
+                    is_open = count > 0;
+                }
+                _ = event_queue.recv_many(&mut events, MAX_QUEUED_EVENTS) => {}
+                () = &mut timer, if wake_at.is_some() => wake_at = None,
+            }
+            let now = self.epoch.elapsed();
+            // Replies that have arrived count before any deadline or suspicion does.
+            while events.len() < MAX_QUEUED_EVENTS
+                && let Ok(event) = event_queue.try_recv()
+            {
+                events.push(event);
+            }
+            for (&node, link) in &self.links {
+                if link.take_activity() {
+                    self.router.receiving(now, node);
+                }
+            }
+            events.drain(..).for_each(|event| self.handle(now, event));
+            calls.drain(..).for_each(|(call, token)| self.router.submit(now, call, token));
+            commands.drain(..).for_each(|command| self.background.command(command));
+            if !is_open {
+                self.background.keeper.close();
+            }
+
+            let (next, finished) = self.step(now);
+            self.has_stalled_calls.store(self.router.has_stalled_calls(), Ordering::Relaxed);
+            // An early wake-up is harmless, and cheaper than moving the timer each time.
+            if let Some(next) = next.filter(|&next| wake_at.is_none_or(|set| next < set)) {
+                timer.as_mut().reset(self.epoch + next);
+                wake_at = Some(next);
+            }
+            if finished > 1 {
+                // Lets the woken callers queue their next calls, which then travel together.
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    /// Returns when to step again, and how many calls have finished.
+    fn step(&mut self, now: Duration) -> (Option<Duration>, usize) {
+        let mut finished = 0;
+        loop {
+            let sleep = self.background.poll(|call| {
+                let deadline = now + call.timeout.min(MAX_TIMEOUT);
+                let submission = Submission::new(call.operation, call.shard, deadline);
+                self.router.submit(now, submission, Token::Background(Box::new(call.tag)));
+            });
+            let output = self.router.poll(now);
+            let wake_at = output.wake_at.into_iter().chain(sleep.map(|sleep| now + sleep)).min();
+            let must_poll_again =
+                output.finished.iter().any(|(token, _)| matches!(token, Token::Background(_)));
+            finished += output.finished.len();
+            self.perform(now, output);
+            if !must_poll_again {
+                return (wake_at, finished);
+            }
+        }
+    }
+
+    fn handle(&mut self, now: Duration, event: Event) {
+        match event {
+            Event::Replies { node, batch } => self.router.receive(now, node, batch),
+            Event::Closed { node, link, ending } => {
+                if self.links.get(&node).is_some_and(|open| open.number == link) {
+                    self.full_nodes.extend(ending.is_full.then_some(node));
+                    self.close(now, node, &ending.reason);
+                }
+            }
+            Event::Map { map, cluster_time_us } => {
+                self.router.set_map(now, map, cluster_time_us);
+                if self.router.map().version != self.published_map.borrow().version {
+                    self.published_map.send_replace(self.router.map().clone());
+                }
+            }
+        }
+    }
+
+    fn perform(&mut self, now: Duration, output: Output<Token>) {
+        for node in output.drop_connections {
+            self.links.remove(&node);
+        }
+        output.batches.into_iter().for_each(|batch| self.send(batch));
+        // Only now, so that no batch of this output follows the router's notice of the loss.
+        while let Some((&node, _)) = self.links.iter().find(|(_, link)| link.is_overfull()) {
+            self.close(now, node, "it does not keep up");
+        }
+        let mut freed = 0;
+        for (token, outcome) in output.finished {
+            match token {
+                Token::Caller { recipient, cost } => {
+                    freed += cost as usize;
+                    recipient.deliver(outcome);
+                }
+                Token::Background(tag) => self.background.finish(*tag, outcome),
+            }
+        }
+        self.budget.add_permits(freed);
+        if output.refresh_map {
+            self.refresh();
+        }
+    }
+
+    fn send(&mut self, batch: CallBatch) {
+        let node = batch.node_id;
+        let link = match self.links.entry(node) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(slot) => {
+                let map = self.router.map();
+                let Some(member) = map.member(node) else { return };
+                let mut dialer = self.sources.dialer.clone();
+                // A full node still takes what another member relays. The full one is among the
+                // choices too, in case it is the first to have room again.
+                if self.full_nodes.remove(&node)
+                    && !dialer.is_proxied()
+                    && let Some(relay) = fastrand::choice(&map.members)
+                {
+                    dialer = dialer.through(std::slice::from_ref(&relay.address));
+                }
+                self.links_opened += 1;
+                slot.insert(Link::open(dialer, member, self.links_opened, self.events.clone()))
+            }
+        };
+        link.send(batch);
+    }
+
+    fn close(&mut self, now: Duration, node: u64, reason: &str) {
+        if let Some(link) = self.links.remove(&node) {
+            self.router.connection_lost(now, node, &link.close(), reason);
+        }
+    }
+
+    /// Asks every known address for its map, unless the last round is still running.
+    fn refresh(&mut self) {
+        while self.refreshes.try_join_next().is_some() {}
+        if self.refreshes.is_empty() {
+            let map = self.router.map().clone();
+            self.refreshes.spawn(self.sources.clone().refresh(map, self.events.clone()));
+        }
+    }
+}

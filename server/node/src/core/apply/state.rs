@@ -1,0 +1,292 @@
+//! A replica's *shard state*, which is its shard with that shard's store, and the queue of work
+//! that runs on them.
+//!
+//! The core runs the work itself for as long as it needs only memory. At the first step that needs
+//! the disk, it lends the whole shard state to a job, and goes on with Raft until it comes back.
+//! Having one owner at a time, the shard state needs no lock, and its work stays in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use prost::Message;
+use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome};
+use ringkeep_shard::{
+    Command, Eviction, Evictor, Fault, Pairs, Purpose, Shard, ShardEvent, Size, Table,
+};
+use ringkeep_storage::{Cache, Frozen, Generation, Store};
+
+use super::parked::Parked;
+use crate::Error;
+use crate::core::env::Caller;
+use crate::core::snapshot::spool;
+use crate::wire::{Checkpoint, ConfigChange};
+
+/// One run ends after this many bytes of entries and replies.
+const MAX_RUN_BYTES: usize = 4 << 20;
+/// On the core's thread it ends short of this many, since heartbeats wait for it.
+const MAX_INLINE_BYTES: usize = 1 << 20;
+
+pub struct ShardState {
+    pub shard: Shard,
+    /// The last entry applied.
+    pub applied: Checkpoint,
+    /// The shard's as of `applied`. Its own counts move within an entry.
+    pub size: Size,
+    pub store: Store,
+    pub parked: Parked,
+    evictor: Evictor,
+}
+
+pub enum Task {
+    Apply(Apply),
+    Read(Read),
+    /// With the most that the disks let one cache keep.
+    ChooseEvictions(Option<u64>),
+}
+
+pub struct Apply {
+    pub index: u64,
+    pub term: u64,
+    pub data: Bytes,
+    pub config_change: Option<Box<ConfigChange>>,
+    /// `data` decoded, if that has been done.
+    pub command: Option<Command>,
+    /// One for each write, on the leader that proposed the entry.
+    pub callers: Vec<Caller>,
+    /// Of the writes applied so far.
+    pub outcomes: Vec<Outcome>,
+}
+
+pub struct Read {
+    pub caller: Caller,
+    pub operation: Operation,
+    /// Cluster time at its arrival, or `None` if the node has not learned it.
+    pub time_us: Option<u64>,
+    /// Off once it has waited for a change long enough.
+    pub may_park: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Permits {
+    pub disk: bool,
+    /// Off while the write-behind layer is full. It changes only between entries.
+    pub apply: bool,
+    /// The size at which this replica fills that layer.
+    pub dirty_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Output {
+    pub replies: Vec<(Caller, Operation, Outcome)>,
+    /// Reads that found a key expired by the clock, but not yet by the log.
+    pub ahead_of_log: Vec<Read>,
+    pub events: Vec<ShardEvent>,
+    pub evictions: Option<Evictions>,
+    /// The state at an entry that asked for a digest.
+    pub digest: Option<Box<Unsaved>>,
+}
+
+#[derive(Default)]
+pub struct Evictions {
+    pub keys: Vec<Eviction>,
+    /// That they were chosen for.
+    pub disk_limit_bytes: Option<u64>,
+}
+
+/// A replica's state as of one entry, of which the engine may lack the latest part.
+pub struct Unsaved {
+    pub group: u32,
+    pub checkpoint: Checkpoint,
+    pub feature_level: u32,
+    pub size: Size,
+    pub state: Frozen,
+    /// The spool that it is to be added to. Once that is done, its new end, or `None` if it failed.
+    pub spool: Option<spool::End>,
+}
+
+pub fn open_shard(table: &StoreTable, applied_index: u64) -> Result<Shard, Fault> {
+    if applied_index == 0 { Ok(Shard::default()) } else { Shard::open(table) }
+}
+
+impl ShardState {
+    /// Loads what `generation` holds, which is nothing if `applied` is at index 0.
+    pub fn open(
+        generation: Generation,
+        cache: Arc<Cache>,
+        applied: Checkpoint,
+    ) -> Result<Box<Self>, Error> {
+        let mut store = Store::new(generation, cache);
+        let shard = open_shard(&StoreTable { store: &mut store, disk: true }, applied.index)?;
+        let (size, parked) = (Size { keys: shard.keys(), bytes: shard.bytes() }, Parked::default());
+        Ok(Box::new(Self { size, shard, applied, store, parked, evictor: Evictor::default() }))
+    }
+
+    pub fn freeze(&mut self, group: u32, purpose: Purpose) -> Unsaved {
+        self.shard.save(&mut StoreTable { store: &mut self.store, disk: false }, purpose);
+        Unsaved {
+            group,
+            checkpoint: self.applied.clone(),
+            feature_level: self.shard.feature_level(),
+            size: self.size,
+            state: self.store.freeze(),
+            spool: None,
+        }
+    }
+
+    /// Works through `tasks`. Returns whether it stopped at one that a job should go on with.
+    pub fn run(
+        &mut self,
+        group: u32,
+        tasks: &mut VecDeque<Task>,
+        permits: &mut Permits,
+        output: &mut Output,
+    ) -> Result<bool, Error> {
+        let mut bytes = 0;
+        while let Some(task) = tasks.front_mut() {
+            let next_bytes = match task {
+                Task::Apply(_) if !permits.apply => return Ok(false),
+                Task::Apply(apply) => apply.data.len(),
+                Task::Read(_) => 0,
+                Task::ChooseEvictions(_) if !permits.disk => return Ok(true),
+                Task::ChooseEvictions(_) => 0,
+            };
+            if bytes >= MAX_RUN_BYTES || (!permits.disk && bytes + next_bytes > MAX_INLINE_BYTES) {
+                return Ok(true);
+            }
+            bytes += next_bytes;
+            let mut table = StoreTable { store: &mut self.store, disk: permits.disk };
+            let answer = match task.step(&mut self.shard, &mut table) {
+                Err(Fault::WouldBlock) => return Ok(true),
+                stepped => stepped?,
+            };
+            match (tasks.pop_front().expect("the task just run"), answer) {
+                (Task::Apply(apply), _) => {
+                    (self.applied.index, self.applied.term) = (apply.index, apply.term);
+                    bytes += self.shard.written_bytes().saturating_sub(next_bytes);
+                    self.size = Size { keys: self.shard.keys(), bytes: self.shard.bytes() };
+                    match apply.config_change.map(|config_change| *config_change) {
+                        Some(ConfigChange { roster: Some(roster), .. }) => {
+                            self.applied.roster = Some(roster)
+                        }
+                        Some(ConfigChange { meta, .. }) => self.applied.meta = meta,
+                        None => {}
+                    }
+                    let Command { writes, digest, .. } = apply.command.unwrap_or_default();
+                    let answers = apply.callers.into_iter().zip(writes).zip(apply.outcomes);
+                    output.replies.extend(answers.map(|((caller, write), outcome)| {
+                        (caller, write.operation.unwrap_or_default(), outcome)
+                    }));
+                    if digest {
+                        output.digest = Some(self.freeze(group, Purpose::Checkpoint).into());
+                    }
+                    permits.apply = self.store.dirty_bytes() < permits.dirty_bytes;
+                    let events = self.shard.take_events();
+                    for read in self.parked.wake(&self.shard, &events).into_iter().rev() {
+                        tasks.push_front(Task::Read(read));
+                    }
+                    output.events.extend(events);
+                }
+                (Task::Read(read), Some(found)) if found.quiet && read.may_park => {
+                    if self.parked.is_full() {
+                        let message = "too many watches and lookups wait on the shard; send fewer";
+                        let busy = v1::Error::new(ErrorCode::Busy, message);
+                        output.replies.push((read.caller, read.operation, busy.into()));
+                    } else {
+                        self.parked.park(read, found.outcome.error().is_some(), &self.shard);
+                    }
+                }
+                (Task::Read(read), Some(found)) => {
+                    bytes += found.outcome.encoded_len();
+                    self.evictor.note(&self.shard, &read.operation);
+                    output.replies.push((read.caller, read.operation, found.outcome));
+                }
+                (Task::Read(read), None) => output.ahead_of_log.push(read),
+                (Task::ChooseEvictions(disk_limit_bytes), _) => {
+                    let table = StoreTable { store: &mut self.store, disk: true };
+                    let keys = self.evictor.choose(&self.shard, &table, disk_limit_bytes)?;
+                    output.evictions = Some(Evictions { keys, disk_limit_bytes });
+                }
+            }
+        }
+        Ok(false)
+    }
+}
+
+impl Task {
+    /// Returns a read's answer, if it may be given.
+    fn step(
+        &mut self,
+        shard: &mut Shard,
+        table: &mut StoreTable,
+    ) -> Result<Option<ringkeep_shard::Read>, Fault> {
+        match self {
+            Self::Apply(Apply { command, data, outcomes, .. }) => {
+                let command = match command {
+                    Some(command) => command,
+                    None => command.insert(Command::from_entry(data.clone())?),
+                };
+                shard.apply(table, command, outcomes)?;
+                Ok(None)
+            }
+            Self::Read(read) => {
+                // With no clock, any deadline may have passed.
+                let found = shard.read(table, &read.operation, read.time_us.unwrap_or(u64::MAX))?;
+                let trusts_clock = read.is_local() && read.time_us.is_some();
+                Ok((trusts_clock || !found.ahead_of_log).then_some(found))
+            }
+            Self::ChooseEvictions(_) => Ok(None),
+        }
+    }
+}
+
+impl Read {
+    pub fn is_local(&self) -> bool {
+        self.operation.read_consistency() == Some(ringkeep_proto::v1::Consistency::Local)
+    }
+}
+
+pub struct StoreTable<'a> {
+    pub store: &'a mut Store,
+    pub disk: bool,
+}
+
+fn fault(error: ringkeep_storage::Error) -> Fault {
+    Fault::Storage(Box::new(error))
+}
+
+impl Table for StoreTable<'_> {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
+        match self.disk {
+            true => self.store.get(key).map_err(fault),
+            false => self.store.get_resident(key).ok_or(Fault::WouldBlock),
+        }
+    }
+
+    fn get_last(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
+        if self.disk { self.store.get_uncached(key).map_err(fault) } else { self.get(key) }
+    }
+
+    fn range(&self, from: &[u8], to: &[u8]) -> Result<Pairs<'_>, Fault> {
+        match self.disk {
+            true => Ok(Box::new(self.store.range(from, to).map(|pair| pair.map_err(fault)))),
+            false => Err(Fault::WouldBlock),
+        }
+    }
+
+    fn await_disk(&self) -> Result<(), Fault> {
+        if self.disk { Ok(()) } else { Err(Fault::WouldBlock) }
+    }
+
+    fn put(&mut self, key: Bytes, value: Bytes) {
+        self.store.set(key, Some(value), false);
+    }
+
+    fn put_new(&mut self, key: Bytes, value: Bytes) {
+        self.store.set(key, Some(value), true);
+    }
+
+    fn delete(&mut self, key: Bytes) {
+        self.store.set(key, None, false);
+    }
+}

@@ -1,0 +1,71 @@
+//! When a shard's leases and broken claims run out, by this node's clocks.
+//!
+//! Every replica starts a timer when it applies a grant or renewal, which is after the client sent
+//! it. So any of them may end the lease a TTL later, and an election does not restart the count.
+//! A restart would, so cluster time sets a second, later end that all replicas share.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use ringkeep_shard::{Expiry, Timer, TimerId};
+
+use crate::core::MAX_SKEW_US;
+
+/// Cluster time gains at most this on real time: 0.5%.
+const CLUSTER_US_PER_MS: u64 = 1_005;
+
+#[derive(Default)]
+pub struct Timers {
+    running: BTreeMap<TimerId, (Timer, Duration)>,
+    by_own_clock: BTreeSet<(Duration, TimerId)>,
+    by_cluster_time: BTreeSet<(u64, TimerId)>,
+}
+
+/// Allows for the leader that started the timer and the one that ends it being skewed apart.
+fn latest_end_us(timer: &Timer) -> u64 {
+    let life_us = timer.ttl_ms.saturating_mul(CLUSTER_US_PER_MS);
+    timer.started_at_us.saturating_add(life_us).saturating_add(2 * MAX_SKEW_US as u64)
+}
+
+impl Timers {
+    pub fn of(timers: impl Iterator<Item = (TimerId, Timer)>, now: Duration) -> Self {
+        let mut all = Self::default();
+        timers.for_each(|(id, timer)| all.start(id, timer, now));
+        all
+    }
+
+    pub fn start(&mut self, id: TimerId, timer: Timer, now: Duration) {
+        self.stop(id);
+        let ends_at = now + Duration::from_millis(timer.ttl_ms);
+        self.running.insert(id, (timer, ends_at));
+        self.by_own_clock.insert((ends_at, id));
+        self.by_cluster_time.insert((latest_end_us(&timer), id));
+    }
+
+    pub fn stop(&mut self, id: TimerId) {
+        if let Some((timer, ends_at)) = self.running.remove(&id) {
+            self.by_own_clock.remove(&(ends_at, id));
+            self.by_cluster_time.remove(&(latest_end_us(&timer), id));
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.running.len()
+    }
+
+    pub fn get(&self, id: TimerId) -> Option<&Timer> {
+        self.running.get(&id).map(|(timer, _)| timer)
+    }
+
+    pub fn ended_by_own_clock(&self, now: Duration) -> impl Iterator<Item = TimerId> {
+        self.by_own_clock.iter().take_while(move |(at, _)| *at <= now).map(|&(_, id)| id)
+    }
+
+    pub fn ended_by_cluster_time(&self, time_us: u64) -> impl Iterator<Item = TimerId> {
+        self.by_cluster_time.iter().take_while(move |(at, _)| *at <= time_us).map(|&(_, id)| id)
+    }
+
+    pub fn expiry(&self, id: TimerId) -> Option<Expiry> {
+        Some(Expiry { lease_id: id.0, claim_id: id.1, renewals: self.get(id)?.renewals })
+    }
+}

@@ -1,0 +1,164 @@
+//! Which stored records are alive, and the one way to change a record, which keeps the
+//! indexes and the summary's counts in step.
+
+use bytes::Bytes;
+use ringkeep_proto::v1;
+
+use crate::Table;
+use crate::budget::namespaces;
+use crate::cache::tags::{self, Tags};
+use crate::collections::dead_collections;
+use crate::format::layout::{Cached, Life, Record, Summary, user_key_len};
+use crate::locks::coordination::Coordination;
+use crate::txn::pins::{Attempt, NO_ATTEMPT, PinMode};
+
+/// A shard as seen at one moment.
+pub struct View<'a> {
+    pub summary: &'a Summary,
+    pub coordination: &'a Coordination,
+    pub now_us: u64,
+    /// See [`crate::Read::ahead_of_log`].
+    pub ahead_of_log: bool,
+    /// Whose pins are not in the way.
+    pub attempt: Attempt,
+    /// The answer must wait for a transaction. One that saw a key alive must commit before anyone
+    /// sees it expired.
+    pub met_pin: bool,
+    /// Of the versions of the live records that were looked at.
+    pub fingerprint: u64,
+}
+
+impl<'a> View<'a> {
+    pub fn new(summary: &'a Summary, coordination: &'a Coordination, now_us: u64) -> Self {
+        Self {
+            summary,
+            coordination,
+            now_us: now_us.max(summary.time_us),
+            ahead_of_log: false,
+            attempt: NO_ATTEMPT,
+            met_pin: false,
+            fingerprint: 0,
+        }
+    }
+
+    pub fn is_alive(&mut self, key: &[u8], record: &Record) -> bool {
+        !record.is_not_found() && self.is_cached(key, record)
+    }
+
+    /// Whether it is alive, or is a "not found" that still counts.
+    pub fn is_cached(&mut self, key: &[u8], record: &Record) -> bool {
+        let is_invalidated = |tags| self.summary.has_invalidated(key, record.version, tags);
+        if self.summary.has_deleted(key, record.version)
+            || record.cached.as_ref().is_some_and(|cached| is_invalidated(&cached.tags))
+        {
+            return false;
+        }
+        let has_ended = match record.life {
+            Life::Endless => false,
+            Life::Lease(id) => self.coordination.leases.live(id).is_none(),
+            Life::Until { deadline_us } => {
+                self.ahead_of_log |=
+                    deadline_us <= self.now_us && deadline_us > self.summary.time_us;
+                deadline_us <= self.now_us
+            }
+        };
+        if has_ended {
+            let pins = &self.coordination.attempts.pins;
+            self.met_pin |= pins.has((key, false), PinMode::Shared, self.attempt);
+        } else {
+            let mixed = self.fingerprint.rotate_left(23) ^ record.version;
+            self.fingerprint = mixed.wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        }
+        !has_ended
+    }
+
+    /// A live record as callers see it.
+    pub fn show(&self, record: Record, omit_value: bool) -> v1::Record {
+        let cached = record.cached.filter(|_| !self.summary.is_level_1());
+        v1::Record {
+            cache_info: cached.map(|Cached { stale_ms, tags, .. }| {
+                let tags = tags.iter().map(Bytes::copy_from_slice).collect();
+                Box::new(v1::CacheInfo { tags, stale_ms })
+            }),
+            value: if omit_value { Bytes::new() } else { record.value },
+            version: record.version,
+            ttl_ms: record.life.deadline_us().map(|at| (at - self.now_us).div_ceil(1_000)),
+            ephemeral: matches!(record.life, Life::Lease(_)),
+            deadline_us: record.life.deadline_us().unwrap_or(0),
+            collection: record.header.map(|header| Box::new(header.collection)),
+        }
+    }
+}
+
+/// What replacing a record needs to know of it.
+#[derive(Clone)]
+pub struct Footprint {
+    pub version: u64,
+    life: Life,
+    value_bytes: u64,
+    /// 0 unless it is a collection.
+    collection_id: u64,
+    tags: Tags,
+    pub not_found: bool,
+}
+
+impl Footprint {
+    pub fn of(record: &Record) -> Self {
+        let Record { version, life, .. } = *record;
+        let tags = record.cached.as_ref().map(|cached| cached.tags.clone()).unwrap_or_default();
+        Self {
+            version,
+            life,
+            value_bytes: record.value_bytes(),
+            collection_id: record.header.as_ref().map_or(0, |header| header.id),
+            tags,
+            not_found: record.is_not_found(),
+        }
+    }
+
+    /// What it counts for in a budget.
+    pub fn bytes(&self, key: &[u8]) -> u64 {
+        self.value_bytes.saturating_add(user_key_len(key) as u64)
+    }
+}
+
+/// Replaces `old`, which is what `table` holds under `key`, alive or not.
+pub fn replace(
+    summary: &mut Summary,
+    table: &mut impl Table,
+    key: Bytes,
+    old: Option<Footprint>,
+    new: Option<&Record>,
+) {
+    let footprint = new.map(Footprint::of);
+    let both = [old.as_ref(), footprint.as_ref()];
+    let [removed, added] = both.map(|record| record.map(|record| record.bytes(&key)));
+    namespaces::recount(summary, &key, removed, added);
+    let [old_tags, new_tags] = both.map(|record| record.map(|record| &record.tags));
+    tags::reindex(table, &key, old_tags, new_tags);
+
+    let [old_id, new_id] = both.map(|record| record.map_or(0, |record| record.collection_id));
+    if old_id != 0 && old_id != new_id {
+        dead_collections::discard(summary, table, old_id);
+    }
+
+    let [old_life, new_life] = both.map(|f| f.map_or(Life::Endless, |f| f.life));
+    if old_life != new_life {
+        if let Some(indexed) = old_life.index_key(&key) {
+            table.delete(indexed);
+        }
+        if let Some(indexed) = new_life.index_key(&key) {
+            table.put_new(indexed, Bytes::new());
+        }
+        if let Some(deadline) = new_life.deadline_us() {
+            summary.next_deadline_us =
+                Some(summary.next_deadline_us.unwrap_or(deadline).min(deadline));
+        }
+    }
+    match (old, new) {
+        (None, Some(new)) => table.put_new(key, new.to_bytes()),
+        (Some(_), Some(new)) => table.put(key, new.to_bytes()),
+        (Some(_), None) => table.delete(key),
+        (None, None) => {}
+    }
+}
