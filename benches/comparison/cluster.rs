@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::Options;
 use crate::systems::{CacheAside, Store, System};
 
+const MEMBERS: usize = 3;
 /// Long enough for a slow recovery of the large case.
 const START_TIMEOUT: Duration = Duration::from_secs(600);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
@@ -60,7 +61,7 @@ impl Cluster {
     pub async fn launch(system: &'static dyn System, options: &Options) -> Result<Self> {
         let dir = TempDir::with_prefix_in("compare-", &options.dir)?;
         // All are held at once, so that they differ.
-        let ports = (0..3 * system.copies()).map(|_| TcpListener::bind("127.0.0.1:0"));
+        let ports = (0..3 * MEMBERS).map(|_| TcpListener::bind("127.0.0.1:0"));
         let ports = ports.collect::<Result<Vec<_>, _>>()?;
         let mut members = Vec::new();
         for (index, own) in ports.chunks(3).enumerate() {

@@ -27,10 +27,12 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::signal::unix::{SignalKind, signal};
 
 use cases::throughput::PEAK_ROWS;
-use cases::{Case, Stage};
+use cases::{Case, Stage, redis_protocol};
 use cluster::Cluster;
 use report::Report;
 use systems::System;
+
+const DEFAULT_SECONDS: u64 = 4;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -43,13 +45,16 @@ pub struct Options {
     #[arg(long, value_delimiter = ',',
           value_parser = PossibleValuesParser::new(cases::ALL.iter().map(|case| case.name).chain(["cache"])))]
     cases: Vec<String>,
-    /// The systems to measure [default: all]
+    /// Runs only the valkey-benchmark rows whose names start with one of these, as in set,get-50, and their baselines
+    #[arg(long, value_delimiter = ',', value_parser = redis_protocol::rows::parse_prefix)]
+    rows: Vec<String>,
+    /// The systems to measure [default: all, but for valkey-benchmark only fjall and valkey-fsync]
     #[arg(long, value_delimiter = ',',
           value_parser = PossibleValuesParser::new(systems::ALL.iter().map(|system| system.name())))]
     systems: Vec<String>,
-    /// How long each measurement lasts
-    #[arg(long, default_value_t = 4, value_parser = value_parser!(u64).range(1..=3_600))]
-    seconds: u64,
+    /// How long each measurement lasts [default: 4, and 2 for valkey-benchmark]
+    #[arg(long, value_parser = value_parser!(u64).range(1..=3_600))]
+    seconds: Option<u64>,
     /// How often each of the default cases is measured
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..=1_000))]
     rounds: u64,
@@ -93,13 +98,16 @@ pub struct Options {
 
 impl Options {
     fn span(&self) -> Duration {
-        Duration::from_secs(self.seconds)
+        Duration::from_secs(self.seconds.unwrap_or(DEFAULT_SECONDS))
     }
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<ExitCode> {
-    let options = Options::parse();
+    let mut options = Options::parse();
+    if !options.rows.is_empty() {
+        options.cases.push(redis_protocol::CASE.name.to_owned());
+    }
     if !options.bench {
         eprintln!("the comparison is not a test; run benches/compare");
         return Ok(ExitCode::SUCCESS);
@@ -143,9 +151,11 @@ async fn compare(options: &Options, report: &mut Report) {
     };
     let of = |stage| cases::ALL.iter().filter(is_chosen).filter(move |case| case.stage == stage);
     let rounds = |stage| vec![Vec::from_iter(of(stage)); options.rounds as usize];
+    let apart =
+        of(Stage::Apart).flat_map(|case| vec![vec![case]; options.rounds as usize]).collect();
     let alone = of(Stage::Alone).map(|case| vec![case]).collect();
     let mut round = 0;
-    for stage in [rounds(Stage::First), rounds(Stage::Later), alone] {
+    for stage in [rounds(Stage::First), rounds(Stage::Later), apart, alone] {
         let peak = PEAK_ROWS.iter().filter_map(|row| report.median(row, "etcd")).reduce(f64::max);
         let fixed_rate = options.fixed_rate.or(peak.map(|peak| peak / 2.0));
         let options = &Options { fixed_rate, ..options.clone() };
@@ -153,15 +163,13 @@ async fn compare(options: &Options, report: &mut Report) {
             round += 1;
             for &system in &systems {
                 let cases: Vec<_> =
-                    cases.iter().copied().filter(|case| case.suits(system)).collect();
+                    cases.iter().copied().filter(|case| case.suits(system, options)).collect();
                 if cases.is_empty() {
                     continue;
                 }
                 eprintln!("round {round}: {}", system.name());
-                if let Err(error) = run(system, &cases, options, report).await {
-                    let error = format!("{}, round {round}: {error:#}", system.name());
-                    eprintln!("{error}");
-                    report.errors.push(error);
+                if let Err(error) = run(system, &cases, round, options, report).await {
+                    report.add_error(system.name(), round, &error);
                 }
             }
             systems.rotate_left(1);
@@ -173,17 +181,23 @@ async fn compare(options: &Options, report: &mut Report) {
 async fn run(
     system: &'static dyn System,
     cases: &[&Case],
+    round: usize,
     options: &Options,
     report: &mut Report,
 ) -> Result<()> {
     let mut cluster = Cluster::launch(system, options).await?;
     for case in cases {
-        let figures = (case.run)(&mut cluster, options).await;
+        let figures = case.run(&mut cluster, options).await;
         // A dead process explains an error, and makes a figure worthless.
         cluster.check_running().context(case.name)?;
         for figure in figures.context(case.name)? {
-            eprintln!("  {}: {}", figure.row, figure.unit.show(figure.value));
-            report.figures.push((system.name(), figure));
+            match figure.context(case.name) {
+                Ok(figure) => {
+                    eprintln!("  {}: {}", figure.row, figure.unit.show(figure.value));
+                    report.figures.push((system.name(), figure));
+                }
+                Err(error) => report.add_error(system.name(), round, &error),
+            }
         }
     }
     Ok(())

@@ -6,6 +6,7 @@ use std::{fs, thread};
 use anyhow::Result;
 use hdrhistogram::Histogram;
 
+use crate::cases::redis_protocol;
 use crate::load::Measurement;
 use crate::{Options, systems, workload};
 
@@ -45,11 +46,13 @@ pub struct Figure {
     pub unit: Unit,
     pub value: f64,
     pub latencies_us: Option<Histogram<u64>>,
+    /// Of all servers together.
+    pub cpu_us_a_call: Option<f64>,
 }
 
 impl Figure {
     pub fn new(row: impl Into<String>, unit: Unit, value: f64) -> Self {
-        Self { row: row.into(), unit, value, latencies_us: None }
+        Self { row: row.into(), unit, value, latencies_us: None, cpu_us_a_call: None }
     }
 
     pub fn rate(row: impl Into<String>, measured: Measurement) -> Self {
@@ -66,18 +69,33 @@ pub struct Report {
 }
 
 /// One system's rounds of one row.
-struct Summary {
+pub struct Summary {
     unit: Unit,
     /// Sorted, and not empty.
     values: Vec<f64>,
+    /// Sorted. Empty if the case does not measure it.
+    cpu_us_a_call: Vec<f64>,
     /// Of all rounds together.
     latencies_us: Histogram<u64>,
 }
 
 impl Summary {
-    fn median(&self) -> f64 {
-        let count = self.values.len();
-        f64::midpoint(self.values[(count - 1) / 2], self.values[count / 2])
+    pub fn median(&self) -> f64 {
+        median(&self.values)
+    }
+
+    pub fn rounds(&self) -> usize {
+        self.values.len()
+    }
+
+    /// The lowest and the highest round.
+    pub fn spread(&self) -> (f64, f64) {
+        (self.values[0], self.values[self.rounds() - 1])
+    }
+
+    /// The median of the rounds.
+    pub fn cpu_us_a_call(&self) -> Option<f64> {
+        (!self.cpu_us_a_call.is_empty()).then(|| median(&self.cpu_us_a_call))
     }
 
     fn latency(&self, quantile: f64) -> String {
@@ -89,51 +107,73 @@ impl Summary {
 }
 
 impl Report {
+    pub fn add_error(&mut self, system: &str, round: usize, error: &anyhow::Error) {
+        let error = format!("{system}, round {round}: {error:#}");
+        eprintln!("{error}");
+        self.errors.push(error);
+    }
+
     pub fn to_markdown(&self, options: &Options) -> Result<String> {
         let mut out = format!(
-            "Three processes on loopback and one client, sharing {} cores ({}). {}-byte values, \
-             {} keys unless stated, {} s a measurement.\n\n",
+            "Three processes on loopback and one client, sharing {} cores ({}).\n",
             thread::available_parallelism()?,
             processor(),
-            workload::VALUE_BYTES,
-            workload::KEYS,
-            options.seconds,
         );
-        writeln!(
-            out,
-            "| Case | System | Median | Spread | Rounds | p50 | p99 | To the best peer |"
-        )?;
-        writeln!(out, "|---|---|--:|--:|--:|--:|--:|--:|")?;
+        self.write_table(&mut out, options)?;
+        redis_protocol::table::write(&mut out, self, options)?;
+        writeln!(out, "\nErrors: {}", self.errors.len())?;
+        for error in &self.errors {
+            writeln!(out, "- {}", error.replace('\n', "\n  "))?;
+        }
+        Ok(out)
+    }
+
+    /// Of every case that has no table of its own.
+    fn write_table(&self, out: &mut String, options: &Options) -> Result<()> {
         let mut rows = Vec::new();
         for (_, figure) in &self.figures {
-            if !rows.contains(&&figure.row) {
+            if !rows.contains(&&figure.row) && !redis_protocol::table::has_row(&figure.row) {
                 rows.push(&figure.row);
             }
         }
+        if rows.is_empty() {
+            return Ok(());
+        }
+        writeln!(
+            out,
+            "\n{}-byte values, {} keys unless stated, {} s a measurement.\n",
+            workload::VALUE_BYTES,
+            workload::KEYS,
+            options.span().as_secs(),
+        )?;
+        writeln!(
+            out,
+            "| Case | System | Median | Spread | Rounds | p50 | p99 | To etcd | To the best peer |"
+        )?;
+        writeln!(out, "|---|---|--:|--:|--:|--:|--:|--:|--:|")?;
         for row in rows {
+            let etcd = self.median(row, "etcd").filter(|&etcd| etcd > 0.0);
             let baseline = self.best_peer(row)?.filter(|&(_, best)| best > 0.0);
             for system in systems::ALL.iter().map(|system| system.name()) {
                 let Some(summary) = self.summary(row, system)? else { continue };
-                let (unit, rounds, median) = (summary.unit, summary.values.len(), summary.median());
+                let (unit, rounds, median) = (summary.unit, summary.rounds(), summary.median());
+                let (lowest, highest) = summary.spread();
                 writeln!(
                     out,
-                    "| {row} | {system} | {} | {} to {} | {rounds} | {} | {} | {} |",
+                    "| {row} | {system} | {} | {} to {} | {rounds} | {} | {} | {} | {} |",
                     unit.show(median),
-                    unit.show(summary.values[0]),
-                    unit.show(summary.values[rounds - 1]),
+                    unit.show(lowest),
+                    unit.show(highest),
                     summary.latency(0.5),
                     summary.latency(0.99),
+                    etcd.map(|etcd| Unit::Ratio.show(median / etcd)).unwrap_or_default(),
                     baseline
                         .map(|(peer, best)| format!("{:.2}× {peer}", median / best))
                         .unwrap_or_default(),
                 )?;
             }
         }
-        writeln!(out, "\nErrors: {}", self.errors.len())?;
-        for error in &self.errors {
-            writeln!(out, "- {}", error.replace('\n', "\n  "))?;
-        }
-        Ok(out)
+        Ok(())
     }
 
     pub fn median(&self, row: &str, system: &str) -> Option<f64> {
@@ -154,16 +194,23 @@ impl Report {
         Ok(best.map(|(name, summary)| (name, summary.median())))
     }
 
-    fn summary(&self, row: &str, system: &str) -> Result<Option<Summary>> {
+    pub fn summary(&self, row: &str, system: &str) -> Result<Option<Summary>> {
         let (mut unit, mut values, mut latencies_us) = (None, Vec::new(), Histogram::new(3)?);
+        let mut cpu_us_a_call = Vec::new();
         for (_, figure) in self.figures.iter().filter(|(s, f)| *s == system && f.row == row) {
             unit = Some(figure.unit);
             values.push(figure.value);
+            cpu_us_a_call.extend(figure.cpu_us_a_call);
             figure.latencies_us.iter().try_for_each(|round| latencies_us.add(round))?;
         }
         values.sort_by(f64::total_cmp);
-        Ok(unit.map(|unit| Summary { unit, values, latencies_us }))
+        cpu_us_a_call.sort_by(f64::total_cmp);
+        Ok(unit.map(|unit| Summary { unit, values, cpu_us_a_call, latencies_us }))
     }
+}
+
+fn median(sorted: &[f64]) -> f64 {
+    f64::midpoint(sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2])
 }
 
 fn processor() -> String {

@@ -7,7 +7,7 @@ mod idle;
 mod large;
 mod locks;
 mod locks_held;
-mod redis_protocol;
+pub mod redis_protocol;
 mod shards;
 mod soak;
 pub mod throughput;
@@ -33,13 +33,13 @@ pub const ALL: &[Case] = &[
     transfers::CASE,
     throughput::PUT_256,
     throughput::PUT_2048,
-    redis_protocol::CASE,
     watches::CASE,
     fixed_rate::HALF_PEAK,
     failover::CASE,
     throughput::MANY_CLIENTS,
     throughput::PUT_4_KIB,
     throughput::PUT_1_MIB,
+    redis_protocol::CASE,
     fixed_rate::CURVE,
     fixed_rate::OVERLOAD,
     throughput::MIXES,
@@ -55,7 +55,16 @@ pub const ALL: &[Case] = &[
     cache::OVERFILL,
 ];
 
-type Run = for<'a> fn(&'a mut Cluster, &'a Options) -> LocalBoxFuture<'a, Result<Vec<Figure>>>;
+type Run<Row = Figure> =
+    for<'a> fn(&'a mut Cluster, &'a Options) -> LocalBoxFuture<'a, Result<Vec<Row>>>;
+
+#[derive(Clone, Copy)]
+enum Runner {
+    /// An error voids all of the case's figures.
+    Whole(Run),
+    /// A row can fail while the others count.
+    ByRows(Run<Result<Figure>>),
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
@@ -63,6 +72,8 @@ pub enum Stage {
     First,
     /// The same, once the first stage has found etcd's peak.
     Later,
+    /// In rounds, each on a cluster of its own.
+    Apart,
     /// Once, on a cluster of its own.
     Alone,
 }
@@ -75,17 +86,50 @@ pub struct Case {
     pub long: bool,
     needs: Use,
     is_for_peers: bool,
-    pub run: Run,
+    /// The systems that it runs on unless `--systems` is given. None means all that it suits.
+    usual_systems: Option<&'static [&'static str]>,
+    runner: Runner,
 }
 
 impl Case {
-    pub fn suits(&self, system: &dyn System) -> bool {
-        system.uses().contains(&self.needs) && (self.is_for_peers || system.is_ringkeep())
+    pub fn suits(&self, system: &dyn System, options: &Options) -> bool {
+        let is_usual = self.usual_systems.is_none_or(|names| names.contains(&system.name()));
+        system.uses().contains(&self.needs)
+            && (self.is_for_peers || system.is_ringkeep())
+            && (is_usual || !options.systems.is_empty())
+    }
+
+    /// Each row's figure, or why it has none.
+    pub async fn run(
+        &self,
+        cluster: &mut Cluster,
+        options: &Options,
+    ) -> Result<Vec<Result<Figure>>> {
+        match self.runner {
+            Runner::Whole(run) => Ok(run(cluster, options).await?.into_iter().map(Ok).collect()),
+            Runner::ByRows(run) => run(cluster, options).await,
+        }
     }
 
     /// A short case on plain keys.
     const fn new(name: &'static str, run: Run) -> Self {
-        Self { name, stage: Stage::First, long: false, needs: Use::Keys, is_for_peers: true, run }
+        Self::with_runner(name, Runner::Whole(run))
+    }
+
+    const fn by_rows(name: &'static str, run: Run<Result<Figure>>) -> Self {
+        Self::with_runner(name, Runner::ByRows(run))
+    }
+
+    const fn with_runner(name: &'static str, runner: Runner) -> Self {
+        Self {
+            name,
+            stage: Stage::First,
+            long: false,
+            needs: Use::Keys,
+            is_for_peers: true,
+            usual_systems: None,
+            runner,
+        }
     }
 
     const fn of_caching(name: &'static str, run: Run) -> Self {
@@ -102,6 +146,14 @@ impl Case {
 
     const fn later(self) -> Self {
         Self { stage: Stage::Later, ..self }
+    }
+
+    const fn apart(self) -> Self {
+        Self { stage: Stage::Apart, ..self }
+    }
+
+    const fn usually_on(self, systems: &'static [&'static str]) -> Self {
+        Self { usual_systems: Some(systems), ..self }
     }
 
     const fn alone(self) -> Self {

@@ -2,7 +2,7 @@
 
 mod etcd;
 pub mod ringkeep;
-mod valkey;
+pub mod valkey;
 #[cfg(feature = "zookeeper")]
 mod zookeeper;
 
@@ -25,7 +25,6 @@ pub const ALL: &[&dyn System] = &[
     &etcd::Etcd,
     &valkey::Valkey::Replicated,
     &valkey::Valkey::Synced,
-    &valkey::Valkey::SyncedAlone,
     #[cfg(feature = "zookeeper")]
     &zookeeper::ZooKeeper { session_per_caller: false },
     #[cfg(feature = "zookeeper")]
@@ -58,11 +57,6 @@ pub trait System: Sync {
 
     /// The cases that it is measured on.
     fn uses(&self) -> &'static [Use];
-
-    /// How many processes it is.
-    fn copies(&self) -> usize {
-        3
-    }
 
     /// How long it is under a load before that load is measured.
     fn warm_up(&self, _options: &Options) -> Duration {

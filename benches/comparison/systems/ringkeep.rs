@@ -12,6 +12,7 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt};
 use ringkeep_client::{Cache, Client, Policy};
 use ringkeep_proto::CACHE_NAMESPACE;
+use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{ReplicaStatus, StatusRequest, admin_client::AdminClient};
 use tonic::async_trait;
 
@@ -45,12 +46,22 @@ pub async fn connect(members: &[Member]) -> Result<Client> {
     Ok(Client::builder().timeout(TIMEOUT).connect(addresses(members)).await?)
 }
 
+async fn replicas(member: &Member) -> Result<Vec<ReplicaStatus>> {
+    let mut admin = AdminClient::connect(format!("http://{}", member.client_address)).await?;
+    Ok(admin.status(StatusRequest::default()).await?.into_inner().replicas)
+}
+
+/// Whether `member` leads the shard of `key`.
+pub async fn leads(member: &Member, key: &str, options: &Options) -> Result<bool> {
+    let shard = shard_of(key.as_bytes(), options.shards);
+    Ok(replicas(member).await?.iter().any(|replica| replica.group == shard && replica.serving))
+}
+
 /// Takes the highest `figure` among each group's replicas, and adds those up.
 pub async fn sum_over_groups(members: &[Member], figure: fn(&ReplicaStatus) -> u64) -> Result<u64> {
     let mut highest = BTreeMap::new();
-    for address in addresses(members) {
-        let mut admin = AdminClient::connect(format!("http://{address}")).await?;
-        for replica in admin.status(StatusRequest::default()).await?.into_inner().replicas {
+    for member in members {
+        for replica in replicas(member).await? {
             let known = highest.entry(replica.group).or_default();
             *known = figure(&replica).max(*known);
         }

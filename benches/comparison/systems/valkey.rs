@@ -26,21 +26,19 @@ pub enum Valkey {
     Replicated,
     /// The same with `appendfsync always`. A write is acknowledged once the primary has synced it.
     Synced,
-    /// One process with `appendfsync always`.
-    SyncedAlone,
 }
 
-struct Connection(MultiplexedConnection);
+pub struct Connection(MultiplexedConnection);
 
 impl Connection {
-    async fn open(primary: SocketAddr) -> Result<Self> {
+    pub async fn open(address: SocketAddr) -> Result<Self> {
         let config =
             AsyncConnectionConfig::new().set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        let client = redis::Client::open(format!("redis://{primary}"))?;
+        let client = redis::Client::open(format!("redis://{address}"))?;
         Ok(Self(client.get_multiplexed_async_connection_with_config(&config).await?))
     }
 
-    async fn run<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
+    pub async fn run<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
         Ok(command.query_async(&mut self.0.clone()).await?)
     }
 
@@ -58,20 +56,14 @@ impl System for Valkey {
         match self {
             Self::Replicated => "valkey",
             Self::Synced => "valkey-fsync",
-            Self::SyncedAlone => "valkey-fsync-alone",
         }
     }
 
     fn uses(&self) -> &'static [Use] {
         match self {
-            Self::Replicated => &[Use::Keys, Use::Caching, Use::RedisProtocol],
+            Self::Replicated => &[Use::Keys, Use::Caching],
             Self::Synced => &[Use::Keys, Use::Volume, Use::RedisProtocol],
-            Self::SyncedAlone => &[Use::RedisProtocol],
         }
-    }
-
-    fn copies(&self) -> usize {
-        if *self == Self::SyncedAlone { 1 } else { 3 }
     }
 
     fn arguments(&self, member: &Member, all: &[Member], _: &Options) -> Result<Vec<OsString>> {
