@@ -21,7 +21,7 @@ fn entry(number: u64, expiry: Option<Expiry>) -> Bytes {
         let id = WriteId { client: 1, sequence, floor, expires_at_us: number + 1, predecessor: 0 };
         let value = vec![7; 100].into();
         let put = PutRequest { key: key(sequence), value, expiry, ..Default::default() };
-        Write { id: Some(id), operation: Some(put.into()) }
+        Write { id: Some(id), operation: Some(put.into()), unit: None }
     };
     let writes = (floor..floor + WRITES_PER_ENTRY).map(write).collect();
     let limits = Some(Limits::STANDARD);

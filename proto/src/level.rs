@@ -9,6 +9,7 @@
 
 use bytes::Bytes;
 
+use crate::internal::UnitRequest;
 use crate::v1::{condition::Test, invalidate_request::Target, put_request::Expiry, *};
 
 /// The level of this release.
@@ -115,6 +116,7 @@ levels! {
         1: StartBloomBuild | AddToBloom | FinishBloomBuild | TestBloom | DeleteBloom | VouchForBloom;
         1: SetNamespace | ReadUsage | SetShare | RaiseRevision | LoadBloom | Cut;
         1: Peek | Prepare | Decide | Finish | Inquire | Forget | ListOverdue;
+        2: Unit;
     }
     oneof Test { 1: Present | Version | Value; }
     oneof Expiry { 1: TtlMs | KeepTtl | LeaseId | DeadlineUs; }
@@ -156,7 +158,9 @@ levels! {
     message Pin { namespace key prefix exclusive };
     message TxnRequest { guards success failure fence range_guards };
     message CheckFenceRequest { fence };
-    message PeekRequest { part attempt after_position };
+    // It is never logged, and a leader that drops `wait` answers with a conflict.
+    message PeekRequest { part attempt after_position wait };
+    message UnitRequest { namespace key body only_reads is_repeat };
     message PrepareRequest { attempt primary part pins ttl_ms wait };
     message DecideRequest {
         attempt part participants deadline_us guards_hold success_room failure_room wait forget

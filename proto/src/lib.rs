@@ -32,5 +32,10 @@ pub mod v1 {
     tonic::include_proto!("ringkeep.v1");
 }
 
+/// What only nodes send to each other. It is not a stable API.
+pub mod internal {
+    tonic::include_proto!("ringkeep.internal");
+}
+
 /// The encoded `FileDescriptorSet` of [`v1`], for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -56,3 +56,5 @@ pub const MAX_USERS: usize = 1_024;
 pub const MAX_RIGHTS: usize = 64;
 pub const MAX_USER_NAME_BYTES: usize = 64;
 pub const PASSWORD_BYTES: std::ops::RangeInclusive<usize> = 8..=1_024;
+/// Redis commands that are forwarded to a leader together.
+pub const MAX_UNIT_BYTES: usize = 256 << 10;

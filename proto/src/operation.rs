@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use crate::internal::{UnitRequest, UnitResponse};
 use crate::slot::{shard_of, shards_of_prefix};
-use crate::v1::{self, Consistency, Error, ErrorCode, Operation, Outcome};
+use crate::v1::{self, *};
 use crate::v1::{invalidate_request::Target, operation::Kind, put_request::Expiry};
 use crate::{Touch, lease};
 
@@ -53,6 +54,7 @@ impl Operation {
                 | Kind::ListOverdue(_)
                 | Kind::ReadUsage(_),
             ) => Some(Consistency::Linearizable),
+            Some(Kind::Unit(unit)) if unit.only_reads => Some(Consistency::Linearizable),
             _ => None,
         }
     }
@@ -106,6 +108,7 @@ impl Operation {
             Kind::VouchForBloom(r) => Some((&r.namespace, &r.name)),
             Kind::DeleteBloom(r) => Some((&r.namespace, &r.name)),
             Kind::LoadBloom(r) => Some((&r.namespace, &r.name)),
+            Kind::Unit(r) => Some((&r.namespace, &r.key)),
             _ => None,
         }
     }
@@ -224,19 +227,19 @@ macro_rules! conversions {
             }
         }
     $(
-        impl From<v1::$request> for Operation {
-            fn from(request: v1::$request) -> Self {
+        impl From<$request> for Operation {
+            fn from(request: $request) -> Self {
                 Self { kind: Some(Kind::$variant(request)), user_id: 0 }
             }
         }
 
-        impl From<v1::$response> for Outcome {
-            fn from(response: v1::$response) -> Self {
+        impl From<$response> for Outcome {
+            fn from(response: $response) -> Self {
                 v1::outcome::Kind::$variant(response).into()
             }
         }
 
-        impl TryFrom<Outcome> for v1::$response {
+        impl TryFrom<Outcome> for $response {
             type Error = Error;
 
             fn try_from(outcome: Outcome) -> Result<Self, Error> {
@@ -301,4 +304,5 @@ conversions! {
     Forget: ForgetRequest => ForgetResponse,
     ListOverdue: ListOverdueRequest => ListOverdueResponse,
     Cut: CutRequest => CutResponse,
+    Unit: UnitRequest => UnitResponse,
 }

@@ -126,6 +126,7 @@ impl Guarded for Operation {
             | Kind::RaiseRevision(_)
             | Kind::Inquire(_)
             | Kind::ListOverdue(_)
+            | Kind::Unit(_)
             | Kind::Cut(_) => user.needs(Admin, EVERYTHING),
         }
     }

@@ -50,6 +50,8 @@ impl Operation {
                 Target::Prefix(prefix) => (&r.namespace, prefix, true),
                 Target::Tag(_) | Target::WholeNamespace(_) => (&r.namespace, &EVERY_KEY, true),
             },
+            // Its others are known only once it runs.
+            Kind::Unit(r) => (&r.namespace, &r.key, false),
             Kind::Lookup(r) => (&r.namespace, &r.key, false),
             Kind::TakeTicket(r) => (&r.namespace, &r.key, false),
             Kind::Fill(r) => (&r.namespace, &r.key, false),

@@ -139,6 +139,9 @@ impl Operation {
             Some(Kind::TestBloom(test)) => cache::bloom_items(&test.items),
             Some(Kind::FinishBloomBuild(finish)) => cache::id("build", finish.build),
             Some(Kind::SetNamespace(set)) => cache::settings(set),
+            Some(Kind::Unit(unit)) => {
+                within("request", unit.body.len(), MAX_UNIT_BYTES, "bytes", "split it")
+            }
             Some(Kind::SetShare(set)) => namespace(&set.namespace),
             Some(Kind::RaiseRevision(raise)) if raise.revision >= MAX_RAISED_REVISION => {
                 Err(Error::invalid("a revision can be raised only to below 2^52"))

@@ -14,14 +14,14 @@ use ringkeep_proto::v1::{self, Error, ErrorCode, Operation, Outcome, TxnRequest,
 use ringkeep_proto::{Touch, v1::Verdict};
 
 use super::parts::{Parts, Votes, room_after};
-use super::{Shards, all_of, call, conflict, is_conflict};
+use super::{Finish, Shards, all_of, call, conflict, is_conflict};
 use crate::router::as_refusal;
 
 /// Outlasts a failover. It is also how long a dead client's pins stay.
 const MIN_PIN_TTL: Duration = Duration::from_secs(2);
 const MAX_PIN_TTL: Duration = Duration::from_secs(30);
-/// A shard that takes longer is finished by its node.
-const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
+/// Clocks on two machines may differ in rate by this part, as for a lease.
+const CLOCK_RATE_DIVISOR: u32 = 8;
 /// The conflicts after which a reader or a closure takes pins first.
 const OPTIMISTIC_TRIES: u32 = 2;
 const MAX_BACKOFF: Duration = Duration::from_millis(100);
@@ -33,6 +33,7 @@ pub struct Coordinator<S> {
     /// The pins that were taken ahead of the reads.
     attempt: Option<Attempt>,
     conflicts: u32,
+    finishes_later: bool,
     /// What earlier runs touched, by namespace, key and whether that is a prefix: whether they wrote.
     touched: BTreeMap<(String, Bytes, bool), bool>,
 }
@@ -45,11 +46,31 @@ struct Attempt {
     deadline_us: Option<u64>,
 }
 
+impl Attempt {
+    fn end(self, verdict: Verdict) -> Finish {
+        Finish { attempt: self.id, primary: self.primary, participants: self.shards, verdict }
+    }
+}
+
 impl<S: Shards> Coordinator<S> {
     pub fn new(shards: S, timeout: Duration) -> Self {
         let began = shards.now();
         let deadline = began.saturating_add(timeout);
-        Self { shards, began, deadline, attempt: None, conflicts: 0, touched: BTreeMap::new() }
+        Self {
+            shards,
+            began,
+            deadline,
+            attempt: None,
+            conflicts: 0,
+            finishes_later: false,
+            touched: BTreeMap::new(),
+        }
+    }
+
+    /// Returns from a commit once it is decided. That is for a process that stays to finish it,
+    /// since until then others wait for its keys.
+    pub fn finishing_later(self) -> Self {
+        Self { finishes_later: true, ..self }
     }
 
     pub fn has_pins(&self) -> bool {
@@ -62,7 +83,7 @@ impl<S: Shards> Coordinator<S> {
         let mut parts = Parts::split(request, self.shards.count())?;
         for conflicts in 0.. {
             let result = if only_reads && conflicts < OPTIMISTIC_TRIES {
-                self.peek_twice(&parts).await
+                self.peek(&parts).await
             } else if parts.by_shard.len() <= 1 {
                 return self.run_on_one_shard(&mut parts).await.map_err(|error| match only_reads {
                     true => as_refusal(error),
@@ -85,13 +106,16 @@ impl<S: Shards> Coordinator<S> {
     /// guard what they found. With pins it fails rather than wait for another's.
     pub async fn read(&mut self, reads: Vec<(u32, Operation)>) -> Result<Vec<Outcome>, Error> {
         let Some(attempt) = self.attempt.as_ref().map(|attempt| attempt.id) else {
-            let outcomes = self.shards.call_all(reads, self.deadline).await;
+            let outcomes = match <[_; 1]>::try_from(reads) {
+                Ok([(shard, read)]) => vec![self.shards.call(shard, read, self.deadline).await],
+                Err(reads) => self.shards.call_all(reads, self.deadline).await,
+            };
             return outcomes.iter().find_map(Outcome::error).cloned().map_or(Ok(outcomes), Err);
         };
         self.note(reads.iter().filter_map(|(_, read)| read.touch()));
         let peek = |(shard, read)| {
             let part = Some(TxnRequest { success: vec![read], ..Default::default() });
-            (shard, v1::PeekRequest { part, attempt, after_position: None }.into())
+            (shard, v1::PeekRequest { part, attempt, after_position: None, wait: false }.into())
         };
         let peeks =
             self.shards.call_all(reads.into_iter().map(peek).collect(), self.deadline).await;
@@ -142,17 +166,25 @@ impl<S: Shards> Coordinator<S> {
     }
 
     /// Runs a valid request whose guards are what was read. If one fails, that is a conflict.
-    pub async fn commit(&mut self, request: TxnRequest) -> Result<Vec<Outcome>, Error> {
+    pub async fn commit(&mut self, mut request: TxnRequest) -> Result<Vec<Outcome>, Error> {
         let is_guarded = !request.guards.is_empty() || !request.range_guards.is_empty();
         if is_guarded || self.attempt.is_some() {
             self.note(request.touches());
+        } else if let ([write], [], None) =
+            (&request.success[..], &request.failure[..], &request.fence)
+            && let Some((_, key)) = write.key().filter(|_| write.fence().is_none())
+        {
+            // One write needs no transaction.
+            let (shard, write) = (shard_of(key, self.shards.count()), request.success.remove(0));
+            let outcome = self.shards.call(shard, write, self.deadline).await;
+            return outcome.error().cloned().map_or(Ok(vec![outcome]), Err);
         }
         let response = match self.attempt.take() {
-            None => self.run(request).await?,
+            None => Box::pin(self.run(request)).await?,
             Some(attempt) => {
                 let only_reads = request.only_reads();
                 let parts = Parts::split(request, self.shards.count())?;
-                let result = self.commit_parts(&parts, Some(attempt), false).await;
+                let result = Box::pin(self.commit_parts(&parts, Some(attempt), false)).await;
                 result.map_err(|error| if only_reads { as_refusal(error) } else { error })?
             }
         };
@@ -179,7 +211,7 @@ impl<S: Shards> Coordinator<S> {
     /// Lets go of the pins of a transaction that will not commit.
     pub async fn release(&mut self) {
         if let Some(attempt) = self.attempt.take() {
-            self.finish(&attempt, Verdict::Aborted).await;
+            attempt.end(Verdict::Aborted).run(&self.shards).await;
         }
     }
 
@@ -207,7 +239,7 @@ impl<S: Shards> Coordinator<S> {
         for (shard, pins) in by_shard {
             let request = v1::PrepareRequest { pins, wait: true, ..Default::default() };
             if let Err(error) = self.prepare(&mut attempt, vec![(shard, request)]).await {
-                self.finish(&attempt, Verdict::Aborted).await;
+                attempt.end(Verdict::Aborted).run(&self.shards).await;
                 return Err(error);
             }
         }
@@ -223,15 +255,28 @@ impl<S: Shards> Coordinator<S> {
         parts.merge([(shard, v1::Vote { guards_hold: succeeded, success, failure })].into())
     }
 
-    /// If no shard's answer has changed between two rounds, all held at the moment between them.
-    async fn peek_twice(&self, parts: &Parts) -> Result<TxnResponse, Error> {
+    /// If no shard's keys changed for as long as the round took, all held when it began. Otherwise,
+    /// if no answer has changed by a second round, all held at the moment between the two.
+    async fn peek(&self, parts: &Parts) -> Result<TxnResponse, Error> {
         let peek = |(&shard, part): (&u32, &TxnRequest), after_position| {
-            (shard, v1::PeekRequest { part: Some(part.clone()), attempt: 0, after_position }.into())
+            (
+                shard,
+                v1::PeekRequest {
+                    part: Some(part.clone()),
+                    attempt: 0,
+                    after_position,
+                    wait: true,
+                }
+                .into(),
+            )
         };
         let calls = parts.by_shard.iter().map(|part| peek(part, None)).collect();
+        let sent_at = self.shards.stopwatch();
         let first: Vec<v1::PeekResponse> =
             all_of(self.shards.call_all(calls, self.deadline).await)?;
-        if first.len() > 1 {
+        let took = self.shards.stopwatch() - sent_at;
+        let needed_us = (took + took / CLOCK_RATE_DIVISOR).as_micros() as u64 + 1;
+        if first.len() > 1 && first.iter().any(|peek| peek.unchanged_us <= needed_us) {
             let again =
                 parts.by_shard.iter().zip(&first).map(|(p, seen)| peek(p, Some(seen.position)));
             let second: Vec<v1::PeekResponse> =
@@ -266,9 +311,12 @@ impl<S: Shards> Coordinator<S> {
                 (Ok(response), verdict)
             }
         };
-        let has_decision = verdict != Verdict::Aborted && !attempt.shards.is_empty();
-        if self.finish(&attempt, verdict).await && has_decision {
-            self.shards.note_finished(attempt.primary, attempt.id);
+        match attempt.end(verdict) {
+            // An attempt that is tried again must not meet its own pins.
+            finish if self.finishes_later && verdict == Verdict::Success => {
+                self.shards.finish_later(finish)
+            }
+            finish => finish.run(&self.shards).await,
         }
         result
     }
@@ -352,14 +400,6 @@ impl<S: Shards> Coordinator<S> {
             .into_iter()
             .zip(prepared.into_iter().map(|p| p.vote.unwrap_or_default()))
             .collect())
-    }
-
-    /// Returns whether every shard has finished.
-    async fn finish(&self, attempt: &Attempt, verdict: Verdict) -> bool {
-        let request = v1::FinishRequest { attempt: attempt.id, verdict: verdict.into() };
-        let calls = attempt.shards.iter().map(|&shard| (shard, request.into())).collect();
-        let outcomes = self.shards.call_all(calls, self.shards.now() + FINISH_TIMEOUT).await;
-        outcomes.iter().all(|outcome| outcome.error().is_none())
     }
 
     async fn back_off(&self, conflicts: u32) -> Result<(), Error> {

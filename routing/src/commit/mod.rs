@@ -8,16 +8,19 @@
 
 mod coordinator;
 mod cut;
+mod finish;
 mod parts;
 mod routed;
 mod settle;
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use ringkeep_proto::v1::{Error, ErrorCode, Operation, Outcome};
 
 pub use coordinator::Coordinator;
 pub use cut::{cut, tend_cut};
+pub use finish::Finish;
 pub(crate) use routed::Finished;
 pub use settle::settle;
 
@@ -27,6 +30,11 @@ pub trait Shards {
 
     /// On a monotonic clock, which deadlines share.
     fn now(&self) -> Duration;
+
+    /// A monotonic clock that also counts the time for which the machine was suspended.
+    fn stopwatch(&self) -> Duration {
+        self.now()
+    }
 
     fn random(&self) -> u64;
 
@@ -38,6 +46,19 @@ pub trait Shards {
         calls: Vec<(u32, Operation)>,
         deadline: Duration,
     ) -> impl Future<Output = Vec<Outcome>>;
+
+    fn call(
+        &self,
+        shard: u32,
+        operation: Operation,
+        deadline: Duration,
+    ) -> impl Future<Output = Outcome> {
+        self.call_all(vec![(shard, operation)], deadline)
+            .map(|mut all| all.pop().unwrap_or_default())
+    }
+
+    /// Has [`Finish::run`] run, and does not wait for it.
+    fn finish_later(&self, finish: Finish);
 
     /// Every participant has finished this attempt, so its primary may forget it.
     fn note_finished(&self, primary: u32, attempt: u64);
@@ -51,8 +72,7 @@ async fn call<T: TryFrom<Outcome, Error = Error>>(
     operation: impl Into<Operation>,
     deadline: Duration,
 ) -> Result<T, Error> {
-    let mut outcomes = shards.call_all(vec![(shard, operation.into())], deadline).await;
-    outcomes.pop().unwrap_or_default().try_into()
+    shards.call(shard, operation.into(), deadline).await.try_into()
 }
 
 /// Fails with the error that says most: any other before a conflict.

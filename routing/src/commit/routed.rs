@@ -8,7 +8,7 @@ use std::time::Duration;
 use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_TXN_KEYS};
 use ringkeep_proto::v1::{Operation, Outcome, TxnRequest, operation::Kind};
 
-use super::{Coordinator, Shards};
+use super::{Coordinator, Finish, Shards};
 use crate::WireClient;
 use crate::driver::{Handle, MAX_TIMEOUT};
 use crate::panics::contain_async;
@@ -35,6 +35,10 @@ impl Shards for WireClient {
         self.driver.deadline(Duration::ZERO)
     }
 
+    fn stopwatch(&self) -> Duration {
+        crate::clock::monotonic()
+    }
+
     fn random(&self) -> u64 {
         // `RandomState` is keyed from the operating system's randomness.
         RandomState::new().hash_one(())
@@ -48,11 +52,6 @@ impl Shards for WireClient {
         for (_, operation) in calls.iter_mut().filter(|_| self.user_id != 0) {
             operation.user_id = self.user_id;
         }
-        if calls.len() == 1
-            && let Some((shard, operation)) = calls.pop()
-        {
-            return vec![self.driver.call(self.submission(operation, shard, deadline)).await];
-        }
         let mut gather = Gather::new(&self.driver, deadline, calls.len())
             .with_patience(self.patience.clone())
             .within_bytes(MAX_REQUEST_BYTES);
@@ -60,6 +59,20 @@ impl Shards for WireClient {
             gather.start(operation, shard, None).await;
         }
         gather.finish().await
+    }
+
+    fn call(
+        &self,
+        shard: u32,
+        operation: Operation,
+        deadline: Duration,
+    ) -> impl Future<Output = Outcome> {
+        self.driver.call(self.submission(operation, shard, deadline))
+    }
+
+    fn finish_later(&self, finish: Finish) {
+        let client = self.with_patience(None);
+        tokio::spawn(contain_async(async move { finish.run(&client).await }));
     }
 
     fn note_finished(&self, primary: u32, attempt: u64) {

@@ -207,6 +207,10 @@ impl<T> Router<T> {
         let id = self.ids.draw(Owner::Call { slot });
         let call = &mut self.calls[slot];
         call.last_id = id;
+        let is_repeat = call.may_have_applied();
+        if let Some(v1::operation::Kind::Unit(unit)) = &mut call.operation.kind {
+            unit.is_repeat = is_repeat;
+        }
         call.attempts.push(Attempt { id, node, sent_at: now });
         let (shard, bytes, operation) = (call.shard as u32, call.bytes, call.operation.clone());
         self.send(now, node, bytes, v1::Call { id, shard, write_id, operation: Some(operation) });

@@ -113,11 +113,18 @@ impl<T> Router<T> {
 
     fn call_answered(&mut self, now: Duration, from: u64, id: u64, slot: usize, result: Settled) {
         let Some(call) = self.calls.get_mut(slot).filter(|call| id > call.serial) else { return };
+        let is_alone = call.ambiguous_attempts == 0 && call.attempts.iter().all(|a| a.id == id);
         let error = match result {
-            Ok(outcome) if outcome.error().is_some_and(|error| error.code().is_denial()) => {
-                // An earlier attempt may have been made while the user still had the right.
-                let is_alone =
-                    call.ambiguous_attempts == 0 && call.attempts.iter().all(|a| a.id == id);
+            // The shard has not kept this answer, so another attempt could come to something else.
+            Ok(Outcome { kind: Some(outcome::Kind::Unit(unit)) })
+                if call.is_write() && !unit.is_logged && !is_alone =>
+            {
+                Error::new(ErrorCode::OutOfOrder, "another attempt may still take effect")
+            }
+            Ok(outcome)
+                if outcome.error().is_some_and(|error| is_refused_at_the_door(error.code())) =>
+            {
+                // An earlier attempt may have been let in, as when the user still had the right.
                 let unknown = outcome.error().filter(|_| call.may_have_applied() && !is_alone);
                 return self.finish(
                     slot,
@@ -193,6 +200,11 @@ impl<T> Router<T> {
         }
         self.is_usable(hint).then_some(hint)
     }
+}
+
+/// A final refusal that the shard never saw, and that so says nothing of other attempts.
+fn is_refused_at_the_door(code: ErrorCode) -> bool {
+    code.is_denial() || code == ErrorCode::UpgradeUnfinished
 }
 
 /// An outcome that ends a call, or the reason to try again.

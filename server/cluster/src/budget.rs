@@ -240,6 +240,7 @@ mod tests {
             let namespace = Some(ringkeep_proto::v1::Namespace { settings, ..Default::default() });
             Some(ReadUsageResponse {
                 namespaces: vec![Usage { namespace, version, ..Default::default() }],
+                ..Default::default()
             })
         };
         let mut budgets = Budgets::default();

@@ -12,8 +12,8 @@ use ringkeep_proto::v1::Level;
 use tokio::sync::mpsc;
 
 use crate::Shared;
-use crate::glob::Glob;
-use crate::reply::Reply;
+use ringkeep_commands::glob::Glob;
+use ringkeep_commands::reply::Reply;
 
 /// A subscriber with more than this waiting for it is closed, as it is by Redis.
 const MAX_QUEUED_BYTES: usize = 32 << 20;

@@ -1,5 +1,5 @@
-//! Lines up the commands that read a key in order to write it. Run apart, they would conflict. Here
-//! all that wait run back to back on one draft, and commit as one transaction.
+//! Lines up the units that read a key in order to write it, and that no one leader can run. Run apart,
+//! they would conflict. Here all that wait run back to back on one draft, and commit as one transaction.
 //!
 //! A job that waits behind a stalled turn is stalled too, and leaves when its patience is over.
 
@@ -18,8 +18,10 @@ use tokio::time::timeout;
 
 use crate::Shared;
 use crate::connection::{STALL_POLL, behind_stall};
-use crate::draft::Key;
-use crate::engine::{Ran, Unit, contested_key, execute};
+use crate::units::{ThisNode, across_shards};
+use ringkeep_commands::Unit;
+use ringkeep_commands::dispatch::Ran;
+use ringkeep_commands::draft::Key;
 
 /// A turn takes no more jobs once it has this many commands.
 const MAX_TURN_COMMANDS: usize = 256;
@@ -77,8 +79,7 @@ impl Drop for FirstTurn<'_> {
 }
 
 /// Runs at least the first unit.
-pub async fn submit(shared: &Arc<Shared>, units: Vec<Unit>, patience: Patience) -> Ran {
-    let Some(key) = contested_key(&units) else { return execute(shared, units, &patience).await };
+pub async fn submit(shared: &Arc<Shared>, key: Key, units: Vec<Unit>, patience: Patience) -> Ran {
     let count = units.len();
     let queued = match shared.lanes.lock().entry(key.clone()) {
         Entry::Vacant(lane) => {
@@ -101,7 +102,11 @@ pub async fn submit(shared: &Arc<Shared>, units: Vec<Unit>, patience: Patience) 
 }
 
 async fn take_turn(shared: &Shared, key: &Key, units: Vec<Unit>, patience: &Patience) -> Ran {
-    let mut running = pin!(execute(shared, units, patience));
+    let node = match ThisNode::new(shared, patience) {
+        Ok(node) => node,
+        Err(error) => return Ran::failed(units.len(), error),
+    };
+    let mut running = pin!(across_shards(&node, units));
     loop {
         let ended = timeout(STALL_POLL, &mut running).await;
         if patience.has_stalled() {
@@ -136,7 +141,7 @@ async fn drain(shared: Arc<Shared>, key: Key, mut turn: Vec<Job>) {
         };
         let counts: Vec<_> = turn.iter().map(|job| job.units.len()).collect();
         let units = turn.iter_mut().flat_map(|job| std::mem::take(&mut job.units)).collect();
-        let Ran { replies, rest } = take_turn(&shared, &key, units, &patience).await;
+        let Ran { replies, rest, .. } = take_turn(&shared, &key, units, &patience).await;
         let (mut replies, mut rest) = (replies.into_iter(), rest.into_iter());
         let mut waiting = Vec::new();
         for (job, count) in turn.into_iter().zip(counts) {
@@ -146,7 +151,7 @@ async fn drain(shared: Arc<Shared>, key: Key, mut turn: Vec<Job>) {
                 waiting.push(Job { units, ..job });
             } else {
                 job.patience.learn_from(&patience);
-                let _ = job.done.send(Ran { replies, rest: units });
+                let _ = job.done.send(Ran { replies, rest: units, ..Ran::default() });
             }
         }
         turn = if waiting.is_empty() { shared.lanes.next_turn(&key, &patience) } else { waiting };

@@ -1,9 +1,8 @@
 //! The port for Redis clients: RESP2 and RESP3, with Valkey's replies.
 //!
-//! A command on keys is a plain function of a [`draft::Draft`], which fetches what it lacks and keeps
-//! what it writes. The [`engine`] runs any run of commands (a pipeline, an `EXEC`, a script) on one
-//! draft, and commits that as one transaction. So each command's meaning is written once, outside
-//! the replicated state machine, and all of them are atomic on any keys.
+//! This crate has the sockets: it parses requests, keeps each connection's state and order, and
+//! bounds what connections may hold. What a command on keys means is in `ringkeep_commands`, which
+//! [`units`] hands them to. The [`commands`] here concern a connection, a node or the whole cluster.
 //!
 //! `docs/redis.md` is the manual.
 
@@ -11,27 +10,24 @@ mod budget;
 mod call;
 mod commands;
 mod connection;
-mod draft;
-mod engine;
-mod float;
-mod glob;
 mod hub;
 mod lanes;
 mod pauses;
-mod reply;
 mod request;
-mod script;
 mod session;
 mod table;
 #[cfg(test)]
 mod tests;
+mod units;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use futures_util::StreamExt;
-use ringkeep_node::{Host, Port};
+use ringkeep_commands::draft::Publication;
+use ringkeep_node::{Host, Port, wire};
+use ringkeep_proto::v1::{Error, ErrorCode};
 use ringkeep_routing::panics::contain_async;
 use tokio::sync::Semaphore;
 
@@ -47,9 +43,28 @@ struct Shared {
     lanes: lanes::Lanes,
     pauses: pauses::Pauses,
     threads: Semaphore,
-    scripts: script::Scripts,
+    scripts: commands::scripts::Scripts,
     hub: hub::Hub,
     topology: commands::cluster::Cached,
+}
+
+impl Shared {
+    async fn on_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Error> {
+        let _turn = self.threads.acquire().await;
+        let stopping = |_| Error::new(ErrorCode::Unavailable, "this node is stopping; use another");
+        tokio::task::spawn_blocking(work).await.map_err(stopping)
+    }
+
+    /// Returns how many connections it has reached, on all nodes.
+    async fn publish(
+        &self,
+        Publication { namespace, channel, payload }: Publication,
+    ) -> Result<u64, Error> {
+        self.host.publish(wire::Publication { namespace, channel, payload }).await
+    }
 }
 
 /// Serves until the node closes its ports.

@@ -184,7 +184,7 @@ mod tests {
     use fastrand::Rng;
 
     use super::*;
-    use crate::reply::Reply;
+    use ringkeep_commands::reply::Reply;
 
     /// Feeds the input in pieces of up to `most` bytes.
     fn parse(mut bytes: &[u8], most: usize, rng: &mut Rng) -> (Vec<Vec<Bytes>>, Option<Malformed>) {

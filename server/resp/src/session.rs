@@ -10,10 +10,11 @@ use ringkeep_routing::panics::contain_async;
 
 use crate::Shared;
 use crate::call::{Answer, Call, Origin, Stop, error};
-use crate::commands::multi::{Queue, Watched};
+use crate::commands::multi::Queue;
 use crate::hub::Subscriber;
-use crate::reply::Reply;
-use crate::table::{self, Command, Place, Run};
+use crate::table::{self, InMulti, Row, Run};
+use ringkeep_commands::Watched;
+use ringkeep_commands::reply::Reply;
 
 pub struct Session {
     pub id: u64,
@@ -107,11 +108,11 @@ impl Session {
                 return Turn::Answer(stop.into());
             }
         };
-        if let Some(queue) = self.queue.as_mut().filter(|_| call.command.place != Place::Control) {
+        if let Some(queue) = self.queue.as_mut().filter(|_| call.row.in_multi != InMulti::Control) {
             return Turn::Answer(queue.push(call));
         }
-        match call.command.run {
-            Run::Draft(_) => Turn::Batch(call),
+        match call.row.run {
+            Run::Draft => Turn::Batch(call),
             _ => Turn::Alone(call),
         }
     }
@@ -119,7 +120,7 @@ impl Session {
     fn check(&self, args: Vec<Bytes>) -> Answer<Call> {
         let origin = self.queue.as_ref().map_or(&self.origin, |queue| &queue.origin);
         let call = table::call(args, origin.clone())?;
-        if self.only_listens() && !call.command.is_for_listeners() {
+        if self.only_listens() && !call.row.is_for_listeners {
             return Err(error(format_args!(
                 "Can't execute '{}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context",
                 call.command.name
@@ -129,21 +130,21 @@ impl Session {
     }
 
     pub async fn run(&mut self, call: Call) -> Reply {
-        let command = call.command;
+        let row = call.row;
         let answer = async {
-            match command.run {
-                Run::Now(run) | Run::NowOrDraft(run, _) => run(self, &call),
-                Run::Later(run) | Run::LaterOrDraft(run, _) => run(self, call).await,
+            match row.run {
+                Run::Now(run) => run(self, &call),
+                Run::Later(run) => run(self, call).await,
                 Run::Passing(run) => run(call).await,
-                Run::Draft(_) | Run::Waiting(_) => unreachable!("those have ways of their own"),
+                Run::Draft | Run::Waiting(_) => unreachable!("those have ways of their own"),
             }
         };
-        reply_to(command, answer).await
+        reply_to(row, answer).await
     }
 
     /// For a command that does not get to run. An `EXEC` ends its transaction all the same.
     pub fn refuse(&mut self, call: &Call, refusal: Error) -> Reply {
-        if call.command.place == Place::Control {
+        if call.row.in_multi == InMulti::Control {
             (self.queue, self.watched, self.watched_bytes) = Default::default();
         }
         refusal.into()
@@ -151,10 +152,10 @@ impl Session {
 }
 
 /// A panic fails only this command.
-pub async fn reply_to(command: &Command, answer: impl Future<Output = Answer>) -> Reply {
+pub async fn reply_to(row: &Row, answer: impl Future<Output = Answer>) -> Reply {
     match contain_async(answer).await {
         Ok(answer) => answer.unwrap_or_else(Into::into),
-        Err(bug) if command.needs_shards && command.level != Level::Read => bug.unknown().into(),
+        Err(bug) if row.needs_shards && row.command.level != Level::Read => bug.unknown().into(),
         Err(bug) => bug.refusal().into(),
     }
 }

@@ -1,7 +1,7 @@
 //! Commands that panic, on a real node. They exist only in this crate's test binary.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{LazyLock, mpsc};
+use std::sync::{LazyLock, OnceLock, mpsc};
 use std::time::Duration;
 
 use ringkeep_node::{Options, Server};
@@ -11,14 +11,44 @@ use ringkeep_routing::panics::is_contained;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
-use crate::call::{Answer, Call};
-use crate::draft::Draft;
-use crate::table::{self, Command, Run};
+use ringkeep_commands::call::{Answer, Call};
+use ringkeep_commands::draft::Draft;
+use ringkeep_commands::reply::OK;
+use ringkeep_commands::table::Command;
+use ringkeep_commands::table::Run::Draft as OnDraft;
+use ringkeep_routing::WireClient;
+use tokio::runtime::Handle;
+
+use crate::table::{self, Row, Run};
+
+static RIVAL: OnceLock<WireClient> = OnceLock::new();
 
 const BUG: &str = "a planted bug";
 
 fn bug() -> Answer {
     std::panic::panic_any(BUG)
+}
+
+/// Each is a real command with another name and function.
+pub fn faulty_rows() -> &'static [Row] {
+    static FAULTY: LazyLock<Vec<Row>> = LazyLock::new(|| {
+        let like = |model: &str, name, run| {
+            let model = table::all().iter().find(|row| row.command.name == model).unwrap();
+            Row { command: Command { name, ..model.command }, run, ..*model }
+        };
+        let on_draft = |name, run| {
+            let row = like("incr", name, Run::Draft);
+            Row { command: Command { run: OnDraft(run), ..row.command }, ..row }
+        };
+        vec![
+            on_draft("bug.draft", half_write),
+            on_draft("bug.pinned", with_pins),
+            like("readonly", "bug.now", Run::Now(|_, _| bug())),
+            like("rk.bfdel", "bug.later", Run::Later(|_, _| Box::pin(async { bug() }))),
+            like("rk.lock", "bug.waiting", Run::Waiting(|_, _, _| Box::pin(async { bug() }))),
+        ]
+    });
+    &FAULTY
 }
 
 /// Panics halfway, when it has read its key and changed it.
@@ -31,33 +61,17 @@ fn half_write(draft: &mut Draft, call: &Call) -> Answer {
 /// Loses to another writer until its transaction has pinned the key, and only then panics.
 fn with_pins(draft: &mut Draft, call: &Call) -> Answer {
     static RUNS: AtomicUsize = AtomicUsize::new(0);
+    // Only a long pass has a thread on which it may wait.
+    draft.afford(usize::MAX)?;
     draft.string(&call.key(1))?;
     if RUNS.fetch_add(1, Relaxed) == 2 {
         return bug();
     }
     let put = v1::PutRequest { key: call.args[1].clone(), value: "7".into(), ..Default::default() };
-    let runtime = draft.runtime.clone().expect("a script has a thread of its own");
-    runtime.block_on(call.send::<v1::PutResponse>(put))?;
+    let outcome = Handle::current().block_on(RIVAL.get().unwrap().forward(put.into()));
+    assert_eq!(outcome.error(), None);
     draft.update(&call.key(1), "half".into());
-    Ok(crate::reply::OK)
-}
-
-/// Each is a real command with another name and function.
-pub fn faulty_command(name: &[u8]) -> Option<&'static Command> {
-    static FAULTY: LazyLock<Vec<Command>> = LazyLock::new(|| {
-        let like = |model: &str, name, run| {
-            let (_, model) = table::all().find(|(_, command)| command.name == model).unwrap();
-            Command { name, run, ..*model }
-        };
-        vec![
-            like("incr", "bug.draft", Run::Draft(half_write)),
-            like("incr", "bug.pinned", Run::Draft(with_pins)),
-            like("readonly", "bug.now", Run::Now(|_, _| bug())),
-            like("rk.bfdel", "bug.later", Run::Later(|_, _| Box::pin(async { bug() }))),
-            like("rk.lock", "bug.waiting", Run::Waiting(|_, _, _| Box::pin(async { bug() }))),
-        ]
-    });
-    FAULTY.iter().find(|command| command.name.as_bytes() == name)
+    Ok(OK)
 }
 
 async fn expect(wire: &mut BufReader<TcpStream>, dialogue: &[(&str, &str)]) {
@@ -90,6 +104,7 @@ async fn a_command_that_panics_fails_alone_and_leaves_nothing_held() {
     let client = port.host.client().unwrap().with_timeout(Duration::from_secs(120));
     let put = v1::PutRequest { key: "n".into(), value: "0".into(), ..Default::default() };
     assert_eq!(client.forward(put.into()).await.error(), None);
+    RIVAL.set(client.clone()).unwrap();
     tokio::spawn(crate::serve(port));
 
     const REFUSED: &str = "-ERR the call met a bug, and changed nothing";
@@ -103,7 +118,6 @@ async fn a_command_that_panics_fails_alone_and_leaves_nothing_held() {
         ("INCR n", "+QUEUED"),
         ("BUG.DRAFT n", "+QUEUED"),
         ("EXEC", REFUSED),
-        (r#"EVAL "pcall(redis.pcall, 'bug.draft', 'n') return 1" 0"#, REFUSED),
         ("BUG.NOW", REFUSED),
         ("BUG.LATER n", UNKNOWN),
         ("BUG.WAITING n 1000", UNKNOWN),
@@ -111,16 +125,15 @@ async fn a_command_that_panics_fails_alone_and_leaves_nothing_held() {
     ];
     expect(&mut connect().await, &dialogue).await;
 
-    // More of them than there are threads, in one lane with commands that are sound.
-    let script = r#"EVAL "redis.call('bug.draft', KEYS[1])" 1 n"#;
-    let rival = async |_| expect(&mut connect().await, &[(script, REFUSED), ("INCR n", ":")]).await;
+    // In one lane with commands that are sound.
+    let rival =
+        async |_| expect(&mut connect().await, &[("BUG.DRAFT n", REFUSED), ("INCR n", ":")]).await;
     futures_util::future::join_all((0..2 * crate::MAX_THREADS).map(rival)).await;
     let get = v1::GetRequest { key: "n".into(), ..Default::default() };
     let got = v1::GetResponse::try_from(client.forward(get.into()).await).unwrap();
     assert_eq!(got.record.unwrap().value, "35");
 
-    let script = r#"EVAL "redis.call('bug.pinned', KEYS[1])" 1 n"#;
-    expect(&mut connect().await, &[(script, REFUSED)]).await;
+    expect(&mut connect().await, &[("BUG.PINNED n", REFUSED)]).await;
     // A transaction that may not wait meets no pin.
     let increment = v1::IncrementRequest { key: "n".into(), delta: 1, ..Default::default() };
     let part = Some(v1::TxnRequest { success: vec![increment.into()], ..Default::default() });

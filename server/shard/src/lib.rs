@@ -33,7 +33,7 @@ use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::v1::{
     AwaitGrantsResponse, Consistency, DescribeLockResponse, Error, ErrorCode, ListOverdueResponse,
-    Operation, Outcome, operation::Kind,
+    Operation, Outcome, ReadUsageResponse, operation::Kind,
 };
 
 use backup::cut::{self, Copying};
@@ -44,7 +44,7 @@ pub use budget::shortage::{Growth, Shortage};
 use cache::bloom;
 use collections::dead_collections;
 pub use events::{Expiry, ShardEvent, Timer, TimerId};
-pub use format::command::{Command, Limits, Write};
+pub use format::command::{Command, Limits, UnitEffects, Write};
 use format::layout::{SUMMARY_KEY, Summary};
 pub use format::layout::{is_alike_on_replicas, lock_key, record_key};
 use kv::operations::Step;
@@ -54,6 +54,7 @@ use locks::coordination::Coordination;
 use retry::RetryTable;
 pub use table::{Fault, Pairs, Table};
 use txn::pins;
+pub use txn::units::{Doubts, Speculation};
 use watch::history::History;
 pub use watch::watchers::Watchers;
 use writes::Written;
@@ -68,6 +69,8 @@ pub struct Shard {
     written_bytes: usize,
     /// The latest command's.
     shortage: Option<Shortage>,
+    /// How many of that command's latest writes, in a row, were units' effects that held.
+    effects_in_a_row: u32,
 }
 
 /// Why a shard is saved. Only a snapshot is sure to have all the history that is in memory.
@@ -85,6 +88,19 @@ pub struct Read {
     pub ahead_of_log: bool,
     /// The read may wait for a change, and there has been none yet.
     pub quiet: bool,
+    /// It hid a record that is still stored, and that may have been alive a moment ago.
+    pub saw_dead: bool,
+}
+
+impl Read {
+    pub fn plain(outcome: Outcome, ahead_of_log: bool) -> Self {
+        Self { outcome, ahead_of_log, quiet: false, saw_dead: false }
+    }
+
+    /// It may wait for the pin to go.
+    pub fn pinned() -> Self {
+        Self { quiet: true, ..Self::plain(pins::pinned().into(), false) }
+    }
 }
 
 impl Default for Shard {
@@ -97,6 +113,7 @@ impl Default for Shard {
             history: History::default(),
             written_bytes: 0,
             shortage: None,
+            effects_in_a_row: 0,
         }
     }
 }
@@ -113,6 +130,7 @@ impl Shard {
             summary,
             written_bytes: 0,
             shortage: None,
+            effects_in_a_row: 0,
         })
     }
 
@@ -136,7 +154,7 @@ impl Shard {
         self.summary.time_us = self.summary.time_us.max(command.time_us);
         self.summary.feature_level = self.summary.feature_level.max(command.feature_level);
         if outcomes.is_empty() {
-            self.written_bytes = 0;
+            (self.written_bytes, self.effects_in_a_row) = (0, 0);
             self.shortage.clone_from(&command.shortage);
             // Stores were refused long before this, so what still grows is a backup's copies.
             if command.shortage.as_ref().is_some_and(|s| s.for_caches() == Growth::Refused) {
@@ -150,7 +168,11 @@ impl Shard {
         let limits = command.limits.unwrap_or_default();
         for write in &command.writes[outcomes.len()..] {
             let mut table = Copying::new(table, &self.summary)?;
+            let in_a_row = self.effects_in_a_row;
             let outcome = self.write_once(&mut table, write, command.shard, &limits)?;
+            if self.effects_in_a_row == in_a_row {
+                self.effects_in_a_row = 0;
+            }
             self.written_bytes += table.finish()?;
             outcomes.push(outcome);
         }
@@ -226,8 +248,17 @@ impl Shard {
             }
             Some(Kind::TestBloom(request)) => bloom::test(table, request, now_us)?.into(),
             Some(Kind::ReadUsage(request)) => {
-                namespaces::usage(&self.summary, self.coordination.namespaces(), request, now_us)
-                    .into()
+                let with_locks = self.coordination.namespaces();
+                let prepared = self.coordination.attempts.all_prepared().map(|one| one.revision);
+                ReadUsageResponse {
+                    namespaces: namespaces::usage(&self.summary, with_locks, request, now_us),
+                    revision: self.summary.revision,
+                    unfinished_revision: prepared
+                        .filter(|&revision| revision > 0)
+                        .min()
+                        .unwrap_or(0),
+                }
+                .into()
             }
             _ => Error::invalid("the operation is not a read").into(),
         };
@@ -238,9 +269,10 @@ impl Shard {
         {
             let refusal = pins::refusal(read);
             let quiet = refusal.code() == ErrorCode::Pinned;
-            return Ok(Read { outcome: refusal.into(), ahead_of_log: false, quiet });
+            return Ok(Read { quiet, ..Read::plain(refusal.into(), false) });
         }
-        Ok(Read { outcome, ahead_of_log: step.view.ahead_of_log, quiet })
+        let View { ahead_of_log, saw_dead, .. } = step.view;
+        Ok(Read { outcome, ahead_of_log, quiet, saw_dead })
     }
 
     /// The watchers that a change after `position` concerns.

@@ -14,7 +14,8 @@ use crate::kv::changes::Changes;
 use crate::kv::operations::Step;
 use crate::kv::records::View;
 use crate::kv::sweep::{self, MAX_TOMBSTONES};
-use crate::{Fault, Limits, Shard, Table, Write, record_key};
+use crate::txn::units;
+use crate::{Fault, Limits, Shard, Table, UnitEffects, Write, record_key};
 
 /// Past this, a command's remaining writes are refused as busy. Setting a TTL rewrites the value,
 /// so a small command could otherwise fill any memory. Changing it changes what a log means.
@@ -39,7 +40,9 @@ impl Shard {
         if operation.is_priority() && id.expires_at_us > self.summary.time_us {
             return match self.coordination.write(operation, &mut self.summary, shard, limits) {
                 Some(outcome) => Ok(outcome),
-                None => Ok(self.write(table, id, operation, limits)?.unwrap_or_else(Into::into)),
+                None => {
+                    Ok(self.write(table, (id, operation), None, limits)?.unwrap_or_else(Into::into))
+                }
             };
         }
         let may_outrun = self.may_outrun_transactions(operation);
@@ -61,7 +64,9 @@ impl Shard {
             let message = "the writes before this one rewrote large values; try again";
             return Ok(Error::new(ErrorCode::Busy, message).into());
         }
-        let outcome = self.write(table, id, operation, limits)?.unwrap_or_else(Into::into);
+        let outcome = self
+            .write(table, (id, operation), write.unit.as_ref(), limits)?
+            .unwrap_or_else(Into::into);
         Ok(self.remember(id, outcome))
     }
 
@@ -77,10 +82,13 @@ impl Shard {
     fn write(
         &mut self,
         table: &mut impl Table,
-        id: &WriteId,
-        operation: &Operation,
+        (id, operation): (&WriteId, &Operation),
+        unit: Option<&UnitEffects>,
         limits: &Limits,
     ) -> Written {
+        if unit.is_some_and(|unit| unit.follows > self.effects_in_a_row) {
+            return Ok(Err(units::stale()));
+        }
         if let Err(refusal) = self.take_turn(id, operation) {
             return Ok(Err(refusal));
         }
@@ -136,6 +144,10 @@ impl Shard {
             _ => {
                 let mut step = self.step(table);
                 let outcome = step.run(operation)?;
+                let outcome = match unit {
+                    Some(unit) => unit.outcome(outcome),
+                    None => outcome,
+                };
                 let Step { changes, view, .. } = step;
                 if view.met_pin {
                     return Ok(Err(self.wait(id, operation)));
@@ -146,6 +158,7 @@ impl Shard {
                 Ok((self.retries.check_room(id, &outcome, limits))
                     .and_then(|()| self.check_tombstones(&changes, limits))
                     .and_then(|()| self.admit_and_commit(table, id, changes))
+                    .inspect(|()| self.effects_in_a_row += u32::from(unit.is_some()))
                     .map(|()| outcome))
             }
         }

@@ -42,21 +42,30 @@ impl Store {
         }
     }
 
+    /// Caches a value, but not an absence: most of those are met just before a key's first write.
     pub fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.get_caching(key, false)
+    }
+
+    /// Caches an absence too, since a reader may well ask again.
+    pub fn get_for_reader(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.get_caching(key, true)
+    }
+
+    fn get_caching(&self, key: &[u8], keeps_absence: bool) -> Result<Option<Bytes>> {
         if let Some(known) = self.get_resident(key) {
             return Ok(known);
         }
         let Frozen { generation, cache, .. } = &self.frozen;
         let key = generation.engine_key(key);
         let value = generation.engine().get(&key)?;
-        // An absence is not worth a slot: most are the reads before a key's first write.
-        if value.is_some() {
+        if keeps_absence || value.is_some() {
             cache.insert(&key, value.clone());
         }
         Ok(value)
     }
 
-    /// The same, but leaves the cache as it is.
+    /// Leaves the cache as it is.
     pub fn get_uncached(&self, key: &[u8]) -> Result<Option<Bytes>> {
         let generation = &self.frozen.generation;
         self.get_resident(key)

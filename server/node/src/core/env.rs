@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ringkeep_proto::v1::{self, ClusterMap, Outcome, Reply, User};
+use ringkeep_proto::v1::{self, ClusterMap, Operation, Outcome, Reply, User};
 
 use super::apply::state::Unsaved;
 use super::cluster::clock::Clock;
@@ -35,6 +35,8 @@ pub struct Caller {
     pub arrived_at: Duration,
     /// Only a user's call counts as traffic.
     pub is_user: bool,
+    /// If the write is a unit's effects: the number under which its leader keeps that unit. Else 0.
+    pub unit: u64,
 }
 
 /// Memory in bytes, of one replica or of all.
@@ -97,6 +99,7 @@ pub struct Env {
     /// By id: how many chunks each finished export has.
     pub exports: BTreeMap<u64, Result<u64, v1::Error>>,
     pub next_generation: u64,
+    pub last_unit_number: u64,
     pub traffic: Traffic,
     pub counters: BTreeMap<&'static str, u64>,
 }
@@ -171,6 +174,18 @@ impl Env {
 
     pub fn remove_generation(&mut self, generation: u64) {
         self.start_job(Work::RemoveGeneration { generation, from: Bytes::new() });
+    }
+
+    pub fn new_unit_number(&mut self) -> u64 {
+        self.last_unit_number += 1;
+        self.last_unit_number
+    }
+
+    pub fn count_call(&mut self, shard: u32, caller: Caller, call: &Operation, outcome: &Outcome) {
+        if caller.is_user {
+            let took = self.now.mono.saturating_sub(caller.arrived_at);
+            self.traffic.count(shard, call, outcome, took, self.now);
+        }
     }
 
     pub fn new_generation(&mut self) -> u64 {

@@ -9,7 +9,7 @@ use prost::Message;
 use ringkeep_proto::v1::{self, ClusterMap, Digest};
 use ringkeep_storage::{Cache, Disk, Engine, Frozen, Generation};
 
-use super::apply::state::{Output, Permits, ShardState, Task, Unsaved};
+use super::apply::state::{Context, Output, Permits, ShardState, Task, Unsaved};
 use super::snapshot::{export, spool};
 use super::space::Measure;
 use crate::Error;
@@ -50,7 +50,7 @@ pub(super) struct Loan {
 
 pub(super) enum Work {
     RunShard {
-        group: u32,
+        context: Context,
         loan: Loan,
     },
     Checkpoint(Vec<Unsaved>),
@@ -168,9 +168,10 @@ impl Work {
             Work::Reclaim { disk_bytes } => {
                 Finished::Reclaim { has_more: storage.engine.reclaim(disk_bytes)? }
             }
-            Work::RunShard { group, mut loan } => {
+            Work::RunShard { context, mut loan } => {
+                let group = context.group;
                 loan.shard_state.run(
-                    group,
+                    context,
                     &mut loan.tasks,
                     &mut loan.permits,
                     &mut loan.output,

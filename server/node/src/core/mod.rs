@@ -107,6 +107,7 @@ impl Core {
             usage: Default::default(),
             appended_bytes: 0,
             pending_calls: 0,
+            last_unit_number: 0,
             spools: 0,
             catch_ups: 0,
             next_catch_up_at: now.mono,
@@ -179,7 +180,8 @@ impl Core {
         let misaddressed = self.check_identity(batch.cluster_id, batch.node_id).err();
         for call in batch.calls {
             let is_user = call.operation.as_ref().is_none_or(traffic::is_users);
-            let caller = Caller { connection, call_id: call.id, arrived_at: now.mono, is_user };
+            let caller =
+                Caller { connection, call_id: call.id, arrived_at: now.mono, is_user, unit: 0 };
             self.env.pending_calls += 1;
             if let Err(error) = misaddressed.clone().map_or_else(|| self.call(caller, call), Err) {
                 self.env.reply(caller, error);
@@ -211,7 +213,12 @@ impl Core {
         }
         let id = call.write_id.ok_or_else(|| v1::Error::invalid("a write needs a write id"))?;
         id.validate()?;
-        replica.write(caller, id, operation, &mut self.env)
+        match operation.kind {
+            Some(v1::operation::Kind::Unit(unit)) => {
+                replica.take_unit(caller, id, unit, &mut self.env)
+            }
+            _ => replica.write(caller, id, operation, &mut self.env),
+        }
     }
 
     /// Ends the leases that asked to go with this connection.

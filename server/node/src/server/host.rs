@@ -59,6 +59,11 @@ impl Host {
         self.0.forwarder.own_client()
     }
 
+    /// The cluster's, as far as this node knows.
+    pub fn feature_level(&self) -> u32 {
+        self.0.node.map().map_or(1, |map| map.feature_level)
+    }
+
     /// A node that stops waits a moment for the work that holds one of these.
     pub fn begin_work(&self) -> Option<SemaphorePermit<'_>> {
         self.0.forwarder.begin_work()

@@ -11,8 +11,8 @@ use ringkeep_proto::slot::{SLOTS, slot_of};
 use tokio::sync::Mutex;
 
 use crate::call::{Answer, Call, word};
-use crate::reply::Reply;
 use crate::session::Session;
+use ringkeep_commands::reply::Reply;
 
 /// Each survey asks every member.
 const FRESH_FOR: Duration = Duration::from_millis(500);

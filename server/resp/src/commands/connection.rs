@@ -8,40 +8,25 @@ use ringkeep_proto::v1::{self, ErrorCode, Level, Operation};
 use ringkeep_proto::{DEFAULT_NAMESPACE, namespace_or_default};
 
 use super::server::VALKEY_VERSION;
-use crate::call::{
-    Answer, Call, Origin, Stop, error, integer, parse_integer, quote, syntax_error, word,
-};
-use crate::draft::{Draft, Namespace};
-use crate::reply::{OK, Reply};
+use crate::call::{Answer, Call, Origin, Stop, error, integer, quote, syntax_error, word};
 use crate::session::Session;
+use ringkeep_commands::draft::Namespace;
+use ringkeep_commands::families::keyspace::{DATABASES, namespace_of};
+use ringkeep_commands::families::others::pong;
+use ringkeep_commands::reply::{OK, Reply};
 
-pub const DATABASES: i64 = 16;
 const MAX_NAME_BYTES: usize = 256;
 
-pub fn namespace_of(database: i64) -> Namespace {
-    if database == 0 { Namespace::default() } else { format!("db{database}").into() }
-}
-
-pub fn database(text: &[u8]) -> Answer<Namespace> {
-    let number = Some(parse_integer(text)?).filter(|number| (0..DATABASES).contains(number));
-    number.map(namespace_of).ok_or_else(|| error("DB index is out of range"))
+pub fn namespace(name: &[u8]) -> Answer<Namespace> {
+    let namespace = String::from_utf8_lossy(name).into_owned();
+    let get = v1::GetRequest { namespace: namespace.clone(), ..Default::default() };
+    Operation::from(get).validate().map_err(error)?;
+    Ok(if namespace == DEFAULT_NAMESPACE { Namespace::default() } else { namespace.into() })
 }
 
 /// The namespace that a call selects, if it is such a call.
 pub fn selected(call: &Call) -> Option<Answer<Namespace>> {
-    let by_name = |name: &Bytes| {
-        let namespace = String::from_utf8_lossy(name).into_owned();
-        let checked =
-            Operation::from(v1::GetRequest { namespace: namespace.clone(), ..Default::default() })
-                .validate();
-        checked.map_err(error)?;
-        Ok(if namespace == DEFAULT_NAMESPACE { Namespace::default() } else { namespace.into() })
-    };
-    match call.command.name {
-        "select" => Some(database(&call.args[1])),
-        "rk.select" => Some(by_name(&call.args[1])),
-        _ => None,
-    }
+    call.row.selects.map(|selects| selects(&call.args[1]))
 }
 
 pub fn select(session: &mut Session, call: &Call) -> Answer {
@@ -52,18 +37,6 @@ pub fn select(session: &mut Session, call: &Call) -> Answer {
 
 pub fn ok(_: &mut Session, _: &Call) -> Answer {
     Ok(OK)
-}
-
-pub fn echo(_: &mut Draft, call: &Call) -> Answer {
-    pong(call)
-}
-
-fn pong(call: &Call) -> Answer {
-    match &call.args[1..] {
-        [] => Ok(Reply::status("PONG")),
-        [message] => Ok(message.clone().into()),
-        _ => Err(call.wrong_arity()),
-    }
 }
 
 pub fn ping(session: &mut Session, call: &Call) -> Answer {

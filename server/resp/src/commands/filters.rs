@@ -6,8 +6,8 @@ use ringkeep_proto::limits::MAX_BLOOM_ITEMS;
 use ringkeep_proto::v1;
 
 use crate::call::{Answer, Call, at_least, error, unknown_option, word};
-use crate::reply::{OK, Reply};
 use crate::session::Session;
+use ringkeep_commands::reply::{OK, Reply};
 
 /// Of a filter that an add creates. Only the pages that have a bit set are stored.
 const DEFAULT_SHAPE: (u64, f64) = (1_000_000, 0.01);
@@ -56,24 +56,39 @@ pub fn reserve(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     })
 }
 
-/// `BF.ADD`, `BF.EXISTS` and their forms for many items.
-pub fn add_or_test(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
-    Box::pin(async move {
-        let mut answers = Vec::new();
-        for items in call.args[2..].chunks(MAX_BLOOM_ITEMS) {
-            if call.command.name.ends_with("add") {
-                answers.extend(add_items(&call, items, DEFAULT_SHAPE).await?.added);
-            } else {
-                let v1::TestBloomResponse { absent, info } = test_items(&call, items).await?;
-                answers.extend(absent.into_iter().map(|is_absent| info.is_some() && !is_absent));
-            }
-        }
-        Ok(if call.command.name.starts_with("bf.m") {
-            Reply::bulks(answers)
-        } else {
-            answers.pop().into()
-        })
-    })
+/// Whether each item was new.
+async fn add_all(call: &Call) -> Answer<Vec<bool>> {
+    let mut answers = Vec::new();
+    for items in call.args[2..].chunks(MAX_BLOOM_ITEMS) {
+        answers.extend(add_items(call, items, DEFAULT_SHAPE).await?.added);
+    }
+    Ok(answers)
+}
+
+/// Whether each item may be there.
+async fn test_all(call: &Call) -> Answer<Vec<bool>> {
+    let mut answers = Vec::new();
+    for items in call.args[2..].chunks(MAX_BLOOM_ITEMS) {
+        let v1::TestBloomResponse { absent, info } = test_items(call, items).await?;
+        answers.extend(absent.into_iter().map(|is_absent| info.is_some() && !is_absent));
+    }
+    Ok(answers)
+}
+
+pub fn add(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move { Ok(add_all(&call).await?.pop().into()) })
+}
+
+pub fn madd(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move { add_all(&call).await.map(Reply::bulks) })
+}
+
+pub fn exists(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move { Ok(test_all(&call).await?.pop().into()) })
+}
+
+pub fn mexists(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move { test_all(&call).await.map(Reply::bulks) })
 }
 
 pub fn info(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {

@@ -5,9 +5,8 @@ use ringkeep_proto::v1::{self, acquire_request::Lease};
 
 use crate::call::{Answer, Call, error, number, syntax_error, unknown_option, word};
 use crate::connection::Wait;
-use crate::draft::Draft;
-use crate::reply::{OK, Reply};
 use crate::session::Session;
+use ringkeep_commands::reply::{OK, Reply};
 
 /// A lease of this port holds one lock.
 const CLAIM_ID: u64 = 1;
@@ -47,7 +46,7 @@ pub fn lock(session: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Ans
             return call.send(revoke).await.map(|v1::RevokeLeaseResponse {}| Reply::NilArray);
         }
         // A wait can outlast its user's right. The lease then runs out.
-        call.origin.permit(call.command.level, &call.origin.namespace)?;
+        call.origin.permit(call.command.level, &call.namespace)?;
         // The lease goes as text, since it does not fit a JavaScript number.
         let held = vec![
             granted.token.into(),
@@ -108,12 +107,4 @@ pub fn describe(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
 /// It would guard nothing, and an `OK` would suggest that the next write is safe.
 pub fn fence_alone(_: &mut Session, _: &Call) -> Answer {
     Err(error("RK.FENCE guards only the writes of its own MULTI or script; send it inside one"))
-}
-
-pub fn fence(draft: &mut Draft, call: &Call) -> Answer {
-    // Leaving the fence out would let the writes through.
-    let token = number("token", &call.args[2])
-        .map_err(|_| v1::Error::invalid("the token of RK.FENCE is not a whole number"))?;
-    draft.fence(v1::Fence { namespace: call.namespace(), name: call.args[1].clone(), token });
-    Ok(OK)
 }

@@ -8,13 +8,14 @@ use ringkeep_proto::namespace_or_default;
 use ringkeep_proto::v1::Level;
 
 use super::cluster::long_id;
-use super::connection::{DATABASES, namespace_of};
 use crate::call::{Answer, Call, error, word};
-use crate::draft::Draft;
-use crate::glob::Glob;
-use crate::reply::Reply;
 use crate::session::Session;
-use crate::table::{self, Command, Keys};
+use crate::table;
+use ringkeep_commands::families::keyspace::check_flush_mode;
+use ringkeep_commands::families::keyspace::{DATABASES, namespace_of};
+use ringkeep_commands::glob::Glob;
+use ringkeep_commands::reply::Reply;
+use ringkeep_commands::table::{Command, Keys};
 
 /// The release whose replies these are. Clients choose their commands by it.
 pub const VALKEY_VERSION: &str = "9.1.0";
@@ -22,12 +23,6 @@ pub const VALKEY_VERSION: &str = "9.1.0";
 const REDIS_VERSION: &str = "7.2.4";
 /// Clients ask for `INFO` as they connect, so it does without the counts rather than wait for a shard.
 const COUNT_TIMEOUT: Duration = Duration::from_millis(300);
-
-pub fn time(draft: &mut Draft, _: &Call) -> Answer {
-    Ok(Reply::bulks(
-        [draft.now_us / 1_000_000, draft.now_us % 1_000_000].map(|part| part.to_string()),
-    ))
-}
 
 pub fn info(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
@@ -105,18 +100,10 @@ pub fn config(_: &mut Session, call: &Call) -> Answer {
 }
 
 /// Every flush is synchronous.
-pub fn check_flush_mode(options: &[bytes::Bytes]) -> Answer<()> {
-    match options {
-        [] => Ok(()),
-        [mode] if matches!(&word(mode)[..], b"SYNC" | b"ASYNC") => Ok(()),
-        [.., last] => Err(crate::call::unknown_option(last)),
-    }
-}
-
 /// Nothing can be loaded, so there is nothing to flush.
 pub fn function(_: &mut Session, call: &Call) -> Answer {
     match (&word(&call.args[1])[..], &call.args[2..]) {
-        (b"FLUSH", options) => check_flush_mode(options).map(|()| crate::reply::OK),
+        (b"FLUSH", options) => check_flush_mode(options).map(|()| ringkeep_commands::reply::OK),
         (b"LIST", _) => Ok(Reply::Array(Vec::new())),
         _ => Err(call.unknown_subcommand()),
     }
@@ -126,8 +113,8 @@ pub fn command(_: &mut Session, call: &Call) -> Answer {
     let (subcommand, names) =
         (call.args.get(1).map(|name| word(name)), call.args.get(2..).unwrap_or_default());
     let named: Vec<_> = match names {
-        [] => table::all().map(|(_, command)| Some(command)).collect(),
-        names => names.iter().map(|name| table::find(name)).collect(),
+        [] => table::all().iter().map(|row| Some(&row.command)).collect(),
+        names => names.iter().map(|name| table::find(name).map(|row| &row.command)).collect(),
     };
     Ok(match (subcommand.as_deref(), names) {
         (None | Some(b"INFO"), _) => {
@@ -178,8 +165,7 @@ fn describe(command: &Command) -> Reply {
 
 /// What an interactive client shows as one types.
 fn document(command: &Command) -> Reply {
-    let family =
-        table::all().find(|(_, own)| own.name == command.name).map_or("", |(family, _)| family);
+    let family = table::find(command.name.as_bytes()).map_or("", |row| row.family);
     let syntax = Reply::map([("name", command.syntax.into()), ("type", "string".into())]);
     Reply::map([
         ("summary", format!("{family}. See docs/redis.md.").into()),

@@ -10,8 +10,8 @@ use tokio::time::timeout;
 
 use crate::call::{Answer, Call, number, syntax_error, unknown_option, word};
 use crate::connection::Wait;
-use crate::reply::{OK, Reply};
 use crate::session::Session;
+use ringkeep_commands::reply::{OK, Reply};
 
 fn subject(call: &Call) -> (String, Bytes) {
     (call.namespace(), call.args[1].clone())

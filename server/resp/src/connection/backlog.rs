@@ -6,9 +6,9 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use crate::reply::Reply;
 use crate::request::{Malformed, size_of_all};
-use crate::table::{self, Command, Run};
+use crate::table::{self, Row, Run};
+use ringkeep_commands::reply::Reply;
 
 pub struct Request {
     pub args: Vec<Bytes>,
@@ -36,8 +36,8 @@ pub struct Backlog {
 
 impl Request {
     /// `None` if it will be refused anyway.
-    fn command(&self) -> Option<&'static Command> {
-        table::find(&self.args[0]).filter(|command| command.takes(self.args.len()))
+    fn command(&self) -> Option<&'static Row> {
+        table::find(&self.args[0]).filter(|row| row.command.takes(self.args.len()))
     }
 }
 

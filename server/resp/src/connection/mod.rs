@@ -30,12 +30,13 @@ pub use self::waits::Wait;
 use self::wire::{READ_BYTES, Wire};
 use crate::budget::Share;
 use crate::call::Call;
-use crate::engine::{Ran, Unit};
-use crate::reply::Reply;
 use crate::request::{Parser, size_of_all};
 use crate::session::{Session, Turn};
-use crate::table::{Place, Run};
-use crate::{Shared, lanes};
+use crate::table::{InMulti, Run};
+use crate::{Shared, units};
+use ringkeep_commands::Unit;
+use ringkeep_commands::dispatch::Ran;
+use ringkeep_commands::reply::Reply;
 
 /// Pipelined commands that run as one transaction.
 const MAX_BATCH_COMMANDS: usize = 1_000;
@@ -166,13 +167,14 @@ impl<'a> Connection<'a> {
             // A plain read is of no use to a client that takes no more replies.
             Turn::Batch(call) | Turn::Alone(call)
                 if self.wire.is_deaf
-                    && (call.command.level, call.command.place) == (Level::Read, Place::Within) =>
+                    && (call.command.level, call.row.in_multi)
+                        == (Level::Read, InMulti::Within) =>
             {
                 Ok(())
             }
             Turn::Batch(call) => {
                 let batch = &mut self.batch;
-                batch.units.push(Unit::Single(call));
+                batch.units.push(Unit::Single(call.bare));
                 batch.arrivals.push(arrived_at);
                 batch.bytes += bytes;
                 if batch.units.len() >= MAX_BATCH_COMMANDS || batch.bytes >= MAX_BATCH_BYTES {
@@ -195,7 +197,7 @@ impl<'a> Connection<'a> {
     async fn run_batch(&mut self) -> Result<(), Closed> {
         let Batch { mut units, mut arrivals, .. } = std::mem::take(&mut self.batch);
         while !units.is_empty() {
-            let Ran { replies, rest } = self.run_units(units, &arrivals).await;
+            let Ran { replies, rest, .. } = self.run_units(units, &arrivals).await;
             arrivals.drain(..replies.len());
             self.deliver(replies).await?;
             units = rest;
@@ -221,12 +223,13 @@ impl<'a> Connection<'a> {
         if late > 0 {
             return Ran { rest: units.split_off(late), ..Ran::failed(late, behind_stall()) };
         }
-        let needs_shards = units.iter().flat_map(Unit::calls).any(|call| call.command.needs_shards);
+        let needs_shards =
+            units.iter().flat_map(Unit::calls).any(|call| call.command.level > Level::None);
         let patience = match self.admit(needs_shards, arrivals[0]).await {
             Ok(patience) => patience,
             Err(refusal) => return Ran::failed(units.len(), refusal),
         };
-        let running = lanes::submit(self.shared, units, patience.clone());
+        let running = units::run(self.shared, units, self.session.is_resp3, &patience);
         let ran = self.io().during(Some(&patience), running).await;
         self.stalls.learn_from(&patience);
         ran
@@ -235,7 +238,7 @@ impl<'a> Connection<'a> {
     async fn run_alone(&mut self, mut call: Call, arrived_at: Instant) -> Result<(), Closed> {
         self.run_batch().await?;
         self.notice_pause().await;
-        let patience = match self.admit(call.command.needs_shards, arrived_at).await {
+        let patience = match self.admit(call.row.needs_shards, arrived_at).await {
             Ok(patience) => patience,
             Err(refusal) => {
                 let reply = self.session.refuse(&call, refusal);
@@ -243,7 +246,7 @@ impl<'a> Connection<'a> {
             }
         };
         call.patience = Some(patience.clone());
-        if let Run::Waiting(run) = call.command.run {
+        if let Run::Waiting(run) = call.row.run {
             return self.run_waiting(run, call, &patience).await;
         }
         let (io, session, _) = self.parts();

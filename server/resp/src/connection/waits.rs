@@ -20,9 +20,9 @@ use tokio::time::sleep;
 use super::backlog::Request;
 use super::{Closed, Connection, READ_AHEAD_AFTER, behind_stall};
 use crate::call::Call;
-use crate::reply::Reply;
 use crate::session::{Turn, reply_to};
 use crate::table::{Run, Waiting};
+use ringkeep_commands::reply::Reply;
 
 /// A command's means to say that it waits, and to be told to stop.
 pub struct Wait {
@@ -49,9 +49,8 @@ impl Connection<'_> {
         patience: &Patience,
     ) -> Result<(), Closed> {
         let ((begun, has_begun), (cut, cut_short)) = (oneshot::channel(), oneshot::channel());
-        let command = call.command;
-        let mut waiting =
-            pin!(reply_to(command, run(&self.session, call, Wait { begun, cut_short })));
+        let row = call.row;
+        let mut waiting = pin!(reply_to(row, run(&self.session, call, Wait { begun, cut_short })));
         let (mut has_begun, mut cut) = (has_begun.fuse(), Some(cut));
         let mut is_slow = pin!(sleep(READ_AHEAD_AFTER).fuse());
         let (mut is_waiting, mut loading, mut reads_ahead) = (false, None, false);
@@ -117,7 +116,7 @@ impl Connection<'_> {
             Turn::Answer(refusal) => return refuse(refusal),
             Turn::Batch(_) | Turn::HangUp => unreachable!("a passing command runs alone"),
         };
-        let Run::Passing(run) = call.command.run else { unreachable!("no other may pass") };
+        let Run::Passing(run) = call.row.run else { unreachable!("no other may pass") };
         let patience = match self.stalls.patience_for(&self.shared.host, arrived_at) {
             _ if self.stalls.refuses(arrived_at, self.wire.has_hung_up()) => Err(behind_stall()),
             patience => patience,
@@ -126,8 +125,8 @@ impl Connection<'_> {
             Ok(patience) => Some(patience),
             Err(refusal) => return refuse(refusal.into()),
         };
-        let (command, patience) = (call.command, call.patience.clone());
-        async move { (reply_to(command, run(call)).await, patience) }.boxed()
+        let (row, patience) = (call.row, call.patience.clone());
+        async move { (reply_to(row, run(call)).await, patience) }.boxed()
     }
 
     fn end_passing(&mut self, (reply, patience): (Reply, Option<Patience>)) {

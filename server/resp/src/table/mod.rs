@@ -1,69 +1,49 @@
-//! The one table of commands. It drives dispatch, rights, `COMMAND` and the manual's list.
+//! Every command of the port: those that run on a draft, from `ringkeep_commands`, and the port's own.
+//! It drives dispatch, rights, `COMMAND` and the manual's list.
 
 mod rows;
 
-use std::iter::StepBy;
-use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use futures_util::future::BoxFuture;
-use ringkeep_proto::v1::Level;
+use ringkeep_commands::draft::Namespace;
+use ringkeep_commands::table::{self, Command};
 
-use crate::call::{Answer, Call, Origin, error, integer, quote, wrong_arity};
+use crate::call::{Answer, Call, Origin, error, quote, wrong_arity};
 use crate::connection::Wait;
-use crate::draft::Draft;
 use crate::session::Session;
 
-const MAX_NAME_BYTES: usize = 16;
-
-type OnDraft = fn(&mut Draft, &Call) -> Answer;
 type OnSession = fn(&mut Session, &Call) -> Answer;
 type OnSessionLater = fn(&mut Session, Call) -> BoxFuture<'_, Answer>;
 pub type Waiting = fn(&Session, Call, Wait) -> BoxFuture<'static, Answer>;
 type Passing = fn(Call) -> BoxFuture<'static, Answer>;
+pub type Selects = fn(&[u8]) -> Answer<Namespace>;
 
-pub struct Command {
-    pub name: &'static str,
-    pub arity: i32,
-    /// The right that it needs in the connection's namespace.
-    pub level: Level,
-    pub keys: Keys,
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub family: &'static str,
+    pub command: Command,
+    /// Outside `MULTI` and scripts.
     pub run: Run,
-    pub syntax: &'static str,
-    pub place: Place,
-    /// It can take long even on little input, so it runs on a thread of its own.
-    pub is_slow: bool,
+    pub in_multi: InMulti,
     /// It reads or writes what shards store, so it can stall, and must keep its place among writes.
     pub needs_shards: bool,
     /// A lock depends on it, so it ends any wait that is ahead of it on its connection.
     pub ends_waits: bool,
+    pub needs_login: bool,
+    /// A RESP2 connection that has subscribed may still send it.
+    pub is_for_listeners: bool,
+    /// It changes the connection's namespace to the one that this finds.
+    pub selects: Option<Selects>,
 }
 
-#[derive(Clone, Copy)]
-pub enum Keys {
-    None,
-    /// From the first argument on. -1 stands for the last.
-    Range {
-        last: i64,
-        step: usize,
-    },
-    /// They follow their count, which is this argument.
-    Counted {
-        at: usize,
-        step: usize,
-    },
-}
-
-/// Of two functions, the second is for `MULTI` and scripts.
 #[derive(Clone, Copy)]
 pub enum Run {
-    Draft(OnDraft),
+    Draft,
     Now(OnSession),
     Later(OnSessionLater),
-    NowOrDraft(OnSession, OnDraft),
-    LaterOrDraft(OnSessionLater, OnDraft),
     /// It may wait for other clients.
     Waiting(Waiting),
     /// A wait may depend on it, so it runs ahead of its turn if only waits are before it.
@@ -72,7 +52,7 @@ pub enum Run {
 
 /// What becomes of a command after `MULTI`.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Place {
+pub enum InMulti {
     /// It is part of the transaction.
     Within,
     /// It runs once that has committed.
@@ -83,84 +63,48 @@ pub enum Place {
     Solo,
 }
 
-/// Each with its family.
-pub fn all() -> impl Iterator<Item = (&'static str, &'static Command)> {
-    rows::FAMILIES
-        .iter()
-        .flat_map(|&(family, commands)| commands.iter().map(move |command| (family, command)))
+/// By family, and then by name.
+pub fn all() -> &'static [Row] {
+    static ALL: LazyLock<Vec<Row>> = LazyLock::new(rows::all);
+    &ALL
 }
 
-pub fn find(name: &[u8]) -> Option<&'static Command> {
-    static BY_NAME: LazyLock<HashMap<&[u8], &Command>> =
-        LazyLock::new(|| all().map(|(_, command)| (command.name.as_bytes(), command)).collect());
-    let mut buffer = [0; MAX_NAME_BYTES];
-    let lowered = buffer.get_mut(..name.len())?;
-    lowered.copy_from_slice(name);
-    lowered.make_ascii_lowercase();
-    let found = BY_NAME.get(&*lowered).copied();
-    #[cfg(test)]
-    let found = found.or_else(|| crate::tests::faulty_command(lowered));
-    found
+pub fn find(name: &[u8]) -> Option<&'static Row> {
+    static BY_NAME: LazyLock<HashMap<&[u8], &Row>> = LazyLock::new(|| {
+        let rows = all().iter();
+        #[cfg(test)]
+        let rows = rows.chain(crate::tests::faulty_rows());
+        rows.map(|row| (row.command.name.as_bytes(), row)).collect()
+    });
+    table::look_up(&BY_NAME, name).copied()
 }
 
-/// Every command passes this, those in scripts too, and gets no further without its right.
+/// Every request passes this, and gets no further without its right.
 pub fn call(args: Vec<Bytes>, origin: Arc<Origin>) -> Answer<Call> {
-    let command = find(&args[0]).ok_or_else(|| {
+    let row = find(&args[0]).ok_or_else(|| {
         error(format_args!(
             "unknown command '{}'; COMMAND LIST names those that Ringkeep has",
             quote(&args[0])
         ))
     })?;
+    let (command, namespace) = (&row.command, origin.namespace.clone());
     if !command.takes(args.len()) {
         return Err(wrong_arity(command.name));
     }
-    if !matches!(command.name, "auth" | "hello" | "quit" | "reset") {
-        origin.permit(command.level, &origin.namespace)?;
+    if row.needs_login {
+        origin.permit(command.level, &namespace)?;
     }
-    Ok(Call { command, args, origin, patience: None })
-}
-
-impl Command {
-    pub fn takes(&self, count: usize) -> bool {
-        let least = self.arity.unsigned_abs() as usize;
-        count == least || (self.arity < 0 && count > least)
-    }
-
-    /// Where the keys are among arguments that it takes.
-    pub fn keys(&self, args: &[Bytes]) -> StepBy<Range<usize>> {
-        match self.keys {
-            Keys::None => (0..0).step_by(1),
-            Keys::Range { last, step } => {
-                (1..usize::try_from(last).map_or(args.len(), |last| last + 1)).step_by(step)
-            }
-            Keys::Counted { at, step } => {
-                let count = integer(&args[at]).unwrap_or(0).clamp(0, args.len() as i64) as usize;
-                (at + 1..args.len().min(at + 1 + count * step)).step_by(step)
-            }
+    let script = match command.run {
+        table::Run::Script { is_by_sha: true } => origin.shared.scripts.get(&args[1]),
+        table::Run::Script { is_by_sha: false } => {
+            origin.shared.scripts.insert(&args[1]);
+            Some(args[1].clone())
         }
-    }
-
-    pub fn on_draft(&self) -> Option<OnDraft> {
-        match self.run {
-            Run::Draft(run) | Run::NowOrDraft(_, run) | Run::LaterOrDraft(_, run) => Some(run),
-            Run::Now(_) | Run::Later(_) | Run::Waiting(_) | Run::Passing(_) => None,
-        }
-    }
-
-    /// A wrong guess costs only speed.
-    pub fn reads_to_write(&self, args: &[Bytes]) -> bool {
-        match (self.name, args) {
-            ("set", [_, _, _]) | ("setex" | "psetex" | "mset", _) => false,
-            ("set", [_, _, _, option, _]) => {
-                !matches!(option.first(), Some(b'E' | b'e' | b'P' | b'p'))
-            }
-            _ => self.level == Level::Write,
-        }
-    }
-
-    pub fn is_for_listeners(&self) -> bool {
-        self.name.ends_with("subscribe") || matches!(self.name, "ping" | "quit" | "reset")
-    }
+        table::Run::Draft(_) | table::Run::Port => None,
+    };
+    let connection = Some(origin.clone() as _);
+    let bare = ringkeep_commands::call::Call { command, args, namespace, script, connection };
+    Ok(Call { row, bare, origin, patience: None })
 }
 
 #[cfg(test)]
@@ -169,21 +113,18 @@ mod tests {
 
     #[test]
     fn the_manual_lists_every_command() {
-        let row = |&(family, commands): &(&str, &[Command])| {
-            let names: Vec<_> = commands
-                .iter()
-                .map(|command| format!("`{}`", command.name.to_uppercase()))
-                .collect();
-            format!("| {family} | {} |\n", names.join(" "))
+        let line = |rows: &[Row]| {
+            let names = rows.iter().map(|row| format!("`{}`", row.command.name.to_uppercase()));
+            format!("| {} | {} |\n", rows[0].family, Vec::from_iter(names).join(" "))
         };
-        let table = format!(
-            "| Family | Commands |\n|---|---|\n{}\n",
-            String::from_iter(rows::FAMILIES.iter().map(row))
-        );
+        let lines = all().chunk_by(|a, b| a.family == b.family).map(line);
+        let table = format!("| Family | Commands |\n|---|---|\n{}\n", String::from_iter(lines));
         let manual = std::fs::read_to_string("../../docs/redis.md").unwrap();
         assert!(manual.contains(&table), "docs/redis.md should have:\n{table}");
-        assert!(all().all(|(_, command)| {
-            find(command.name.as_bytes()).is_some_and(|found| std::ptr::eq(found, command))
-        }));
+        for row in all() {
+            assert!(
+                find(row.command.name.as_bytes()).is_some_and(|found| std::ptr::eq(found, row))
+            );
+        }
     }
 }

@@ -245,7 +245,7 @@ pub fn usage<'a>(
     with_locks: impl Iterator<Item = &'a str>,
     request: &v1::ReadUsageRequest,
     now_us: u64,
-) -> v1::ReadUsageResponse {
+) -> Vec<v1::Usage> {
     let unset = |name: &&str| !request.only_with_settings && !summary.budgets.contains_key(*name);
     let with_locks = with_locks.take(if request.only_with_settings { 0 } else { MAX_NAMESPACES });
     let keyless = with_locks.filter(|name| !summary.sizes.contains_key(*name));
@@ -273,13 +273,6 @@ pub fn usage<'a>(
             wanted_bytes: waiting.fold(0, |sum, ask| ask.bytes.saturating_add(sum)),
         }
     };
-    v1::ReadUsageResponse {
-        namespaces: summary
-            .budgets
-            .keys()
-            .map(String::as_str)
-            .chain(summary.sizes.keys().map(String::as_str).chain(keyless).filter(unset))
-            .map(describe)
-            .collect(),
-    }
+    let others = summary.sizes.keys().map(String::as_str).chain(keyless).filter(unset);
+    summary.budgets.keys().map(String::as_str).chain(others).map(describe).collect()
 }

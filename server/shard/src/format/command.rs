@@ -47,7 +47,7 @@ pub struct Command {
 levels! {
     message Command { time_us writes limits sweep_keys digest expiries shard evictions }
         feature_level: 2 shortage: 2 cache_limit_bytes: 2;
-    message Write { id operation };
+    message Write { id operation } unit: 2;
     message Limits {
         retry_entries retry_bytes tombstones eager_delete_keys history_bytes leases claim_bytes
         lock_waiters fill_bytes transaction_bytes
@@ -69,6 +69,20 @@ pub struct Write {
     pub id: Option<WriteId>,
     #[prost(message, optional, tag = "2")]
     pub operation: Option<Operation>,
+    /// Set if the operation is a transaction with the effects of Redis commands.
+    #[prost(message, optional, tag = "3")]
+    pub unit: Option<UnitEffects>,
+}
+
+/// See `txn/units.rs`.
+#[derive(Clone, PartialEq, Message)]
+pub struct UnitEffects {
+    /// The outcome, if the effects hold.
+    #[prost(bytes = "bytes", tag = "1")]
+    pub reply: Bytes,
+    /// So many writes just before this one, in the same entry, must all be effects that held.
+    #[prost(uint32, tag = "2")]
+    pub follows: u32,
 }
 
 /// Bounds that decide whether a write is refused, so the leader's must hold on every replica.

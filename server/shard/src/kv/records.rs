@@ -19,6 +19,8 @@ pub struct View<'a> {
     pub now_us: u64,
     /// See [`crate::Read::ahead_of_log`].
     pub ahead_of_log: bool,
+    /// See [`crate::Read::saw_dead`].
+    pub saw_dead: bool,
     /// Whose pins are not in the way.
     pub attempt: Attempt,
     /// The answer must wait for a transaction. One that saw a key alive must commit before anyone
@@ -35,6 +37,7 @@ impl<'a> View<'a> {
             coordination,
             now_us: now_us.max(summary.time_us),
             ahead_of_log: false,
+            saw_dead: false,
             attempt: NO_ATTEMPT,
             met_pin: false,
             fingerprint: 0,
@@ -51,6 +54,7 @@ impl<'a> View<'a> {
         if self.summary.has_deleted(key, record.version)
             || record.cached.as_ref().is_some_and(|cached| is_invalidated(&cached.tags))
         {
+            self.saw_dead = true;
             return false;
         }
         let has_ended = match record.life {
@@ -63,6 +67,7 @@ impl<'a> View<'a> {
             }
         };
         if has_ended {
+            self.saw_dead = true;
             let pins = &self.coordination.attempts.pins;
             self.met_pin |= pins.has((key, false), PinMode::Shared, self.attempt);
         } else {

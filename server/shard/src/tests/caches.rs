@@ -37,7 +37,7 @@ impl Leader {
             expires_at_us: 9,
             predecessor: 0,
         };
-        let writes = vec![Write { id: Some(id), operation: Some(operation.into()) }];
+        let writes = vec![Write { id: Some(id), operation: Some(operation.into()), unit: None }];
         let mut outcomes =
             self.apply(Command { writes, limits: Some(Limits::STANDARD), ..Default::default() });
         outcomes.remove(0).try_into().unwrap()

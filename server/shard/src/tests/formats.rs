@@ -37,7 +37,11 @@ fn mutate(rng: &mut Rng, bytes: &[u8]) -> Bytes {
 fn stored_bytes_are_stable() {
     let id =
         |sequence| WriteId { client: 7, sequence, floor: 2, expires_at_us: 99, predecessor: 1 };
-    let write = |sequence, operation| Write { id: Some(id(sequence)), operation: Some(operation) };
+    let write = |sequence, operation| Write {
+        id: Some(id(sequence)),
+        operation: Some(operation),
+        unit: None,
+    };
     let (namespace, expiry) = (String::from("n"), Some(Expiry::TtlMs(1)));
     let put = PutRequest { key: "k".into(), value: "v".into(), expiry, ..Default::default() };
     let put = PutRequest { namespace: namespace.clone(), ..put };
@@ -300,7 +304,7 @@ fn damaged_collections_transactions_and_cuts_give_faults_and_never_a_panic() {
 fn writes(operations: impl IntoIterator<Item = Operation>) -> Vec<Write> {
     let write = |(sequence, operation)| {
         let id = WriteId { client: 7, sequence, expires_at_us: 99, ..Default::default() };
-        Write { id: Some(id), operation: Some(operation) }
+        Write { id: Some(id), operation: Some(operation), unit: None }
     };
     (1..).zip(operations).map(write).collect()
 }
@@ -366,7 +370,7 @@ fn a_damaged_table_gives_faults_and_never_a_panic() {
         let command = |sequence, operation| {
             let id =
                 WriteId { client: 9, sequence, expires_at_us: time_us + 999, ..Default::default() };
-            let writes = vec![Write { id: Some(id), operation: Some(operation) }];
+            let writes = vec![Write { id: Some(id), operation: Some(operation), unit: None }];
             Command { time_us, writes, limits: Some(Limits::STANDARD), ..Default::default() }
         };
         let (key, tag) = (Bytes::from("a tagged key"), Bytes::from("tag"));

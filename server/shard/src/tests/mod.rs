@@ -82,7 +82,7 @@ impl Replica {
     fn repeat(&mut self, command: &Command, operation: impl Into<Operation>) -> Outcome {
         let (sequence, expires_at_us) = (self.sequence, 1_000_000);
         let id = WriteId { client: 1, sequence, floor: sequence, expires_at_us, predecessor: 0 };
-        let writes = vec![Write { id: Some(id), operation: Some(operation.into()) }];
+        let writes = vec![Write { id: Some(id), operation: Some(operation.into()), unit: None }];
         self.apply(&Command { writes, limits: Some(Limits::STANDARD), ..command.clone() }).remove(0)
     }
 
@@ -143,7 +143,7 @@ fn a_small_command_rewrites_a_bounded_amount() {
         let write = |operation| {
             sequence += 1;
             let id = WriteId { client: 1, sequence, expires_at_us: 9, ..Default::default() };
-            Write { id: Some(id), operation: Some(operation) }
+            Write { id: Some(id), operation: Some(operation), unit: None }
         };
         let writes = operations.into_iter().map(write).collect();
         Command { time_us: 1, writes, limits: Some(Limits::STANDARD), ..Default::default() }

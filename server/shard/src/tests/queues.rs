@@ -184,7 +184,11 @@ fn locks_follow_the_model_and_survive_restarts() {
             let timer = workload.rng.choice(timers).filter(|_| workload.rng.u8(..12) == 0);
             let mut command = Command {
                 time_us: sequence,
-                writes: vec![Write { id: Some(id), operation: Some(operation.clone()) }],
+                writes: vec![Write {
+                    id: Some(id),
+                    operation: Some(operation.clone()),
+                    unit: None,
+                }],
                 limits: Some(Limits { retry_entries: 99, ..LIMITS }),
                 sweep_keys: workload.rng.u32(..2),
                 ..Default::default()

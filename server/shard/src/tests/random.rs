@@ -213,7 +213,7 @@ impl Workload {
             _ => self.single(),
         };
         operation.validate().unwrap();
-        self.sent.push(Write { id, operation: Some(operation) });
+        self.sent.push(Write { id, operation: Some(operation), unit: None });
         self.sent.last().unwrap().clone()
     }
 

@@ -214,7 +214,8 @@ fn a_transaction_may_not_return_or_rewrite_more_than_a_request_holds() {
         sequence += 1;
         let id = WriteId { client: 1, sequence, floor: sequence, expires_at_us: 9, predecessor: 0 };
         let operation = Some(TxnRequest { success, ..Default::default() }.into());
-        let (writes, limits) = (vec![Write { id: Some(id), operation }], Some(Limits::STANDARD));
+        let (writes, limits) =
+            (vec![Write { id: Some(id), operation, unit: None }], Some(Limits::STANDARD));
         let outcomes = replica.apply(&Command { writes, limits, ..Default::default() });
         (outcomes[0].error().map(Error::code), replica.shard.summary.revision)
     };

@@ -179,7 +179,7 @@ impl Runner {
             WriteId { client: u64::MAX, sequence, floor: sequence, expires_at_us, predecessor: 0 }
         };
         id.validate()?;
-        let writes = vec![Write { id: Some(id), operation: Some(operation.clone()) }];
+        let writes = vec![Write { id: Some(id), operation: Some(operation.clone()), unit: None }];
         let (time_us, limits) = (self.clock_us, Some(self.limits));
         let outcome =
             &self.replica.apply(&Command { time_us, writes, limits, ..Default::default() })[0];

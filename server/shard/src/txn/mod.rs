@@ -14,6 +14,7 @@
 
 pub mod attempts;
 pub mod pins;
+pub mod units;
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -88,6 +89,7 @@ impl Shard {
                 position: self.latest_position(),
                 fingerprint: step.view.fingerprint,
                 was_put: after_position.and_then(was_put),
+                unchanged_us: 0,
             }
             .into()
         }))

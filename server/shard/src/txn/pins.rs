@@ -172,7 +172,7 @@ pub fn attempt_of(operation: &Operation) -> Attempt {
 
 fn may_wait(operation: &Operation) -> bool {
     match &operation.kind {
-        Some(Kind::Peek(_)) => false,
+        Some(Kind::Peek(peek)) => peek.wait,
         Some(Kind::Prepare(prepare)) => prepare.wait,
         Some(Kind::Decide(decide)) => decide.wait,
         _ => true,

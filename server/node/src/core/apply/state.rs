@@ -7,16 +7,21 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome};
+use ringkeep_commands::leader::Setting;
+use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome, operation, outcome};
 use ringkeep_shard::{
-    Command, Eviction, Evictor, Fault, Pairs, Purpose, Shard, ShardEvent, Size, Table,
+    Command, Eviction, Evictor, Fault, Purpose, Shard, ShardEvent, Size, record_key,
 };
 use ringkeep_storage::{Cache, Frozen, Generation, Store};
 
 use super::parked::Parked;
+use super::recency::Recency;
+use super::table::StoreTable;
+use super::units::{self, Batch};
 use crate::Error;
 use crate::core::env::Caller;
 use crate::core::snapshot::spool;
@@ -36,11 +41,13 @@ pub struct ShardState {
     pub store: Store,
     pub parked: Parked,
     evictor: Evictor,
+    recency: Recency,
 }
 
 pub enum Task {
     Apply(Apply),
     Read(Read),
+    RunUnits(Box<Batch>),
     /// With the most that the disks let one cache keep.
     ChooseEvictions(Option<u64>),
 }
@@ -67,6 +74,18 @@ pub struct Read {
     pub may_park: bool,
 }
 
+/// What a run knows of its replica, as of its start.
+#[derive(Clone, Copy)]
+pub struct Context {
+    pub group: u32,
+    pub shards: u32,
+    /// On the monotonic clock.
+    pub now: Duration,
+    /// Since when it has led, if it does and may trust that clock.
+    pub leads_since: Option<Duration>,
+    pub seed: u64,
+}
+
 #[derive(Clone, Copy)]
 pub struct Permits {
     pub disk: bool,
@@ -83,6 +102,7 @@ pub struct Output {
     pub ahead_of_log: Vec<Read>,
     pub events: Vec<ShardEvent>,
     pub evictions: Option<Evictions>,
+    pub units: Option<Box<Batch>>,
     /// The state at an entry that asked for a digest.
     pub digest: Option<Box<Unsaved>>,
 }
@@ -117,13 +137,21 @@ impl ShardState {
         applied: Checkpoint,
     ) -> Result<Box<Self>, Error> {
         let mut store = Store::new(generation, cache);
-        let shard = open_shard(&StoreTable { store: &mut store, disk: true }, applied.index)?;
+        let shard = open_shard(&StoreTable::new(&mut store, true), applied.index)?;
         let (size, parked) = (Size { keys: shard.keys(), bytes: shard.bytes() }, Parked::default());
-        Ok(Box::new(Self { size, shard, applied, store, parked, evictor: Evictor::default() }))
+        Ok(Box::new(Self {
+            size,
+            shard,
+            applied,
+            store,
+            parked,
+            evictor: Evictor::default(),
+            recency: Recency::default(),
+        }))
     }
 
     pub fn freeze(&mut self, group: u32, purpose: Purpose) -> Unsaved {
-        self.shard.save(&mut StoreTable { store: &mut self.store, disk: false }, purpose);
+        self.shard.save(&mut StoreTable::new(&mut self.store, false), purpose);
         Unsaved {
             group,
             checkpoint: self.applied.clone(),
@@ -137,17 +165,18 @@ impl ShardState {
     /// Works through `tasks`. Returns whether it stopped at one that a job should go on with.
     pub fn run(
         &mut self,
-        group: u32,
+        context: Context,
         tasks: &mut VecDeque<Task>,
         permits: &mut Permits,
         output: &mut Output,
     ) -> Result<bool, Error> {
         let mut bytes = 0;
+        self.recency.set_time(context.now);
         while let Some(task) = tasks.front_mut() {
             let next_bytes = match task {
                 Task::Apply(_) if !permits.apply => return Ok(false),
                 Task::Apply(apply) => apply.data.len(),
-                Task::Read(_) => 0,
+                Task::Read(_) | Task::RunUnits(_) => 0,
                 Task::ChooseEvictions(_) if !permits.disk => return Ok(true),
                 Task::ChooseEvictions(_) => 0,
             };
@@ -155,11 +184,15 @@ impl ShardState {
                 return Ok(true);
             }
             bytes += next_bytes;
-            let mut table = StoreTable { store: &mut self.store, disk: permits.disk };
-            let answer = match task.step(&mut self.shard, &mut table) {
-                Err(Fault::WouldBlock) => return Ok(true),
-                stepped => stepped?,
-            };
+            let mut table = StoreTable::new(&mut self.store, permits.disk);
+            table.is_for_reader = matches!(task, Task::Read(_));
+            table.recency = Some(&mut self.recency);
+            let (answer, work_bytes) =
+                match task.step(&mut self.shard, &mut table, context, permits.disk) {
+                    Err(Fault::WouldBlock) => return Ok(true),
+                    stepped => stepped?,
+                };
+            bytes += work_bytes;
             match (tasks.pop_front().expect("the task just run"), answer) {
                 (Task::Apply(apply), _) => {
                     (self.applied.index, self.applied.term) = (apply.index, apply.term);
@@ -178,7 +211,8 @@ impl ShardState {
                         (caller, write.operation.unwrap_or_default(), outcome)
                     }));
                     if digest {
-                        output.digest = Some(self.freeze(group, Purpose::Checkpoint).into());
+                        output.digest =
+                            Some(self.freeze(context.group, Purpose::Checkpoint).into());
                     }
                     permits.apply = self.store.dirty_bytes() < permits.dirty_bytes;
                     let events = self.shard.take_events();
@@ -196,14 +230,20 @@ impl ShardState {
                         self.parked.park(read, found.outcome.error().is_some(), &self.shard);
                     }
                 }
-                (Task::Read(read), Some(found)) => {
+                (Task::Read(read), Some(mut found)) => {
+                    if let (Some(outcome::Kind::Peek(peek)), false) =
+                        (&mut found.outcome.kind, found.saw_dead)
+                    {
+                        peek.unchanged_us = self.unchanged_for(&read, context).as_micros() as u64;
+                    }
                     bytes += found.outcome.encoded_len();
                     self.evictor.note(&self.shard, &read.operation);
                     output.replies.push((read.caller, read.operation, found.outcome));
                 }
                 (Task::Read(read), None) => output.ahead_of_log.push(read),
+                (Task::RunUnits(batch), _) => output.units = Some(batch),
                 (Task::ChooseEvictions(disk_limit_bytes), _) => {
-                    let table = StoreTable { store: &mut self.store, disk: true };
+                    let table = StoreTable::new(&mut self.store, true);
                     let keys = self.evictor.choose(&self.shard, &table, disk_limit_bytes)?;
                     output.evictions = Some(Evictions { keys, disk_limit_bytes });
                 }
@@ -211,15 +251,30 @@ impl ShardState {
         }
         Ok(false)
     }
+
+    /// For how long before a read's arrival its keys had not changed, within this leader's term.
+    fn unchanged_for(&mut self, read: &Read, context: Context) -> Duration {
+        let Some(mut latest) = context.leads_since else { return Duration::ZERO };
+        for touch in read.operation.touches() {
+            if touch.is_prefix {
+                return Duration::ZERO;
+            }
+            latest = latest.max(self.recency.last_change(&record_key(touch.namespace, touch.key)));
+        }
+        read.caller.arrived_at.saturating_sub(latest)
+    }
 }
 
 impl Task {
-    /// Returns a read's answer, if it may be given.
+    /// Returns a read's answer, if it may be given, and the work that commands took.
     fn step(
         &mut self,
         shard: &mut Shard,
         table: &mut StoreTable,
-    ) -> Result<Option<ringkeep_shard::Read>, Fault> {
+        Context { group, shards, seed, .. }: Context,
+        is_lent: bool,
+    ) -> Result<(Option<ringkeep_shard::Read>, usize), Fault> {
+        let setting = |now_us, seed| Setting { shard: group, shards, now_us, seed };
         match self {
             Self::Apply(Apply { command, data, outcomes, .. }) => {
                 let command = match command {
@@ -227,15 +282,33 @@ impl Task {
                     None => command.insert(Command::from_entry(data.clone())?),
                 };
                 shard.apply(table, command, outcomes)?;
-                Ok(None)
+                Ok((None, 0))
             }
             Self::Read(read) => {
                 // With no clock, any deadline may have passed.
-                let found = shard.read(table, &read.operation, read.time_us.unwrap_or(u64::MAX))?;
+                let now_us = read.time_us.unwrap_or(u64::MAX);
+                let (found, work_bytes) = match &read.operation.kind {
+                    Some(operation::Kind::Unit(request)) => {
+                        let Caller { connection, call_id, .. } = read.caller;
+                        let own_seed = seed ^ call_id.rotate_left(16) ^ connection.rotate_right(8);
+                        units::read(request, shard, table, setting(now_us, own_seed))?
+                    }
+                    _ => (shard.read(table, &read.operation, now_us)?, 0),
+                };
                 let trusts_clock = read.is_local() && read.time_us.is_some();
-                Ok((trusts_clock || !found.ahead_of_log).then_some(found))
+                Ok(((trusts_clock || !found.ahead_of_log).then_some(found), work_bytes))
             }
-            Self::ChooseEvictions(_) => Ok(None),
+            Self::RunUnits(batch) => {
+                let most = if is_lent { MAX_RUN_BYTES } else { MAX_INLINE_BYTES };
+                let work_bytes = batch.run(shard, table, setting(batch.time_us, seed), most)?;
+                // Heavy commands are not for the core's thread.
+                if work_bytes > most && !is_lent {
+                    Err(Fault::WouldBlock)
+                } else {
+                    Ok((None, work_bytes))
+                }
+            }
+            Self::ChooseEvictions(_) => Ok((None, 0)),
         }
     }
 }
@@ -243,50 +316,5 @@ impl Task {
 impl Read {
     pub fn is_local(&self) -> bool {
         self.operation.read_consistency() == Some(ringkeep_proto::v1::Consistency::Local)
-    }
-}
-
-pub struct StoreTable<'a> {
-    pub store: &'a mut Store,
-    pub disk: bool,
-}
-
-fn fault(error: ringkeep_storage::Error) -> Fault {
-    Fault::Storage(Box::new(error))
-}
-
-impl Table for StoreTable<'_> {
-    fn get(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
-        match self.disk {
-            true => self.store.get(key).map_err(fault),
-            false => self.store.get_resident(key).ok_or(Fault::WouldBlock),
-        }
-    }
-
-    fn get_last(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
-        if self.disk { self.store.get_uncached(key).map_err(fault) } else { self.get(key) }
-    }
-
-    fn range(&self, from: &[u8], to: &[u8]) -> Result<Pairs<'_>, Fault> {
-        match self.disk {
-            true => Ok(Box::new(self.store.range(from, to).map(|pair| pair.map_err(fault)))),
-            false => Err(Fault::WouldBlock),
-        }
-    }
-
-    fn await_disk(&self) -> Result<(), Fault> {
-        if self.disk { Ok(()) } else { Err(Fault::WouldBlock) }
-    }
-
-    fn put(&mut self, key: Bytes, value: Bytes) {
-        self.store.set(key, Some(value), false);
-    }
-
-    fn put_new(&mut self, key: Bytes, value: Bytes) {
-        self.store.set(key, Some(value), true);
-    }
-
-    fn delete(&mut self, key: Bytes) {
-        self.store.set(key, None, false);
     }
 }

@@ -9,7 +9,8 @@ use ringkeep_storage::Frozen;
 
 use super::Replica;
 use crate::Error;
-use crate::core::apply::state::{Apply, Output, Permits, Read, ShardState, Task, Unsaved};
+use crate::core::apply::state::{Apply, Context, Output, Permits, Read, ShardState, Task, Unsaved};
+use crate::core::apply::units::Batch;
 use crate::core::env::Env;
 use crate::core::jobs::{Loan, Work};
 use crate::core::space::Footprint;
@@ -127,6 +128,15 @@ impl Applier {
         }
     }
 
+    pub fn has_queued(&self, index: u64) -> bool {
+        index <= self.queued_index
+    }
+
+    pub fn run_units(&mut self, batch: Batch) {
+        self.hurry();
+        self.tasks.push_back(Task::RunUnits(batch.into()));
+    }
+
     fn release_reads(&mut self) {
         while let Some((_, reads)) = self.deferred.pop_front_if(|(i, _)| *i <= self.queued_index) {
             self.push_reads(reads);
@@ -206,6 +216,13 @@ impl Applier {
                     apply.callers.into_iter().for_each(|caller| env.reply(caller, unknown.clone()));
                 }
                 Task::Read(read) => reads.push(read),
+                Task::RunUnits(batch) => {
+                    let refusal = v1::Error::new(ErrorCode::NotLeader, "the replica was replaced");
+                    batch
+                        .units
+                        .into_iter()
+                        .for_each(|unit| env.reply(unit.caller, refusal.clone()));
+                }
                 Task::ChooseEvictions(_) => {}
             }
         }
@@ -277,6 +294,17 @@ impl Replica {
         let batch_bytes = env.config.entry_bytes / BATCH_DIVISOR;
         let may_put_off =
             self.lead.is_none() && applier.put_off_bytes.is_some_and(|bytes| bytes < batch_bytes);
+        let context = Context {
+            group: self.group,
+            shards: env.map.shard_count(),
+            now: env.now.mono,
+            leads_since: self
+                .lead
+                .as_ref()
+                .filter(|_| !env.config.strict_reads)
+                .map(|lead| lead.since),
+            seed: if applier.tasks.is_empty() { 0 } else { env.rng.u64(..) },
+        };
         let lend = match applier.tasks.front() {
             None => false,
             Some(_) if may_put_off => false,
@@ -286,17 +314,16 @@ impl Replica {
                 env.count("applies_paused");
                 false
             }
-            Some(_) if env.config.always_lend => true,
-            Some(_) => {
-                shard_state.run(self.group, &mut applier.tasks, &mut permits, &mut output)?
-            }
+            // What is in memory is read at once, however many cores there are.
+            Some(Task::Apply(_)) if env.config.always_lend => true,
+            Some(_) => shard_state.run(context, &mut applier.tasks, &mut permits, &mut output)?,
         };
         applier.note(&shard_state, self.raw.raft.id);
         if lend {
             let tasks = std::mem::take(&mut applier.tasks);
             let permits = Permits { disk: true, ..permits };
             let loan = Loan { shard_state, tasks, permits, output: Output::default() };
-            env.start_job(Work::RunShard { group: self.group, loan });
+            env.start_job(Work::RunShard { context, loan });
         } else {
             applier.shard_state = Some(shard_state);
         }
@@ -357,10 +384,8 @@ impl Replica {
     fn deliver(&mut self, output: Output, env: &mut Env) {
         output.events.into_iter().for_each(|event| self.hear(event, env));
         for (caller, operation, outcome) in output.replies {
-            if caller.is_user {
-                let took = env.now.mono.saturating_sub(caller.arrived_at);
-                env.traffic.count(self.group, &operation, &outcome, took, env.now);
-            }
+            let Some(outcome) = self.unit_applied(caller.unit, outcome, env) else { continue };
+            env.count_call(self.group, caller, &operation, &outcome);
             if let Some(Kind::GrantLease(granted)) = &outcome.kind {
                 self.bind_lease(granted.lease_id, operation.user_id, caller.connection);
             }
@@ -374,6 +399,9 @@ impl Replica {
                 }
                 None => env.reply(read.caller, self.not_leader()),
             }
+        }
+        if let Some(batch) = output.units {
+            self.units_ran(*batch, env);
         }
         if let Some(evictions) = output.evictions {
             self.applier.choosing_evictions = false;

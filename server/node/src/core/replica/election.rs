@@ -9,6 +9,7 @@ use super::leases::Bindings;
 use super::reads::Reads;
 use super::roster::Condition;
 use super::throttle::Laggards;
+use super::units::Units;
 use super::writes::Writes;
 use super::{PEER_PATIENCE, Peer, Replica};
 use crate::core::config::{ELECTION_TICKS, TICK, VOTE_PAUSE};
@@ -58,6 +59,7 @@ pub struct Lead {
     pub config_change_index: u64,
     pub reads: Reads,
     pub writes: Writes,
+    pub units: Units,
     pub bindings: Bindings,
     pub laggards: Laggards,
 }
@@ -225,6 +227,7 @@ impl Replica {
             }
             lead.reads.abandon(&refusal, env);
             lead.writes.abandon(&refusal, env);
+            lead.units.abandon(&refusal, env);
             self.drop_spool(env);
             self.election.ticks_left = ELECTION_TICKS + 2 * self.rank;
         }
@@ -239,6 +242,7 @@ impl Replica {
                 config_change_index: 0,
                 reads: Reads::new(!env.config.strict_reads),
                 writes: Writes::default(),
+                units: Units::default(),
                 bindings: Bindings::default(),
             });
         }

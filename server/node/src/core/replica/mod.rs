@@ -25,6 +25,7 @@ mod snapshot_in;
 mod snapshot_out;
 mod throttle;
 pub mod timers;
+mod units;
 mod writes;
 
 use std::collections::VecDeque;
@@ -268,8 +269,9 @@ impl Replica {
                 let ready = self.raw.ready();
                 self.handle_ready(ready, env);
             }
+            self.run_units(env);
             self.run_shard(env)?;
-            if !self.can_propose() && !self.can_start_round() {
+            if !self.can_propose() && !self.can_start_round() && !self.can_run_units() {
                 break;
             }
         }

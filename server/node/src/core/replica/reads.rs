@@ -31,6 +31,8 @@ pub struct Reads {
     rounds_started: u64,
     /// When the lease ends, or `None` if this term may have none.
     lease_until: Option<Duration>,
+    /// A unit has turned out to be a read, so more may.
+    wants_lease: bool,
 }
 
 struct Round {
@@ -42,11 +44,29 @@ impl Reads {
     pub fn new(may_lease: bool) -> Self {
         let lease_until = may_lease.then_some(Duration::ZERO);
         let (proposed, held) = Default::default();
-        Self { proposed, held, waiting: Vec::new(), round: None, rounds_started: 0, lease_until }
+        Self {
+            proposed,
+            held,
+            waiting: Vec::new(),
+            round: None,
+            rounds_started: 0,
+            lease_until,
+            wants_lease: false,
+        }
     }
 
     pub fn give_up_lease(&mut self) {
         self.lease_until = None;
+    }
+
+    pub fn want_lease(&mut self) {
+        self.wants_lease = self.lease_until.is_some();
+    }
+
+    /// Whether a read that has arrived by `now` needs to wait for nothing but applying.
+    pub fn may_skip_round(&self, now: Duration) -> bool {
+        self.lease_until.is_some_and(|until| now < until)
+            && self.proposed.front().is_none_or(|&(at, _)| now < at + OVERDUE)
     }
 
     pub fn abandon(self, refusal: &Error, env: &mut Env) {
@@ -112,7 +132,8 @@ impl Replica {
 
     /// Raft silently drops a round until the leader has committed in its own term.
     pub(super) fn can_start_round(&self) -> bool {
-        self.lead.as_ref().is_some_and(|l| l.reads.round.is_none() && !l.reads.waiting.is_empty())
+        let is_wanted = |reads: &Reads| reads.wants_lease || !reads.waiting.is_empty();
+        self.lead.as_ref().is_some_and(|lead| lead.reads.round.is_none() && is_wanted(&lead.reads))
             && self.raw.raft.commit_to_current_term()
     }
 
@@ -124,6 +145,7 @@ impl Replica {
         let can_start_round = self.can_start_round();
         let Some(reads) = self.lead.as_mut().map(|lead| &mut lead.reads) else { return };
         let now = env.now.mono;
+        reads.wants_lease = false;
         let lease_left = reads.lease_until.unwrap_or_default().saturating_sub(now);
         if !lease_left.is_zero() {
             let commit_index = self.raw.raft.raft_log.committed;

@@ -18,7 +18,7 @@ use crate::wire::ConfigChange;
 /// A write is small if this many fit in the log's memory.
 const SMALL_WRITE_DIVISOR: usize = 4_096;
 /// The most that a write adds to the log beyond its operation, with an entry to itself.
-const WRITE_OVERHEAD_BYTES: usize = 192;
+pub const WRITE_OVERHEAD_BYTES: usize = 192;
 const MIN_SWEEP_KEYS: u32 = 16;
 const MAX_SWEEP_KEYS: u32 = 16_384;
 /// After a flush, someone waits for the space. Such a sweep also reads no index, and costs less.
@@ -85,21 +85,25 @@ impl Writes {
         }
     }
 
-    fn push(
-        &mut self,
-        caller: Caller,
-        id: WriteId,
-        operation: Operation,
-        bytes: usize,
-        env: &mut Env,
-    ) {
+    /// It has been given room.
+    pub fn push(&mut self, caller: Caller, write: Write, env: &mut Env) {
+        let operation = write.operation.as_ref().expect("a write has one");
+        let bytes = operation.encoded_len() + write.unit.as_ref().map_or(0, Message::encoded_len);
         let ordinary_bytes = if operation.is_priority() { 0 } else { bytes + WRITE_OVERHEAD_BYTES };
         self.ordinary_bytes += ordinary_bytes;
         env.in_flight_bytes += ordinary_bytes;
         self.since_sweep = self.since_sweep.saturating_add(operation.weight() as u32);
-        let write = Write { id: Some(id), operation: Some(operation) };
         self.queued.push_back(Queued { caller, write, bytes, ordinary_bytes });
         self.queued_bytes += bytes;
+    }
+
+    pub fn has_queued(&self) -> bool {
+        !self.queued.is_empty()
+    }
+
+    /// Has the latest `count` go ahead of all others that are queued.
+    pub fn move_to_front(&mut self, count: usize) {
+        self.queued.rotate_right(count);
     }
 
     fn take_committed(&mut self, index: u64, env: &mut Env) -> Option<Proposal> {
@@ -126,16 +130,31 @@ impl Replica {
         operation: Operation,
         env: &mut Env,
     ) -> Result<(), Error> {
-        let held_up = self.is_held_up_by_scan(env);
         operation
             .lease_id()
             .inspect(|&lease_id| self.bind_lease(lease_id, operation.user_id, caller.connection));
-        let room = self.check_room_at_level_1(&operation, env);
+        self.check_room(operation.encoded_len(), operation.is_priority(), env)?;
+        self.check_room_at_level_1(&operation, env)?;
         let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
-        room?;
+        lead.writes.push(
+            caller,
+            Write { id: Some(id), operation: Some(operation), unit: None },
+            env,
+        );
+        Ok(())
+    }
+
+    /// Refuses writes of this size unless this replica leads, and can take them now.
+    pub(super) fn check_room(
+        &mut self,
+        bytes: usize,
+        is_priority: bool,
+        env: &mut Env,
+    ) -> Result<(), Error> {
+        let held_up = self.is_held_up_by_scan(env);
+        let Some(lead) = &mut self.lead else { return Err(self.not_leader()) };
         // Renewals and other priority writes have room beyond other writes, so that overload costs
         // no one a lock.
-        let is_priority = operation.is_priority();
         let budget = env.backlog_bytes() + if is_priority { env.backlog_bytes() / 2 } else { 0 };
         let mut own = self.usage.uncommitted + lead.writes.queued_bytes;
         // Nor do they use up the others' room. What an earlier leader left could be of either kind.
@@ -143,7 +162,6 @@ impl Replica {
             own = own.min(lead.writes.ordinary_bytes);
         }
         // Small writes have room beyond the large ones', or a stream of those would starve them.
-        let bytes = operation.encoded_len();
         let share = if bytes <= budget / SMALL_WRITE_DIVISOR { budget / 2 } else { budget / 8 };
         // A shard with nothing in flight is not held up by others that have lost their quorum.
         let cause = if own >= share || (own > 0 && env.usage.uncommitted >= budget)
@@ -162,7 +180,6 @@ impl Replica {
         {
             "writes arrive faster than a replica that is catching up takes them"
         } else {
-            lead.writes.push(caller, id, operation, bytes, env);
             return Ok(());
         };
         env.count("busy_refusals");
@@ -203,7 +220,7 @@ impl Replica {
         self.raw.raft.lead_transferee.is_none()
             && self.lead.as_ref().is_some_and(|lead| {
                 let writes = &lead.writes;
-                !writes.queued.is_empty()
+                (writes.has_queued() && !lead.units.hold_other_writes())
                     || !writes.awaiting_time.is_empty()
                     || writes.sweep_keys > 0
                     || writes.must_raise_level
@@ -230,10 +247,11 @@ impl Replica {
     /// Adds an entry's worth of what is queued to `command`, and proposes it.
     pub(super) fn propose(&mut self, mut command: Command, env: &mut Env) -> Option<u64> {
         let shortage = self.shortage(env).filter(|_| env.feature_level > 1);
-        let writes = &mut self.lead.as_mut()?.writes;
+        let lead = self.lead.as_mut()?;
+        let (writes, is_held) = (&mut lead.writes, lead.units.hold_other_writes());
         let (mut callers, mut bytes, mut ordinary_bytes) = (Vec::new(), 0, 0);
         let fits = |bytes: usize, next: &Queued| {
-            bytes == 0 || bytes + next.bytes <= env.config.entry_bytes
+            !is_held && (bytes == 0 || bytes + next.bytes <= env.config.entry_bytes)
         };
         while let Some(queued) = writes.queued.pop_front_if(|next| fits(bytes, next)) {
             bytes += queued.bytes;

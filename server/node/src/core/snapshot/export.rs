@@ -11,7 +11,8 @@ use ringkeep_storage::{Cache, Disk};
 
 use super::spool;
 use crate::Error;
-use crate::core::apply::state::{StoreTable, Unsaved, open_shard};
+use crate::core::apply::state::{Unsaved, open_shard};
+use crate::core::apply::table::StoreTable;
 use crate::core::{Core, Storage, checksum, no_replica};
 use crate::wire::Pull;
 
@@ -28,7 +29,7 @@ pub fn write(
     entries: Vec<Bytes>,
 ) -> Result<Result<u64, v1::Error>, Error> {
     let mut store = unsaved.state.fork(Cache::new(CACHE_BYTES, id));
-    let mut table = StoreTable { store: &mut store, disk: true };
+    let mut table = StoreTable::new(&mut store, true);
     let mut shard = open_shard(&table, unsaved.checkpoint.index)?;
     for entry in entries {
         shard.apply(&mut table, &Command::from_entry(entry)?, &mut Vec::new())?;

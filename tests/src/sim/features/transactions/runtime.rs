@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use ringkeep_proto::v1::{Operation, Outcome};
-use ringkeep_routing::commit::Shards;
+use ringkeep_routing::commit::{Finish, Shards};
 
 use crate::sim::client::{Command, Scene, Seen};
 
@@ -31,20 +31,28 @@ struct State {
     open: BTreeMap<u64, (Duration, Operation)>,
     outcomes: BTreeMap<u64, Outcome>,
     finished: BTreeMap<u32, Vec<u64>>,
+    unstarted: Vec<Finish>,
 }
 
 pub struct Runtime {
     pub process: Process,
     pub tasks: Vec<Task>,
+    finishing: Vec<Task>,
     /// The node's part, which a client plays here.
     pub settler: Option<Task>,
 }
 
 impl Runtime {
     pub fn new(shards: u32, rng: Rng) -> Self {
-        let (now, last_call, unsent, open, outcomes, finished) = Default::default();
-        let state = State { shards, rng, now, last_call, unsent, open, outcomes, finished };
-        Self { process: Process(Rc::new(state.into())), tasks: Vec::new(), settler: None }
+        let (now, last_call, unsent, open, outcomes, finished, unstarted) = Default::default();
+        let state =
+            State { shards, rng, now, last_call, unsent, open, outcomes, finished, unstarted };
+        Self {
+            process: Process(Rc::new(state.into())),
+            tasks: Vec::new(),
+            finishing: Vec::new(),
+            settler: None,
+        }
     }
 
     pub fn act(&mut self, scene: &Scene, commands: &mut Vec<Command>) {
@@ -53,6 +61,11 @@ impl Runtime {
             task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending()
         };
         self.tasks.retain_mut(goes_on);
+        for finish in std::mem::take(&mut self.process.0.borrow_mut().unstarted) {
+            let process = self.process.clone();
+            self.finishing.push(Box::pin(async move { finish.run(&process).await }));
+        }
+        self.finishing.retain_mut(goes_on);
         self.settler.take_if(|task| !goes_on(task));
         commands.append(&mut self.process.0.borrow_mut().unsent);
     }
@@ -104,6 +117,10 @@ impl Shards for Process {
             outcomes.push(poll_fn(|_| take().map_or(Poll::Pending, Poll::Ready)).await);
         }
         outcomes
+    }
+
+    fn finish_later(&self, finish: Finish) {
+        self.0.borrow_mut().unstarted.push(finish);
     }
 
     fn note_finished(&self, primary: u32, attempt: u64) {

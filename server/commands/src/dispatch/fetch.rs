@@ -1,0 +1,58 @@
+//! Gets what a draft lacks from the shards, for a pass on this task or on a thread of its own.
+
+use std::sync::mpsc::{SyncSender, sync_channel};
+
+use ringkeep_proto::v1::{Error, ErrorCode, Operation, TxnRequest};
+use ringkeep_routing::commit::{Coordinator, Shards};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::draft::{Fetched, Source, Wants};
+
+pub struct Fetcher<S> {
+    pub coordinator: Coordinator<S>,
+    pub shards: u32,
+    pub only_reads: bool,
+}
+
+impl<S: Shards> Fetcher<S> {
+    pub async fn fetch(&mut self, Wants { prefixes, reads }: Wants) -> Result<Fetched, Error> {
+        let mut fetched = Fetched::default();
+        for prefix in prefixes {
+            let items = self.coordinator.list(&prefix.namespace, &prefix.name, true).await?;
+            fetched.lists.push(items.into_iter().map(|item| item.key).collect());
+        }
+        if reads.is_empty() {
+            return Ok(fetched);
+        }
+        let request = TxnRequest { success: reads, ..Default::default() };
+        request.validate()?;
+        let is_single = request.success.len() == 1;
+        // Its commit checks a writer's reads anyway, and a reader's pins keep them as they are.
+        let is_together = self.only_reads && !is_single && !self.coordinator.has_pins();
+        fetched.is_atomic = is_together || is_single;
+        fetched.outcomes = if is_together {
+            self.coordinator.run(request).await?.outcomes
+        } else {
+            let route = |read: Operation| Ok((read.shard(self.shards)?.unwrap_or(0), read));
+            let reads = request.success.into_iter().map(route).collect::<Result<_, Error>>()?;
+            self.coordinator.read(reads).await?
+        };
+        Ok(fetched)
+    }
+}
+
+/// What a thread wants, and where the answer goes.
+pub type Ask = (Wants, SyncSender<Result<Fetched, Error>>);
+
+/// Blocks its thread while the task that has the [`Fetcher`] fetches for it.
+pub struct Blocking(pub UnboundedSender<Ask>);
+
+impl Source for Blocking {
+    fn fetch(&mut self, wants: Wants) -> Result<Fetched, Error> {
+        let (answer, answered) = sync_channel(1);
+        // If the task is gone, so is `answer`.
+        let _ = self.0.send((wants, answer));
+        let stopping = |_| Error::new(ErrorCode::Unavailable, "this node is stopping; use another");
+        answered.recv().map_err(stopping)?
+    }
+}

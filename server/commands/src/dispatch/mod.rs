@@ -1,0 +1,119 @@
+//! Gets a connection's units run, from the node that it reached.
+//!
+//! [`at_leader`] comes first. It has units on one shard run by that shard's leader, so that rivals
+//! for a key queue in one place, whichever nodes they came through. What that leaves goes to
+//! [`across_shards`], which fetches keys, runs the same code here, and commits one transaction.
+//!
+//! Either way the units that run together take effect at one moment. That is what keeps a
+//! pipeline's order as other clients see it. Calls, time and randomness come from [`Node`], so the
+//! simulator runs this code.
+
+mod across;
+mod fetch;
+mod watch;
+
+use std::time::Duration;
+
+use ringkeep_proto::internal::UnitResponse;
+use ringkeep_proto::limits::MAX_UNIT_BYTES;
+use ringkeep_proto::slot::shard_of;
+use ringkeep_proto::v1::{Error, ErrorCode, Operation, Outcome};
+use ringkeep_routing::commit::Shards;
+
+pub use self::across::across_shards;
+pub use self::watch::watch;
+use crate::Unit;
+use crate::call::Call;
+use crate::draft::{Key, Publication};
+use crate::reply::Reply;
+use crate::table::Run;
+use crate::wire::{decode_replies, encode_units};
+
+/// The node that a client has reached.
+pub trait Node {
+    type Shards: Shards + Clone;
+
+    fn shards(&self) -> &Self::Shards;
+
+    /// For all the attempts of the units that run together.
+    fn timeout(&self) -> Duration;
+
+    fn cluster_time_us(&self) -> u64;
+
+    /// The cluster's.
+    fn feature_level(&self) -> u32;
+
+    /// Runs `work` where it holds up nothing else, and tells it whether it may block there.
+    fn run_long<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(bool) -> T + Send + 'static,
+    ) -> impl Future<Output = Result<T, Error>>;
+}
+
+/// The replies to the first of some units, and the others, which have not run.
+#[derive(Default)]
+pub struct Ran {
+    pub replies: Vec<Reply>,
+    pub rest: Vec<Unit>,
+    /// What the units have published, for the caller to send.
+    pub publications: Vec<Publication>,
+}
+
+impl Ran {
+    pub fn failed(units: usize, error: Error) -> Self {
+        Self { replies: vec![error.into(); units], ..Self::default() }
+    }
+}
+
+async fn call_shard(node: &impl Node, shard: u32, operation: Operation) -> Outcome {
+    let deadline = node.shards().now() + node.timeout();
+    node.shards().call(shard, operation, deadline).await
+}
+
+/// A reply for each unit, or `None` if none has run and they are for [`across_shards`].
+pub async fn at_leader(node: &impl Node, units: &[Unit], is_resp3: bool) -> Option<Vec<Reply>> {
+    if node.feature_level() < 2 || are_plain(units) {
+        return None;
+    }
+    let (shard, key) = only_shard(units, node.shards().count())?;
+    let calls = units.iter().flat_map(Unit::calls);
+    if calls.flat_map(|call| &call.args).map(|arg| arg.len()).sum::<usize>() > MAX_UNIT_BYTES {
+        return None;
+    }
+    let operation = Operation::from(encode_units(units, key, is_resp3));
+    operation.validate().ok()?;
+    let error = match UnitResponse::try_from(call_shard(node, shard, operation).await) {
+        Ok(response) if response.body.is_empty() => return None,
+        Ok(response) => match decode_replies(response.body) {
+            Some(replies) if replies.len() == units.len() => return Some(replies),
+            _ => Error::new(ErrorCode::OutcomeUnknown, "the leader's reply cannot be decoded"),
+        },
+        // Nothing has changed, and the other way finds out which unit is the cause.
+        Err(error) if error.code().is_final() => return None,
+        Err(error) => error,
+    };
+    Some(vec![error.into(); units.len()])
+}
+
+/// Whether they only get strings, or only overwrite them.
+fn are_plain(units: &[Unit]) -> bool {
+    let mut calls = units.iter().flat_map(Unit::calls);
+    let level = calls.clone().next().map(|first| first.command.level);
+    calls.all(|call| call.is_plain() && Some(call.command.level) == level)
+        && units.iter().all(|unit| unit.watched().is_empty())
+}
+
+/// The shard of all the keys that the units declare, and one of those, if a leader can run them.
+fn only_shard(units: &[Unit], shards: u32) -> Option<(u32, Key)> {
+    let lacks_script =
+        |call: &Call| matches!(call.command.run, Run::Script { .. }) && call.script.is_none();
+    let is_for_origin = |unit: &Unit| {
+        unit.calls().iter().any(lacks_script)
+            || unit.watched().iter().any(|watched| watched.position.is_some())
+    };
+    let mut keys = units.iter().flat_map(Unit::keys);
+    let (namespace, name) = keys.next()?;
+    let shard = shard_of(name, shards);
+    (keys.all(|(_, other)| shard_of(other, shards) == shard) && !units.iter().any(is_for_origin))
+        .then(|| (shard, Key { namespace: namespace.clone(), name: name.clone() }))
+}

@@ -1,0 +1,126 @@
+//! Turns a draft into one transaction: a guard for all that it read, and its writes.
+
+use ringkeep_proto::v1::{self, Operation, condition::Test, put_request};
+
+use super::{Draft, Expiry, Key, Publication, Reads, Written};
+
+impl Draft {
+    /// Whether there is nothing to write, and all that was read is of one moment.
+    pub fn is_settled(&self) -> bool {
+        let (pass, reads) = (&self.pass, &self.reads);
+        let writes =
+            !(pass.written.is_empty() && pass.cleared.is_empty() && pass.fences.is_empty());
+        !writes && (reads.is_snapshot || (reads.known.is_empty() && reads.listed.is_empty()))
+    }
+
+    /// Leaves the draft with nothing read or written.
+    pub fn take_transaction(&mut self) -> v1::TxnRequest {
+        let mut request = v1::TxnRequest::default();
+        let (pass, writes) = (&mut self.pass, &mut request.success);
+        writes.extend(
+            pass.fences
+                .drain(..)
+                .map(|fence| v1::CheckFenceRequest { fence: Some(fence.into()) }.into()),
+        );
+        writes.extend(pass.cleared.iter().map(|namespace| {
+            v1::DeletePrefixRequest {
+                namespace: namespace.to_string(),
+                whole_namespace: true,
+                ..Default::default()
+            }
+            .into()
+        }));
+        for (key, written) in std::mem::take(&mut pass.written) {
+            let was_absent = self.reads.known.get(&key).is_some_and(|known| known.version == 0);
+            push_writes(writes, key, written, was_absent);
+        }
+        let Reads { known, listed, .. } = std::mem::take(&mut self.reads);
+        request.guards.extend(known.into_iter().map(|(key, known)| v1::Guard {
+            namespace: key.namespace.to_string(),
+            key: key.name,
+            condition: Some(v1::Condition { test: Some(Test::Version(known.version)) }),
+        }));
+        request.range_guards.extend(listed.into_iter().map(|(prefix, keys)| v1::RangeGuard {
+            namespace: prefix.namespace.to_string(),
+            prefix: prefix.name,
+            keys,
+        }));
+        request
+    }
+
+    /// They go out after the commit.
+    pub fn take_publications(&mut self) -> Vec<Publication> {
+        std::mem::take(&mut self.pass.publications)
+    }
+}
+
+impl Key {
+    pub(crate) fn touch(&self) -> ringkeep_proto::Touch<'_> {
+        ringkeep_proto::Touch {
+            namespace: &self.namespace,
+            key: &self.name,
+            is_prefix: false,
+            writes: false,
+        }
+    }
+}
+
+fn push_writes(writes: &mut Vec<Operation>, key: Key, written: Written, was_absent: bool) {
+    let Written { head, value, elements, is_fresh, has_new_expiry, .. } = written;
+    let (namespace, name) = (|| key.namespace.to_string(), || key.name.clone());
+    let delete =
+        || v1::DeleteRequest { namespace: namespace(), key: name(), ..Default::default() }.into();
+    let Some(head) = head else { return writes.push(delete()) };
+    let (ttl_ms, deadline_us) = match head.expiry {
+        None => (None, 0),
+        Some(Expiry { is_relative: true, left_ms, .. }) => (Some(left_ms), 0),
+        Some(Expiry { deadline_us, .. }) => (None, deadline_us),
+    };
+    if let Some(value) = value {
+        let expiry = match (has_new_expiry, ttl_ms, deadline_us) {
+            (false, ..) => Some(put_request::Expiry::KeepTtl(true)),
+            (_, Some(ms), _) => Some(put_request::Expiry::TtlMs(ms)),
+            (_, None, 0) => None,
+            (_, None, at_us) => Some(put_request::Expiry::DeadlineUs(at_us)),
+        };
+        let put = v1::PutRequest {
+            namespace: namespace(),
+            key: name(),
+            value,
+            expiry,
+            cache_info: head.cache_info,
+            ..Default::default()
+        };
+        return writes.push(put.into());
+    }
+    if let Some(v1::Collection { kind, runs, .. }) =
+        head.collection.filter(|_| !elements.is_empty() || !has_new_expiry)
+    {
+        writes.extend((is_fresh && !was_absent).then(delete));
+        let elements =
+            elements.into_iter().map(|((_, name), value)| v1::Element { name, value }).collect();
+        writes.push(
+            v1::PutElementsRequest {
+                namespace: namespace(),
+                key: name(),
+                kind,
+                elements,
+                runs,
+                fence: None,
+            }
+            .into(),
+        );
+    }
+    if has_new_expiry && (head.expiry.is_some() || !is_fresh) {
+        writes.push(
+            v1::SetTtlRequest {
+                namespace: namespace(),
+                key: name(),
+                ttl_ms,
+                deadline_us,
+                ..Default::default()
+            }
+            .into(),
+        );
+    }
+}

@@ -1,0 +1,15 @@
+//! What each command means, by family. [`crate::table`] lists them.
+//!
+//! A command makes all its reads before its first write, since a read may stop it to be run again.
+
+pub(crate) mod expiry;
+pub(crate) mod hashes;
+pub(crate) mod keys;
+pub mod keyspace;
+pub(crate) mod lcs;
+pub(crate) mod list;
+pub(crate) mod lists;
+pub mod others;
+pub(crate) mod sets;
+pub(crate) mod strings;
+mod unordered;

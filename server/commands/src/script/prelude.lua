@@ -1,0 +1,176 @@
+-- Makes a fresh Lua state fit for scripts. Returns their globals, and the function that runs one.
+--
+-- luacheck: globals coroutine dofile getfenv load loadfile loadstring newproxy print setfenv
+-- luacheck: globals cjson redis server string table pcall unpack xpcall collectgarbage
+local own = ...
+local examine = own.examine
+-- Runs a command for the present script.
+local call
+local error, raw_pcall, rawget, select, tostring, type = error, pcall, rawget, select, tostring, type
+
+-- These load code, reach outside, or run code where the time limit cannot.
+coroutine, dofile, getfenv, load, loadfile = nil, nil, nil, nil, nil
+loadstring, newproxy, print, setfenv = nil, nil, nil, nil
+string.dump, string.gfind = nil, nil
+
+local function error_text(value)
+  return type(value) == "table" and rawget(value, "err")
+end
+
+local function caught(ok, ...)
+  if ok then
+    return true, ...
+  end
+  local failure = examine((...))
+  return false, error_text(failure) or failure
+end
+
+function pcall(...)
+  return caught(raw_pcall(...))
+end
+
+-- A real handler would run with the time limit off.
+function xpcall(work, handler)
+  local function handled(ok, ...)
+    if ok then
+      return true, ...
+    end
+    return false, (handler((...)))
+  end
+  return handled(caught(raw_pcall(work)))
+end
+
+-- In C, these loop or overflow on a huge argument.
+local insert, rep, raw_unpack = table.insert, string.rep, unpack
+
+function table.insert(list, ...)
+  if select("#", ...) > 1 and not (... + 0 >= 0 and ... + 0 < 2 ^ 31) then
+    error("bad argument #2 to 'insert' (position out of bounds)", 2)
+  end
+  return insert(list, ...)
+end
+
+function string.rep(text, count)
+  return rep(text, text == "" and 0 or count)
+end
+
+function unpack(list, first, last)
+  first, last = first or 1, last or #list
+  if not (last - first < 8000 and first + 0 > -2 ^ 30 and last + 0 < 2 ^ 30) then
+    error("too many results to unpack", 2)
+  end
+  return raw_unpack(list, first, last)
+end
+
+-- So do patterns, which are therefore matched outside.
+local next_match = own.next_match
+string.find, string.match, string.gsub = own.find, own.match, own.gsub
+
+function string.gmatch(text, pattern)
+  local from = 0
+  local function advance(after, ...)
+    from = after or #tostring(text) + 1
+    return ...
+  end
+  return function()
+    return advance(next_match(text, pattern, from))
+  end
+end
+
+local function reply_of(field)
+  return function(text)
+    if type(text) ~= "string" then
+      return { err = "ERR wrong number or type of arguments" }
+    end
+    if field == "err" then
+      text = string.gsub(text, "^%-", "")
+      text = string.find(text, " ", 1, true) and text or "ERR " .. text
+    end
+    return { [field] = text }
+  end
+end
+
+redis = {
+  pcall = function(...)
+    return call(...)
+  end,
+  call = function(...)
+    local reply = call(...)
+    if error_text(reply) then
+      error(reply)
+    end
+    return reply
+  end,
+  error_reply = reply_of("err"),
+  status_reply = reply_of("ok"),
+  sha1hex = own.sha1hex,
+  setresp = function(version)
+    if version ~= 2 then
+      error("redis.setresp(3) is not supported", 2)
+    end
+  end,
+  -- Only effects are ever replicated, and a script's text stays out of the node's log.
+  replicate_commands = function()
+    return true
+  end,
+  log = function() end,
+  LOG_DEBUG = 0,
+  LOG_VERBOSE = 1,
+  LOG_NOTICE = 2,
+  LOG_WARNING = 3,
+}
+server, cjson = redis, own.cjson
+
+-- A script must not change how the next one's memory is collected.
+local collect = collectgarbage
+
+function collectgarbage(option, size)
+  local is_setting = option == "stop" or option == "setpause" or option == "setstepmul"
+  return is_setting and 0 or collect(option, size)
+end
+
+-- A script reaches the globals and each library only through an empty table in front of it. What it
+-- writes lands there, and is cleared when it ends.
+local globals, fronts, next, rawset = {}, {}, next, rawset
+
+local function front(behind, on_write)
+  local empty = setmetatable({}, { __index = behind, __newindex = on_write, __metatable = false })
+  fronts[#fronts + 1] = empty
+  return empty
+end
+
+for name, value in next, _G do
+  globals[name] = value
+end
+for _, name in next, { "cjson", "math", "redis", "string", "table" } do
+  globals[name] = front(_G[name])
+end
+globals.server = globals.redis
+local string_metatable = getmetatable("")
+string_metatable.__index, string_metatable.__metatable = globals.string, false
+
+setmetatable(globals, {
+  __index = function(_, name)
+    error("Script attempted to access nonexistent global variable '" .. tostring(name) .. "'", 2)
+  end,
+})
+local environment = front(globals, function(self, name, value)
+  if rawget(globals, name) == nil then
+    error("Attempt to modify a readonly table", 2)
+  end
+  rawset(self, name, value)
+end)
+globals._G = environment
+
+return environment, function(script, command, keys, argv)
+  call, globals.KEYS, globals.ARGV = command, keys, argv
+  local ok, result = raw_pcall(script)
+  call, globals.KEYS, globals.ARGV = nil, nil, nil
+  for at = 1, #fronts do
+    local written = fronts[at]
+    for name in next, written do
+      written[name] = nil
+    end
+  end
+  return ok, result
+end
