@@ -15,6 +15,7 @@ use tonic::codegen::http::{self, HeaderMap, HeaderValue, header::AUTHORIZATION};
 use tonic::transport::{Channel, Endpoint};
 use tower::Service;
 
+use crate::OwnNode;
 use crate::tls::Tls;
 
 pub const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -33,6 +34,7 @@ pub struct Dialer {
     /// If there are any, every connection goes to one of these, in turn.
     proxies: Arc<[String]>,
     turn: Arc<AtomicUsize>,
+    pub(crate) own_node: Option<Arc<dyn OwnNode>>,
 }
 
 /// A channel that adds the dialer's headers to each request.
@@ -102,6 +104,11 @@ impl Dialer {
         self
     }
 
+    /// For the client inside a node.
+    pub fn inside(self, node: Arc<dyn OwnNode>) -> Self {
+        Self { own_node: Some(node), ..self }
+    }
+
     pub fn through(self, proxies: &[String]) -> Self {
         Self { proxies: proxies.into(), ..self }
     }
@@ -158,7 +165,7 @@ impl Dialer {
             headers.insert(RELAY_HEADER, node_id.into());
         }
         let endpoint = self.endpoint(address).map_err(|error| unavailable(error.to_string()))?;
-        let channel = endpoint.connect().await.map_err(|error| self.explain(root_cause(&error)))?;
+        let channel = endpoint.connect().await.map_err(|error| explain(root_cause(&error)))?;
         Ok(Connection { channel, headers })
     }
 
@@ -174,13 +181,10 @@ impl Dialer {
             response.map(tonic::Response::into_inner).map_err(|status| {
                 Error::from_status(&status).unwrap_or_else(|| {
                     if status_cause(&status).contains("Certificate") {
-                        return self.explain(status_cause(&status));
+                        return explain(status_cause(&status));
                     }
                     let tls = if self.tls.is_none() { ", and does it need TLS" } else { "" };
-                    self.explain(format!(
-                        "{}; is this a node's gRPC port{tls}?",
-                        status_cause(&status)
-                    ))
+                    explain(format!("{}; is this a node's gRPC port{tls}?", status_cause(&status)))
                 })
             })
         };
@@ -211,24 +215,24 @@ impl Dialer {
             false => futures_util::future::join_all(endpoints.iter().map(expand)).await.concat(),
         }
     }
+}
 
-    /// rustls names what it saw, and not the likely mistake.
-    fn explain(&self, cause: String) -> Error {
-        let hint = match &cause {
-            cause if cause.contains("corrupt message") => "; does the node run without TLS?",
-            cause if cause.contains("UnknownIssuer") || cause.contains("BadSignature") => {
-                "; is ca.pem that of this cluster?"
-            }
-            cause if cause.contains("CertificateExpired") => {
-                "; renew your cert.pem with `ringkeep certs DIR --admin`"
-            }
-            cause if cause.contains("certificate expired") => {
-                "; renew the node's with `ringkeep certs`"
-            }
-            _ => "",
-        };
-        unavailable(cause + hint)
-    }
+/// rustls names what it saw, and not the likely mistake.
+pub fn explain(cause: String) -> Error {
+    let hint = match &cause {
+        cause if cause.contains("corrupt message") => "; does the node run without TLS?",
+        cause if cause.contains("UnknownIssuer") || cause.contains("BadSignature") => {
+            "; is ca.pem that of this cluster?"
+        }
+        cause if cause.contains("CertificateExpired") => {
+            "; renew your cert.pem with `ringkeep certs DIR --admin`"
+        }
+        cause if cause.contains("certificate expired") => {
+            "; renew the node's with `ringkeep certs`"
+        }
+        _ => "",
+    };
+    unavailable(cause + hint)
 }
 
 pub async fn describe_after(

@@ -46,7 +46,10 @@ impl Sources {
                 let _ = events.send(Event::Map { map, cluster_time_us }).await;
             }
         };
+        // A node gives its own client each new map unasked.
+        let own_id = self.dialer.own_node.as_ref().map(|node| node.id());
         let members = map.members.iter().filter(|_| !self.dialer.is_proxied());
+        let members = members.filter(|member| Some(member.node_id) != own_id);
         let members: Vec<_> = members.map(|member| member.address.clone()).collect();
         let ask_seeds = async {
             let seeds = self.dialer.expand(&self.seeds, DEFAULT_CONNECT_TIMEOUT).await;

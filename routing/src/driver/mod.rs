@@ -3,13 +3,15 @@
 //!
 //! Calls batch without any delay: whatever has queued up when the task runs goes out together.
 //!
-//! `link` is the stream to one node, `maps` keeps the cluster map fresh, and `background` joins the
-//! lease keeper and the watch polls to their callers. The task never waits for a node, the calls in
-//! flight are bounded, and every call gets exactly one outcome, even if the task stops.
+//! `link` is the way to one node, `own_node` is what a node lends to its own client, `maps` keeps
+//! the cluster map fresh, and `background` joins the lease keeper and the watch polls to their
+//! callers. The task never waits for a node, the calls in flight are bounded, and every call gets
+//! exactly one outcome, even if the task stops.
 
 pub mod background;
 mod link;
 pub mod maps;
+pub mod own_node;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,6 +24,7 @@ use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
 use prost::Message;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::v1::{CallBatch, ClusterMap, Error, ErrorCode, Outcome, ReplyBatch};
+use tokio::runtime::{self, RuntimeFlavor};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{self, Instant};
@@ -29,6 +32,7 @@ use tokio::time::{self, Instant};
 use self::background::{Background, CallTag, Command};
 use self::link::{Ending, Link};
 use self::maps::Sources;
+use self::own_node::{OwnReplies, ReplySink};
 use crate::Balance;
 use crate::commit::Finished;
 use crate::router::{MIN_STALL, Output, Patience, Router, Submission};
@@ -111,6 +115,7 @@ impl Handle {
         let (calls, call_queue) = mpsc::unbounded_channel();
         let (commands, command_queue) = mpsc::unbounded_channel();
         let (events, event_queue) = mpsc::channel(MAX_QUEUED_EVENTS);
+        let (own_replies, own_reply_queue) = mpsc::unbounded_channel();
         let budget = Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT));
         let has_stalled_calls = Arc::<AtomicBool>::default();
         let mut follower = JoinSet::new();
@@ -126,13 +131,14 @@ impl Handle {
             published_map,
             sources,
             events: events.clone(),
+            own_replies,
             links: BTreeMap::new(),
             links_opened: 0,
             full_nodes: BTreeSet::new(),
             refreshes: JoinSet::new(),
             _follower: follower,
         };
-        tokio::spawn(driver.run(call_queue, command_queue, event_queue));
+        tokio::spawn(driver.run(call_queue, command_queue, event_queue, own_reply_queue));
         Self {
             cluster_id,
             shards,
@@ -256,6 +262,7 @@ struct Driver {
     published_map: watch::Sender<ClusterMap>,
     sources: Sources,
     events: mpsc::Sender<Event>,
+    own_replies: mpsc::UnboundedSender<OwnReplies>,
     links: BTreeMap<u64, Link>,
     links_opened: u64,
     /// Nodes that had no room for the last link. The next goes through any member.
@@ -270,7 +277,12 @@ impl Driver {
         mut call_queue: mpsc::UnboundedReceiver<(Submission, Token)>,
         mut command_queue: mpsc::UnboundedReceiver<Command>,
         mut event_queue: mpsc::Receiver<Event>,
+        mut own_reply_queue: mpsc::UnboundedReceiver<OwnReplies>,
     ) {
+        // On one thread, woken callers all run before this task does again.
+        let must_yield =
+            runtime::Handle::current().runtime_flavor() != RuntimeFlavor::CurrentThread;
+        let mut own_replies = Vec::new();
         let (mut calls, mut commands, mut events) = (Vec::new(), Vec::new(), Vec::new());
         let mut timer = std::pin::pin!(time::sleep_until(self.epoch));
         let (mut wake_at, mut is_open) = (None, true);
@@ -283,6 +295,7 @@ impl Driver {
                     is_open = count > 0;
                 }
                 _ = event_queue.recv_many(&mut events, MAX_QUEUED_EVENTS) => {}
+                _ = own_reply_queue.recv_many(&mut own_replies, MAX_CALLS_IN_FLIGHT) => {}
                 () = &mut timer, if wake_at.is_some() => wake_at = None,
             }
             let now = self.epoch.elapsed();
@@ -291,6 +304,16 @@ impl Driver {
                 && let Ok(event) = event_queue.try_recv()
             {
                 events.push(event);
+            }
+            own_replies.extend(std::iter::from_fn(|| own_reply_queue.try_recv().ok()));
+            // Whatever woke the task, the calls that wait share this turn's batches.
+            while calls.len() < MAX_CALLS_IN_FLIGHT
+                && let Ok(call) = call_queue.try_recv()
+            {
+                calls.push(call);
+            }
+            for replies in own_replies.drain(..) {
+                self.router.receive(now, replies.node, replies.batch);
             }
             for (&node, link) in &self.links {
                 if link.take_activity() {
@@ -311,7 +334,7 @@ impl Driver {
                 timer.as_mut().reset(self.epoch + next);
                 wake_at = Some(next);
             }
-            if finished > 1 {
+            if finished > 1 && must_yield {
                 // Lets the woken callers queue their next calls, which then travel together.
                 tokio::task::yield_now().await;
             }
@@ -361,10 +384,13 @@ impl Driver {
         for node in output.drop_connections {
             self.links.remove(&node);
         }
-        output.batches.into_iter().for_each(|batch| self.send(batch));
-        // Only now, so that no batch of this output follows the router's notice of the loss.
-        while let Some((&node, _)) = self.links.iter().find(|(_, link)| link.is_overfull()) {
-            self.close(now, node, "it does not keep up");
+        if !output.batches.is_empty() {
+            output.batches.into_iter().for_each(|batch| self.send(batch));
+            self.links.values().for_each(Link::flush);
+            // Only now, so that no batch of this output follows the router's notice of the loss.
+            while let Some((&node, _)) = self.links.iter().find(|(_, link)| link.is_overfull()) {
+                self.close(now, node, "it does not keep up");
+            }
         }
         let mut freed = 0;
         for (token, outcome) in output.finished {
@@ -399,7 +425,9 @@ impl Driver {
                     dialer = dialer.through(std::slice::from_ref(&relay.address));
                 }
                 self.links_opened += 1;
-                slot.insert(Link::open(dialer, member, self.links_opened, self.events.clone()))
+                let replies = ReplySink { node, queue: self.own_replies.clone() };
+                let events = self.events.clone();
+                slot.insert(Link::open(dialer, member, self.links_opened, events, replies))
             }
         };
         link.send(batch);

@@ -27,6 +27,7 @@ pub(crate) struct Gather<'a> {
     deadline: Duration,
     patience: Option<Patience>,
     batch: u64,
+    is_limited: bool,
     shared: Arc<Shared>,
 }
 
@@ -58,7 +59,14 @@ impl<'a> Gather<'a> {
     pub fn new(driver: &'a Handle, deadline: Duration, calls: usize) -> Self {
         let shared = Arc::new(Shared::default());
         shared.lock().outcomes.reserve_exact(calls);
-        Self { driver, deadline, patience: None, batch: driver.new_number(), shared }
+        Self {
+            driver,
+            deadline,
+            patience: None,
+            batch: driver.new_number(),
+            is_limited: false,
+            shared,
+        }
     }
 
     pub fn with_patience(self, patience: Option<Patience>) -> Self {
@@ -70,15 +78,14 @@ impl<'a> Gather<'a> {
         let mut state = self.shared.lock();
         state.spare_bytes = Some(limit.saturating_sub(state.outcomes.capacity() * RESERVED_BYTES));
         drop(state);
-        self
+        Self { is_limited: true, ..self }
     }
 
     /// Starts the next call, waiting for room if the client is at its limits.
     pub async fn start(&mut self, operation: Operation, shard: u32, write_id: Option<WriteId>) {
         let is_read = operation.read_consistency().is_some();
-        if is_read {
-            self.wait(|state| state.spare_bytes.is_none() || state.open_reads < MAX_LIMITED_READS)
-                .await;
+        if is_read && self.is_limited {
+            self.wait(|state| state.open_reads < MAX_LIMITED_READS).await;
             if self.shared.lock().full {
                 return self.refuse(too_large());
             }
@@ -142,7 +149,11 @@ impl Drop for OutcomeSlot {
         state.outcomes[self.index] = state.fit(outcome, self.is_read);
         state.open -= 1;
         state.open_reads -= usize::from(self.is_read);
-        if state.open == 0 || (self.is_read && state.spare_bytes.is_some()) {
+        // Only these two changes can end a wait.
+        let has_made_room = self.is_read && state.open_reads + 1 == MAX_LIMITED_READS;
+        let must_wake = state.open == 0 || (has_made_room && state.spare_bytes.is_some());
+        drop(state);
+        if must_wake {
             self.shared.progress.notify_one();
         }
     }

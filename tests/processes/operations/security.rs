@@ -1,17 +1,22 @@
 //! Credentials that change, certificates that are renewed, and callers that are too many.
 
 use std::fs;
+use std::sync::Arc;
 
 use ringkeep_client::{Client, ErrorCode};
 use ringkeep_proto::v1::{
     self, Operation, leases_client::LeasesClient, locks_client::LocksClient, put_request::Expiry,
 };
 use ringkeep_routing::dial::Dialer;
-use ringkeep_routing::tls::Tls;
+use ringkeep_routing::frames::{self, Purpose};
+use ringkeep_routing::tls::{NODE_NAME, Tls};
 use ringkeep_storage::EngineKind::Fjall;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 
 use super::{User, anonymous};
 use crate::harness::{Cluster, PATIENCE, Spec, files, http_get, ringkeep, run, until};
@@ -97,6 +102,46 @@ fn a_lease_is_of_use_only_to_its_user_and_a_deleted_user_stops_waiting() {
         until("the waiter to leave", async || waiters().await == 0).await;
         // By now the other's connection has long closed.
         LeasesClient::new(connect(&alice).await).renew(renew).await.unwrap();
+    });
+}
+
+/// Trusts the cluster's authority, and shows the certificate in `certs/HOLDER`.
+fn connector(cluster: &Cluster, holder: Option<&str>) -> TlsConnector {
+    let file = |holder: &str, name: &str| cluster.scratch("certs").join(holder).join(name);
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(file("admin", "ca.pem")).unwrap()).unwrap();
+    #[expect(deprecated, reason = "the nodes use ring")]
+    let provider = Arc::new(crypto::ring::default_provider());
+    let builder = ClientConfig::builder_with_provider(provider);
+    let builder =
+        builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
+    let config = match holder {
+        None => builder.with_no_client_auth(),
+        Some(holder) => {
+            let chain = vec![CertificateDer::from_pem_file(file(holder, "cert.pem")).unwrap()];
+            let key = PrivateKeyDer::from_pem_file(file(holder, "key.pem")).unwrap();
+            builder.with_client_auth_cert(chain, key).unwrap()
+        }
+    };
+    Arc::new(config).into()
+}
+
+#[test]
+fn only_a_nodes_certificate_may_use_frames() {
+    run(async {
+        let cluster = Cluster::start(Spec { secure: true, shards: 1, ..Spec::single(Fjall) }).await;
+        for (holder, refusal) in [
+            (None, Some(v1::ErrorCode::Unauthenticated)),
+            (Some("admin"), Some(v1::ErrorCode::PermissionDenied)),
+            (Some("node-localhost"), None),
+        ] {
+            for purpose in [Purpose::Raft, Purpose::Calls] {
+                let tcp = TcpStream::connect(&cluster.nodes[0].address).await.unwrap();
+                let tls = connector(&cluster, holder).connect(NODE_NAME.try_into().unwrap(), tcp);
+                let opened = frames::open(Box::new(tls.await.unwrap()), purpose, 0).await;
+                assert_eq!(opened.err().map(|error| error.code()), refusal, "{holder:?}");
+            }
+        }
     });
 }
 

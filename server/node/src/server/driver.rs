@@ -3,18 +3,20 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use ringkeep_proto::v1::{self, CallBatch, ClusterMap, ErrorCode};
 use ringkeep_routing::dial::Dialer;
 use ringkeep_storage::{DirLock, Log, Migration};
+use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::disk::Workers;
 use super::grpc::connection::Outbox;
+use super::peer::frames::FrameDialer;
 use super::peer::transport::Transport;
 use crate::Error;
 use crate::core::{ConnectionId, Core, Done, Meta, Now, Storage, TICK};
@@ -54,12 +56,30 @@ pub struct Parts {
 /// Cluster time less monotonic time, wrapping. Until the first is known, the wall clock stands in.
 type TimeOffset = Arc<AtomicU64>;
 
+/// Whether the cluster's feature level is at least 2. Below it, a peer may speak only gRPC.
+#[derive(Clone)]
+pub struct FramesAllowed(watch::Receiver<bool>);
+
+impl FramesAllowed {
+    pub fn now(&self) -> bool {
+        *self.0.borrow()
+    }
+
+    pub async fn wait(&self) {
+        if !self.now() && self.0.clone().wait_for(|&allowed| allowed).await.is_err() {
+            std::future::pending().await
+        }
+    }
+}
+
 /// How the services reach the driver.
 #[derive(Clone)]
 pub struct Handle {
     pub id: u64,
     inputs: mpsc::Sender<Input>,
     meta: watch::Receiver<Option<Meta>>,
+    is_member: Arc<AtomicBool>,
+    frames_allowed: FramesAllowed,
     closing: watch::Sender<bool>,
     time_offset_us: TimeOffset,
 }
@@ -76,6 +96,30 @@ impl Handle {
     /// For an input that may be lost.
     pub fn try_send(&self, input: Input) {
         let _ = self.inputs.try_send(input);
+    }
+
+    /// For an input that must arrive, from code that cannot wait.
+    pub fn send_soon(&self, input: Input) {
+        if let Err(TrySendError::Full(input)) = self.inputs.try_send(input)
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let inputs = self.inputs.clone();
+            runtime.spawn(async move { inputs.send(input).await.is_ok() });
+        }
+    }
+
+    /// Room for one input, if there is any now.
+    pub fn try_reserve(&self) -> Option<mpsc::Permit<'_, Input>> {
+        self.inputs.try_reserve().ok()
+    }
+
+    /// Whether [`Self::member_of`] would succeed, without its lock and clones.
+    pub fn is_member(&self) -> bool {
+        self.is_member.load(Relaxed)
+    }
+
+    pub async fn frames_allowed(&self) {
+        self.frames_allowed.wait().await;
     }
 
     /// Runs `visit` on the driver's task. An error from it stops the node.
@@ -143,6 +187,7 @@ impl Handle {
 }
 
 struct Driver {
+    node_id: u64,
     core: Core,
     workers: Workers,
     /// Waits for the cluster's feature level, so that the node can go back until then.
@@ -151,6 +196,9 @@ struct Driver {
     connections: HashMap<ConnectionId, Outbox>,
     meta: watch::Sender<Option<Meta>>,
     published_version: u64,
+    is_member: Arc<AtomicBool>,
+    /// Taken when it has said yes, since a feature level never falls.
+    allow_frames: Option<watch::Sender<bool>>,
     time_offset_us: TimeOffset,
 }
 
@@ -158,6 +206,7 @@ struct Driver {
 pub fn spawn(
     parts: Parts,
     dialer: Dialer,
+    frames: FrameDialer,
     stop: oneshot::Receiver<()>,
 ) -> Result<(Handle, JoinHandle<Result<(), Error>>), Error> {
     let Parts { node_id, core, log, storage, lock, migration } = parts;
@@ -166,12 +215,19 @@ pub fn spawn(
     let published_version = core.map().map_or(0, |map| map.version);
     let workers = Workers::start(log, storage, lock, sender.clone())?;
     let time_offset_us = TimeOffset::default();
+    let is_member = core.map().is_some_and(|map| map.member(node_id).is_some());
+    let is_member = Arc::new(AtomicBool::new(is_member));
+    let (allow_frames, frames_allowed) = watch::channel(false);
+    let frames_allowed = FramesAllowed(frames_allowed);
     let mut driver = Driver {
+        node_id,
+        is_member: is_member.clone(),
+        allow_frames: Some(allow_frames),
         time_offset_us: time_offset_us.clone(),
         core,
         workers,
         migration,
-        transport: Transport::new(dialer),
+        transport: Transport::new(dialer, frames, frames_allowed.clone()),
         connections: HashMap::new(),
         meta,
         published_version,
@@ -191,6 +247,8 @@ pub fn spawn(
             id: node_id,
             inputs: sender,
             meta: meta_receiver,
+            is_member,
+            frames_allowed,
             closing: Default::default(),
             time_offset_us,
         },
@@ -246,8 +304,14 @@ impl Driver {
         let map = self.core.map();
         if let Some(map) = map.filter(|map| map.version != self.published_version) {
             self.published_version = map.version;
+            self.is_member.store(map.member(self.node_id).is_some(), Relaxed);
             self.meta.send_replace(self.core.meta());
         }
+        if let Some(allow_frames) = self.allow_frames.take_if(|_| self.core.feature_level() > 1) {
+            allow_frames.send_replace(true);
+        }
+        // The disk starts first, since sending writes to the sockets on this task.
+        effects.log.into_iter().for_each(|write| self.workers.write(write));
         for ((node_id, class), batch) in effects.messages {
             let known = map.and_then(|map| map.member(node_id)).map(|member| &member.address);
             if let Some(address) = known.or(effects.addresses.get(&node_id)) {
@@ -265,7 +329,6 @@ impl Driver {
         if let Some(migration) = self.migration.take_if(|_| self.core.feature_level() > 1) {
             self.workers.migrate(migration);
         }
-        effects.log.into_iter().for_each(|write| self.workers.write(write));
         effects.jobs.into_iter().for_each(|job| self.workers.run(job));
         Ok(())
     }

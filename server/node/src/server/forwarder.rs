@@ -14,6 +14,9 @@ use tonic::{Request, Response, Status};
 
 use super::auth::gate::Caller;
 use super::driver::Handle;
+use super::grpc::connection::Connections;
+use super::own_node::ThisNode;
+use super::peer::frames::FrameDialer;
 
 pub type Answer<T> = Result<Response<T>, Status>;
 
@@ -26,6 +29,7 @@ pub struct Forwarder {
     forwarded_bytes: Semaphore,
     node: Handle,
     dialer: Dialer,
+    connections: Arc<Connections>,
     client: OnceLock<WireClient>,
 }
 
@@ -37,9 +41,13 @@ pub struct Admitted<'a, R> {
 }
 
 impl Forwarder {
-    pub fn start(node: Handle, dialer: Dialer) -> Arc<Self> {
+    pub fn start(node: Handle, dialer: Dialer, frames: FrameDialer) -> Arc<Self> {
+        let connections = Arc::<Connections>::default();
+        let this_node = ThisNode { node: node.clone(), connections: connections.clone(), frames };
+        let dialer = dialer.inside(Arc::new(this_node));
         let forwarded_bytes = Semaphore::new(MAX_FORWARDED_BYTES);
-        let forwarder = Arc::new(Self { forwarded_bytes, node, dialer, client: OnceLock::new() });
+        let forwarder =
+            Arc::new(Self { forwarded_bytes, node, dialer, connections, client: OnceLock::new() });
         let this = forwarder.clone();
         tokio::spawn(async move {
             let mut version = 0;
@@ -55,9 +63,17 @@ impl Forwarder {
         &self.node
     }
 
+    /// All connections to the core, the own client's among them.
+    pub fn connections(&self) -> &Arc<Connections> {
+        &self.connections
+    }
+
     /// For the node's own work, which needs no rights.
     pub fn own_client(&self) -> Result<&WireClient, Error> {
-        Ok(self.client_of(&self.node.member_of()?.map))
+        match self.client.get() {
+            Some(client) if self.node.is_member() => Ok(client),
+            _ => Ok(self.client_of(&self.node.member_of()?.map)),
+        }
     }
 
     fn client_of(&self, map: &ClusterMap) -> &WireClient {
@@ -77,18 +93,16 @@ impl Forwarder {
         &self,
         request: Request<R>,
     ) -> Result<Admitted<'_, R>, Error> {
-        let (caller, request, meta) =
-            (Caller::of(&request)?, request.into_inner(), self.node.member_of()?);
-        caller.permit(Some(&meta), &request)?;
+        let (caller, request, client) =
+            (Caller::of(&request)?, request.into_inner(), self.own_client()?);
+        if let Caller::User(_) = caller {
+            caller.permit(self.node.meta().as_ref(), &request)?;
+        }
         let bytes = request.encoded_len() + CALL_OVERHEAD_BYTES;
         let room = self.forwarded_bytes.try_acquire_many(bytes as u32).map_err(|_| {
             Error::new(ErrorCode::Busy, "the node is forwarding too many calls; send fewer at once")
         })?;
-        Ok(Admitted {
-            client: self.client_of(&meta.map).on_behalf_of(caller.user_id()),
-            request,
-            room,
-        })
+        Ok(Admitted { client: client.on_behalf_of(caller.user_id()), request, room })
     }
 
     pub async fn forward<T>(&self, request: Request<impl Into<Operation>>) -> Answer<T>

@@ -14,8 +14,9 @@ use std::time::{Duration, Instant};
 
 use ringkeep_proto::v1::{Error, ErrorCode};
 use ringkeep_routing::dial::Connection;
+use ringkeep_routing::frames::{Io, PREFACE};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, SemaphorePermit, mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
@@ -154,10 +155,12 @@ impl Listener {
         }
     }
 
-    /// Accepts until `closing` completes, which also closes the port.
+    /// Accepts until `closing` completes, which also closes the port. Connections that begin like
+    /// frames go to `framed`, if the port takes those.
     pub fn open(
         self: Arc<Self>,
         listener: TcpListener,
+        framed: Option<mpsc::Sender<Socket>>,
         closing: impl Future<Output = ()> + Send + 'static,
     ) -> ReceiverStream<io::Result<Socket>> {
         let (accepted, sockets) = mpsc::channel(MAX_UNADMITTED);
@@ -166,7 +169,7 @@ impl Listener {
                 let has_room = self.sweep();
                 tokio::select! {
                     next = listener.accept(), if has_room => match next {
-                        Ok((tcp, _)) => self.greet(tcp, accepted.clone()),
+                        Ok((tcp, _)) => self.greet(tcp, accepted.clone(), framed.clone()),
                         Err(error) => {
                             tracing::warn!("cannot accept a connection: {error}");
                             tokio::time::sleep(SWEEP_INTERVAL).await;
@@ -182,7 +185,12 @@ impl Listener {
         ReceiverStream::new(sockets)
     }
 
-    fn greet(self: &Arc<Self>, tcp: TcpStream, accepted: mpsc::Sender<io::Result<Socket>>) {
+    fn greet(
+        self: &Arc<Self>,
+        tcp: TcpStream,
+        accepted: mpsc::Sender<io::Result<Socket>>,
+        framed: Option<mpsc::Sender<Socket>>,
+    ) {
         let (expel, mut expelled) = oneshot::channel();
         let mut unadmitted = self.unadmitted();
         unadmitted.last_number += 1;
@@ -216,14 +224,33 @@ impl Listener {
             match shaken {
                 Ok((io, bearer)) => {
                     inbound.bearer = bearer;
-                    let socket =
-                        Socket { io, inbound: Arc::new(inbound), expelled: Some(expelled) };
-                    let _ = accepted.send(Ok(socket)).await;
+                    let (inbound, expelled) = (Arc::new(inbound), Some(expelled));
+                    let socket = Socket { io, inbound, expelled, peeked: None };
+                    hand_on(socket, accepted, framed).await;
                 }
                 Err(error) => tracing::debug!("a TLS handshake failed: {error}"),
             }
         });
     }
+}
+
+/// On a port that takes frames, the first byte decides who serves the connection.
+async fn hand_on(
+    mut socket: Socket,
+    accepted: mpsc::Sender<io::Result<Socket>>,
+    framed: Option<mpsc::Sender<Socket>>,
+) {
+    if let Some(framed) = framed {
+        let first =
+            tokio::select! { first = socket.read_u8() => first, () = accepted.closed() => return };
+        let Ok(first) = first else { return };
+        socket.peeked = Some(first);
+        if first == PREFACE[0] {
+            let _ = framed.send(socket).await;
+            return;
+        }
+    }
+    let _ = accepted.send(Ok(socket)).await;
 }
 
 fn keep_alive(tcp: &TcpStream) -> io::Result<()> {
@@ -235,15 +262,13 @@ fn keep_alive(tcp: &TcpStream) -> io::Result<()> {
     socket.set_tcp_keepalive(&probes.with_retries(KEEPALIVE_PROBES))
 }
 
-trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
-
 pub struct Socket {
     io: Box<dyn Io>,
     inbound: Arc<InboundConnection>,
     /// While the listener may close it.
     expelled: Option<oneshot::Receiver<()>>,
+    /// The first byte, which the listener has read and the next read returns.
+    peeked: Option<u8>,
 }
 
 impl Socket {
@@ -281,6 +306,10 @@ impl AsyncRead for Socket {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Polled<()> {
+        if let Some(first) = self.peeked.take_if(|_| buffer.remaining() > 0) {
+            buffer.put_slice(&[first]);
+            return Poll::Ready(Ok(()));
+        }
         self.io(context)?.poll_read(context, buffer)
     }
 }

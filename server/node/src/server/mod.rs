@@ -11,6 +11,7 @@ mod http;
 mod listener;
 mod local;
 mod options;
+mod own_node;
 mod panics;
 mod peer;
 mod settler;
@@ -41,6 +42,7 @@ pub use self::listener::{InboundConnection, Socket};
 pub use self::local::LocalCluster;
 pub use self::options::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES, Options};
 use self::peer::broadcast::Broadcast;
+use self::peer::frames::FrameDialer;
 pub use self::peer::survey::survey;
 use crate::Error;
 use crate::core::{Config, Core, Storage, TICK};
@@ -112,8 +114,9 @@ impl Server {
         let tls = certificates.as_ref().map(|certificates| certificates.client.clone());
         let dialer = Dialer::default().with_tls(tls).exempt();
         let (stop, stopped) = tokio::sync::oneshot::channel();
-        let (node, driver) = driver::spawn(parts, dialer.clone(), stopped)?;
-        let forwarder = Forwarder::start(node.clone(), dialer.clone());
+        let frames = FrameDialer(certificates.clone());
+        let (node, driver) = driver::spawn(parts, dialer.clone(), frames.clone(), stopped)?;
+        let forwarder = Forwarder::start(node.clone(), dialer.clone(), frames);
         tokio::spawn(budgets::divide(forwarder.clone()));
         tokio::spawn(settler::keep_settling(forwarder.clone()));
         if let Some(certificates) = certificates.clone() {
@@ -146,7 +149,7 @@ impl Server {
             bound
         });
         let resp_port = resp.map(|(listener, bound)| {
-            let connections = services.listener.clone().open(listener, services.closing());
+            let connections = services.listener.clone().open(listener, None, services.closing());
             (Port { connections, host: Host(services.clone()) }, bound)
         });
         Ok(Self { member, http_address, resp_port, node, forwarder, stop, driver, grpc })
@@ -228,13 +231,17 @@ impl Services {
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
             .http2_keepalive_timeout(Some(KEEPALIVE_INTERVAL));
-        let (incoming, closing) =
-            (self.listener.clone().open(listener, self.closing()), self.closing());
+        let (framed, framed_sockets) = tokio::sync::mpsc::channel(1);
+        let framed = (!is_http).then_some(framed);
+        let incoming = self.listener.clone().open(listener, framed, self.closing());
+        let frames = tokio::spawn(peer::frames::serve(self.clone(), framed_sockets));
+        let closing = self.closing();
         tokio::spawn(async move {
             if let Err(error) = server.serve_with_incoming_shutdown(routes, incoming, closing).await
             {
                 tracing::error!("a port has stopped serving: {error}");
             }
+            let _ = frames.await;
         })
     }
 }

@@ -199,6 +199,13 @@ impl Gate {
         admitted
     }
 
+    /// For a connection that carries frames.
+    pub async fn admit_node(&self, inbound: &InboundConnection) -> Result<Caller, Error> {
+        let admitted = self.admit(Need::Node, inbound, None, false).await;
+        self.refusals.fetch_add(admitted.is_err().into(), Relaxed);
+        admitted
+    }
+
     async fn admit(
         &self,
         need: Need,

@@ -6,15 +6,17 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
 use ringkeep_routing::tls::{NODE_NAME, Tls};
-use tokio_rustls::TlsAcceptor;
+use tokio::net::TcpStream;
+use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::client::danger::ServerCertVerifier;
-use tokio_rustls::rustls::client::{WebPkiServerVerifier, verify_server_name};
+use tokio_rustls::rustls::client::{Resumption, WebPkiServerVerifier, verify_server_name};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use tokio_rustls::rustls::{
-    CertificateError, Error::InvalidCertificate, RootCertStore, ServerConfig, crypto,
+    CertificateError, ClientConfig, Error::InvalidCertificate, RootCertStore, ServerConfig, crypto,
 };
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use x509_cert::{Certificate, der::Decode};
 
@@ -74,7 +76,7 @@ fn ends_s(pem: &[u8]) -> impl Iterator<Item = u64> {
 
 pub struct Certificates {
     dir: PathBuf,
-    loaded: RwLock<(Contents, TlsAcceptor)>,
+    loaded: RwLock<(Contents, TlsAcceptor, TlsConnector)>,
     /// For the node's own connections.
     pub client: Tls,
     /// The files have changed, and cannot be used.
@@ -84,13 +86,13 @@ pub struct Certificates {
 impl Certificates {
     pub fn load(dir: &Path) -> Result<Self, Error> {
         let loaded = read(dir).and_then(|contents| Ok((parse(&contents)?, contents)));
-        let ((acceptor, client), contents) = loaded.map_err(|cause| {
+        let ((acceptor, connector, client), contents) = loaded.map_err(|cause| {
             Error::Settings(format!(
                 "cannot use the certificates in {dir:?}: {cause}; give --tls-dir a node's \
                  directory from `ringkeep certs`"
             ))
         })?;
-        let loaded = RwLock::new((contents, acceptor));
+        let loaded = RwLock::new((contents, acceptor, connector));
         Ok(Self { dir: dir.into(), loaded, client, reload_failed: false.into() })
     }
 
@@ -103,6 +105,12 @@ impl Certificates {
 
     pub fn acceptor(&self) -> TlsAcceptor {
         self.loaded.read().unwrap_or_else(PoisonError::into_inner).1.clone()
+    }
+
+    /// Shakes hands with another node, for frames.
+    pub async fn connect(&self, tcp: TcpStream) -> std::io::Result<TlsStream<TcpStream>> {
+        let connector = self.loaded.read().unwrap_or_else(PoisonError::into_inner).2.clone();
+        connector.connect(dns_name(NODE_NAME), tcp).await
     }
 
     /// Takes up changed files for new connections. Files that do not fit, as when they are being
@@ -145,9 +153,10 @@ impl Certificates {
     fn reload(&self) -> Result<(), String> {
         let contents = read(&self.dir)?;
         if contents != self.loaded.read().unwrap_or_else(PoisonError::into_inner).0 {
-            let (acceptor, client) = parse(&contents)?;
+            let (acceptor, connector, client) = parse(&contents)?;
             self.client.replace(&client);
-            *self.loaded.write().unwrap_or_else(PoisonError::into_inner) = (contents, acceptor);
+            *self.loaded.write().unwrap_or_else(PoisonError::into_inner) =
+                (contents, acceptor, connector);
             tracing::info!("reloaded the certificates");
         }
         Ok(())
@@ -167,7 +176,7 @@ fn certificates(name: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, 
         .ok_or(format!("{name} holds no certificate as PEM text in ASCII"))
 }
 
-fn parse([ca, cert, key]: &Contents) -> Result<(TlsAcceptor, Tls), String> {
+fn parse([ca, cert, key]: &Contents) -> Result<(TlsAcceptor, TlsConnector, Tls), String> {
     #[expect(
         deprecated,
         reason = "ring lacks post-quantum key exchange, but builds with only a C compiler"
@@ -183,7 +192,7 @@ fn parse([ca, cert, key]: &Contents) -> Result<(TlsAcceptor, Tls), String> {
         .map_err(|_| "key.pem holds no key as PEM text in ASCII")?;
 
     let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
-    let clients = WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
+    let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
     let servers = servers.build().map_err(|error| error.to_string())?;
     let clients = clients.allow_unauthenticated().build().map_err(|error| error.to_string())?;
     // Peers will check it both ways, and their errors would be in another node's log.
@@ -197,6 +206,16 @@ fn parse([ca, cert, key]: &Contents) -> Result<(TlsAcceptor, Tls), String> {
             _ => format!("cert.pem is no node's certificate under ca.pem ({error})"),
         })?;
 
+    let mut dialing = ClientConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()
+        .and_then(|builder| {
+            let builder = builder.with_root_certificates(roots);
+            builder.with_client_auth_cert(chain.clone(), private.clone_key())
+        })
+        .map_err(|error| format!("key.pem is not the key of cert.pem ({error})"))?;
+    // A resumed session would skip the check of certificates that have expired since.
+    dialing.resumption = Resumption::disabled();
+
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .and_then(|builder| {
@@ -205,5 +224,5 @@ fn parse([ca, cert, key]: &Contents) -> Result<(TlsAcceptor, Tls), String> {
         .map_err(|error| format!("key.pem is not the key of cert.pem ({error})"))?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     let client = Tls::new(ca).and_then(|tls| tls.identity(cert, key)).map_err(|e| e.to_string())?;
-    Ok((Arc::new(config).into(), client))
+    Ok((Arc::new(config).into(), Arc::new(dialing).into(), client))
 }

@@ -1,5 +1,5 @@
-//! One client's batching stream. A client that stops reading costs bounded memory: its calls stop
-//! being read, and large replies to it are shed.
+//! One client's batches of calls, whether they come by gRPC, by frames or through memory. A client
+//! that stops reading costs bounded memory: its calls stop being read, and large replies are shed.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -9,6 +9,7 @@ use prost::Message;
 use ringkeep_proto::limits::MAX_BATCH_CALLS;
 use ringkeep_proto::v1::{CallBatch, Error, ErrorCode, Reply, ReplyBatch, outcome::Kind};
 use ringkeep_routing::panics::contain_async;
+use ringkeep_routing::{ReplySink, frames};
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
@@ -52,12 +53,29 @@ impl Drop for Charge {
     }
 }
 
-type Outgoing = Result<(ReplyBatch, Charge), Status>;
+pub struct ChargedReplies {
+    batch: ReplyBatch,
+    _charge: Charge,
+}
 
-/// The driver's end of a stream.
+impl frames::Payload for ChargedReplies {
+    fn message(&self) -> &impl Message {
+        &self.batch
+    }
+}
+
+/// Where a connection's replies go.
+#[derive(Clone)]
+pub enum Sink {
+    Grpc(mpsc::UnboundedSender<Result<ChargedReplies, Status>>),
+    Frames(Arc<frames::Outbox<ChargedReplies>>),
+    Memory(ReplySink),
+}
+
+/// The driver's end of a connection.
 #[derive(Clone)]
 pub struct Outbox {
-    queue: mpsc::UnboundedSender<Outgoing>,
+    sink: Sink,
     budget: Arc<Budget>,
 }
 
@@ -69,18 +87,31 @@ impl Outbox {
             let (mut calls, mut bytes) = (0, 0);
             while let Some(reply) = replies.get_mut(calls).filter(|_| bytes < MAX_REPLY_BATCH_BYTES)
             {
-                if shed && reply.encoded_len() > LARGE_REPLY_BYTES {
+                let mut reply_bytes = reply.encoded_len();
+                if shed && reply_bytes > LARGE_REPLY_BYTES {
                     reply.outcome = Some(shed_error(reply).into());
+                    reply_bytes = reply.encoded_len();
                 }
-                (calls, bytes) = (calls + 1, bytes + reply.encoded_len());
+                (calls, bytes) = (calls + 1, bytes + reply_bytes);
             }
             let rest = replies.split_off(calls);
             let batch =
                 ReplyBatch { cluster_time_us, replies: std::mem::replace(&mut replies, rest) };
             self.budget.queued_bytes.fetch_add(bytes, Relaxed);
             self.budget.all.queued_bytes.fetch_add(bytes, Relaxed);
-            let _ =
-                self.queue.send(Ok((batch, Charge { budget: self.budget.clone(), calls, bytes })));
+            let charge = Charge { budget: self.budget.clone(), calls, bytes };
+            match &self.sink {
+                Sink::Grpc(queue) => {
+                    drop(queue.send(Ok(ChargedReplies { batch, _charge: charge })))
+                }
+                Sink::Frames(outbox) => {
+                    outbox.push(ChargedReplies { batch, _charge: charge }, bytes)
+                }
+                Sink::Memory(client) => client.send(batch, charge),
+            }
+        }
+        if let Sink::Frames(outbox) = &self.sink {
+            outbox.flush();
         }
     }
 }
@@ -111,68 +142,122 @@ fn shed_error(reply: &Reply) -> Error {
 }
 
 impl Connections {
-    pub async fn open(
+    pub async fn connect(
         self: &Arc<Self>,
         node: Handle,
         caller: Caller,
-        calls: Streaming<CallBatch>,
-    ) -> Result<BoxStream<'static, Result<ReplyBatch, Status>>, Status> {
+        sink: Sink,
+    ) -> Result<Connection, Error> {
         let id = self.last_id.fetch_add(1, Relaxed) + 1;
         let budget = Arc::new(Budget {
             all: self.clone(),
             calls: Semaphore::new(MAX_OPEN_CALLS as usize),
             queued_bytes: AtomicUsize::new(0),
         });
-        let (queue, outgoing) = mpsc::unbounded_channel::<Outgoing>();
-        let outbox = Outbox { queue: queue.clone(), budget };
+        let outbox = Outbox { sink, budget };
         node.send(Input::Opened(id, outbox.clone())).await?;
+        Ok(Connection { id, node, caller, outbox })
+    }
+
+    /// Serves a `Kv.Stream`.
+    pub async fn open(
+        self: &Arc<Self>,
+        node: Handle,
+        caller: Caller,
+        calls: Streaming<CallBatch>,
+    ) -> Result<BoxStream<'static, Result<ReplyBatch, Status>>, Status> {
+        let (queue, outgoing) = mpsc::unbounded_channel();
+        let connection = self.connect(node, caller, Sink::Grpc(queue.clone())).await?;
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                read = contain_async(read_calls(id, &node, &caller, calls, &outbox)) => {
+                read = contain_async(connection.read_calls(calls)) => {
                     if let Err(status) = read.unwrap_or_else(|bug| Err(bug.unknown().into())) {
                         let _ = queue.send(Err(status));
                     }
                 }
                 () = queue.closed() => {}
-                () = node.stopped() => {}
+                () = connection.node.stopped() => {}
             }
-            let _ = node.send(Input::Closed(id)).await;
         });
-        Ok(UnboundedReceiverStream::new(outgoing).map(|next| next.map(|(batch, _)| batch)).boxed())
+        let outgoing = UnboundedReceiverStream::new(outgoing);
+        Ok(outgoing.map(|next| next.map(|replies| replies.batch)).boxed())
     }
 }
 
-/// Returns when the client has no more calls and every reply has left.
-async fn read_calls(
+/// The client's end of a connection. Dropping it tells the core that the client has gone.
+pub struct Connection {
     id: ConnectionId,
-    node: &Handle,
-    caller: &Caller,
-    mut calls: Streaming<CallBatch>,
-    outbox: &Outbox,
-) -> Result<(), Status> {
-    let budget = &outbox.budget;
-    let take = async |count| budget.calls.acquire_many(count).await.expect("never closed").forget();
-    while let Some(mut batch) = calls.message().await? {
+    node: Handle,
+    caller: Caller,
+    outbox: Outbox,
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.node.send_soon(Input::Closed(self.id));
+    }
+}
+
+impl Connection {
+    pub fn node(&self) -> &Handle {
+        &self.node
+    }
+
+    /// Waits while the connection has too many open calls, or the core too many inputs.
+    pub async fn submit(&self, mut batch: CallBatch) -> Result<(), Error> {
         if batch.calls.len() > MAX_BATCH_CALLS {
             let message =
                 format!("a batch has more than the limit of {MAX_BATCH_CALLS} calls; split it");
-            return Err(Error::new(ErrorCode::LimitExceeded, message).into());
+            return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
-        take(batch.calls.len() as u32).await;
-        let (meta, mut denied) = (node.meta(), Vec::new());
+        self.take_room(batch.calls.len() as u32).await;
+        self.answer_denied(&mut batch);
+        self.node.send(Input::Calls(self.id, batch)).await
+    }
+
+    /// Gives the batch back where [`Self::submit`] would wait or fail.
+    pub fn try_submit(&self, mut batch: CallBatch) -> Result<(), CallBatch> {
+        if batch.calls.len() > MAX_BATCH_CALLS {
+            return Err(batch);
+        }
+        let room = self.outbox.budget.calls.try_acquire_many(batch.calls.len() as u32);
+        let (Ok(room), Some(input)) = (room, self.node.try_reserve()) else { return Err(batch) };
+        room.forget();
+        self.answer_denied(&mut batch);
+        input.send(Input::Calls(self.id, batch));
+        Ok(())
+    }
+
+    async fn take_room(&self, calls: u32) {
+        self.outbox.budget.calls.acquire_many(calls).await.expect("never closed").forget();
+    }
+
+    /// Takes the calls that the caller has no right to out of the batch.
+    fn answer_denied(&self, batch: &mut CallBatch) {
+        // A node has every right, and speaks for its users.
+        if matches!(self.caller, Caller::Node) {
+            return;
+        }
+        let (meta, mut denied) = (self.node.meta(), Vec::new());
         batch.calls.retain_mut(|call| {
-            let verdict =
-                call.operation.as_mut().map(|operation| caller.adopt(meta.as_ref(), operation));
+            let operation = call.operation.as_mut();
+            let verdict = operation.map(|operation| self.caller.adopt(meta.as_ref(), operation));
             let Some(Err(denial)) = verdict else { return true };
             denied.push(Reply { id: call.id, outcome: Some(denial.into()) });
             false
         });
-        outbox.send(denied, 0);
-        node.send(Input::Calls(id, batch)).await?;
+        self.outbox.send(denied, 0);
     }
-    take(MAX_OPEN_CALLS).await;
-    Ok(())
+
+    /// Returns when the client has no more calls and every reply has left.
+    async fn read_calls(&self, mut calls: Streaming<CallBatch>) -> Result<(), Status> {
+        while let Some(batch) = calls.message().await? {
+            self.submit(batch).await?;
+        }
+        self.take_room(MAX_OPEN_CALLS).await;
+        Ok(())
+    }
 }
 
 #[cfg(test)]

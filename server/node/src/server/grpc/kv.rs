@@ -6,18 +6,16 @@ use futures_util::stream::BoxStream;
 use ringkeep_proto::v1::{kv_server::Kv, *};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::connection::Connections;
 use crate::server::auth::gate::Caller;
 use crate::server::forwarder::{Answer, Forwarder};
 
 pub struct KvService {
     forwarder: Arc<Forwarder>,
-    connections: Arc<Connections>,
 }
 
 impl KvService {
     pub fn new(forwarder: Arc<Forwarder>) -> Self {
-        Self { forwarder, connections: Arc::default() }
+        Self { forwarder }
     }
 }
 
@@ -69,7 +67,8 @@ impl Kv for KvService {
     type StreamStream = BoxStream<'static, Result<ReplyBatch, Status>>;
 
     async fn stream(&self, request: Request<Streaming<CallBatch>>) -> Answer<Self::StreamStream> {
-        self.connections
+        self.forwarder
+            .connections()
             .open(self.forwarder.node().clone(), Caller::of(&request)?, request.into_inner())
             .await
             .map(Response::new)

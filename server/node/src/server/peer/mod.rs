@@ -1,9 +1,9 @@
 //! What nodes say to each other. This file is the `Peer` service, which receives it.
 //!
-//! [`transport`] sends the core's batches, on two streams to each peer, so that heartbeats and
+//! [`transport`] sends the core's batches, on two connections to each peer, so that heartbeats and
 //! votes never wait behind entries or snapshots. [`edits`] carries a change of the map or the users
 //! to the meta group's leader, [`broadcast`] carries published messages, and [`survey`] asks all
-//! members for their status.
+//! members for their status. [`frames`] opens and accepts the connections that do without gRPC.
 //!
 //! The core must never wait for a peer: what a link cannot take is dropped, and Raft sends it
 //! again. Every batch names the cluster and the node that it is for, so one that reaches another
@@ -11,6 +11,7 @@
 
 pub mod broadcast;
 pub mod edits;
+pub mod frames;
 pub mod survey;
 pub mod transport;
 
@@ -28,12 +29,43 @@ use crate::wire::{
     peer_server::Peer,
 };
 
-/// Tells the core that a peer's control stream has ended. A broken connection drops its handler.
-struct HangUp<'a>(&'a Handle, u64);
+/// Passes one connection's batches to the core. Dropping it, as a broken connection does, tells
+/// the core if that was a peer's control connection.
+struct Receiving<'a> {
+    node: &'a Handle,
+    is_checked: bool,
+    /// Only a control connection carries pings.
+    pinged_by: Option<u64>,
+}
 
-impl Drop for HangUp<'_> {
+impl<'a> Receiving<'a> {
+    fn new(node: &'a Handle) -> Self {
+        Self { node, is_checked: false, pinged_by: None }
+    }
+
+    async fn take(&mut self, batch: PeerBatch) -> Result<(), Error> {
+        // An empty batch says that the peer goes on with frames, so it is not hanging up.
+        if batch.from_node_id == 0 && batch == PeerBatch::default() && self.is_checked {
+            self.pinged_by = None;
+            return Ok(());
+        }
+        // The core checks every batch. This tells a mistaken peer why it is ignored.
+        if !std::mem::replace(&mut self.is_checked, true) {
+            let (cluster_id, node_id) = (batch.cluster_id, batch.to_node_id);
+            self.node.visit(move |core, _| Ok(core.check_peer(cluster_id, node_id))).await??;
+        }
+        if batch.ping.is_some() {
+            self.pinged_by.get_or_insert(batch.from_node_id);
+        }
+        self.node.send(Input::Peer(Box::new(batch))).await
+    }
+}
+
+impl Drop for Receiving<'_> {
     fn drop(&mut self) {
-        self.0.try_send(Input::HungUp(self.1));
+        if let Some(peer) = self.pinged_by {
+            self.node.try_send(Input::HungUp(peer));
+        }
     }
 }
 
@@ -47,17 +79,9 @@ impl Peer for PeerService {
     async fn send(&self, request: Request<Streaming<PeerBatch>>) -> Answer<SendResponse> {
         let (node, mut batches) = (&self.node, request.into_inner());
         let receive = async {
-            let (mut checked, mut hang_up) = (false, None);
+            let mut receiving = Receiving::new(node);
             while let Some(batch) = batches.message().await? {
-                // The core checks every batch. This tells a mistaken peer why it is ignored.
-                if !std::mem::replace(&mut checked, true) {
-                    let (cluster_id, node_id) = (batch.cluster_id, batch.to_node_id);
-                    node.visit(move |core, _| Ok(core.check_peer(cluster_id, node_id))).await??;
-                }
-                if batch.ping.is_some() {
-                    hang_up.get_or_insert_with(|| HangUp(node, batch.from_node_id));
-                }
-                node.send(Input::Peer(Box::new(batch))).await?;
+                receiving.take(batch).await?;
             }
             Ok(Response::new(SendResponse {}))
         };

@@ -1,20 +1,22 @@
-//! Carries batches to other nodes, on one gRPC stream for each peer and traffic class. Raft
-//! tolerates loss, so what a link cannot take is dropped, and the sender never waits.
+//! Carries batches to other nodes, on one connection for each peer and traffic class: frames, or a
+//! gRPC stream until those are allowed. Raft tolerates loss, so what a link cannot take is dropped,
+//! and the sender never waits.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
-use futures_util::StreamExt;
+use futures_util::{TryFutureExt, stream};
 use prost::Message;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
 use ringkeep_routing::dial::{Dialer, root_cause};
-use tokio::sync::mpsc;
+use ringkeep_routing::frames::{Keepalive, Outbox, Payload, Purpose};
 use tokio::task::JoinHandle;
-use tokio_stream::wrappers::UnboundedReceiverStream;
 
+use super::frames::FrameDialer;
 use crate::core::TrafficClass;
+use crate::server::driver::FramesAllowed;
 use crate::wire::PeerBatch;
 use crate::wire::peer_client::PeerClient;
 
@@ -34,15 +36,27 @@ const BULK_KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(15);
 /// A link that has carried nothing for this long is closed: its node may have left for good.
 const IDLE_AFTER: Duration = Duration::from_secs(60);
 
+impl Payload for PeerBatch {
+    fn message(&self) -> &impl Message {
+        self
+    }
+}
+
+#[derive(Clone)]
+struct Dialers {
+    grpc: Dialer,
+    frames: FrameDialer,
+    frames_allowed: FramesAllowed,
+}
+
 pub struct Transport {
-    dialer: Dialer,
+    dialers: Dialers,
     swept_at: Instant,
     links: HashMap<(u64, TrafficClass), Link>,
 }
 
 struct Link {
-    queue: mpsc::UnboundedSender<(PeerBatch, usize)>,
-    queued_bytes: Arc<AtomicUsize>,
+    outbox: Arc<Outbox<PeerBatch>>,
     task: JoinHandle<()>,
     opened_at: Instant,
     is_used: bool,
@@ -53,12 +67,14 @@ struct Link {
 impl Drop for Link {
     fn drop(&mut self) {
         self.task.abort();
+        self.outbox.close();
     }
 }
 
 impl Transport {
-    pub fn new(dialer: Dialer) -> Self {
-        Self { dialer, swept_at: Instant::now(), links: HashMap::new() }
+    pub fn new(grpc: Dialer, frames: FrameDialer, frames_allowed: FramesAllowed) -> Self {
+        let dialers = Dialers { grpc, frames, frames_allowed };
+        Self { dialers, swept_at: Instant::now(), links: HashMap::new() }
     }
 
     pub fn close_idle(&mut self) {
@@ -74,7 +90,7 @@ impl Transport {
         class: TrafficClass,
         mut batch: PeerBatch,
     ) {
-        let open = |failure| Link::open(self.dialer.clone(), address.into(), class, failure);
+        let open = |failure| Link::open(self.dialers.clone(), address.into(), class, failure);
         let link = self.links.entry((node_id, class)).or_insert_with(|| open(Arc::default()));
         if link.task.is_finished() && link.opened_at.elapsed() >= RECONNECT_AFTER {
             *link = open(link.failure.clone());
@@ -82,7 +98,8 @@ impl Transport {
         link.is_used = true;
         let bytes = batch.encoded_len();
         if bytes <= SPLIT_BYTES {
-            return link.push(class, batch, bytes);
+            link.push(class, batch, bytes);
+            return link.outbox.flush();
         }
         let (raft, pulled) = (std::mem::take(&mut batch.raft), std::mem::take(&mut batch.pulled));
         let PeerBatch { cluster_id, from_node_id, to_node_id, .. } = batch;
@@ -93,42 +110,35 @@ impl Transport {
             let bytes = part.encoded_len();
             link.push(class, part, bytes);
         }
+        link.outbox.flush();
     }
 }
 
 impl Link {
     fn open(
-        dialer: Dialer,
+        dialers: Dialers,
         address: String,
         class: TrafficClass,
         failure: Arc<Mutex<String>>,
     ) -> Self {
-        let (queue, queued) = mpsc::unbounded_channel();
-        let queued_bytes = Arc::new(AtomicUsize::new(0));
-        let counter = queued_bytes.clone();
-        let batches = UnboundedReceiverStream::new(queued).map(move |(batch, bytes)| {
-            counter.fetch_sub(bytes, Relaxed);
-            batch
-        });
+        let outbox = Arc::new(Outbox::default());
+        let batches = outbox.clone();
         let (logged, opened_at) = (failure.clone(), Instant::now());
         let task = tokio::spawn(async move {
             let timeout = match class {
                 TrafficClass::Control => CONTROL_KEEPALIVE_TIMEOUT,
                 TrafficClass::Bulk => BULK_KEEPALIVE_TIMEOUT,
             };
-            let ended = async {
-                let endpoint = dialer.endpoint(&address).map_err(|e| e.to_string())?;
-                let endpoint = endpoint
-                    .http2_keep_alive_interval(KEEPALIVE_INTERVAL)
-                    .keep_alive_timeout(timeout);
-                // A peer that takes the connection and then hangs would never end a TLS handshake.
-                let connected =
-                    tokio::time::timeout(CONTROL_KEEPALIVE_TIMEOUT, endpoint.connect()).await;
-                let channel =
-                    connected.map_err(|_| "it does not answer")?.map_err(|e| root_cause(&e))?;
-                PeerClient::new(channel).send(batches).await.map_err(|s| s.message().to_owned())
+            let frames = send_frames(&dialers, &address, timeout, &batches);
+            let ended = if dialers.frames_allowed.now() {
+                frames.await
+            } else {
+                // The stream carries on until frames are connected, and then ends without an error.
+                let grpc = send_grpc(&dialers.grpc, &address, timeout, batches.clone());
+                tokio::try_join!(grpc, frames).map(drop)
             };
-            let Err(cause) = ended.await else { return };
+            batches.close();
+            let Err(cause) = ended else { return };
             let mut logged = logged.lock().expect("no panic while it is held");
             let was_up = opened_at.elapsed() > 2 * CONTROL_KEEPALIVE_TIMEOUT;
             if class == TrafficClass::Control && (was_up || *logged != cause) {
@@ -136,7 +146,7 @@ impl Link {
                 *logged = cause;
             }
         });
-        Self { queue, queued_bytes, task, opened_at, is_used: true, failure }
+        Self { outbox, task, opened_at, is_used: true, failure }
     }
 
     fn push(&self, class: TrafficClass, batch: PeerBatch, bytes: usize) {
@@ -144,9 +154,56 @@ impl Link {
             TrafficClass::Control => MAX_QUEUED_CONTROL_BYTES,
             TrafficClass::Bulk => MAX_QUEUED_BULK_BYTES,
         };
-        if self.queued_bytes.load(Relaxed) < limit {
-            self.queued_bytes.fetch_add(bytes + BATCH_OVERHEAD_BYTES, Relaxed);
-            let _ = self.queue.send((batch, bytes + BATCH_OVERHEAD_BYTES));
+        if self.outbox.bytes() < limit {
+            self.outbox.push(batch, bytes + BATCH_OVERHEAD_BYTES);
         }
     }
+}
+
+const CLOSED: &str = "it closed the connection";
+
+/// Waits until frames are allowed, and takes the outbox over once it is connected.
+async fn send_frames(
+    dialers: &Dialers,
+    address: &str,
+    timeout: Duration,
+    batches: &Outbox<PeerBatch>,
+) -> Result<(), String> {
+    dialers.frames_allowed.wait().await;
+    let dialing = dialers.frames.dial(address, Purpose::Raft);
+    let (mut reader, writer) = dialing.map_err(|error| error.message).await?;
+    let keepalive = Keepalive { has_dialed: true, max_silence: KEEPALIVE_INTERVAL + timeout };
+    tokio::select! {
+        biased;
+        // The peer sends only keepalives, and the error for which it ends the connection.
+        ended = reader.message::<()>() => Err(ended.map_or_else(|e| e.message, |_| CLOSED.into())),
+        error = batches.write_to(&writer, keepalive) => Err(error.message),
+    }
+}
+
+/// Succeeds only if frames have taken over.
+async fn send_grpc(
+    dialer: &Dialer,
+    address: &str,
+    timeout: Duration,
+    outbox: Arc<Outbox<PeerBatch>>,
+) -> Result<(), String> {
+    let endpoint = dialer.endpoint(address).map_err(|e| e.to_string())?;
+    let endpoint =
+        endpoint.http2_keep_alive_interval(KEEPALIVE_INTERVAL).keep_alive_timeout(timeout);
+    // A peer that takes the connection and then hangs would never end a TLS handshake.
+    let connected = tokio::time::timeout(CONTROL_KEEPALIVE_TIMEOUT, endpoint.connect()).await;
+    let channel = connected.map_err(|_| "it does not answer")?.map_err(|e| root_cause(&e))?;
+    let (source, mut has_sent) = (outbox.clone(), false);
+    let batches = stream::poll_fn(move |context| {
+        let batch = ready!(source.poll_pop(context));
+        let follows_a_batch = std::mem::replace(&mut has_sent, batch.is_some());
+        // An empty last batch keeps the peer from taking the stream's end for this node's death.
+        Poll::Ready(
+            batch.or_else(|| (follows_a_batch && source.is_framed()).then(PeerBatch::default)),
+        )
+    });
+    let sent = PeerClient::new(channel).send(batches).await;
+    sent.map_err(|status| status.message().to_owned())?;
+    if outbox.is_framed() { Ok(()) } else { Err(CLOSED.into()) }
 }
