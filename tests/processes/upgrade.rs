@@ -48,7 +48,7 @@ impl Traffic {
                      HDEL {prefix}hash a => :1"
                 ));
                 wire.expect(&format!("DEL {prefix}hash => :1"));
-                wire.expect(&format!("SET {prefix}{n} brief PX 50 => +OK"));
+                wire.expect(&format!("SET {prefix}brief{n} 1 PX 50 => +OK"));
                 std::thread::sleep(Duration::from_millis(10));
             }
         });

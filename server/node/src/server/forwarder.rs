@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use prost::Message;
 use ringkeep_client::Client;
 use ringkeep_client::dial::Dialer;
+use ringkeep_proto::NeedsLevel;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
 use ringkeep_proto::rights::Guarded;
 use ringkeep_proto::v1::{ClusterMap, Error, ErrorCode, Operation, Outcome};
@@ -91,11 +92,20 @@ impl Forwarder {
         })
     }
 
+    /// The leader checks too, but one of an older release would drop what it does not know.
+    pub fn check_level(&self, operation: &Operation) -> Result<(), Error> {
+        match operation.level() {
+            1 => Ok(()),
+            _ => operation.check_level(self.node.member_of()?.map.feature_level),
+        }
+    }
+
     pub async fn forward<T>(&self, request: Request<impl Into<Operation>>) -> Answer<T>
     where
         T: TryFrom<Outcome, Error = Error>,
     {
         let call = self.admit(request.map(Into::<Operation>::into))?;
+        self.check_level(&call.request)?;
         Ok(Response::new(call.client.forward(call.request).await.try_into()?))
     }
 }

@@ -49,6 +49,8 @@ impl Kv for KvService {
 
     async fn batch(&self, request: Request<BatchRequest>) -> Answer<BatchResponse> {
         let call = self.forwarder.admit(request)?;
+        let mut operations = call.request.calls.iter().flat_map(|call| &call.operation);
+        operations.try_for_each(|operation| self.forwarder.check_level(operation))?;
         Ok(Response::new(call.client.forward_batch(call.request).await?))
     }
 
