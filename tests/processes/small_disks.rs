@@ -101,6 +101,19 @@ fn with_tools_a_cache_evicts_and_a_store_is_refused() {
 }
 
 #[test]
+#[ignore = "needs user namespaces; run tests/faults tools"]
+fn with_tools_past_changes_take_little_of_a_small_disk() {
+    run(async {
+        let (cluster, _volumes) =
+            start(Spec { memory: Some("2GiB"), ..Spec::standard(Fjall) }, 200 * MB).await;
+        let client = cluster.client().await;
+        for _ in 0..40 {
+            assert_eq!(write(&client, 4 * MB, 10_000).await, 0);
+        }
+    });
+}
+
+#[test]
 #[ignore = "long; run tests/faults disks"]
 fn at_full_size() {
     for engine in settings::engines(&[Fjall, Sled]) {

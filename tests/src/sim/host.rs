@@ -142,7 +142,13 @@ impl Host {
         match self.power.volume().free_bytes {
             1.. => {}
             0 if self.is_disk_filled => self.power.fail_after(0, Fault::DiskFull),
-            0 => return Err(format!("a node has filled its disk: {}", self.describe())),
+            0 => {
+                let [log, spool] = [&self.log, &self.spool].map(|disk| disk.file_bytes().ok());
+                let node = self.describe();
+                return Err(format!(
+                    "a node has filled its disk: log {log:?}, spool {spool:?}, {node}"
+                ));
+            }
         }
         Ok(())
     }

@@ -87,6 +87,7 @@ impl Core {
         self.checkpoints.in_round = false;
         self.trim_logs();
         self.reclaim();
+        self.env.space.note_checkpoint();
         // Memory was freed, which any replica may be waiting for.
         self.touched.extend(self.replicas.keys());
     }

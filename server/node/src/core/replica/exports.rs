@@ -59,7 +59,7 @@ impl Replica {
         let unapplied = self.log().entries_after(index).take_while(|_| after.is_none());
         let entries = unapplied.map(|entry| entry.data.clone()).collect();
         self.export = Some(Export::Writing { id });
-        let min_free_bytes = env.space.reserve.free_beside_snapshots_bytes;
+        let min_free_bytes = env.space.free_beside_spools_bytes();
         env.start_job(Work::Export { unsaved, entries, id, cut, min_free_bytes });
     }
 

@@ -2,11 +2,14 @@
 //! A learner on too small a disk holds up only its own move.
 
 use ringkeep_proto::v1::{Error, ErrorCode, Operation, operation::Kind};
-use ringkeep_shard::{Growth, Shortage};
+use ringkeep_shard::{Growth, Limits, Shortage};
 
 use super::Replica;
 use crate::core::env::Env;
 use crate::wire::Health;
+
+const HISTORY_DIVISOR: u64 = 16;
+const MIN_HISTORY_BYTES: u64 = 4 << 10;
 
 impl Replica {
     fn voters_health<'a>(&'a self, env: &'a Env) -> impl Iterator<Item = (u64, &'a Health)> {
@@ -32,6 +35,21 @@ impl Replica {
     pub(super) fn cache_limit_bytes(&self, env: &Env) -> Option<u64> {
         let limits = self.voters_health(env).filter_map(|(_, health)| health.cache_limit_bytes);
         limits.min().filter(|_| env.feature_level > 1)
+    }
+
+    /// Past changes are stored, and grow with every overwrite, even while stores are refused. So they
+    /// get only a small part of the smallest disk, in steps that do not follow each measure.
+    pub(super) fn entry_limits(&self, env: &Env) -> Limits {
+        let shards = env.map.shard_count();
+        let limits = env.config.limits_for(shards);
+        let capacities = self.voters_health(env).map(|(_, health)| health.engine_capacity_bytes);
+        let Some(capacity_bytes) = capacities.filter(|&bytes| bytes > 0).min() else {
+            return limits;
+        };
+        let share_bytes =
+            (capacity_bytes / HISTORY_DIVISOR / u64::from(shards)).max(MIN_HISTORY_BYTES);
+        let history_bytes = u64::from(limits.history_bytes).min(1 << share_bytes.ilog2()) as u32;
+        Limits { history_bytes, ..limits }
     }
 
     /// An entry of level 1 cannot tell of a shortage. So the leader turns away whatever might add

@@ -86,7 +86,7 @@ impl Replica {
             Some(Offer { snapshot_id, checkpoint: Some(unsaved.checkpoint.clone()) });
         self.outgoing.spooling = true;
         env.spools += 1;
-        let min_free_bytes = env.space.reserve.free_beside_snapshots_bytes;
+        let min_free_bytes = env.space.free_beside_spools_bytes();
         unsaved.spool = Some(spool::End { snapshot_id, offset: 0, chunk_bytes, min_free_bytes });
         env.start_job(Work::Spool(unsaved));
     }

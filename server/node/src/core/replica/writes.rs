@@ -229,6 +229,7 @@ impl Replica {
     /// Adds an entry's worth of what is queued to `command`, and proposes it.
     pub(super) fn propose(&mut self, mut command: Command, env: &mut Env) -> Option<u64> {
         let shortage = self.shortage(env).filter(|_| env.feature_level > 1);
+        let limits = self.entry_limits(env);
         let writes = &mut self.lead.as_mut()?.writes;
         let (mut callers, mut bytes, mut ordinary_bytes) = (Vec::new(), 0, 0);
         let fits = |bytes: usize, next: &Queued| {
@@ -245,7 +246,7 @@ impl Replica {
         let times = reads.iter().map(|read| read.time_us).chain([env.cluster_time_us()]);
         command.time_us = times.max().flatten().expect("a leader knows cluster time");
         if !callers.is_empty() {
-            command.limits = Some(env.config.limits_for(env.map.shard_count()));
+            command.limits = Some(limits);
             (command.shard, command.shortage) = (self.group, shortage);
         }
         command.expiries = std::mem::take(&mut writes.expiries);

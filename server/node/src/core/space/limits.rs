@@ -14,6 +14,8 @@ pub struct Reserve {
     /// The log's bounds, which are the settings' unless the disk is small.
     pub backlog_bytes: usize,
     pub purge_bytes: usize,
+    /// The most that the log takes.
+    pub log_bytes: u64,
     /// What the log leaves for the engine.
     pub engine_bytes: u64,
     /// Snapshots and backups wait rather than leave less than this free.
@@ -33,6 +35,7 @@ impl Reserve {
         Self {
             backlog_bytes,
             purge_bytes,
+            log_bytes,
             engine_bytes: usable_bytes.saturating_sub(log_bytes),
             free_beside_snapshots_bytes: (usable_bytes / 8).min(2 << 30),
             min_free_bytes: (usable_bytes / 16).min(1 << 30),
@@ -145,6 +148,18 @@ impl Limits {
             ),
         }
     }
+
+    /// At feature level 1 nothing evicts for a disk, and the data may be from a release that kept no
+    /// reserves. So that an upgrade stops no write, only a disk that is really short then counts.
+    pub fn go_by_free_space(&mut self, reserve: &Reserve, free_bytes: u64) {
+        let is_short = free_bytes < 2 * reserve.free_beside_snapshots_bytes;
+        let growth = match (self.for_stores, self.for_caches) {
+            (Growth::Allowed, Growth::Allowed) => Growth::Allowed,
+            _ if is_short => Growth::Refused,
+            _ => Growth::Allowed,
+        };
+        (self.for_stores, self.for_caches) = (growth, growth);
+    }
 }
 
 #[cfg(test)]
@@ -183,6 +198,21 @@ mod tests {
             let holding = Holding { size, saved: size, ..Default::default() };
             let limits = Limits::of(&reserve(), 0, (engine.space(), bytes), [&holding].into_iter());
             assert_eq!(limits.for_stores, expected);
+        }
+    }
+
+    #[test]
+    fn at_level_1_only_a_short_disk_stops_writes() {
+        let reserve = Reserve { free_beside_snapshots_bytes: 4_000, ..reserve() };
+        for (store, cache, free_bytes, expected) in [
+            (0, 20_000, 9_000, Allowed),
+            (20_000, 0, 9_000, Allowed),
+            (0, 20_000, 7_000, Refused),
+            (1_000, 1_000, 7_000, Allowed),
+        ] {
+            let mut found = limits(store, &[cache], 0, false);
+            found.go_by_free_space(&reserve, free_bytes);
+            assert_eq!((found.for_stores, found.for_caches), (expected, expected));
         }
     }
 

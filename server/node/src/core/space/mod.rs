@@ -75,6 +75,8 @@ pub struct Space {
     /// `None` while a job takes one.
     next_measure_at: Option<Duration>,
     is_reclaiming: bool,
+    /// Stores have been refused, and not allowed since.
+    has_filled: bool,
     /// Of snapshots' chunks, taken before and since the last measure, which may lack both.
     staged_bytes: [u64; 2],
     /// The group that last pulled while room was scarce, and when.
@@ -94,6 +96,7 @@ impl Space {
             usable_bytes: [measure.usable_bytes(); 3],
             next_measure_at: Some(Duration::ZERO),
             is_reclaiming: false,
+            has_filled: false,
             staged_bytes: [0; 2],
             sole_pull: None,
             engine_data_bytes: storage.engine.space().data_bytes(),
@@ -104,6 +107,22 @@ impl Space {
 
     pub fn log_file_bytes(&self) -> u64 {
         self.measure.log_bytes
+    }
+
+    /// Once a node has used most of its room, writers can take the rest within one interval, since
+    /// snapshots leave them little. So each checkpoint then brings the next measure forward.
+    pub fn note_checkpoint(&mut self) {
+        if self.measure.own_bytes() > self.measure.volume.free_bytes {
+            let sooner = |at: Duration| at.saturating_sub(MEASURE_INTERVAL);
+            self.next_measure_at = self.next_measure_at.map(sooner);
+        }
+    }
+
+    /// What a spool must leave free. The log and the engine may be about to take more than they have.
+    pub fn free_beside_spools_bytes(&self) -> u64 {
+        let unsaved_bytes = self.limits.data_bytes.saturating_sub(self.engine_data_bytes);
+        let for_log_bytes = self.reserve.log_bytes.saturating_sub(self.measure.log_bytes);
+        self.reserve.free_beside_snapshots_bytes + unsaved_bytes + for_log_bytes
     }
 
     /// A snapshot needs room beside the replica that it replaces, and no leader limits its size.
@@ -146,13 +165,21 @@ impl Core {
         let Space { reserve, measure, engine_data_bytes, .. } = &env.space;
         let holdings = self.replicas.values().map(|replica| replica.holding());
         let (engine, free_bytes) = (env.storage.engine.space(), measure.volume.free_bytes);
-        let limits = Limits::of(reserve, free_bytes, (engine, *engine_data_bytes), holdings);
-        match [&env.space.limits, &limits].map(|limits| limits.for_stores == Growth::Refused) {
-            [false, true] => {
+        let mut limits = Limits::of(reserve, free_bytes, (engine, *engine_data_bytes), holdings);
+        if env.feature_level == 1 {
+            limits.go_by_free_space(reserve, free_bytes);
+        }
+        // While a sweep frees space, writes are delayed and refused by turns.
+        match (env.space.has_filled, limits.for_stores) {
+            (false, Growth::Refused) => {
                 tracing::warn!(free_bytes, "the disk is full, so writes that add data are refused");
                 env.count("disk_fills");
+                env.space.has_filled = true;
             }
-            [true, false] => tracing::info!(free_bytes, "the disk has room again"),
+            (true, Growth::Allowed) => {
+                tracing::info!(free_bytes, "the disk has room again");
+                env.space.has_filled = false;
+            }
             _ => {}
         }
         env.space.limits = limits;
@@ -204,6 +231,7 @@ impl Core {
             cache_growth: for_caches as u32,
             cache_limit_bytes: shard_cache_bytes,
             engine_stalled: self.is_engine_stalled(),
+            engine_capacity_bytes: self.env.space.limits.engine_capacity_bytes,
         }
     }
 

@@ -114,7 +114,9 @@ impl Sled {
             } else {
                 2 * needed
             });
-            let is_due = is_urgent || (dead >= least && rewrites.pace.has_rested());
+            // Tree 0 may be of format 1, whose large values take less room once they are moved out.
+            let may_shrink = rewrites.number == 0 && needed > self.capacity(disk_bytes) / 2;
+            let is_due = is_urgent || may_shrink || (dead >= least && rewrites.pace.has_rested());
             if !is_due
                 || rewrites.replaced.is_some()
                 || Volume::of(&self.dir)?.free_bytes < needed + needed / 4 + MIN_GARBAGE_BYTES
