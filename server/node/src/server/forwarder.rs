@@ -4,6 +4,7 @@
 use std::sync::{Arc, OnceLock};
 
 use prost::Message;
+use ringkeep_proto::NeedsLevel;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
 use ringkeep_proto::rights::Guarded;
 use ringkeep_proto::v1::{ClusterMap, Error, ErrorCode, Operation, Outcome};
@@ -105,11 +106,20 @@ impl Forwarder {
         Ok(Admitted { client: client.on_behalf_of(caller.user_id()), request, room })
     }
 
+    /// The leader checks too, but one of an older release would drop what it does not know.
+    pub fn check_level(&self, operation: &Operation) -> Result<(), Error> {
+        match operation.level() {
+            1 => Ok(()),
+            _ => operation.check_level(self.node.member_of()?.map.feature_level),
+        }
+    }
+
     pub async fn forward<T>(&self, request: Request<impl Into<Operation>>) -> Answer<T>
     where
         T: TryFrom<Outcome, Error = Error>,
     {
         let call = self.admit(request.map(Into::<Operation>::into))?;
+        self.check_level(&call.request)?;
         Ok(Response::new(call.client.forward(call.request).await.try_into()?))
     }
 }
