@@ -16,6 +16,7 @@ use crate::v1::{Error, ErrorCode};
 /// Reads from one message; a field takes two or three. Any message of 1 MiB fits, and so does the
 /// largest transaction or a full batch of single-key calls.
 const MAX_READS: usize = 3 << 19;
+const MAX_UNMETERED_BYTES: usize = 1 << 20;
 
 pub struct BoundedCodec<T, U>(PhantomData<(T, U)>);
 
@@ -49,14 +50,18 @@ impl<T, U: Message + Default> Decoder for BoundedCodec<T, U> {
     }
 }
 
-fn decode<U: Message + Default>(bytes: Bytes) -> Result<U, Status> {
+pub fn decode<U: Message + Default>(bytes: Bytes) -> Result<U, Status> {
+    let undecodable = |error: prost::DecodeError| Status::internal(error.to_string());
+    if bytes.len() <= MAX_UNMETERED_BYTES {
+        return U::decode(bytes).map_err(undecodable);
+    }
     let mut metered = Metered { bytes, reads: 0 };
     let decoded = U::decode(&mut metered);
     if metered.reads > MAX_READS {
         let message = "the message is past the limit of about 500,000 fields; split it";
         return Err(Error::new(ErrorCode::LimitExceeded, message).into());
     }
-    decoded.map_err(|error| Status::internal(error.to_string()))
+    decoded.map_err(undecodable)
 }
 
 /// Seems to end once it has been read from too often.

@@ -5,24 +5,17 @@
 //! allocation grows only as bytes arrive; tokio-util's codec reserves whatever a header announces.
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use http_body_util::Full;
 use prost::Message;
-use ringkeep_proto::BoundedCodec;
 use ringkeep_proto::v1::{Error, ErrorCode};
-use tonic::Streaming;
 
 use super::broken;
 use crate::dial::error_of;
 
 const HEADER_BYTES: usize = 5;
 const MAX_ERROR_BYTES: usize = 64 << 10;
-/// No message of this size can pass [`BoundedCodec`]'s limit on fields.
-const MAX_UNMETERED_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
-    /// With this number, the frame is also a gRPC message.
     Message = 0,
     /// Empty.
     Keepalive = 1,
@@ -38,16 +31,8 @@ pub(super) struct Frame {
 
 impl Frame {
     pub fn decode<M: Message + Default + 'static>(self) -> Result<M, Error> {
-        let undecodable = |cause| broken(format!("a message cannot be decoded: {cause}"));
-        if self.bytes.len() <= MAX_UNMETERED_BYTES {
-            let body = self.bytes.slice(HEADER_BYTES..);
-            return M::decode(body).map_err(|error| undecodable(error.to_string()));
-        }
-        let (codec, limit) = (BoundedCodec::<(), M>::default(), Some(self.bytes.len()));
-        let mut messages = Streaming::new_request(codec, Full::new(self.bytes), None, limit);
-        let decoded = messages.message().now_or_never().transpose();
-        let decoded = decoded.map_err(|status| error_of(&status))?;
-        decoded.flatten().ok_or_else(|| undecodable("it is cut short".into()))
+        ringkeep_proto::decode_bounded(self.bytes.slice(HEADER_BYTES..))
+            .map_err(|status| error_of(&status))
     }
 }
 

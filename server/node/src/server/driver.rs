@@ -113,6 +113,11 @@ impl Handle {
         self.inputs.try_reserve().ok()
     }
 
+    /// The cluster's, as of the latest map.
+    pub fn feature_level(&self) -> u32 {
+        self.meta.borrow().as_ref().map_or(1, |meta| meta.map.feature_level.max(1))
+    }
+
     /// Whether [`Self::member_of`] would succeed, without its lock and clones.
     pub fn is_member(&self) -> bool {
         self.is_member.load(Relaxed)

@@ -108,10 +108,7 @@ impl Forwarder {
 
     /// The leader checks too, but one of an older release would drop what it does not know.
     pub fn check_level(&self, operation: &Operation) -> Result<(), Error> {
-        match operation.level() {
-            1 => Ok(()),
-            _ => operation.check_level(self.node.member_of()?.map.feature_level),
-        }
+        operation.check_level(self.node.feature_level())
     }
 
     pub async fn forward<T>(&self, request: Request<impl Into<Operation>>) -> Answer<T>

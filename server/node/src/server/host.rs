@@ -61,7 +61,7 @@ impl Host {
 
     /// The cluster's, as far as this node knows.
     pub fn feature_level(&self) -> u32 {
-        self.0.node.map().map_or(1, |map| map.feature_level)
+        self.0.node.feature_level()
     }
 
     /// A node that stops waits a moment for the work that holds one of these.
