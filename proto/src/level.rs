@@ -158,8 +158,8 @@ levels! {
     message Pin { namespace key prefix exclusive };
     message TxnRequest { guards success failure fence range_guards };
     message CheckFenceRequest { fence };
-    // It is never logged, and a leader that drops `wait` answers with a conflict.
-    message PeekRequest { part attempt after_position wait };
+    // It is never logged, and its caller copes with a leader that drops the last two.
+    message PeekRequest { part attempt after_position wait max_bytes };
     message UnitRequest { namespace key body only_reads is_repeat };
     message PrepareRequest { attempt primary part pins ttl_ms wait };
     message DecideRequest {

@@ -4,6 +4,7 @@
 //! each other. It first tries every shard at once without waiting, and after a conflict goes in order.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,16 +13,16 @@ use ringkeep_proto::limits::{DEFAULT_PAGE_ITEMS, MAX_PAGE_BYTES, MAX_REQUEST_BYT
 use ringkeep_proto::slot::{shard_of, shards_of_prefix};
 use ringkeep_proto::v1::{self, Error, ErrorCode, Operation, Outcome, TxnRequest, TxnResponse};
 use ringkeep_proto::{Touch, v1::Verdict};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::parts::{Parts, Votes, room_after};
+use super::peek::Reader;
 use super::{Finish, Shards, all_of, call, conflict, is_conflict};
 use crate::router::as_refusal;
 
 /// Outlasts a failover. It is also how long a dead client's pins stay.
 const MIN_PIN_TTL: Duration = Duration::from_secs(2);
 const MAX_PIN_TTL: Duration = Duration::from_secs(30);
-/// Clocks on two machines may differ in rate by this part, as for a lease.
-const CLOCK_RATE_DIVISOR: u32 = 8;
 /// The conflicts after which a reader or a closure takes pins first.
 const OPTIMISTIC_TRIES: u32 = 2;
 const MAX_BACKOFF: Duration = Duration::from_millis(100);
@@ -34,6 +35,7 @@ pub struct Coordinator<S> {
     attempt: Option<Attempt>,
     conflicts: u32,
     finishes_later: bool,
+    reader: Reader,
     /// What earlier runs touched, by namespace, key and whether that is a prefix: whether they wrote.
     touched: BTreeMap<(String, Bytes, bool), bool>,
 }
@@ -63,6 +65,7 @@ impl<S: Shards> Coordinator<S> {
             attempt: None,
             conflicts: 0,
             finishes_later: false,
+            reader: Reader::default(),
             touched: BTreeMap::new(),
         }
     }
@@ -73,17 +76,27 @@ impl<S: Shards> Coordinator<S> {
         Self { finishes_later: true, ..self }
     }
 
+    /// Has large reads wait their turn for this many bytes, before they fetch their values.
+    pub fn within_memory(self, memory: Option<Arc<Semaphore>>) -> Self {
+        Self { reader: Reader { memory, reserved: None }, ..self }
+    }
+
+    /// The memory that it has taken, to be kept for as long as what it has read.
+    pub fn take_reserved(&mut self) -> Option<OwnedSemaphorePermit> {
+        self.reader.reserved.take()
+    }
+
     pub fn has_pins(&self) -> bool {
         self.attempt.is_some()
     }
 
     /// Runs a valid request, however many attempts that takes.
-    pub async fn run(&self, request: TxnRequest) -> Result<TxnResponse, Error> {
+    pub async fn run(&mut self, request: TxnRequest) -> Result<TxnResponse, Error> {
         let only_reads = request.only_reads();
         let mut parts = Parts::split(request, self.shards.count())?;
         for conflicts in 0.. {
             let result = if only_reads && conflicts < OPTIMISTIC_TRIES {
-                self.peek(&parts).await
+                self.reader.read(&self.shards, &parts, &mut self.deadline).await
             } else if parts.by_shard.len() <= 1 {
                 return self.run_on_one_shard(&mut parts).await.map_err(|error| match only_reads {
                     true => as_refusal(error),
@@ -115,7 +128,7 @@ impl<S: Shards> Coordinator<S> {
         self.note(reads.iter().filter_map(|(_, read)| read.touch()));
         let peek = |(shard, read)| {
             let part = Some(TxnRequest { success: vec![read], ..Default::default() });
-            (shard, v1::PeekRequest { part, attempt, after_position: None, wait: false }.into())
+            (shard, v1::PeekRequest { part, attempt, ..Default::default() }.into())
         };
         let peeks =
             self.shards.call_all(reads.into_iter().map(peek).collect(), self.deadline).await;
@@ -253,43 +266,6 @@ impl<S: Shards> Coordinator<S> {
             call(&self.shards, shard, part, self.deadline).await?;
         let (success, failure) = if succeeded { (outcomes, vec![]) } else { (vec![], outcomes) };
         parts.merge([(shard, v1::Vote { guards_hold: succeeded, success, failure })].into())
-    }
-
-    /// If no shard's keys changed for as long as the round took, all held when it began. Otherwise,
-    /// if no answer has changed by a second round, all held at the moment between the two.
-    async fn peek(&self, parts: &Parts) -> Result<TxnResponse, Error> {
-        let peek = |(&shard, part): (&u32, &TxnRequest), after_position| {
-            (
-                shard,
-                v1::PeekRequest {
-                    part: Some(part.clone()),
-                    attempt: 0,
-                    after_position,
-                    wait: true,
-                }
-                .into(),
-            )
-        };
-        let calls = parts.by_shard.iter().map(|part| peek(part, None)).collect();
-        let sent_at = self.shards.stopwatch();
-        let first: Vec<v1::PeekResponse> =
-            all_of(self.shards.call_all(calls, self.deadline).await)?;
-        let took = self.shards.stopwatch() - sent_at;
-        let needed_us = (took + took / CLOCK_RATE_DIVISOR).as_micros() as u64 + 1;
-        if first.len() > 1 && first.iter().any(|peek| peek.unchanged_us <= needed_us) {
-            let again =
-                parts.by_shard.iter().zip(&first).map(|(p, seen)| peek(p, Some(seen.position)));
-            let second: Vec<v1::PeekResponse> =
-                all_of(self.shards.call_all(again.collect(), self.deadline).await)?;
-            let has_held = |(then, now): (&v1::PeekResponse, v1::PeekResponse)| {
-                then.fingerprint == now.fingerprint && now.was_put == Some(false)
-            };
-            if !first.iter().zip(second).all(has_held) {
-                return Err(conflict());
-            }
-        }
-        let votes = first.into_iter().map(|peek| peek.vote.unwrap_or_default());
-        parts.merge(parts.by_shard.keys().copied().zip(votes).collect())
     }
 
     async fn commit_parts(

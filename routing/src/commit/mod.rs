@@ -10,6 +10,7 @@ mod coordinator;
 mod cut;
 mod finish;
 mod parts;
+mod peek;
 mod routed;
 mod settle;
 

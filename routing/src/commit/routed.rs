@@ -98,7 +98,7 @@ impl WireClient {
             Some(Kind::Txn(request)) => (request, false),
             _ => (TxnRequest { success: vec![operation], ..Default::default() }, true),
         };
-        let (coordinator, only_reads) = (self.coordinator(), request.only_reads());
+        let (mut coordinator, only_reads) = (self.coordinator(), request.only_reads());
         let run = async move {
             let ran = contain_async(coordinator.run(request)).await;
             ran.unwrap_or_else(|bug| Err(if only_reads { bug.refusal() } else { bug.unknown() }))

@@ -51,11 +51,33 @@ impl<T> Router<T> {
         } else if let Some(last) = last.filter(|_| last_code == Some(ErrorCode::Pinned)) {
             return (ErrorCode::Busy, format!("{}; see `ringkeep cluster status`", last.error));
         } else if !matches!(call.kind, Kind::LocalRead) && leader.is_none() {
-            let faults: String = faults.iter().map(|fault| format!("; tried {fault}")).collect();
-            format!(
-                "shard {number} has no leader, so a majority of its replicas is probably down or \
-                 cut off{faults}; see `ringkeep cluster status` and start the missing nodes"
-            )
+            let is_silent =
+                |node: &u64| self.nodes.get(node).is_some_and(|n| n.fault == Some(Fault::Silent));
+            let tried: String = faults.iter().map(|fault| format!("; tried {fault}")).collect();
+            match shard.leader.filter(is_silent) {
+                _ if 2 * faults.len() >= shard.replicas.len()
+                    && !shard.replicas.iter().any(is_silent) =>
+                {
+                    format!(
+                        "shard {number} has no leader, and a majority of its replicas is down or cut \
+                     off{tried}; see `ringkeep cluster status` and start the missing nodes"
+                    )
+                }
+                _ if 2 * faults.len() >= shard.replicas.len() => format!(
+                    "shard {number} has no leader that answers, nor does a majority of its replicas: \
+                     they are overloaded, paused or cut off{tried}; see `ringkeep cluster status`"
+                ),
+                Some(leader) => format!(
+                    "{} leads shard {number}, and has stopped answering; it is overloaded, paused or \
+                     cut off; send less at once, or see `ringkeep cluster status`",
+                    self.address(leader)
+                ),
+                None => format!(
+                    "shard {number} has no leader just now, though most of its replicas answer{tried}; \
+                     if that lasts, they are overloaded or cannot reach each other; see `ringkeep \
+                     cluster status`"
+                ),
+            }
         } else if is_write && self.clock.is_none() {
             "no node knows the cluster time yet, so a majority is probably down; see \
              `ringkeep cluster status` and start the missing nodes"

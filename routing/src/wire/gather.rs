@@ -187,7 +187,7 @@ impl State {
     }
 }
 
-fn too_large() -> Error {
+pub(crate) fn too_large() -> Error {
     let message = "the response is at its limit of 64 MiB; read fewer keys in one call";
     Error::new(ErrorCode::LimitExceeded, message)
 }

@@ -49,6 +49,11 @@ impl Share<'_> {
         (more == 0 || self.budget.bytes.load(Relaxed) + more <= MAX_BYTES / 2) && self.resize(bytes)
     }
 
+    /// Whether it may take a little more that it could do without.
+    pub fn has_spare(&self) -> bool {
+        self.budget.bytes.load(Relaxed) < MAX_BYTES / 4 * 3
+    }
+
     /// Whether it holds memory while some connection waits for room.
     pub fn is_in_the_way(&self) -> bool {
         !self.is_empty() && self.budget.waiting.load(Relaxed) > 0

@@ -33,6 +33,8 @@ use tokio::sync::Semaphore;
 
 /// Threads that run scripts and other long commands. More wait their turn.
 const MAX_THREADS: usize = 16;
+/// Of large values that reads are fetching. More wait their turn.
+const MAX_READ_BYTES: usize = ringkeep_proto::limits::MAX_REQUEST_BYTES;
 
 /// What all of a node's connections share.
 struct Shared {
@@ -43,6 +45,7 @@ struct Shared {
     lanes: lanes::Lanes,
     pauses: pauses::Pauses,
     threads: Semaphore,
+    read_memory: Arc<Semaphore>,
     scripts: commands::scripts::Scripts,
     hub: hub::Hub,
     topology: commands::cluster::Cached,
@@ -77,6 +80,7 @@ pub async fn serve(Port { mut connections, host }: Port) {
         lanes: Default::default(),
         pauses: pauses::Pauses::new(Instant::now()),
         threads: Semaphore::new(MAX_THREADS),
+        read_memory: Semaphore::new(MAX_READ_BYTES).into(),
         scripts: Default::default(),
         hub: Default::default(),
         topology: Default::default(),

@@ -10,6 +10,8 @@ use ringkeep_routing::WireClient;
 use ringkeep_routing::panics::contain_async;
 use ringkeep_routing::router::Patience;
 
+use tokio::sync::Semaphore;
+
 use crate::{Shared, lanes};
 
 pub struct ThisNode<'a> {
@@ -40,6 +42,10 @@ impl Node for ThisNode<'_> {
 
     fn feature_level(&self) -> u32 {
         self.shared.host.feature_level()
+    }
+
+    fn read_memory(&self) -> Option<Arc<Semaphore>> {
+        Some(self.shared.read_memory.clone())
     }
 
     async fn run_long<T: Send + 'static>(

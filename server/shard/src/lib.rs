@@ -208,7 +208,7 @@ impl Shard {
         let outcome = match &read.kind {
             Some(Kind::Get(_) | Kind::GetElements(_) | Kind::ScanShard(_)) => step.run(read)?,
             Some(Kind::Peek(request)) => {
-                self.peek(&mut step, read, request.after_position)?.unwrap_or_else(Into::into)
+                self.peek(&mut step, read, request)?.unwrap_or_else(Into::into)
             }
             Some(Kind::ListOverdue(_)) => {
                 ListOverdueResponse { attempts: self.coordination.attempts.overdue(now_us) }.into()

@@ -37,6 +37,24 @@ fn fifty_clients_run_one_script_on_one_key_and_none_starves() {
 }
 
 #[test]
+fn a_watch_hears_of_each_command_on_a_hot_key() {
+    run(async {
+        let cluster = start().await;
+        let mut watch = cluster.spawn(&["watch", "n", "--json", "--timeout", "2m"]);
+        assert!(watch.line().await.contains("watching"));
+        thread::scope(|scope| {
+            for mut wire in (0..12).map(|n| connect(&cluster, n)) {
+                scope.spawn(move || (0..25).for_each(|_| _ = wire.call(&["INCR", "n"]).number()));
+            }
+        });
+        for count in 1..=12 * 25 {
+            let change: serde_json::Value = serde_json::from_str(&watch.line().await).unwrap();
+            assert_eq!(change["value"], count.to_string());
+        }
+    });
+}
+
+#[test]
 fn readers_and_backups_see_whole_transactions_and_pipelines_in_order() {
     run(async {
         let (cluster, restored, stop) = (start().await, start().await, AtomicBool::new(false));

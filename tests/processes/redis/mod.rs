@@ -4,6 +4,7 @@ mod abuse;
 mod commands;
 mod contention;
 mod differential;
+mod heavy;
 mod import;
 mod shared_connection;
 mod stalls;

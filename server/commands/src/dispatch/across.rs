@@ -17,7 +17,7 @@ use super::fetch::{Blocking, Fetcher};
 use super::watch::spoil_if_come_and_gone;
 use super::{Node, Ran};
 use crate::Unit;
-use crate::draft::{Draft, Key, Pace, Publication, Source};
+use crate::draft::{Draft, Key, Pace, Source};
 use crate::reply::Reply;
 use crate::unit::{Failure, Passed, pass};
 
@@ -33,7 +33,7 @@ pub async fn across_shards(node: &impl Node, units: Vec<Unit>) -> Ran {
         let ended = contain_async(Attempts::new(node, &units, count).run()).await;
         let Failure { error, at } = match ended.unwrap_or_else(|bug| Err(bug.unknown().into())) {
             Ok(done) => {
-                (ran.replies, ran.publications) = done;
+                ran = done;
                 break;
             }
             Err(failure) => failure,
@@ -63,14 +63,16 @@ impl<'a, N: Node> Attempts<'a, N> {
     fn new(node: &'a N, units: &'a Arc<Vec<Unit>>, count: usize) -> Self {
         let shards = node.shards();
         let fetcher = Fetcher {
-            coordinator: Coordinator::new(shards.clone(), node.timeout()).finishing_later(),
+            coordinator: Coordinator::new(shards.clone(), node.timeout())
+                .finishing_later()
+                .within_memory(node.read_memory()),
             shards: shards.count(),
             only_reads: units[..count].iter().all(Unit::only_reads),
         };
         Self { node, units, count, fetcher, draft: Draft::new(shards.random()), pace: Pace::Brief }
     }
 
-    async fn run(mut self) -> Result<(Vec<Reply>, Vec<Publication>), Failure> {
+    async fn run(mut self) -> Result<Ran, Failure> {
         loop {
             self.draft.now_us = self.node.cluster_time_us();
             let ended = self.attempt().await;
@@ -84,7 +86,14 @@ impl<'a, N: Node> Attempts<'a, N> {
                     if coordinator.has_pins() {
                         Box::pin(coordinator.release()).await;
                     }
-                    return ended.map(|replies| (replies, self.draft.take_publications()));
+                    let (publications, reserved) =
+                        (self.draft.take_publications(), coordinator.take_reserved());
+                    return ended.map(|replies| Ran {
+                        replies,
+                        rest: Vec::new(),
+                        publications,
+                        reserved,
+                    });
                 }
             }
         }

@@ -12,6 +12,7 @@ mod across;
 mod fetch;
 mod watch;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ringkeep_proto::internal::UnitResponse;
@@ -19,6 +20,7 @@ use ringkeep_proto::limits::MAX_UNIT_BYTES;
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{Error, ErrorCode, Operation, Outcome};
 use ringkeep_routing::commit::Shards;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use self::across::across_shards;
 pub use self::watch::watch;
@@ -43,6 +45,11 @@ pub trait Node {
     /// The cluster's.
     fn feature_level(&self) -> u32;
 
+    /// A permit for each byte of large values that its reads may hold at once.
+    fn read_memory(&self) -> Option<Arc<Semaphore>> {
+        None
+    }
+
     /// Runs `work` where it holds up nothing else, and tells it whether it may block there.
     fn run_long<T: Send + 'static>(
         &self,
@@ -57,6 +64,8 @@ pub struct Ran {
     pub rest: Vec<Unit>,
     /// What the units have published, for the caller to send.
     pub publications: Vec<Publication>,
+    /// The memory of large replies, to be kept until they are sent or counted elsewhere.
+    pub reserved: Option<OwnedSemaphorePermit>,
 }
 
 impl Ran {

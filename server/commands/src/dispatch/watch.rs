@@ -39,7 +39,12 @@ pub async fn spoil_if_come_and_gone(node: &impl Node, all: Vec<&Watched>) -> Res
 
 async fn spoil_if_put(node: &impl Node, watched: &Watched) -> Result<bool, Error> {
     let part = Some(v1::TxnRequest { success: vec![head_of(&watched.key)], ..Default::default() });
-    let peek = v1::PeekRequest { part, after_position: watched.position, wait: true, attempt: 0 };
+    let peek = v1::PeekRequest {
+        part,
+        after_position: watched.position,
+        wait: true,
+        ..Default::default()
+    };
     let shard = shard_of(&watched.key.name, node.shards().count());
     let may_have_come = match v1::PeekResponse::try_from(call_shard(node, shard, peek.into()).await)
     {

@@ -145,6 +145,8 @@ impl<'a> Connection<'a> {
     async fn take_requests(&mut self) -> Result<bool, Closed> {
         while self.wire.output.len() < MAX_UNSENT_BYTES {
             match self.backlog.pop().or_else(|| self.parse()) {
+                // What has arrived of the same pipeline joins its batch.
+                None if self.has_read_on() => {}
                 None => return Ok(true),
                 Some(Next::Request(request)) => self.take(request).await?,
                 Some(Next::Passed(reply)) => self.answer(reply).await?,
@@ -159,6 +161,16 @@ impl<'a> Connection<'a> {
             }
         }
         Ok(false)
+    }
+
+    /// Reads what is in the socket, if the last read ended in the middle of a request.
+    fn has_read_on(&mut self) -> bool {
+        let is_unfinished =
+            self.parser.held_bytes() + self.parser.awaited_bytes() + self.wire.input.len() > 0;
+        is_unfinished
+            && !self.batch.units.is_empty()
+            && self.fits_with(self.batch.bytes)
+            && self.wire.read_now(self.parser.awaited_bytes() + self.batch.bytes)
     }
 
     async fn take(&mut self, Request { args, arrived_at }: Request) -> Result<(), Closed> {
@@ -197,9 +209,10 @@ impl<'a> Connection<'a> {
     async fn run_batch(&mut self) -> Result<(), Closed> {
         let Batch { mut units, mut arrivals, .. } = std::mem::take(&mut self.batch);
         while !units.is_empty() {
-            let Ran { replies, rest, .. } = self.run_units(units, &arrivals).await;
+            let Ran { replies, rest, reserved, .. } = self.run_units(units, &arrivals).await;
             arrivals.drain(..replies.len());
             self.deliver(replies).await?;
+            drop(reserved);
             units = rest;
             // What is left after a failure, or a large reply, waits until there is room.
             let mut moved_at = Instant::now();
@@ -308,8 +321,9 @@ impl<'a> Connection<'a> {
     }
 
     async fn write_or_rest(&mut self) {
+        let reads_ahead = self.fits() && self.share.has_spare();
         match self.wire.has_unsent() {
-            true => _ = self.wire.exchange(None).await,
+            true => _ = self.wire.exchange(reads_ahead.then_some(0)).await,
             false => sleep(ROOM_POLL).await,
         }
     }
@@ -347,7 +361,7 @@ impl<'a> Connection<'a> {
     /// Sends replies and messages until there are requests to take.
     async fn idle(
         &mut self,
-        is_starved: bool,
+        mut is_starved: bool,
         mut closing: Pin<&mut impl Future>,
     ) -> Result<(), Closed> {
         let mut moved_at = Instant::now();
@@ -373,12 +387,18 @@ impl<'a> Connection<'a> {
                 moved_at = Instant::now();
                 continue;
             }
-            let awaited = may_read.then(|| self.parser.awaited_bytes());
+            // A client may read no reply until it has sent its whole pipeline.
+            let reads_ahead = fits && !may_read && self.share.has_spare();
+            let awaited = (may_read || reads_ahead).then(|| self.parser.awaited_bytes());
             tokio::select! {
                 biased;
                 _ = &mut closing => return Err(Closed),
                 message = self.session.next_message(), if may_read => self.send(&message.ok_or(Closed)?),
-                has_read = self.wire.exchange(awaited) => if has_read { return Ok(()) },
+                has_read = self.wire.exchange(awaited) => match (has_read, may_read) {
+                    (true, true) => return Ok(()),
+                    (true, false) => is_starved = false,
+                    (false, _) => {}
+                },
                 () = rest(if fits { CROWDED_IDLE_LIMIT } else { ROOM_POLL }), if is_holding || !fits => continue,
             }
             moved_at = Instant::now();

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use futures_util::FutureExt;
 use ringkeep_node::Socket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::time::Instant;
@@ -85,6 +86,13 @@ impl Wire {
             }
             else => std::future::pending().await,
         }
+    }
+
+    /// Reads once, with room for `input` to reach `bytes`, if that needs no wait. Returns whether it got any.
+    pub fn read_now(&mut self, bytes: usize) -> bool {
+        let missing = bytes.saturating_sub(self.input.len());
+        let read = read_some(&mut self.reader, &mut self.input, missing).now_or_never();
+        read.map(|read| self.note_read(read.unwrap_or(0))).is_some() && !self.has_ended
     }
 
     fn note_read(&mut self, bytes: usize) {

@@ -19,6 +19,7 @@ pub mod units;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use prost::Message;
 use ringkeep_proto::limits::{MAX_PIN_TTL_MS, MAX_REQUEST_BYTES};
 use ringkeep_proto::v1::{self, Error, ErrorCode, Operation, Outcome, Verdict, Vote, WriteId};
 
@@ -80,12 +81,15 @@ impl Shard {
         &self,
         step: &mut Step<T>,
         operation: &Operation,
-        after_position: Option<u64>,
+        &v1::PeekRequest { after_position, max_bytes, .. }: &v1::PeekRequest,
     ) -> Written {
         Ok(step.vote(operation)?.map(|(vote, _)| {
             let was_put = |after| watch::was_put(&self.history, after, spans_of(operation));
+            let bytes = (max_bytes > 0).then(|| vote.encoded_len() as u64);
+            let omitted_bytes = bytes.filter(|&bytes| bytes > max_bytes.into()).unwrap_or(0);
             v1::PeekResponse {
-                vote: after_position.is_none().then_some(vote),
+                vote: (after_position.is_none() && omitted_bytes == 0).then_some(vote),
+                omitted_bytes,
                 position: self.latest_position(),
                 fingerprint: step.view.fingerprint,
                 was_put: after_position.and_then(was_put),
