@@ -65,6 +65,11 @@ impl Cache {
         self.entries.insert(Key::from_slice(key), value.as_deref().map(Bytes::copy_from_slice));
     }
 
+    /// Whether it can take entries that may never be read, and push out no other for a while.
+    pub(crate) fn has_spare_room(&self) -> bool {
+        self.entries.weight() < self.entries.capacity() / 4 * 3
+    }
+
     /// Only a key that is here is remembered as absent.
     pub(crate) fn note_deleted(&self, key: &[u8]) {
         let _ = self.entries.replace(Key::from_slice(key), None, true);

@@ -11,6 +11,7 @@ mod engine;
 mod error;
 mod generation;
 mod identity;
+mod key_filter;
 mod layer;
 mod log;
 pub mod sim;
@@ -24,8 +25,9 @@ pub use disk::{Disk, DiskFile, RealDisk, Volume};
 pub use engine::{Engine, EngineKind, MAX_ENGINE_KEY_BYTES, Space, UnknownEngine, panic_is_caught};
 pub use error::{Error, Result};
 pub use generation::Generation;
+pub use key_filter::KeyFilter;
 pub use log::{Log, LogStats, MAX_PAYLOAD_BYTES};
-pub use store::{Frozen, Merged, Store};
+pub use store::{Frozen, KeyScan, Merged, Store};
 
 /// A key in a table in memory. A short one lies in its slot, which spares each lookup a cache miss.
 type Key = smallvec::SmallVec<[u8; 36]>;

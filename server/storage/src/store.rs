@@ -10,11 +10,20 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::layer::{Change, Layer};
-use crate::{Cache, Generation, Result};
+use crate::{Cache, Generation, KeyFilter, Result};
 
 pub struct Store {
     open: Layer,
     frozen: Frozen,
+    filter: Option<KeyFilter>,
+    /// While a scan makes a new filter: the keys that it may miss.
+    unscanned: Option<KeyFilter>,
+}
+
+/// Makes a new filter of a store's keys, on any thread, while the store goes on.
+pub struct KeyScan {
+    frozen: Frozen,
+    filter: KeyFilter,
 }
 
 /// A store's contents as of one [`Store::freeze`]. They stay so until a later freeze is written.
@@ -31,11 +40,16 @@ impl Store {
         Self {
             open: Layer::new(cache.hasher()),
             frozen: Frozen { layers: Vec::new(), generation, cache },
+            filter: None,
+            unscanned: None,
         }
     }
 
     /// The key's value or absence, if that is known without the disk.
     pub fn get_resident(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        if self.filter.as_ref().is_some_and(|filter| !filter.may_have(key)) {
+            return Some(None);
+        }
         match self.layers().find_map(|layer| layer.get(key)) {
             Some(change) => Some(change.value.clone()),
             None => self.frozen.cache.get(&self.frozen.generation.engine_key(key)),
@@ -80,7 +94,33 @@ impl Store {
     /// Sets or, with `None`, deletes. `is_new` promises that the key is absent now, so that a
     /// delete before the next freeze cancels out.
     pub fn set(&mut self, key: Bytes, value: Option<Bytes>, is_new: bool) {
+        if value.is_some() {
+            self.filter
+                .iter_mut()
+                .chain(&mut self.unscanned)
+                .for_each(|filter| filter.insert(&key));
+        }
         self.open.set(&key, value, is_new);
+    }
+
+    pub fn wants_key_scan(&self) -> bool {
+        self.unscanned.is_none() && self.filter.as_ref().is_none_or(KeyFilter::is_full)
+    }
+
+    /// Its result is for [`Self::end_key_scan`].
+    pub fn start_key_scan(&mut self, filter_bytes: usize) -> KeyScan {
+        let empty = || KeyFilter::new(filter_bytes, self.frozen.cache.hasher());
+        let (filter, mut unscanned) = (empty(), empty());
+        self.open.changes().for_each(|(key, _)| unscanned.insert(key));
+        self.unscanned = Some(unscanned);
+        KeyScan { frozen: self.frozen.clone(), filter }
+    }
+
+    pub fn end_key_scan(&mut self, scanned: Option<KeyFilter>) {
+        self.filter = scanned.zip(self.unscanned.take()).map(|(mut filter, unscanned)| {
+            filter.merge(&unscanned);
+            filter
+        });
     }
 
     pub fn freeze(&mut self) -> Frozen {
@@ -109,6 +149,27 @@ impl Store {
     }
 }
 
+impl KeyScan {
+    pub fn generation(&self) -> u64 {
+        self.frozen.generation()
+    }
+
+    /// `None` if there are too many keys. So it is after a failed read, which whoever needs that record
+    /// will meet too.
+    pub fn run(self) -> Option<KeyFilter> {
+        let Self { frozen: Frozen { layers, generation, .. }, mut filter } = self;
+        // These come first, since a checkpoint may move a key to where the scan has already been.
+        for layer in layers {
+            let present = layer.changes().filter(|(_, change)| change.value.is_some());
+            present.for_each(|(key, _)| filter.insert(key));
+        }
+        for pair in generation.range(&[], Generation::END_KEY) {
+            filter.insert(&pair.ok().filter(|_| !filter.is_crowded())?.0);
+        }
+        Some(filter)
+    }
+}
+
 impl Frozen {
     /// Every key and value.
     pub fn all(&self) -> Merged<'_> {
@@ -118,7 +179,8 @@ impl Frozen {
     /// A store for reading on from here, whose own changes go nowhere. It has its own `cache`,
     /// since the shared one follows the engine.
     pub fn fork(&self, cache: Arc<Cache>) -> Store {
-        Store { open: Layer::new(cache.hasher()), frozen: Self { cache, ..self.clone() } }
+        let open = Layer::new(cache.hasher());
+        Store { open, frozen: Self { cache, ..self.clone() }, filter: None, unscanned: None }
     }
 
     pub fn generation(&self) -> u64 {
@@ -142,11 +204,16 @@ impl Frozen {
     pub fn write(&self, header: Bytes) -> Result<()> {
         let latest = self.latest();
         let changes = latest.iter().map(|&(key, change)| (key, change.value.clone()));
+        let has_spare_room = self.cache.has_spare_room();
         for ((key, value), (_, change)) in
             self.generation.write(changes, header)?.into_iter().zip(&latest)
         {
             // Many new or deleted keys are never read, and would only push out those that are.
             match value {
+                // An empty value is mostly an index's, which only a range reads.
+                Some(ref new) if has_spare_room && !new.is_empty() => {
+                    self.cache.insert(&key, value)
+                }
                 _ if change.is_new => self.cache.remove(&key),
                 Some(_) => self.cache.insert(&key, value),
                 None => self.cache.note_deleted(&key),

@@ -12,7 +12,7 @@ use crate::call::{Answer, Call, past_limit};
 use crate::draft::{Draft, Key, Page};
 
 /// A draw is from this many more neighbours than it takes, which evens out the gaps between cursors.
-const SPARE_ELEMENTS: usize = 128;
+const SPARE_ELEMENTS: usize = 16;
 
 /// Sets and removes elements. Returns how many were added, and how many removed.
 pub fn change(

@@ -44,7 +44,7 @@ pub struct Config {
     /// Seeds election timeouts and snapshot ids. Must differ between runs.
     pub seed: u64,
     pub strict_reads: bool,
-    /// Run all applies and reads as jobs, not only those that need the disk: with spare cores,
+    /// Run all applies as jobs, not only those that need the disk: with spare cores,
     /// that takes them off the core's thread.
     pub always_lend: bool,
     /// Entries in memory. A replica that falls further behind gets a snapshot.
@@ -63,6 +63,8 @@ pub struct Config {
     pub checkpoint_interval: Duration,
     /// Past changes that all shards together keep for watches.
     pub history_bytes: usize,
+    /// The filters of keys, of all shards together.
+    pub key_filter_bytes: usize,
     /// Snapshots are pulled no faster than this, all together.
     pub move_bytes_per_second: u64,
     /// A call that takes this long is remembered and logged.
@@ -76,7 +78,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// Takes 40% of `memory_bytes`, and a sixteenth for watches. The caches and the engine have 60%.
+    /// Takes 40% of `memory_bytes`, a sixteenth for watches and half as much for filters. The caches and the engine have 60%.
     pub fn new(node_id: u64, seed: u64, memory_bytes: u64) -> Self {
         let memory = memory_bytes as usize;
         Self {
@@ -93,6 +95,7 @@ impl Config {
             sweep_keys: 2_048,
             checkpoint_interval: Duration::from_secs(10),
             history_bytes: memory / 16,
+            key_filter_bytes: memory / 32,
             move_bytes_per_second: 64 << 20,
             slow_after: Duration::from_millis(250),
             feature_level: ringkeep_proto::FEATURE_LEVEL,

@@ -1,6 +1,6 @@
 //! What a node's replicas share: the time, the budgets, and the effects being gathered.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -100,6 +100,8 @@ pub struct Env {
     pub exports: BTreeMap<u64, Result<u64, v1::Error>>,
     pub next_generation: u64,
     pub last_unit_number: u64,
+    /// The groups whose leaders have writes to propose once the log has synced.
+    pub awaiting_sync: BTreeSet<u32>,
     pub traffic: Traffic,
     pub counters: BTreeMap<&'static str, u64>,
 }

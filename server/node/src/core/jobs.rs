@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::v1::{self, ClusterMap, Digest};
-use ringkeep_storage::{Cache, Disk, Engine, Frozen, Generation};
+use ringkeep_storage::{Cache, Disk, Engine, Frozen, Generation, KeyFilter, KeyScan};
 
 use super::apply::state::{Context, Output, Permits, ShardState, Task, Unsaved};
 use super::snapshot::{export, spool};
@@ -65,6 +65,10 @@ pub(super) enum Work {
         disk_bytes: u64,
     },
     Digest(Unsaved),
+    ScanKeys {
+        group: u32,
+        scan: KeyScan,
+    },
     Spool(Unsaved),
     ReadChunk {
         to_node_id: u64,
@@ -108,6 +112,10 @@ pub(super) enum Finished {
 pub(super) enum ForReplica {
     ShardState(Loan),
     Digest(Digest),
+    KeyFilter {
+        generation: u64,
+        filter: Option<KeyFilter>,
+    },
     Exported(Result<u64, v1::Error>),
     Spooled {
         snapshot_id: u64,
@@ -199,6 +207,14 @@ impl Work {
             Work::Digest(Unsaved { group, checkpoint, state, .. }) => {
                 let digest = Digest { index: checkpoint.index, hash: hash(&state)? };
                 Finished::Replica(group, Some(state.generation()), ForReplica::Digest(digest))
+            }
+            Work::ScanKeys { group, scan } => {
+                let generation = scan.generation();
+                Finished::Replica(
+                    group,
+                    None,
+                    ForReplica::KeyFilter { generation, filter: scan.run() },
+                )
             }
             Work::Spool(unsaved) => {
                 let start = unsaved.spool.expect("it was sealed for a spool");

@@ -108,6 +108,7 @@ impl Core {
             appended_bytes: 0,
             pending_calls: 0,
             last_unit_number: 0,
+            awaiting_sync: BTreeSet::new(),
             spools: 0,
             catch_ups: 0,
             next_catch_up_at: now.mono,
@@ -302,6 +303,7 @@ impl Core {
     /// Every frame up to `frame` is durable.
     pub fn log_synced(&mut self, frame: u64) {
         self.touched.extend(self.env.log_buffer.synced(frame));
+        self.touched.append(&mut self.env.awaiting_sync);
     }
 
     pub fn job_done(&mut self, done: Done, now: Now) {

@@ -2,7 +2,7 @@
 
 use super::engine::{Open, in_memory, on_disk, on_every_engine};
 use super::*;
-use crate::{Cache, EngineKind, Frozen, Generation, Store};
+use crate::{Cache, EngineKind, Frozen, Generation, KeyScan, Store};
 
 /// A few entries, so that hits, misses and evictions are all common.
 const CACHE_BYTES: u64 = 8 << 10;
@@ -26,6 +26,7 @@ struct Modelled {
     /// Freezes that may still be scanned, oldest first.
     freezes: Vec<(Frozen, Model)>,
     unreleased: Option<Frozen>,
+    scan: Option<KeyScan>,
     /// The engine's header and contents.
     written: (Bytes, Model),
 }
@@ -43,6 +44,11 @@ impl Modelled {
                 self.unreleased = Some(frozen);
             }
             3 => self.unreleased.take().iter().for_each(|frozen| self.store.release(frozen)),
+            // The smaller filter is too small, which leaves the store without one.
+            4 if rng.u8(..3) == 0 => match self.scan.take() {
+                Some(scan) => self.store.end_key_scan(scan.run()),
+                None => self.scan = Some(self.store.start_key_scan([8, 1_024][rng.usize(..2)])),
+            },
             _ => {
                 let (key, len) = (short_key(rng), [0, 10, 100, 3_000][rng.usize(..4)]);
                 let value = (rng.u8(..3) > 0).then(|| random_bytes(rng, len));
@@ -91,6 +97,7 @@ fn stores_match_a_model_at_every_stage_of_a_checkpoint(mut open: Open) {
             model: durable[i].1.clone(),
             freezes: Vec::new(),
             unreleased: None,
+            scan: None,
             written: durable[i].clone(),
         });
         let mut from_engine = 0;
@@ -159,4 +166,20 @@ fn a_generation_is_removed_in_steps_and_alone(mut open: Open) {
     let (generation, mut from) = (Generation::new(engine.clone(), 2), Bytes::new());
     assert_eq!([(); 2].map(|()| generation.remove_step(&mut from).unwrap()), [false, true]);
     assert_eq!(contents(&*engine).unwrap(), neighbours);
+}
+
+#[test]
+fn memory_knows_nearly_every_absent_key_once_the_keys_are_scanned() {
+    let engine = crate::sim::MemoryEngine::new(&crate::sim::Power::new(0));
+    let mut store = Store::new(Generation::new(engine, 1), Cache::new(0, 0));
+    let key = |number: u32| Bytes::from(number.to_string());
+    (0..5_000).for_each(|number| store.set(key(number), Some(Bytes::new()), true));
+    let frozen = store.freeze();
+    frozen.write(Bytes::new()).unwrap();
+    store.release(&frozen);
+    let scanned = store.start_key_scan(10_000).run();
+    store.end_key_scan(scanned);
+    let known = |number| store.get_resident(&key(number)) == Some(None);
+    assert!(!(0..5_000).any(known));
+    assert!((5_000..15_000).filter(|&number| known(number)).count() > 9_800);
 }

@@ -61,6 +61,10 @@ impl LogBuffer {
         frame < self.unsynced.front().map_or(self.next_frame, |oldest| oldest.number)
     }
 
+    pub fn is_syncing(&self) -> bool {
+        !self.unsynced.is_empty()
+    }
+
     pub fn is_stalled(&self, now: Duration) -> bool {
         self.unsynced.front().is_some_and(|oldest| now > oldest.overdue_at)
     }

@@ -8,6 +8,7 @@ use ringkeep_shard::Purpose;
 use ringkeep_storage::Frozen;
 
 use super::Replica;
+use super::key_scans::KeyScans;
 use crate::Error;
 use crate::core::apply::state::{Apply, Context, Output, Permits, Read, ShardState, Task, Unsaved};
 use crate::core::apply::units::Batch;
@@ -39,6 +40,7 @@ pub struct Applier {
     lent_ticks: u32,
     pub digest: Option<Digest>,
     digesting: bool,
+    pub key_scans: KeyScans,
     choosing_evictions: bool,
     checkpoint_asked: bool,
     checkpointing: bool,
@@ -103,6 +105,7 @@ impl Applier {
             deferred: VecDeque::new(),
             digest: None,
             digesting: false,
+            key_scans: KeyScans::default(),
             choosing_evictions: false,
             checkpoint_asked: false,
             checkpointing: false,
@@ -355,6 +358,7 @@ impl Replica {
         let may_checkpoint = !self.is_scanned() && !self.spares_slow_taker(env);
         let applier = &mut self.applier;
         let Some(shard_state) = &mut applier.shard_state else { return };
+        applier.key_scans.tend(self.group, shard_state, env);
         if let Some(written) = applier.written.take() {
             shard_state.store.release(&written);
             let dirty_bytes = shard_state.store.dirty_bytes();

@@ -15,6 +15,7 @@ mod applying;
 mod election;
 mod exports;
 mod inbox;
+mod key_scans;
 mod leases;
 pub mod message;
 mod moves;
@@ -245,6 +246,9 @@ impl Replica {
         match result {
             ForReplica::ShardState(loan) => self.shard_returned(loan, env),
             ForReplica::Digest(digest) => self.applier.digest_done(digest),
+            ForReplica::KeyFilter { generation, filter } => {
+                self.applier.key_scans.finish(generation, filter);
+            }
             ForReplica::Exported(result) => self.exported(result, env),
             ForReplica::Spooled { snapshot_id, end } => self.spooled(snapshot_id, end, env),
             ForReplica::Chunk { to_node_id, pulled } => self.chunk_read(to_node_id, pulled, env),
@@ -271,9 +275,16 @@ impl Replica {
             }
             self.run_units(env);
             self.run_shard(env)?;
-            if !self.can_propose() && !self.can_start_round() && !self.can_run_units() {
+            if !self.raw.has_ready()
+                && !self.should_propose(env)
+                && !self.can_start_round()
+                && !self.can_run_units()
+            {
                 break;
             }
+        }
+        if self.can_propose() && env.log_buffer.is_syncing() {
+            env.awaiting_sync.insert(self.group);
         }
         self.account(env);
         Ok(())

@@ -52,7 +52,7 @@ fn hash(key: &[u8]) -> u32 {
 }
 
 impl Units {
-    pub fn hold_other_writes(&self) -> bool {
+    pub fn holds_other_writes(&self) -> bool {
         self.alone_after.is_some()
     }
 
@@ -145,14 +145,13 @@ impl Replica {
         let can_run = self.can_run_units();
         let Some(lead) = self.lead.as_mut().filter(|_| can_run) else { return };
         let units = lead.units.take_batch();
-        // With no effects among the writes that it holds back, a batch parts none that follow others.
-        if lead.units.alone_after.is_none()
-            && !lead.writes.has_queued()
-            && units.iter().any(|unit| unit.setbacks >= MAX_SETBACKS)
+        let is_starving = units.iter().any(|unit| unit.setbacks >= MAX_SETBACKS);
+        if is_starving
+            && lead.units.alone_after.is_none()
+            && self.raw.raft.lead_transferee.is_none()
         {
-            env.count("units_run_alone");
-            lead.units.alone_after = Some(self.raw.raft.raft_log.last_index());
-            return lead.units.put_back(units.into_iter());
+            lead.units.put_back(units.into_iter());
+            return self.hold_other_writes(env);
         }
         if units.is_empty() {
             return;
@@ -179,6 +178,17 @@ impl Replica {
             max_bytes: env.config.entry_bytes / 2,
             decisions: Vec::new(),
         });
+    }
+
+    /// What is queued goes first, so that the batch will part no effects that follow others.
+    fn hold_other_writes(&mut self, env: &mut Env) {
+        env.count("units_run_alone");
+        while self.can_propose() {
+            self.propose(Default::default(), env);
+        }
+        let lead = self.lead.as_mut().expect("it runs units");
+        assert!(!lead.writes.has_queued(), "a leader that is not handing over proposes all");
+        lead.units.alone_after = Some(self.raw.raft.raft_log.last_index());
     }
 
     pub(super) fn units_ran(&mut self, batch: Batch, env: &mut Env) {

@@ -10,6 +10,7 @@ use ringkeep_proto::v1::{Error, ErrorCode, Operation, WriteId};
 use ringkeep_shard::{Command, Expiry, Write};
 
 use super::Replica;
+use super::election::Lead;
 use crate::core::apply::state::{Apply, Evictions, Read};
 use crate::core::checksum;
 use crate::core::env::{Caller, Env};
@@ -19,6 +20,8 @@ use crate::wire::ConfigChange;
 const SMALL_WRITE_DIVISOR: usize = 4_096;
 /// The most that a write adds to the log beyond its operation, with an entry to itself.
 pub const WRITE_OVERHEAD_BYTES: usize = 192;
+/// Writes that fill this part of an entry wait for no others.
+const GATHER_DIVISOR: usize = 16;
 const MIN_SWEEP_KEYS: u32 = 16;
 const MAX_SWEEP_KEYS: u32 = 16_384;
 /// After a flush, someone waits for the space. Such a sweep also reads no index, and costs less.
@@ -220,7 +223,7 @@ impl Replica {
         self.raw.raft.lead_transferee.is_none()
             && self.lead.as_ref().is_some_and(|lead| {
                 let writes = &lead.writes;
-                (writes.has_queued() && !lead.units.hold_other_writes())
+                (writes.has_queued() && !lead.units.holds_other_writes())
                     || !writes.awaiting_time.is_empty()
                     || writes.sweep_keys > 0
                     || writes.must_raise_level
@@ -229,8 +232,18 @@ impl Replica {
             })
     }
 
+    /// Much of a small write's cost is that of its entry. So while the last entry is uncommitted, or the
+    /// log is syncing, small writes wait and share the next. Neither could be committed before that ends.
+    pub(super) fn should_propose(&self, env: &Env) -> bool {
+        self.can_propose()
+            && self.lead.as_ref().is_some_and(|Lead { writes, .. }| {
+                (writes.proposals.is_empty() && !env.log_buffer.is_syncing())
+                    || writes.queued_bytes >= env.config.entry_bytes / GATHER_DIVISOR
+            })
+    }
+
     pub(super) fn propose_queued(&mut self, env: &mut Env) {
-        while self.can_propose() {
+        while self.should_propose(env) {
             self.propose(Command::default(), env);
         }
     }
@@ -249,7 +262,7 @@ impl Replica {
         let shortage = self.shortage(env).filter(|_| env.feature_level > 1);
         let limits = self.entry_limits(env);
         let lead = self.lead.as_mut()?;
-        let (writes, is_held) = (&mut lead.writes, lead.units.hold_other_writes());
+        let (writes, is_held) = (&mut lead.writes, lead.units.holds_other_writes());
         let (mut callers, mut bytes, mut ordinary_bytes) = (Vec::new(), 0, 0);
         let fits = |bytes: usize, next: &Queued| {
             !is_held && (bytes == 0 || bytes + next.bytes <= env.config.entry_bytes)
