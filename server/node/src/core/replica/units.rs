@@ -191,6 +191,9 @@ impl Replica {
         };
         let queue = &mut lead.units;
         assert!(queue.is_running && !batch.decisions.is_empty(), "a batch decides some unit");
+        if batch.decisions.iter().any(|d| matches!(d, Decision::Log(_, unit) if unit.follows > 0)) {
+            env.count("units_following");
+        }
         let (mut units, mut logged) = (batch.units.into_iter(), 0);
         for (decision, unit) in batch.decisions.into_iter().zip(&mut units) {
             let (transaction, effects) = match decision {
