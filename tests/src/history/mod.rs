@@ -2,8 +2,12 @@
 //!
 //! Linearizability is decided by porcupine, against [`model`]. A refused call must have had no
 //! effect, so it is left out. A write with an unknown outcome stays open for ever.
+//!
+//! [`ledger`] and [`appends`] check transactions on several keys instead.
 
+pub mod appends;
 mod describe;
+pub mod ledger;
 mod model;
 #[cfg(test)]
 mod tests;

@@ -40,6 +40,7 @@ pub struct Plan {
     pub cache_tasks_per_client: usize,
     pub has_budgets: bool,
     pub transactions_per_client: usize,
+    pub redis_connections_per_client: usize,
     /// Of each node, if it is so small that a workload fills it.
     pub disk_bytes: Option<u64>,
     /// The cluster starts at feature level 1, and node 0 holds it there until then.
@@ -82,6 +83,7 @@ impl Plan {
             cache_tasks_per_client: 0,
             has_budgets: false,
             transactions_per_client: 0,
+            redis_connections_per_client: 0,
             disk_bytes: None,
             upgrade_at: None,
             faults: Vec::new(),
@@ -179,6 +181,8 @@ impl Plan {
             config.limits.retry_entries = Limits::STANDARD.retry_entries;
             config.limits.retry_bytes = Limits::STANDARD.retry_bytes;
         }
+        plan.redis_connections_per_client = pick(rng, &[0, 0, 0, 0, 0, 0, 3, 6]);
+        plan.config.limits.retry_entries += 12 * plan.redis_connections_per_client as u32;
         plan
     }
 

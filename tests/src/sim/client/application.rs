@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use ringkeep_proto::v1::{Error, Filter, Operation};
+use ringkeep_proto::v1::{Error, Filter, Operation, Outcome};
 use ringkeep_routing::keeper::{self, Call, GrantRequest, Id};
 use ringkeep_routing::watch::polls::Batch;
 
@@ -32,12 +32,26 @@ pub enum Phase {
 pub enum Command {
     Acquire(Id, GrantRequest),
     Release(Id),
-    Watch { id: Id, filter: Filter, shards: Range<u32>, positions: Option<Vec<u64>> },
-    Read { id: Id, eager: bool },
+    Watch {
+        id: Id,
+        filter: Filter,
+        shards: Range<u32>,
+        positions: Option<Vec<u64>>,
+    },
+    Read {
+        id: Id,
+        eager: bool,
+    },
     Unwatch(Id),
     Call(Operation),
     CallShard(u32, Operation),
-    CallWithin(Duration, u32, Operation),
+    /// Its outcome also comes as [`Seen::Answer`], with this number.
+    Ask {
+        number: u64,
+        shard: u32,
+        operation: Operation,
+        timeout: Duration,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -49,6 +63,7 @@ pub enum Seen<'a> {
     Call(&'a Operation),
     /// Comes before the caller has it.
     Outcome(&'a history::Event),
+    Answer(u64, &'a Outcome),
     /// The application has died or ended.
     Exit,
 }
@@ -113,10 +128,7 @@ impl Sim {
         commands: impl IntoIterator<Item = Command>,
     ) {
         for command in commands {
-            if !matches!(
-                command,
-                Command::Call(_) | Command::CallShard(..) | Command::CallWithin(..)
-            ) {
+            if !matches!(command, Command::Call(_) | Command::CallShard(..) | Command::Ask { .. }) {
                 self.note(|| format!("client {index} asks {command:?}"));
             }
             self.show(index, Seen::Command(&command));
@@ -134,9 +146,9 @@ impl Sim {
                     let call = Call { tag: (), operation, shard, timeout: DEFAULT_TIMEOUT };
                     self.start_call(index, call, |()| Caller::Application);
                 }
-                Command::CallWithin(timeout, shard, operation) => {
-                    let call = Call { tag: (), operation, shard, timeout };
-                    self.start_call(index, call, |()| Caller::Application);
+                Command::Ask { number, shard, operation, timeout } => {
+                    let call = Call { tag: number, operation, shard, timeout };
+                    self.start_call(index, call, Caller::Asker);
                 }
                 Command::Call(call) => {
                     self.route(index, call, DEFAULT_TIMEOUT, Caller::Application)

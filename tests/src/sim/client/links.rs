@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ringkeep_node::core::{ConnectionId, TrafficClass};
-use ringkeep_proto::v1::{CallBatch, ErrorCode, ReplyBatch, outcome::Kind};
+use ringkeep_proto::v1::{CallBatch, ErrorCode, ReplyBatch, operation, outcome::Kind};
 
 use super::ClientEvent;
 use crate::sim::host::{Host, HostEvent, Input};
@@ -24,6 +24,11 @@ impl Sim {
                 delay,
                 Event::Client(index, ClientEvent::Lost { life, node_id, never_sent }),
             );
+        }
+        for operation in batch.calls.iter().filter_map(|call| call.operation.as_ref()) {
+            if matches!(&operation.kind, Some(operation::Kind::Unit(unit)) if unit.is_repeat) {
+                self.count("units_repeated");
+            }
         }
         let client = &mut self.clients[index];
         let connection = *client.links.entry(node_id).or_insert_with(|| {

@@ -63,6 +63,8 @@ enum Caller {
     /// An ambush, with a call from this feature.
     Ambush(usize),
     Application,
+    /// The application, with the number that it gave the call.
+    Asker(u64),
     LeaseKeeper(keeper::CallTag),
     WatchPolls(polls::CallTag),
 }
@@ -277,6 +279,7 @@ impl Sim {
         match caller {
             Caller::Script => client.outcomes.push(call.outcome),
             Caller::Application => {}
+            Caller::Asker(number) => self.show(index, Seen::Answer(number, &call.outcome)),
             Caller::Ambush(feature) => self.features[feature].call_ended(call),
             Caller::LeaseKeeper(tag) => client.keeper.finish(now, tag, call.outcome),
             Caller::WatchPolls(tag) => client.polls.finish(now, tag, call.outcome),

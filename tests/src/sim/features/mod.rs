@@ -10,7 +10,9 @@ mod disks;
 mod keys;
 pub mod locks;
 mod membership;
+mod redis;
 mod replicas;
+mod runtime;
 mod tasks;
 mod transactions;
 mod watches;
@@ -89,6 +91,7 @@ pub fn all(plan: &Plan, rng: &mut Rng) -> Vec<Box<dyn Feature>> {
         Box::new(budgets::Budgets::new(plan, rng)),
         Box::new(transactions::Transactions::new(plan, rng)),
         Box::new(disks::Disks::new(plan, rng)),
+        Box::new(redis::Redis::new(plan, rng)),
         Box::new(consensus::Consensus::default()),
         Box::new(membership::Membership::default()),
         Box::new(replicas::Replicas::default()),

@@ -10,8 +10,8 @@ use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{condition::Test, *};
 use ringkeep_routing::commit::{self, Coordinator, Shards, is_conflict};
 
-use super::ledger::{Account, Entry, Fate};
-use super::runtime::Process;
+use crate::history::ledger::{Account, Entry, Fate};
+use crate::sim::features::runtime::Process;
 use crate::sim::{Violation, ms};
 
 pub const BANK: &str = "bank";
@@ -29,7 +29,6 @@ const TIMEOUT: Duration = Duration::from_secs(8);
 pub struct Books {
     pub ledger: Vec<Entry>,
     pub violation: Option<Violation>,
-    pub paths: Vec<&'static str>,
     token_since: Option<Duration>,
     /// Its id, and when it was begun and done.
     pub cut: Option<(u64, Duration, Duration)>,
@@ -121,11 +120,11 @@ impl Teller {
     }
 
     fn below(&self, end: usize) -> usize {
-        self.process.random() as usize % end
+        self.process.below(end)
     }
 
     fn count(&self, path: &'static str) {
-        self.books.borrow_mut().paths.push(path);
+        self.process.count_path(path);
     }
 
     fn routed(&self, operation: Operation) -> (u32, Operation) {
@@ -364,12 +363,6 @@ impl Teller {
         let began = self.process.now();
         if let Ok(cut) = commit::cut(&self.process, TIMEOUT).await {
             self.books.borrow_mut().cut = Some((cut, began, self.process.now()));
-        }
-    }
-
-    pub async fn settle(self, shard: u32) {
-        if commit::settle(&self.process, shard).await.is_ok_and(|ended| ended > 0) {
-            self.count("transactions_settled");
         }
     }
 

@@ -3,11 +3,10 @@
 //! those orders, and that of real time, have no cycle.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
-
-use crate::sim::Checked;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Account {
@@ -46,8 +45,13 @@ pub struct Entry {
     pub writes: bool,
 }
 
-/// `last` is every account after all transactions have ended. Returns those that took effect.
-pub fn check(entries: &[Entry], last: &BTreeMap<usize, Account>) -> Checked<BTreeSet<usize>> {
+/// `last` is every account after all transactions have ended. In each of `sequences`, those that
+/// took effect must have done so in turn. Returns those that took effect.
+pub fn check(
+    entries: &[Entry],
+    last: &BTreeMap<usize, Account>,
+    sequences: &[Range<usize>],
+) -> Result<BTreeSet<usize>, String> {
     let applied: BTreeSet<usize> =
         last.values().flat_map(|a| &a.transfers).map(|&t| t.into()).collect();
     let mut later: BTreeMap<usize, BTreeSet<usize>> = BTreeMap::new();
@@ -76,23 +80,40 @@ pub fn check(entries: &[Entry], last: &BTreeMap<usize, Account>) -> Checked<BTre
             later.entry(id).or_default().extend(next.filter(|&next| next != id));
         }
     }
-    let ids: Vec<usize> = later.keys().copied().collect();
-    for (&id, after) in &mut later {
-        if let Fate::Committed { by } = entries[id].fate {
-            after.extend(ids.iter().filter(|&&other| entries[other].began > by));
-        }
+    for sequence in sequences {
+        let ids: Vec<usize> = sequence.clone().filter(|id| later.contains_key(id)).collect();
+        ids.windows(2).for_each(|pair| _ = later.entry(pair[0]).or_default().insert(pair[1]));
     }
-    let mut earlier: BTreeMap<usize, usize> = ids.iter().map(|&id| (id, 0)).collect();
-    later.values().flatten().for_each(|id| *earlier.entry(*id).or_default() += 1);
-    while let Some((id, _)) = earlier.extract_if(.., |_, count| *count == 0).next() {
-        later[&id].iter().for_each(|next| _ = earlier.entry(*next).and_modify(|count| *count -= 1));
-    }
-    match earlier.keys().next() {
-        Some(&id) => {
+    match first_unplaced(entries, &later) {
+        Some(id) => {
             Err(format!("no serial order has a place for transaction {id}: {:?}", entries[id]))
         }
         None => Ok(applied),
     }
+}
+
+/// Sorts the transactions, each before its `later` ones and before those that began after its end.
+fn first_unplaced(entries: &[Entry], later: &BTreeMap<usize, BTreeSet<usize>>) -> Option<usize> {
+    let end = |id: usize| match entries[id].fate {
+        Fate::Committed { by } => (by, id),
+        _ => (Duration::MAX, id),
+    };
+    let mut earlier = vec![0; entries.len()];
+    later.values().flatten().for_each(|&id| earlier[id] += 1);
+    let mut unplaced: BTreeSet<_> = later.keys().map(|&id| end(id)).collect();
+    let mut ready: BTreeSet<_> =
+        later.keys().filter(|&&id| earlier[id] == 0).map(|&id| (entries[id].began, id)).collect();
+    while let Some(&(first_end, first)) = unplaced.first() {
+        let Some((_, id)) = ready.pop_first().filter(|&(began, _)| began <= first_end) else {
+            return Some(first);
+        };
+        unplaced.remove(&end(id));
+        for &next in &later[&id] {
+            earlier[next] -= 1;
+            ready.extend((earlier[next] == 0).then_some((entries[next].began, next)));
+        }
+    }
+    None
 }
 
 #[cfg(test)]
@@ -112,6 +133,7 @@ mod tests {
             check(
                 &[entry(0, 5, [&old, &old], true), read],
                 &last.into_iter().cloned().enumerate().collect(),
+                &[],
             )
         };
         assert!(verdict(entry(4, 9, [&old, &old], false), [&new, &new]).is_ok());
