@@ -5,6 +5,7 @@
 
 mod callers;
 mod fault;
+mod redis;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -14,6 +15,7 @@ use ringkeep_storage::EngineKind::{self, Fjall, Sled};
 
 use self::callers::Callers;
 use self::fault::Fault;
+use self::redis::RedisClients;
 use crate::harness::{Cluster, Spec, run_side_by_side, settings};
 
 on_each_engine!(one_epoch);
@@ -38,6 +40,7 @@ async fn suffer(engine: EngineKind, seed: u64, duration: Duration, hold_ms: Rang
     let (mut dealt, mut acknowledged) = (BTreeMap::<Fault, u32>::new(), 0);
     for epoch in 1.. {
         let callers = Callers::start(&cluster, &format!("epoch-{epoch}"), rng.u64(..)).await;
+        let redis = RedisClients::start(&cluster, epoch, rng.u64(..));
         let mut faults = Fault::ALL;
         rng.shuffle(&mut faults);
         for fault in faults {
@@ -48,13 +51,15 @@ async fn suffer(engine: EngineKind, seed: u64, duration: Duration, hold_ms: Rang
             *dealt.entry(fault).or_default() += 1;
         }
         let (history, unknown) = callers.stop().await;
-        if let Err(violation) = history.check() {
-            panic!("{engine}, seed {seed}, epoch {epoch} with {faults:?}: {violation}");
-        }
+        let verdict = redis.stop().await.and_then(|units| history.check().map(|()| units));
+        let units = verdict.unwrap_or_else(|violation| {
+            panic!("{engine}, seed {seed}, epoch {epoch} with {faults:?}: {violation}")
+        });
         cluster.assert_identical().await;
         acknowledged += history.acknowledged();
         println!(
-            "{engine}: {:>5.0?}, epoch {epoch}: {} acknowledged, {unknown} unknown, no violation",
+            "{engine}: {:>5.0?}, epoch {epoch}: {} acknowledged, {unknown} unknown, {units} through \
+             the Redis port, no violation",
             began.elapsed(),
             history.acknowledged()
         );

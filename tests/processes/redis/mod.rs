@@ -13,7 +13,7 @@ mod wire;
 
 use ringkeep_storage::EngineKind::Fjall;
 
-pub use self::wire::Wire;
+pub use self::wire::{Value, Wire};
 use crate::harness::{Cluster, Spec};
 
 async fn start() -> Cluster {

@@ -51,9 +51,13 @@ pub fn encode(args: &[impl AsRef<[u8]>]) -> Vec<u8> {
 
 impl Wire {
     pub fn connect(address: &str) -> Self {
-        let stream = TcpStream::connect(address).unwrap();
-        stream.set_nodelay(true).and(stream.set_read_timeout(Some(PATIENCE))).unwrap();
-        Self(BufReader::new(stream))
+        Self::try_connect(address).unwrap()
+    }
+
+    pub fn try_connect(address: &str) -> io::Result<Self> {
+        let stream = TcpStream::connect(address)?;
+        stream.set_nodelay(true).and(stream.set_read_timeout(Some(PATIENCE)))?;
+        Ok(Self(BufReader::new(stream)))
     }
 
     pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -82,7 +86,7 @@ impl Wire {
         (0..count).map(|_| format!("{:?}", self.read())).collect()
     }
 
-    fn try_read(&mut self) -> io::Result<Value> {
+    pub fn try_read(&mut self) -> io::Result<Value> {
         let mut line = Vec::new();
         self.0.read_until(b'\n', &mut line)?;
         let [marker, ref text @ .., b'\r', b'\n'] = line[..] else {
