@@ -200,7 +200,7 @@ impl Connection {
         Fate::Refused
     }
 
-    fn fail(&self, violation: String) {
+    pub fn fail(&self, violation: String) {
         self.shared.borrow_mut().violation.get_or_insert(violation);
     }
 }

@@ -3,8 +3,9 @@
 //!
 //! Clients play the nodes that Redis clients reach, with the shipped `dispatch`. [`logs`] works on
 //! several keys at once. [`registers`] races commands with what a log cannot have: blind writes,
-//! deletions, TTLs and flushes.
+//! deletions, TTLs and flushes. [`claims`] catches a repeat that finds nothing left to write.
 
+mod claims;
 mod connection;
 mod logs;
 mod registers;
@@ -73,11 +74,12 @@ impl Feature for Redis {
         if scene.phase == Phase::Working && shared.appends.begun() < MAX_UNITS {
             // In bursts, which reach a leader together.
             let burst = if self.rng.u8(..5) == 0 { self.rng.usize(1..=4) } else { 0 };
-            let is_on_logs = self.rng.u8(..3) > 0;
+            let workload = self.rng.u8(..8);
             for _ in 0..burst.min(self.connections_per_client - runtime.tasks.len()) {
-                runtime.tasks.push(match is_on_logs {
-                    true => Box::pin(logs::work(connect())),
-                    false => Box::pin(registers::work(connect())),
+                runtime.tasks.push(match workload {
+                    0..4 => Box::pin(logs::work(connect())),
+                    4..6 => Box::pin(registers::work(connect())),
+                    _ => Box::pin(claims::work(connect())),
                 });
             }
         } else if scene.phase == Phase::Settling && is_quiet && shared.last_logs.is_none() {
