@@ -6,11 +6,11 @@
 //! mark lasts for one poll on one thread, so it never covers another task.
 
 use std::cell::Cell;
-use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
-use std::task::Poll;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
+use pin_project_lite::pin_project;
 use ringkeep_proto::v1::{Error, ErrorCode};
 
 thread_local! {
@@ -46,11 +46,25 @@ pub fn contain<T>(work: impl FnOnce() -> T) -> Result<T, Panicked> {
     result.map_err(|_| Panicked)
 }
 
-pub async fn contain_async<T>(work: impl Future<Output = T>) -> Result<T, Panicked> {
-    let mut work = pin!(work);
-    poll_fn(|context| match contain(|| work.as_mut().poll(context)) {
-        Ok(polled) => polled.map(Ok),
-        Err(panicked) => Poll::Ready(Err(panicked)),
-    })
-    .await
+pub fn contain_async<F: Future>(work: F) -> Contained<F> {
+    Contained { work }
+}
+
+pin_project! {
+    /// An `async fn` would be twice as large, and every call would copy it about.
+    pub struct Contained<F> {
+        #[pin]
+        work: F,
+    }
+}
+
+impl<F: Future> Future for Contained<F> {
+    type Output = Result<F::Output, Panicked>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        match contain(|| self.project().work.poll(context)) {
+            Ok(polled) => polled.map(Ok),
+            Err(panicked) => Poll::Ready(Err(panicked)),
+        }
+    }
 }

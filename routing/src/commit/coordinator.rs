@@ -121,7 +121,7 @@ impl<S: Shards> Coordinator<S> {
         let Some(attempt) = self.attempt.as_ref().map(|attempt| attempt.id) else {
             let outcomes = match <[_; 1]>::try_from(reads) {
                 Ok([(shard, read)]) => vec![self.shards.call(shard, read, self.deadline).await],
-                Err(reads) => self.shards.call_all(reads, self.deadline).await,
+                Err(reads) => Box::pin(self.shards.call_all(reads, self.deadline)).await,
             };
             return outcomes.iter().find_map(Outcome::error).cloned().map_or(Ok(outcomes), Err);
         };
@@ -131,7 +131,8 @@ impl<S: Shards> Coordinator<S> {
             (shard, v1::PeekRequest { part, attempt, ..Default::default() }.into())
         };
         let peeks =
-            self.shards.call_all(reads.into_iter().map(peek).collect(), self.deadline).await;
+            Box::pin(self.shards.call_all(reads.into_iter().map(peek).collect(), self.deadline))
+                .await;
         let outcome = |peek: v1::PeekResponse| {
             let outcome = peek.vote.and_then(|mut vote| vote.success.pop()).unwrap_or_default();
             outcome.error().cloned().map_or(Ok(outcome), Err)

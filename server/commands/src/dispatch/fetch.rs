@@ -18,7 +18,8 @@ impl<S: Shards> Fetcher<S> {
     pub async fn fetch(&mut self, Wants { prefixes, reads }: Wants) -> Result<Fetched, Error> {
         let mut fetched = Fetched::default();
         for prefix in prefixes {
-            let items = self.coordinator.list(&prefix.namespace, &prefix.name, true).await?;
+            let items =
+                Box::pin(self.coordinator.list(&prefix.namespace, &prefix.name, true)).await?;
             fetched.lists.push(items.into_iter().map(|item| item.key).collect());
         }
         if reads.is_empty() {
@@ -31,7 +32,7 @@ impl<S: Shards> Fetcher<S> {
         let is_together = self.only_reads && !is_single && !self.coordinator.has_pins();
         fetched.is_atomic = is_together || is_single;
         fetched.outcomes = if is_together {
-            self.coordinator.run(request).await?.outcomes
+            Box::pin(self.coordinator.run(request)).await?.outcomes
         } else {
             let route = |read: Operation| Ok((read.shard(self.shards)?.unwrap_or(0), read));
             let reads = request.success.into_iter().map(route).collect::<Result<_, Error>>()?;

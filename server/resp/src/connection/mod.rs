@@ -149,9 +149,10 @@ impl<'a> Connection<'a> {
                 None if self.has_read_on() => {}
                 None => return Ok(true),
                 Some(Next::Request(request)) => self.take(request).await?,
-                Some(Next::Passed(reply)) => self.answer(reply).await?,
+                Some(Next::Passed(reply)) => Box::pin(self.answer(reply)).await?,
                 Some(Next::Malformed(cause)) => {
-                    self.answer(Reply::Error(format!("ERR Protocol error: {cause}"))).await?;
+                    Box::pin(self.answer(Reply::Error(format!("ERR Protocol error: {cause}"))))
+                        .await?;
                     return Err(Closed);
                 }
             }
@@ -190,12 +191,13 @@ impl<'a> Connection<'a> {
                 batch.arrivals.push(arrived_at);
                 batch.bytes += bytes;
                 if batch.units.len() >= MAX_BATCH_COMMANDS || batch.bytes >= MAX_BATCH_BYTES {
-                    self.run_batch().await?;
+                    Box::pin(self.run_batch()).await?;
                 }
                 Ok(())
             }
-            Turn::Answer(reply) => self.answer(reply).await,
-            Turn::Alone(call) => self.run_alone(call, arrived_at).await,
+            Turn::Answer(reply) => Box::pin(self.answer(reply)).await,
+            // Boxed, as is a full batch, so that a request which only joins one makes a small future.
+            Turn::Alone(call) => Box::pin(self.run_alone(call, arrived_at)).await,
             Turn::HangUp => Err(Closed),
         }
     }
@@ -242,7 +244,7 @@ impl<'a> Connection<'a> {
             Ok(patience) => patience,
             Err(refusal) => return Ran::failed(units.len(), refusal),
         };
-        let running = units::run(self.shared, units, self.session.is_resp3, &patience);
+        let running = pin!(units::run(self.shared, units, self.session.is_resp3, &patience));
         let ran = self.io().during(Some(&patience), running).await;
         self.stalls.learn_from(&patience);
         ran
@@ -263,7 +265,7 @@ impl<'a> Connection<'a> {
             return self.run_waiting(run, call, &patience).await;
         }
         let (io, session, _) = self.parts();
-        let reply = io.during(Some(&patience), session.run(call)).await;
+        let reply = io.during(Some(&patience), pin!(session.run(call))).await;
         self.stalls.learn_from(&patience);
         self.deliver(vec![reply]).await?;
         if self.session.has_quit { Err(Closed) } else { Ok(()) }
@@ -275,7 +277,7 @@ impl<'a> Connection<'a> {
         if pause > self.last_pause {
             self.last_pause = pause;
             // Long enough to read ahead to the end of the input.
-            self.io().during(None, sleep(2 * READ_AHEAD_AFTER)).await;
+            self.io().during(None, Box::pin(sleep(2 * READ_AHEAD_AFTER))).await;
             if self.wire.has_hung_up() {
                 self.stalls.give_up();
             }
@@ -423,8 +425,12 @@ impl Io<'_, '_> {
     }
 
     /// Sends replies while `work` runs, and reads ahead once that is slow.
-    async fn during<T>(mut self, patience: Option<&Patience>, work: impl Future<Output = T>) -> T {
-        let (mut work, mut is_slow) = (pin!(work), false);
+    async fn during<T>(
+        mut self,
+        patience: Option<&Patience>,
+        mut work: impl Future<Output = T> + Unpin,
+    ) -> T {
+        let mut is_slow = false;
         let mut slow = pin!(rest(READ_AHEAD_AFTER));
         loop {
             if let Some(patience) = patience.filter(|_| self.wire.has_hung_up()) {
