@@ -182,6 +182,9 @@ impl Plan {
             config.limits.retry_bytes = Limits::STANDARD.retry_bytes;
         }
         plan.redis_connections_per_client = pick(rng, &[0, 0, 0, 0, 0, 0, 3, 6]);
+        if plan.redis_connections_per_client > 0 {
+            plan.shards = plan.shards.max(2);
+        }
         plan.config.limits.retry_entries += 12 * plan.redis_connections_per_client as u32;
         plan
     }

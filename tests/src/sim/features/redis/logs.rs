@@ -58,15 +58,17 @@ pub async fn work(connection: Connection) {
         Access { logs, appends }
     };
     let single = |log, appends| Access { logs: vec![log], appends };
-    let pipeline = match below(12) {
+    let pipeline = match below(14) {
         0 => return append_directly(&connection, below(among) & !1).await,
         1 => return append_if_unchanged(&connection, access(true)).await,
         2..5 => vec![single(below(HOT_LOGS), true)],
         5 => vec![access(true)],
         6 => vec![access(false)],
         7 => (0..2 + below(3)).map(|_| single(below(KEYS.len()), false)).collect(),
-        8 => (0..2 + below(2)).map(|_| single(below(KEYS.len()), true)).collect(),
-        9 => (0..2 + below(2)).map(|_| access(below(3) > 0)).collect(),
+        8..10 => (0..2 + below(3)).map(|_| single(below(KEYS.len()), true)).collect(),
+        10 => (0..2 + below(2)).map(|_| access(below(3) > 0)).collect(),
+        // It meets every pipeline that is under way.
+        11..13 => vec![Access { logs: (0..KEYS.len()).collect(), appends: false }],
         _ => vec![single(below(among), false)],
     };
     run(&connection, &pipeline).await;
@@ -80,7 +82,10 @@ async fn run(connection: &Connection, pipeline: &[Access]) -> bool {
         pipeline.iter().all(|access| !access.appends) && connection.process.below(2) == 0;
     let unit = |(number, Access { logs, appends }): (usize, &Access)| {
         let command = |&log| if *appends { append(log, number) } else { read(log, is_whole) };
-        (connection.any_form(logs.len()), logs.iter().map(command).collect())
+        let is_all = logs.len() == KEYS.len();
+        // A script counts as a write, and one of so many commands might read a clock.
+        let form = if is_all { Form::Exec(Vec::new()) } else { connection.any_form(logs.len()) };
+        (form, logs.iter().map(command).collect())
     };
     let ended = connection.run(numbers.clone().zip(pipeline).map(unit).collect()).await;
     for ((number, access), ended) in numbers.zip(pipeline).zip(&ended) {
