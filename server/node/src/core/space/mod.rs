@@ -120,9 +120,13 @@ impl Space {
 
     /// What a spool must leave free. The log and the engine may be about to take more than they have.
     pub fn free_beside_spools_bytes(&self) -> u64 {
-        let unsaved_bytes = self.limits.data_bytes.saturating_sub(self.engine_data_bytes);
         let for_log_bytes = self.reserve.log_bytes.saturating_sub(self.measure.log_bytes);
-        self.reserve.free_beside_snapshots_bytes + unsaved_bytes + for_log_bytes
+        self.reserve.free_beside_snapshots_bytes + self.unsaved_bytes() + for_log_bytes
+    }
+
+    /// What the next checkpoints will add to the engine.
+    fn unsaved_bytes(&self) -> u64 {
+        self.limits.data_bytes.saturating_sub(self.engine_data_bytes)
     }
 
     /// A snapshot needs room beside the replica that it replaces, and no leader limits its size.
@@ -151,7 +155,7 @@ impl Space {
     }
 
     fn has_free(&self, bytes: u64) -> bool {
-        let taken_bytes = self.staged_bytes.iter().sum::<u64>() + bytes;
+        let taken_bytes = self.staged_bytes.iter().sum::<u64>() + self.unsaved_bytes() + bytes;
         self.measure.volume.free_bytes >= self.reserve.free_beside_snapshots_bytes + taken_bytes
     }
 }
