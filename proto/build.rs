@@ -2,10 +2,11 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 use protox::prost_reflect::prost_types::field_descriptor_proto::{Label, Type};
+use protox::prost_reflect::prost_types::source_code_info::Location;
 use protox::prost_reflect::prost_types::{FieldDescriptorProto, FileDescriptorSet};
 
-/// `kv.proto` reserves it in `Operation` and `Outcome`.
-const UNIT_FIELD: i32 = 49;
+/// Each with its number, which `kv.proto` reserves, and the start of its messages' names.
+const INTERNAL_KINDS: [(&str, i32, &str); 2] = [("unit", 49, "Unit"), ("get_many", 50, "GetMany")];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=ringkeep");
@@ -32,33 +33,35 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 /// Lets nodes' own messages share the routing of public ones, without appearing in the contract.
 fn add_internal_kinds(files: &mut FileDescriptorSet) -> Result<(), Box<dyn Error>> {
-    for message in files.file.iter_mut().flat_map(|file| &mut file.message_type) {
-        let kind = match message.name() {
-            "Operation" => "UnitRequest",
-            "Outcome" => "UnitResponse",
+    let kv = files
+        .file
+        .iter_mut()
+        .find(|file| file.name().ends_with("kv.proto"))
+        .ok_or("no kv.proto")?;
+    for (message, at) in kv.message_type.iter_mut().zip(0..) {
+        let suffix = match message.name() {
+            "Operation" => "Request",
+            "Outcome" => "Response",
             _ => continue,
         };
-        message.field.push(FieldDescriptorProto {
-            name: Some("unit".into()),
-            number: Some(UNIT_FIELD),
-            label: Some(Label::Optional.into()),
-            r#type: Some(Type::Message.into()),
-            type_name: Some(format!(".ringkeep.internal.{kind}")),
-            oneof_index: Some(0),
-            ..Default::default()
-        });
-    }
-    files.file.extend(protox::compile(["internal.proto"], ["."])?.file);
-    // The new fields have no place in any source, and the generator looks for their comments.
-    for file in files.file.iter_mut().filter(|file| file.name().ends_with("kv.proto")) {
-        let messages = file.message_type.iter().zip(0..);
-        let added = messages.filter(|(m, _)| m.field.last().is_some_and(|f| f.name() == "unit"));
-        let paths: Vec<_> = added.map(|(m, at)| vec![4, at, 2, m.field.len() as i32 - 1]).collect();
-        let locations = &mut file.source_code_info.get_or_insert_default().location;
-        for path in paths {
-            locations.push(Default::default());
-            locations.last_mut().expect("just pushed").path = path;
+        for (name, number, kind) in INTERNAL_KINDS {
+            // The generator looks for each field's comments, by its path in the descriptor.
+            let path = vec![4, at, 2, message.field.len() as i32];
+            kv.source_code_info
+                .get_or_insert_default()
+                .location
+                .push(Location { path, ..Default::default() });
+            message.field.push(FieldDescriptorProto {
+                name: Some(name.into()),
+                number: Some(number),
+                label: Some(Label::Optional.into()),
+                r#type: Some(Type::Message.into()),
+                type_name: Some(format!(".ringkeep.internal.{kind}{suffix}")),
+                oneof_index: Some(0),
+                ..Default::default()
+            });
         }
     }
+    files.file.extend(protox::compile(["internal.proto"], ["."])?.file);
     Ok(())
 }

@@ -9,7 +9,7 @@
 
 use bytes::Bytes;
 
-use crate::internal::UnitRequest;
+use crate::internal::{GetManyRequest, UnitRequest};
 use crate::v1::{condition::Test, invalidate_request::Target, put_request::Expiry, *};
 
 /// The level of this release.
@@ -116,7 +116,7 @@ levels! {
         1: StartBloomBuild | AddToBloom | FinishBloomBuild | TestBloom | DeleteBloom | VouchForBloom;
         1: SetNamespace | ReadUsage | SetShare | RaiseRevision | LoadBloom | Cut;
         1: Peek | Prepare | Decide | Finish | Inquire | Forget | ListOverdue;
-        2: Unit;
+        2: Unit | GetMany;
     }
     oneof Test { 1: Present | Version | Value; }
     oneof Expiry { 1: TtlMs | KeepTtl | LeaseId | DeadlineUs; }
@@ -160,6 +160,7 @@ levels! {
     message CheckFenceRequest { fence };
     // It is never logged, and its caller copes with a leader that drops the last two.
     message PeekRequest { part attempt after_position wait max_bytes };
+    message GetManyRequest { namespace keys };
     message UnitRequest { namespace key body only_reads is_repeat };
     message PrepareRequest { attempt primary part pins ttl_ms wait };
     message DecideRequest {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::internal::{UnitRequest, UnitResponse};
+use crate::internal::{GetManyRequest, GetManyResponse, UnitRequest, UnitResponse};
 use crate::slot::{shard_of, shards_of_prefix};
 use crate::v1::{self, *};
 use crate::v1::{invalidate_request::Target, operation::Kind, put_request::Expiry};
@@ -50,6 +50,7 @@ impl Operation {
                 | Kind::Lookup(_)
                 | Kind::TestBloom(_)
                 | Kind::GetElements(_)
+                | Kind::GetMany(_)
                 | Kind::Peek(_)
                 | Kind::ListOverdue(_)
                 | Kind::ReadUsage(_),
@@ -82,6 +83,15 @@ impl Operation {
             Kind::PutElements(r) => Some((&r.namespace, &r.key)),
             _ => None,
         }
+    }
+
+    /// The keys of a `GetMany`.
+    pub fn many_keys(&self) -> impl Iterator<Item = KeyRef<'_>> {
+        let (namespace, keys) = match &self.kind {
+            Some(Kind::GetMany(r)) => (&r.namespace[..], &r.keys[..]),
+            _ => Default::default(),
+        };
+        keys.iter().map(move |key| (namespace, key))
     }
 
     /// The lock, filter or cache key of an operation that cannot be part of a transaction.
@@ -182,6 +192,9 @@ impl Operation {
         let only = |shard: u32| shard..shard + 1;
         for fence in self.with_nested().filter_map(Self::fence) {
             meet(only(shard_of(&fence.name, shards)))?;
+        }
+        for (_, key) in self.many_keys() {
+            meet(only(shard_of(key, shards)))?;
         }
         let Some(part) = self.part() else { return Ok(found) };
         let is_whole = matches!(self.kind, Some(Kind::Txn(_)));
@@ -304,5 +317,6 @@ conversions! {
     Forget: ForgetRequest => ForgetResponse,
     ListOverdue: ListOverdueRequest => ListOverdueResponse,
     Cut: CutRequest => CutResponse,
+    GetMany: GetManyRequest => GetManyResponse,
     Unit: UnitRequest => UnitResponse,
 }

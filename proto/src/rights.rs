@@ -127,6 +127,7 @@ impl Guarded for Operation {
             | Kind::Inquire(_)
             | Kind::ListOverdue(_)
             | Kind::Unit(_)
+            | Kind::GetMany(_)
             | Kind::Cut(_) => user.needs(Admin, EVERYTHING),
         }
     }

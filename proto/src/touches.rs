@@ -68,7 +68,13 @@ impl Operation {
             _ => &[],
         };
         let of_part = self.part().into_iter().flat_map(TxnRequest::touches);
-        self.touch().into_iter().chain(of_part).chain(pins.iter().map(Pin::touch))
+        let many = self.many_keys().map(|(namespace, key)| Touch {
+            namespace,
+            key,
+            is_prefix: false,
+            writes: false,
+        });
+        self.touch().into_iter().chain(of_part).chain(pins.iter().map(Pin::touch)).chain(many)
     }
 
     /// How many keys and elements it names, and at least 1.

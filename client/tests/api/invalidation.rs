@@ -36,7 +36,7 @@ async fn a_load_that_began_before_an_invalidation_is_never_stored_or_shared() ->
         resume.send(Ok(1)).unwrap();
         assert_eq!((first.await??, cache.stats().fills_refused), (Some(1), refused), "{way}");
         assert_eq!(cache.get(way).await?, Some(2), "{way}");
-        assert_eq!(cache.get::<u64>("untouched").await?.is_some(), way != "all", "{way}");
+        assert_eq!(untagged.get::<u64>("untouched").await?.is_some(), way != "all", "{way}");
     }
     assert_eq!(code(cache.invalidate_prefix("").await), Some(ErrorCode::InvalidArgument));
     Ok(())

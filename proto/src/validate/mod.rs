@@ -139,6 +139,11 @@ impl Operation {
             Some(Kind::TestBloom(test)) => cache::bloom_items(&test.items),
             Some(Kind::FinishBloomBuild(finish)) => cache::id("build", finish.build),
             Some(Kind::SetNamespace(set)) => cache::settings(set),
+            Some(Kind::GetMany(get)) => {
+                within("request", get.keys.len(), MAX_TXN_KEYS, "keys", "split it")?;
+                namespace(&get.namespace)
+                    .and_then(|()| get.keys.iter().try_for_each(|one| key(one)))
+            }
             Some(Kind::Unit(unit)) => {
                 within("request", unit.body.len(), MAX_UNIT_BYTES, "bytes", "split it")
             }

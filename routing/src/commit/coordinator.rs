@@ -1,7 +1,7 @@
 //! One transaction, through all of its attempts.
 //!
 //! An attempt waits for others' pins only while all its own are on lower shards, so no two wait for
-//! each other. It first tries every shard at once without waiting, and after a conflict goes in order.
+//! each other. It first tries every shard at once without waiting, and after conflicts goes in order.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -46,6 +46,16 @@ struct Attempt {
     /// Those that were sent a prepare.
     shards: BTreeSet<u32>,
     deadline_us: Option<u64>,
+}
+
+/// Going in order takes a round for each shard, with pins held all the while. So the more shards there
+/// are, the more often it pays to try them all at once.
+fn tries_at_once(shards: usize) -> u32 {
+    match shards {
+        ..=2 => 0,
+        3..=4 => 1,
+        _ => 3,
+    }
 }
 
 impl Attempt {
@@ -103,7 +113,7 @@ impl<S: Shards> Coordinator<S> {
                     false => error,
                 });
             } else {
-                let in_order = conflicts > 0 || parts.by_shard.len() == 2;
+                let in_order = conflicts >= tries_at_once(parts.by_shard.len());
                 self.commit_parts(&parts, None, in_order).await
             };
             match result {

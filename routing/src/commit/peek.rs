@@ -21,6 +21,11 @@ const CLOCK_RATE_DIVISOR: u32 = 8;
 /// A read may fetch this much before it has reserved any memory.
 const UNRESERVED_BYTES: usize = 1 << 20;
 
+/// Whether a key that its leader found unchanged for so long was the same when the round began.
+pub fn outlasts_round(unchanged_us: u64, took: Duration) -> bool {
+    unchanged_us > (took + took / CLOCK_RATE_DIVISOR).as_micros() as u64 + 1
+}
+
 #[derive(Default)]
 pub struct Reader {
     /// A permit for each byte. It has at least [`MAX_REQUEST_BYTES`].
@@ -54,8 +59,7 @@ impl Reader {
                 _ => break (peeks, shards.stopwatch() - sent_at),
             }
         };
-        let needed_us = (took + took / CLOCK_RATE_DIVISOR).as_micros() as u64 + 1;
-        if first.len() > 1 && first.iter().any(|peek| peek.unchanged_us <= needed_us) {
+        if first.len() > 1 && !first.iter().all(|peek| outlasts_round(peek.unchanged_us, took)) {
             let second = self.round(shards, parts, Some(&first), *deadline).await?;
             let has_held = |(then, now): (&PeekResponse, PeekResponse)| {
                 then.fingerprint == now.fingerprint && now.was_put == Some(false)

@@ -58,11 +58,11 @@ fn effects_guard_what_was_read_and_carry_the_reply() {
 
 #[test]
 fn a_leader_declines_what_is_long_reaches_further_or_fails() {
-    assert_ne!(shard_of(b"n", SHARDS), shard_of(b"far", SHARDS));
+    assert_ne!(shard_of(b"n", SHARDS), shard_of(b"other", SHARDS));
     let scripts = [
-        "redis.call('incr', 'n') return redis.call('get', 'far')",
-        "redis.call('incr', 'n') return redis.call('set', 'far', 1)",
-        "redis.call('incr', 'n') return redis.call('rk.fence', 'far', 1)",
+        "redis.call('incr', 'n') return redis.call('get', 'other')",
+        "redis.call('incr', 'n') return redis.call('set', 'other', 1)",
+        "redis.call('incr', 'n') return redis.call('rk.fence', 'other', 1)",
         "redis.call('incr', 'n') return redis.call('flushdb')",
         "redis.call('incr', 'n') return redis.call('keys', '*')",
         "redis.call('incr', 'n') return redis.call('publish', 'a', 'b')",

@@ -14,6 +14,7 @@ mod hub;
 mod lanes;
 mod pauses;
 mod request;
+mod rounds;
 mod session;
 mod table;
 #[cfg(test)]
@@ -43,6 +44,7 @@ struct Shared {
     last_connection_id: AtomicU64,
     budget: budget::Budget,
     lanes: lanes::Lanes,
+    rounds: rounds::Rounds,
     pauses: pauses::Pauses,
     threads: Semaphore,
     read_memory: Arc<Semaphore>,
@@ -78,6 +80,7 @@ pub async fn serve(Port { mut connections, host }: Port) {
         last_connection_id: 0.into(),
         budget: Default::default(),
         lanes: Default::default(),
+        rounds: Default::default(),
         pauses: pauses::Pauses::new(Instant::now()),
         threads: Semaphore::new(MAX_THREADS),
         read_memory: Semaphore::new(MAX_READ_BYTES).into(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringkeep_commands::Unit;
-use ringkeep_commands::dispatch::{self, Node, Ran};
+use ringkeep_commands::dispatch::{self, Node, Ran, together};
 use ringkeep_proto::v1::Error;
 use ringkeep_routing::WireClient;
 use ringkeep_routing::panics::contain_async;
@@ -12,7 +12,7 @@ use ringkeep_routing::router::Patience;
 
 use tokio::sync::Semaphore;
 
-use crate::{Shared, lanes};
+use crate::{Shared, lanes, rounds};
 
 pub struct ThisNode<'a> {
     shared: &'a Shared,
@@ -67,6 +67,12 @@ pub async fn run(
         Ok(node) => node,
         Err(error) => return Ran::failed(units.len(), error),
     };
+    if let Some(strings) = together::Strings::of(&node, &units)
+        && let Some(values) = rounds::join(shared, strings).await
+        && let Some(replies) = together::replies_to(&units, values)
+    {
+        return Ran { replies, ..Ran::default() };
+    }
     match contain_async(dispatch::at_leader(&node, &units, is_resp3)).await {
         Ok(Some(replies)) => return Ran { replies, ..Ran::default() },
         Ok(None) => {}

@@ -207,6 +207,12 @@ impl Shard {
         let (now_us, mut quiet) = (step.view.now_us, false);
         let outcome = match &read.kind {
             Some(Kind::Get(_) | Kind::GetElements(_) | Kind::ScanShard(_)) => step.run(read)?,
+            Some(Kind::GetMany(request)) => {
+                return Ok(Read::plain(
+                    kv::get_many::read(step.view, table, request)?.into(),
+                    false,
+                ));
+            }
             Some(Kind::Peek(request)) => {
                 self.peek(&mut step, read, request)?.unwrap_or_else(Into::into)
             }

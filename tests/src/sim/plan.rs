@@ -185,6 +185,8 @@ impl Plan {
         if plan.redis_connections_per_client > 0 {
             plan.shards = plan.shards.max(2);
         }
+        // The smallest are full at once, and the others are scanned again and again.
+        plan.config.key_filter_bytes = pick(rng, &[64, 2 << 10, 64 << 10]);
         plan.config.limits.retry_entries += 12 * plan.redis_connections_per_client as u32;
         plan
     }

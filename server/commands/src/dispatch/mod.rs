@@ -3,6 +3,7 @@
 //! [`at_leader`] comes first. It has units on one shard run by that shard's leader, so that rivals
 //! for a key queue in one place, whichever nodes they came through. What that leaves goes to
 //! [`across_shards`], which fetches keys, runs the same code here, and commits one transaction.
+//! Pipelines that only get strings may first try a round that they share, in [`together`].
 //!
 //! Either way the units that run together take effect at one moment. That is what keeps a
 //! pipeline's order as other clients see it. Calls, time and randomness come from [`Node`], so the
@@ -10,6 +11,7 @@
 
 mod across;
 mod fetch;
+pub mod together;
 mod watch;
 
 use std::sync::Arc;

@@ -48,6 +48,16 @@ enum Asked {
 }
 
 impl Draft {
+    /// For commands that only get these strings. It knows no version or TTL, so it must not commit.
+    pub(crate) fn of_strings(strings: impl Iterator<Item = (Key, Option<Bytes>)>) -> Self {
+        let mut draft = Self::new(0);
+        for (key, value) in strings {
+            let head = value.is_some().then(Head::default);
+            draft.reads.known.insert(key, Known { head, value, ..Known::default() });
+        }
+        draft
+    }
+
     pub fn has_wants(&self) -> bool {
         !self.pass.wanted.is_empty() || !self.pass.wanted_lists.is_empty()
     }

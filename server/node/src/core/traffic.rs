@@ -93,6 +93,10 @@ impl Traffic {
         match &outcome.kind {
             Some(outcome::Kind::Get(got)) => self.count_read(namespace, got.record.is_some()),
             Some(outcome::Kind::Lookup(got)) => self.count_read(namespace, got.entry.is_some()),
+            Some(outcome::Kind::GetMany(many)) => {
+                let answered = many.found.iter().filter(|found| found.unchanged_us > 0);
+                answered.for_each(|found| self.count_read(namespace, found.value.is_some()));
+            }
             Some(outcome::Kind::Peek(v1::PeekResponse { vote: Some(vote), .. })) => {
                 for (read, found) in call.with_nested().skip(1).zip(&vote.success) {
                     if let (Some((name, _)), Some(outcome::Kind::Get(got))) =
@@ -210,7 +214,7 @@ impl Window {
 
 /// The keys, or the lock or filter, that a call is about.
 fn subjects(call: &Operation) -> impl Iterator<Item = KeyRef<'_>> {
-    call.with_nested().filter_map(Operation::key).chain(call.subject())
+    call.with_nested().filter_map(Operation::key).chain(call.subject()).chain(call.many_keys())
 }
 
 /// False for what the cluster does to run and to show itself: finding leaders, dividing budgets,

@@ -12,6 +12,7 @@
 //! indexes and the counts in step with it.
 
 pub mod changes;
+pub mod get_many;
 pub mod operations;
 pub mod records;
 pub mod scan;

@@ -5,6 +5,12 @@
 
 use std::time::Duration;
 
+use ringkeep_proto::Touch;
+use ringkeep_proto::v1::outcome::Kind;
+use ringkeep_shard::record_key;
+
+use super::state::Read;
+
 const SLOTS: usize = 2_048;
 
 /// It is kept only from the first question on, so followers and most leaders pay nothing.
@@ -31,8 +37,31 @@ impl Recency {
         }
     }
 
-    pub fn last_change(&mut self, key: &[u8]) -> Duration {
-        self.changed_at.resize(SLOTS, self.now_us);
-        Duration::from_micros(self.changed_at[slot(key)])
+    /// Says in the answer to a read of several keys for how long before its arrival they had not
+    /// changed. That is known only within a leader's own term, which began at `leads_since`.
+    pub fn fill_in(
+        &mut self,
+        answer: &mut ringkeep_shard::Read,
+        read: &Read,
+        leads_since: Option<Duration>,
+    ) {
+        let mut unchanged_us = |touch: Touch| {
+            let Some(since) = leads_since.filter(|_| !touch.is_prefix) else { return 0 };
+            self.changed_at.resize(SLOTS, self.now_us);
+            let changed_at = self.changed_at[slot(&record_key(touch.namespace, touch.key))];
+            let latest_us = changed_at.max(since.as_micros() as u64);
+            (read.caller.arrived_at.as_micros() as u64).saturating_sub(latest_us)
+        };
+        match &mut answer.outcome.kind {
+            Some(Kind::Peek(peek)) if !answer.saw_dead => {
+                peek.unchanged_us = read.operation.touches().map(unchanged_us).min().unwrap_or(0);
+            }
+            Some(Kind::GetMany(many)) => {
+                for (found, touch) in many.found.iter_mut().zip(read.operation.touches()) {
+                    found.unchanged_us = unchanged_us(touch).min(found.unchanged_us.into()) as u32;
+                }
+            }
+            _ => {}
+        }
     }
 }

@@ -12,10 +12,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_commands::leader::Setting;
-use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome, operation, outcome};
-use ringkeep_shard::{
-    Command, Eviction, Evictor, Fault, Purpose, Shard, ShardEvent, Size, record_key,
-};
+use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome, operation};
+use ringkeep_shard::{Command, Eviction, Evictor, Fault, Purpose, Shard, ShardEvent, Size};
 use ringkeep_storage::{Cache, Frozen, Generation, Store};
 
 use super::parked::Parked;
@@ -231,11 +229,7 @@ impl ShardState {
                     }
                 }
                 (Task::Read(read), Some(mut found)) => {
-                    if let (Some(outcome::Kind::Peek(peek)), false) =
-                        (&mut found.outcome.kind, found.saw_dead)
-                    {
-                        peek.unchanged_us = self.unchanged_for(&read, context).as_micros() as u64;
-                    }
+                    self.recency.fill_in(&mut found, &read, context.leads_since);
                     bytes += found.outcome.encoded_len();
                     self.evictor.note(&self.shard, &read.operation);
                     output.replies.push((read.caller, read.operation, found.outcome));
@@ -250,18 +244,6 @@ impl ShardState {
             }
         }
         Ok(false)
-    }
-
-    /// For how long before a read's arrival its keys had not changed, within this leader's term.
-    fn unchanged_for(&mut self, read: &Read, context: Context) -> Duration {
-        let Some(mut latest) = context.leads_since else { return Duration::ZERO };
-        for touch in read.operation.touches() {
-            if touch.is_prefix {
-                return Duration::ZERO;
-            }
-            latest = latest.max(self.recency.last_change(&record_key(touch.namespace, touch.key)));
-        }
-        read.caller.arrived_at.saturating_sub(latest)
     }
 }
 

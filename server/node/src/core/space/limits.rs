@@ -60,6 +60,7 @@ pub struct Limits {
     /// With what awaits a checkpoint.
     pub data_bytes: u64,
     pub cache_bytes: u64,
+    pub largest_replica_bytes: u64,
     pub store_limit_bytes: u64,
     pub cache_limit_bytes: u64,
     /// What that leaves one cache on one shard, in bytes of keys and values. `None` while it is far.
@@ -74,6 +75,7 @@ impl Default for Limits {
             engine_capacity_bytes: 0,
             data_bytes: 0,
             cache_bytes: 0,
+            largest_replica_bytes: 0,
             store_limit_bytes: 0,
             cache_limit_bytes: 0,
             shard_cache_bytes: None,
@@ -118,8 +120,9 @@ impl Limits {
         // A snapshot of the largest replica must fit beside the rest. With many shards it does.
         let largest =
             sizes.iter().copied().fold(0.0, f64::max) / sizes.iter().sum::<f64>().max(1.0);
+        let largest_replica_bytes = (largest * data_bytes as f64) as u64;
         let capacity_bytes = (engine_capacity_bytes / 10 * 13)
-            .saturating_sub((largest * data_bytes as f64) as u64)
+            .saturating_sub(largest_replica_bytes)
             .clamp(engine_capacity_bytes / 2, engine_capacity_bytes);
         let store_limit_bytes = capacity_bytes / 8 * 7;
         let cache_limit_bytes = (capacity_bytes - store_bytes.min(store_limit_bytes)) / 2;
@@ -138,6 +141,7 @@ impl Limits {
             engine_capacity_bytes,
             data_bytes,
             cache_bytes,
+            largest_replica_bytes,
             store_limit_bytes,
             cache_limit_bytes,
             shard_cache_bytes,
@@ -150,9 +154,11 @@ impl Limits {
     }
 
     /// At feature level 1 nothing evicts for a disk, and the data may be from a release that kept no
-    /// reserves. So that an upgrade stops no write, only a disk that is really short then counts.
-    pub fn go_by_free_space(&mut self, reserve: &Reserve, free_bytes: u64) {
-        let is_short = free_bytes < 2 * reserve.free_beside_snapshots_bytes;
+    /// reserves. So that an upgrade stops no write, only a disk that is really short then counts:
+    /// one on which a snapshot would soon not fit into `spool_room_bytes`.
+    pub fn go_by_free_space(&mut self, reserve: &Reserve, spool_room_bytes: u64) {
+        let is_short =
+            spool_room_bytes < self.largest_replica_bytes + reserve.free_beside_snapshots_bytes;
         let growth = match (self.for_stores, self.for_caches) {
             (Growth::Allowed, Growth::Allowed) => Growth::Allowed,
             _ if is_short => Growth::Refused,
@@ -208,8 +214,8 @@ mod tests {
         for (store, cache, free_bytes, expected) in [
             (0, 20_000, 9_000, Allowed),
             (20_000, 0, 9_000, Allowed),
-            (0, 20_000, 7_000, Refused),
-            (1_000, 1_000, 7_000, Allowed),
+            (0, 20_000, 5_000, Refused),
+            (1_000, 1_000, 3_000, Allowed),
         ] {
             let mut found = limits(store, &[cache], 0, false);
             found.go_by_free_space(&reserve, free_bytes);

@@ -171,7 +171,10 @@ impl Core {
         let (engine, free_bytes) = (env.storage.engine.space(), measure.volume.free_bytes);
         let mut limits = Limits::of(reserve, free_bytes, (engine, *engine_data_bytes), footprints);
         if env.feature_level == 1 {
-            limits.go_by_free_space(reserve, free_bytes);
+            limits.go_by_free_space(
+                reserve,
+                free_bytes.saturating_sub(env.space.free_beside_spools_bytes()),
+            );
         }
         // While a sweep frees space, writes are delayed and refused by turns.
         match (env.space.has_filled, limits.for_stores) {

@@ -125,6 +125,7 @@ fn shed_error(reply: &Reply) -> Error {
             Kind::Get(_)
                 | Kind::ScanShard(_)
                 | Kind::GetElements(_)
+                | Kind::GetMany(_)
                 | Kind::Peek(_)
                 | Kind::AwaitGrants(_)
                 | Kind::DescribeLock(_)

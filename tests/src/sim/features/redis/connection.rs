@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ringkeep_commands::call::Call;
+use ringkeep_commands::dispatch::together::{self, Strings};
 use ringkeep_commands::dispatch::{self, Node, Ran};
 use ringkeep_commands::draft::Key;
 use ringkeep_commands::reply::Reply;
@@ -138,7 +139,11 @@ impl Connection {
         let mut units: Vec<_> = pipeline.into_iter().map(|(form, c)| unit(form, &c)).collect();
         let mut ended: Vec<Ended> = Vec::new();
         while !units.is_empty() && ended.iter().all(|(fate, _)| *fate != Fate::Unknown) {
-            let ran = match dispatch::at_leader(self, &units, false).await {
+            let replies = match self.read_in_a_shared_round(&units).await {
+                None => dispatch::at_leader(self, &units, false).await,
+                replies => replies,
+            };
+            let ran = match replies {
                 Some(replies) => Ran { replies, ..Ran::default() },
                 None => self.across_shards(units).await,
             };
@@ -149,6 +154,19 @@ impl Connection {
         }
         ended.resize_with(singles.len(), || (Fate::Refused, Vec::new()));
         ended
+    }
+
+    /// It shares the round with a reader of the same keys, whose answer must be the same.
+    async fn read_in_a_shared_round(&self, units: &[Unit]) -> Option<Vec<Reply>> {
+        let (readers, mut answers) =
+            (vec![Strings::of(self, units)?, Strings::of(self, units)?], Vec::new());
+        together::read_together(self, readers, |_, values| answers.extend(values)).await;
+        if answers.first() != answers.last() {
+            self.fail(format!("one round gave two answers: {answers:?}"));
+        }
+        let replies = together::replies_to(units, answers.pop()?)?;
+        self.process.count_path("reads_in_a_shared_round");
+        Some(replies)
     }
 
     async fn across_shards(&self, units: Vec<Unit>) -> Ran {

@@ -58,7 +58,7 @@ pub async fn work(connection: Connection) {
         Access { logs, appends }
     };
     let single = |log, appends| Access { logs: vec![log], appends };
-    let pipeline = match below(14) {
+    let pipeline = match below(16) {
         0 => return append_directly(&connection, below(among) & !1).await,
         1 => return append_if_unchanged(&connection, access(true)).await,
         2..5 => vec![single(below(HOT_LOGS), true)],
@@ -69,6 +69,9 @@ pub async fn work(connection: Connection) {
         10 => (0..2 + below(2)).map(|_| access(below(3) > 0)).collect(),
         // It meets every pipeline that is under way.
         11..13 => vec![Access { logs: (0..KEYS.len()).collect(), appends: false }],
+        13..15 => {
+            (0..KEYS.len()).filter(|&log| !is_list(log)).map(|log| single(log, false)).collect()
+        }
         _ => vec![single(below(among), false)],
     };
     run(&connection, &pipeline).await;
@@ -78,13 +81,19 @@ pub async fn work(connection: Connection) {
 async fn run(connection: &Connection, pipeline: &[Access]) -> bool {
     let numbers = connection.shared.borrow_mut().appends.begin(connection.process.now(), pipeline);
     // A writer's replies are stored, and the retry table may be tiny.
-    let is_whole =
-        pipeline.iter().all(|access| !access.appends) && connection.process.below(2) == 0;
+    let only_reads = pipeline.iter().all(|access| !access.appends);
+    let is_of_a_string = |access: &Access| matches!(access.logs[..], [log] if !is_list(log));
+    let are_gets = only_reads && pipeline.len() > 1 && pipeline.iter().all(is_of_a_string);
+    let is_whole = are_gets || (only_reads && connection.process.below(2) == 0);
     let unit = |(number, Access { logs, appends }): (usize, &Access)| {
         let command = |&log| if *appends { append(log, number) } else { read(log, is_whole) };
         let is_all = logs.len() == KEYS.len();
         // A script counts as a write, and one of so many commands might read a clock.
-        let form = if is_all { Form::Exec(Vec::new()) } else { connection.any_form(logs.len()) };
+        let form = match (are_gets, is_all) {
+            (true, _) => Form::Single,
+            (_, true) => Form::Exec(Vec::new()),
+            _ => connection.any_form(logs.len()),
+        };
         (form, logs.iter().map(command).collect())
     };
     let ended = connection.run(numbers.clone().zip(pipeline).map(unit).collect()).await;

@@ -1,0 +1,36 @@
+//! Reads the strings that many connections want at once. It answers only for keys that are simple, so
+//! that no key's trouble holds up the others.
+
+use ringkeep_proto::internal::{Found, GetManyRequest, GetManyResponse};
+
+use crate::format::layout::{Record, record_key};
+use crate::kv::records::View;
+use crate::txn::pins::{NO_ATTEMPT, PinMode};
+use crate::{Fault, Table};
+
+/// Larger values are read where memory is reserved for them.
+const MAX_VALUE_BYTES: usize = 16 << 10;
+const MAX_RESPONSE_BYTES: usize = 256 << 10;
+
+/// A key that it answers for has the greatest `unchanged_us`, which only the node can know better.
+pub fn read(
+    mut view: View,
+    table: &impl Table,
+    request: &GetManyRequest,
+) -> Result<GetManyResponse, Fault> {
+    let (mut found, mut bytes) = (Vec::with_capacity(request.keys.len()), 0);
+    for key in &request.keys {
+        let key = record_key(&request.namespace, key);
+        let record = Record::load(table, &key)?;
+        let is_simple =
+            record.as_ref().is_none_or(|record| {
+                record.header.is_none()
+                    && record.value.len() <= MAX_VALUE_BYTES.min(MAX_RESPONSE_BYTES - bytes)
+                    && view.is_alive(&key, record)
+            }) && !view.coordination.attempts.pins.has((&key, false), PinMode::Staged, NO_ATTEMPT);
+        let value = record.filter(|_| is_simple).map(|record| record.value);
+        bytes += value.as_ref().map_or(0, |value| value.len());
+        found.push(Found { value, unchanged_us: if is_simple { u32::MAX } else { 0 } });
+    }
+    Ok(GetManyResponse { found })
+}
