@@ -199,7 +199,7 @@ fn locks_tickets_and_filters_are_those_of_grpc() {
 
         first.expect("SET row untagged => +OK");
         let void = first.say("RK.GET row 60000 TAG t").items[1].number();
-        second.expect("RK.GET row 60000 WAIT 0 TAG t => [+BUSY nil]\nDEL row => :0");
+        second.expect("RK.GET row 60000 WAIT 0 TAG t => [+BUSY nil]\nDEL row => :1");
         first.expect(&format!("RK.FILL row {void} 60000 old => :0"));
         let ticket = first.say("RK.GET row 60000 TAG t").items[1].number();
         first.expect(&format!("RK.FILL row {ticket} 600000 new => :1"));

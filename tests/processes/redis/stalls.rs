@@ -154,7 +154,10 @@ fn a_hang_up_drops_the_stalled_commands_and_no_others() {
             cluster.nodes[0].status().await.replicas.iter().all(|at| at.leader_node_id == 0)
         })
         .await;
-        // One waits behind this in the key's lane, and one has a key to itself.
+        // Until the node has found its peers silent, a write would go to one, and might still land.
+        let of_every_shard = format!("MGET {}", cluster.key_per_shard("key").join(" "));
+        assert!(changed_nothing(&format!("{:?}", connect(&cluster, 0).say(&of_every_shard))));
+        // One shares its key with this, and one has a key to itself.
         reader.post("INCR n");
         for key in ["n", "own"] {
             let mut leaver = connect(&cluster, 0);
