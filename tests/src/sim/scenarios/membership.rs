@@ -61,6 +61,23 @@ fn a_move_ends_whichever_node_dies_for_good_and_whenever() {
     }
 }
 
+/// Had it that entry alone when the leader died, it would block every election.
+#[test]
+fn a_voter_is_not_sent_the_roster_that_removes_it() {
+    stage(
+        |plan| plan.spare_nodes = 1,
+        |sim| {
+            let has_lost_a_vote = |sim: &Sim| {
+                sim.hosts[0].core().is_some_and(|core| core.replicas().any(|r| !r.voter))
+            };
+            sim.begin(&[3], &[0])?;
+            sim.run_until("it has moved", LONG, |sim| has_lost_a_vote(sim) || sim.is_settled())?;
+            assert!(!has_lost_a_vote(sim));
+            Ok(())
+        },
+    );
+}
+
 #[test]
 fn a_move_that_outlasts_the_log_ends_while_writes_go_on() {
     stage(

@@ -207,6 +207,9 @@ impl Replica {
                     roster: Some(roster.clone()),
                     meta: Bytes::new(),
                 });
+                // The append that the library has just queued must not reach who is removed.
+                let is_kept = |id| roster.replicas().any(|replica| replica.replica_id == id);
+                self.raw.raft.msgs.retain(|message| is_kept(message.to));
                 self.follow_rosters(vec![Logged { index, term: self.raw.raft.term, roster }], env);
             }
         }

@@ -3,6 +3,9 @@
 //! A roster holds from when it is in a replica's log. A leader changes one voter at a time, and
 //! only once the last roster and an entry of its own term are committed, so the majorities of any
 //! two rosters in use overlap (Raft dissertation, 4.1). It never removes itself.
+//!
+//! A voter is not sent the roster that removes it. If it alone had that entry when the leader died,
+//! it would not stand, and would refuse its vote to the others, who still need it (4.2.2).
 
 use raft::eraftpb::ConfState;
 use ringkeep_cluster::{MAX_MEMBERS, MAX_REPLICATION};
