@@ -87,8 +87,8 @@ impl<S: Shards> Coordinator<S> {
     }
 
     /// Has large reads wait their turn for this many bytes, before they fetch their values.
-    pub fn within_memory(self, memory: Option<Arc<Semaphore>>) -> Self {
-        Self { reader: Reader { memory, reserved: None }, ..self }
+    pub fn reserve_from(&mut self, memory: Option<Arc<Semaphore>>) {
+        self.reader.memory = memory;
     }
 
     /// The memory that it has taken, to be kept for as long as what it has read.

@@ -1,5 +1,6 @@
 //! Long and large requests are served whole, cause no election, and take bounded memory.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use super::wire::encode;
@@ -36,6 +37,34 @@ fn a_pipeline_that_is_sent_whole_before_any_reply_is_read_gets_every_reply() {
         wire.call(&["SET", &key, &value]);
         wire.send(&encode(&["GET", &key]).repeat(200_000)).unwrap();
         assert!((0..200_000).all(|_| wire.read().text == value.as_bytes()));
+    });
+}
+
+#[test]
+fn long_scripts_and_large_reads_do_not_wait_for_each_other() {
+    // It is on its thread by the time that it wants the large values.
+    const SCRIPT: &str = "redis.call('GET', 'a') redis.call('GET', 'b') for i = 1, 300000 do end
+                          redis.call('GET', 'c') return #redis.call('MGET', '0', '1')";
+    run(async {
+        let cluster = start().await;
+        let keys = Vec::from_iter((0..15).map(|n| n.to_string()));
+        let (mut wire, value) = (connect(&cluster, 0), "v".repeat(4 * MIB as usize));
+        keys.iter().for_each(|key| assert_eq!(wire.call(&["SET", key, &value]).text(), "OK"));
+        let (request, is_done) =
+            ([&["MGET".to_owned()], &keys[..]].concat(), AtomicBool::new(false));
+        thread::scope(|scope| {
+            for mut wire in (0..24).map(|_| connect(&cluster, 0)) {
+                let is_done = &is_done;
+                scope.spawn(move || {
+                    while !is_done.load(Ordering::Relaxed) {
+                        assert_eq!(wire.call(&["EVAL_RO", SCRIPT, "0"]).text(), "2");
+                    }
+                });
+            }
+            let found = [(); 2].map(|()| wire.call(&request).items.len());
+            is_done.store(true, Ordering::Relaxed);
+            assert_eq!(found, [15; 2]);
+        });
     });
 }
 

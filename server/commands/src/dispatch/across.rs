@@ -63,9 +63,7 @@ impl<'a, N: Node> Attempts<'a, N> {
     fn new(node: &'a N, units: &'a Arc<Vec<Unit>>, count: usize) -> Self {
         let shards = node.shards();
         let fetcher = Fetcher {
-            coordinator: Coordinator::new(shards.clone(), node.timeout())
-                .finishing_later()
-                .within_memory(node.read_memory()),
+            coordinator: Coordinator::new(shards.clone(), node.timeout()).finishing_later(),
             shards: shards.count(),
             only_reads: units[..count].iter().all(Unit::only_reads),
         };
@@ -118,6 +116,7 @@ impl<'a, N: Node> Attempts<'a, N> {
                 }
                 Ok(Passed::Missed) => {
                     let (asked, wants) = self.draft.take_wants();
+                    self.fetcher.coordinator.reserve_from(self.node.read_memory());
                     let fetched = contain_async(self.fetcher.fetch(wants)).await;
                     self.draft.absorb(asked, fetched.map_err(|bug| bug.refusal())??)?;
                 }
@@ -144,6 +143,9 @@ impl<'a, N: Node> Attempts<'a, N> {
     }
 
     async fn pass_on_thread(&mut self) -> Result<Passed, Failure> {
+        // Who holds memory may be waiting for a thread, so a thread must not wait for memory. Their
+        // number bounds what they fetch.
+        self.fetcher.coordinator.reserve_from(None);
         let (asks, mut asked) = unbounded_channel();
         let mut draft = std::mem::replace(&mut self.draft, Draft::new(0));
         let (units, count) = (self.units.clone(), self.count);

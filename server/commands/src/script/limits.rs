@@ -12,49 +12,63 @@ use crate::draft::{MAX_BRIEF_BYTES, Pace};
 /// Waiting for keys does not count.
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 const MEMORY_LIMIT_BYTES: usize = 64 << 20;
-/// Few, since one of them may work on all of that memory.
-pub const INSTRUCTIONS_PER_CHECK: u32 = 200;
 
 /// A brief run is bounded by a count of checks, which does not depend on the machine or its load.
-const BRIEF_CHECKS: u32 = 1_000;
+const BRIEF_CHECKS: u32 = 10_000;
 const BRIEF_MEMORY_BYTES: usize = 1 << 20;
-/// Past the first few checks the clock counts too, since some instructions take far longer than others.
-const UNTIMED_CHECKS: u32 = 8;
-const BRIEF_TIME: Duration = Duration::from_millis(20);
+/// The clock counts too, since some instructions take far longer than others. A brief run gets this
+/// twice, so that one pause of its thread does not decide.
+const BRIEF_TIME: Duration = Duration::from_millis(10);
+/// Of one value in a Lua table.
+const SLOT_BYTES: usize = 16;
 
 pub struct ScriptLimits {
     pub pace: Pace,
     deadline: Cell<Instant>,
     checks: Cell<u32>,
+    was_late: Cell<bool>,
     stop: RefCell<Option<Stop>>,
 }
 
 impl ScriptLimits {
     pub fn new(pace: Pace) -> Self {
-        Self { pace, deadline: Instant::now().into(), checks: 0.into(), stop: None.into() }
+        let deadline = Instant::now().into();
+        Self { pace, deadline, checks: 0.into(), was_late: false.into(), stop: None.into() }
     }
 
-    /// Starts a run, and returns the memory that it may take.
-    pub fn start(&self) -> usize {
-        let (time, bytes) = match self.pace {
-            Pace::Brief => (BRIEF_TIME, BRIEF_MEMORY_BYTES),
-            Pace::Long => (TIME_LIMIT, MEMORY_LIMIT_BYTES),
-        };
+    /// Few, since one of them may work on all of the script's memory.
+    pub fn instructions_per_check(&self) -> u32 {
+        if self.pace == Pace::Brief { 20 } else { 200 }
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        if self.pace == Pace::Brief { BRIEF_MEMORY_BYTES } else { MEMORY_LIMIT_BYTES }
+    }
+
+    /// Of a list that fits in the script's memory.
+    pub fn max_length(&self) -> usize {
+        self.memory_bytes() / SLOT_BYTES
+    }
+
+    pub fn start(&self) {
+        let time = if self.pace == Pace::Brief { BRIEF_TIME } else { TIME_LIMIT };
         self.deadline.set(Instant::now() + time);
         self.checks.set(0);
-        bytes
+        self.was_late.set(false);
     }
 
     /// Counts a stretch of work, and fails if the script must stop.
     pub fn check(&self) -> mlua::Result<()> {
         let checks = self.checks.get().saturating_add(1);
         self.checks.set(checks);
-        let is_late = || Instant::now() >= self.deadline.get();
+        let now = Instant::now();
+        let is_late = now >= self.deadline.get();
         match self.pace {
-            Pace::Brief if checks > BRIEF_CHECKS || (checks > UNTIMED_CHECKS && is_late()) => {
+            Pace::Brief if checks > BRIEF_CHECKS || (is_late && self.was_late.replace(true)) => {
                 self.stop(Stop::TooLong);
             }
-            Pace::Long if is_late() => self.stop(past_limit(
+            Pace::Brief if is_late => self.deadline.set(now + BRIEF_TIME),
+            Pace::Long if is_late => self.stop(past_limit(
                 "the script ran past the limit of 2 s, so it was stopped and has changed nothing",
             )),
             _ => {}

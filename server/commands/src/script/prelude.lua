@@ -40,15 +40,46 @@ function xpcall(work, handler)
   return handled(caught(raw_pcall(work)))
 end
 
--- In C, these loop or overflow on a huge argument.
-local insert, rep, raw_unpack = table.insert, string.rep, unpack
-
-function table.insert(list, ...)
-  if select("#", ...) > 1 and not (... + 0 >= 0 and ... + 0 < 2 ^ 31) then
-    error("bad argument #2 to 'insert' (position out of bounds)", 2)
+-- Stands in for the function `name`, which takes a table, and calls `prepare` on that first.
+local function prepared(name, prepare, work)
+  return function(list, ...)
+    if type(list) ~= "table" then
+      error("bad argument #1 to '" .. name .. "' (table expected, got " .. type(list) .. ")", 2)
+    end
+    prepare(list, ...)
+    return work(list, ...)
   end
-  return insert(list, ...)
 end
+
+-- In C, these loop or overflow on a huge argument, where the time limit cannot stop them.
+local rep, sort, raw_unpack = string.rep, table.sort, unpack
+
+-- A table with holes can claim a length that its memory could never hold.
+local function check_length(list)
+  if #list > own.max_length then
+    error("not enough memory", 0)
+  end
+end
+
+table.insert = prepared("insert", function(list, ...)
+  if select("#", ...) > 1 then
+    if not (... + 0 >= 0 and ... + 0 < 2 ^ 31) then
+      error("bad argument #2 to 'insert' (position out of bounds)", 3)
+    end
+    check_length(list)
+  end
+end, table.insert)
+table.remove = prepared("remove", check_length, table.remove)
+table.foreachi = prepared("foreachi", check_length, table.foreachi)
+
+table.sort = prepared("sort", check_length, function(list, is_less)
+  return sort(list, function(a, b)
+    if is_less then
+      return (is_less(a, b))
+    end
+    return a < b
+  end)
+end)
 
 function string.rep(text, count)
   return rep(text, text == "" and 0 or count)
@@ -131,12 +162,23 @@ end
 
 -- A script reaches the globals and each library only through an empty table in front of it. What it
 -- writes lands there, and is cleared when it ends.
-local globals, fronts, next, rawset = {}, {}, next, rawset
+local globals, fronts, behinds, next, rawset = {}, {}, {}, next, rawset
 
 local function front(behind, on_write)
   local empty = setmetatable({}, { __index = behind, __newindex = on_write, __metatable = false })
-  fronts[#fronts + 1] = empty
+  fronts[#fronts + 1], behinds[empty] = empty, behind
   return empty
+end
+
+-- For the functions that do not look behind.
+local function fill(list)
+  if behinds[list] then
+    for name, value in next, behinds[list] do
+      if rawget(list, name) == nil then
+        rawset(list, name, value)
+      end
+    end
+  end
 end
 
 for name, value in next, _G do
@@ -145,9 +187,13 @@ end
 for _, name in next, { "cjson", "math", "redis", "string", "table" } do
   globals[name] = front(_G[name])
 end
+for _, name in next, { "next", "pairs", "rawget" } do
+  globals[name] = prepared(name, fill, _G[name])
+end
 globals.server = globals.redis
 local string_metatable = getmetatable("")
-string_metatable.__index, string_metatable.__metatable = globals.string, false
+string_metatable.__index = globals.string
+string_metatable.__metatable = front({ __index = globals.string })
 
 setmetatable(globals, {
   __index = function(_, name)

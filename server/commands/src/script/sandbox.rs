@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use mlua::chunk::ChunkMode;
 use mlua::{Function, HookTriggers, Lua, LuaOptions, StdLib, Table, Value, VmState};
 
-use super::limits::{INSTRUCTIONS_PER_CHECK, ScriptLimits};
+use super::limits::ScriptLimits;
 use super::{cjson, convert, library, sha1};
 use crate::call::{Answer, Stop, error};
 use crate::draft::Pace;
@@ -82,7 +82,8 @@ impl Sandbox {
             Some(kept) => kept,
             None => Box::new(Self::new(pace).map_err(error)?),
         };
-        let room = sandbox.lua.used_memory() + sandbox.limits.start();
+        sandbox.limits.start();
+        let room = sandbox.lua.used_memory() + sandbox.limits.memory_bytes();
         sandbox.lua.set_memory_limit(room).map_err(error)?;
         let answer = work(&mut sandbox);
         let bytes = sandbox.lua.used_memory() + sandbox.source_bytes;
@@ -99,8 +100,8 @@ impl Sandbox {
         let limits = Rc::new(ScriptLimits::new(pace));
         let prelude = lua.load(&PRELUDE[..]).set_mode(ChunkMode::Binary);
         let (environment, runner) = prelude.call(natives(&lua, &limits)?)?;
-        let (for_hook, every) =
-            (limits.clone(), HookTriggers::new().every_nth_instruction(INSTRUCTIONS_PER_CHECK));
+        let every = HookTriggers::new().every_nth_instruction(limits.instructions_per_check());
+        let for_hook = limits.clone();
         lua.set_hook(every, move |_, _| for_hook.check().map(|()| VmState::Continue))?;
         let compiled = HashMap::default();
         Ok(Self { lua, limits, environment, runner, compiled, source_bytes: 0, is_spoiled: false })
@@ -124,7 +125,7 @@ impl Sandbox {
 
     /// What the last run is worth in a draft's items.
     pub fn work_items(&self) -> usize {
-        16 + 2 * self.limits.checks() as usize
+        16 + self.limits.checks() as usize / 5
     }
 
     /// `command` runs one, and also says how long it waited for keys.
@@ -197,6 +198,7 @@ fn natives(lua: &Lua, limits: &Rc<ScriptLimits>) -> mlua::Result<Table> {
         "sha1hex",
         lua.create_function(|_, text: mlua::LuaString| Ok(sha1(&text.as_bytes())))?,
     )?;
+    own.raw_set("max_length", limits.max_length())?;
     own.raw_set("cjson", cjson::library(lua, limits.clone())?)?;
     library::install(lua, &own, limits.clone())?;
     Ok(own)
@@ -232,10 +234,25 @@ mod tests {
             "setmetatable(_G, {__index = function() return 1 end})",
             "setmetatable(math, nil)",
             "server.call, _G.redis = 1, 1",
+            "select(2, pairs(string)).upper = string.lower",
+            "for name in pairs(_G) do if name == 'unpack' then _G[name] = 1 end end",
         ] {
             let _ = eval_at(Pace::Brief, source);
             assert_eq!(eval_at(Pace::Brief, probe).unwrap(), clean, "{source}");
         }
+    }
+
+    #[test]
+    fn a_script_can_list_and_probe_its_libraries() {
+        let source = "local function has(library, wanted)
+                        for name in pairs(library) do if name == wanted then return 1 end end
+                      end
+                      return {has(redis, 'call'), has(_G, 'cjson'), type(rawget(_G, 'redis')),
+                              type(next(math)), getmetatable('').__index.upper('a'),
+                              type(rawget(_G, 'absent'))}";
+        let [table, string, upper, nil] = ["table", "string", "A", "nil"].map(Reply::from);
+        let expected = vec![Reply::Integer(1), Reply::Integer(1), table, string, upper, nil];
+        assert_eq!(eval_at(Pace::Brief, source).unwrap(), Reply::Array(expected));
     }
 
     #[test]
@@ -247,6 +264,11 @@ mod tests {
                 "return string.find(('a'):rep(200), ('a*'):rep(30) .. 'b')",
                 "local t = {} while true do pcall(function() t[#t + 1] = ('x'):rep(1e6) .. #t end) end",
                 "local s = 'x' while true do s = s .. s end",
+                r"local s, t = ('\0'):rep(1e5), {} for i = 1, 3e3 do t[i] = s end table.sort(t)",
+                "local t = {1, 2, 3, 4, [5] = 1, [10] = 1, [20] = 1, [40] = 1, [80] = 1, [160] = 1,
+                   [320] = 1, [640] = 1, [1280] = 1, [2560] = 1, [5120] = 1, [10240] = 1, [20480] = 1,
+                   [40960] = 1, [81920] = 1, [163840] = 1, [327680] = 1, [655360] = 1, [1310720] = 1,
+                   [2621440] = 1, [5242880] = 1} table.remove(t, 1)",
                 "return (('x'):rep(1e5):gsub('.', ('y'):rep(1e5)))",
                 "local t = {'x'} for i = 1, 60 do t = {t, t} end return t",
                 "local t = {'x'} for i = 1, 60 do t = {t, t} end return cjson.encode(t)",
