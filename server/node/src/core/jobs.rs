@@ -39,6 +39,8 @@ pub struct Done {
     pub(super) finished: Finished,
     /// After a job that writes to the engine.
     pub(super) engine_data_bytes: Option<u64>,
+    /// Of the snapshot's chunk that it wrote.
+    pub(super) staged_bytes: u64,
 }
 
 pub(super) struct Loan {
@@ -163,9 +165,13 @@ impl Job {
     /// An error means that the node must stop.
     pub fn run(self, storage: &Storage) -> Result<Done, Error> {
         let writes_engine = self.writes_engine();
+        let staged_bytes = match &self.0 {
+            Work::StageChunk { pulled, .. } => pulled.data.len() as u64,
+            _ => 0,
+        };
         let finished = self.0.run(storage)?;
         let engine_data_bytes = writes_engine.then(|| storage.engine.space().data_bytes());
-        Ok(Done { finished, engine_data_bytes })
+        Ok(Done { finished, engine_data_bytes, staged_bytes })
     }
 }
 

@@ -311,6 +311,7 @@ impl Core {
         if let Some(data_bytes) = done.engine_data_bytes {
             self.env.engine_jobs.finish();
             self.env.space.engine_data_bytes = data_bytes;
+            self.env.space.note_staged(done.staged_bytes);
         }
         match done.finished {
             Finished::Checkpoint(all) => self.checkpoint_written(all),

@@ -21,6 +21,8 @@ const SPOOL_RETRY: Duration = Duration::from_secs(2);
 /// A spool is given up when its changes are this many times its state and the log in memory
 /// together. Writes are slowed long before, so its taker has then stopped.
 const MAX_SPOOL_GROWTH: u64 = 8;
+/// A slow link must carry a chunk before its pull is repeated.
+const MAX_CHANGES_CHUNK_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Outgoing {
@@ -96,8 +98,9 @@ impl Replica {
         self.outgoing.spooling = false;
         self.log().snapshot_wanted.set(false);
         if let Some(end) = end.filter(|_| self.outgoing.spool.is_some()) {
-            // Changes must travel as fast as entries do.
-            let chunk_bytes = end.chunk_bytes.max(env.config.entry_bytes);
+            // Changes must travel as fast as entries do, of which a whole window is in flight.
+            let window_bytes = (env.backlog_bytes() / 4).max(env.config.entry_bytes);
+            let chunk_bytes = end.chunk_bytes.max(window_bytes.min(MAX_CHANGES_CHUNK_BYTES));
             self.outgoing.end = Some(spool::End { chunk_bytes, ..end });
             self.outgoing.first = self.outgoing.index().map(|index| (end.offset, index));
             self.outgoing.max_bytes = MAX_SPOOL_GROWTH * (end.offset + env.config.log_bytes as u64);

@@ -77,8 +77,9 @@ pub struct Space {
     is_reclaiming: bool,
     /// Stores have been refused, and not allowed since.
     has_filled: bool,
-    /// Of snapshots' chunks, taken before and since the last measure, which may lack both.
-    staged_bytes: [u64; 2],
+    /// Of snapshots' chunks that the last measure may lack: those written before it, those written
+    /// since, and those that still wait for the engine.
+    staged_bytes: [u64; 3],
     /// The group that last pulled while room was scarce, and when.
     sole_pull: Option<(u32, Duration)>,
     /// As of the last job that wrote to the engine, and so of every replica's last checkpoint.
@@ -97,7 +98,7 @@ impl Space {
             next_measure_at: Some(Duration::ZERO),
             is_reclaiming: false,
             has_filled: false,
-            staged_bytes: [0; 2],
+            staged_bytes: [0; 3],
             sole_pull: None,
             engine_data_bytes: storage.engine.space().data_bytes(),
             reserve: Reserve::within(measure.usable_bytes(), config),
@@ -135,7 +136,7 @@ impl Space {
         let Limits { data_bytes, engine_capacity_bytes, .. } = self.limits;
         let sole = self.sole_pull.filter(|&(_, at)| now < at + SOLE_PULL_GAP).map(|(sole, _)| sole);
         if !self.has_free(0) || data_bytes >= engine_capacity_bytes / 2 * 3 {
-            let is_passing = self.staged_bytes != [0; 2];
+            let is_passing = self.staged_bytes != [0; 3];
             return if sole == Some(group) || is_passing { Room::Later } else { Room::None };
         }
         if data_bytes >= engine_capacity_bytes {
@@ -150,8 +151,13 @@ impl Space {
     /// Counts a snapshot's chunk as written, if it fits.
     pub fn take_chunk(&mut self, bytes: u64) -> bool {
         let fits = self.has_free(bytes);
-        self.staged_bytes[1] += if fits { bytes } else { 0 };
+        self.staged_bytes[2] += if fits { bytes } else { 0 };
         fits
+    }
+
+    pub fn note_staged(&mut self, bytes: u64) {
+        self.staged_bytes[2] -= bytes;
+        self.staged_bytes[1] += bytes;
     }
 
     fn has_free(&self, bytes: u64) -> bool {
@@ -199,7 +205,7 @@ impl Core {
         let space = &mut self.env.space;
         let extra = Duration::from_millis(measure.engine_bytes / BYTES_PER_EXTRA_MS);
         space.next_measure_at = Some(self.env.now.mono + MEASURE_INTERVAL + extra);
-        space.staged_bytes = [space.staged_bytes[1], 0];
+        space.staged_bytes = [space.staged_bytes[1], 0, space.staged_bytes[2]];
         let [_, before, last] = space.usable_bytes;
         (space.measure, space.usable_bytes) = (measure, [before, last, measure.usable_bytes()]);
         let mut sorted = space.usable_bytes;
