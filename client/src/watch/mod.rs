@@ -31,7 +31,7 @@ impl Client {
     /// # #[tokio::main]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// # let cluster = ringkeep_node::LocalCluster::start(1).await?;
-    /// # let client = ringkeep_routing::WireClient(cluster.endpoints()).await?;
+    /// # let client = ringkeep_client::Client::connect(cluster.endpoints()).await?;
     /// client.put("config/colour", "red").await?;
     /// let (present, mut watch) = client.watch_prefix("config/").list_first().await?;
     /// assert_eq!(present[0].key, "config/colour");
