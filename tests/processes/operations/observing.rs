@@ -158,7 +158,8 @@ fn only_users_calls_are_counted() {
 #[ignore = "needs promtool; run `tests/faults tools`"]
 fn with_tools_prometheus_takes_the_metrics_and_the_alerts() {
     run(async {
-        let cluster = Cluster::start(Spec::single(Fjall)).await;
+        // Only a node with a certificate has every metric.
+        let cluster = Cluster::start(Spec { secure: true, ..Spec::single(Fjall) }).await;
         let client = cluster.client().await;
         heat(&client, "key").await;
         client.increment("key", 1).await.unwrap_err();

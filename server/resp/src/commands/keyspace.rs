@@ -22,6 +22,8 @@ use crate::session::Session;
 /// in the cluster, where every node finds it.
 const CURSOR_NAMESPACE: &str = "_cursors";
 const CURSOR_TTL_MS: u64 = 3_600_000;
+/// A page ends early at a key of a transaction that is still finishing, such as the caller's last.
+const MAX_PAGES_PER_SCAN: usize = 8;
 const MAX_FINISH_POLL: Duration = Duration::from_millis(50);
 
 fn listing(call: &Call, prefix: Bytes, limit: u32) -> v1::ScanRequest {
@@ -48,11 +50,20 @@ pub fn scan(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
             request.page_token =
                 record.ok_or_else(|| error("invalid cursor; one lasts an hour"))?.value;
         }
-        let v1::ScanResponse { items, next_page_token } = client.forward_scan(request).await?;
-        let next = if next_page_token.is_empty() {
+        let mut items = Vec::new();
+        for _ in 0..MAX_PAGES_PER_SCAN {
+            let page = client.forward_scan(request.clone()).await?;
+            request.limit = request.limit.saturating_sub(page.items.len() as u32);
+            request.page_token = page.next_page_token;
+            items.extend(page.items);
+            if request.page_token.is_empty() || request.limit == 0 {
+                break;
+            }
+        }
+        let next = if request.page_token.is_empty() {
             0
         } else {
-            store_cursor(&client, next_page_token).await?
+            store_cursor(&client, request.page_token).await?
         };
         let is_wanted = |item: &v1::Item| {
             let collection = item.record.as_ref().and_then(|record| record.collection.as_ref());
