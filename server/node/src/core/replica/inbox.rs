@@ -1,5 +1,7 @@
 //! Which messages from peers reach Raft.
 
+use ringkeep_proto::META_GROUP;
+
 use super::{Logged, Replica};
 use crate::core::env::Env;
 use crate::core::log::memlog::bytes_of;
@@ -87,6 +89,8 @@ impl Replica {
         let (backlog, taken) = (env.backlog_bytes(), env.appended_bytes);
         let full = env.usage.unsaved + taken >= backlog * 3 / 2
             || env.log_buffer.unsynced_bytes() + taken >= backlog;
+        // Its entries are few, and busy shards could take all the room before it for good.
+        let full = full && (self.group != META_GROUP || self.usage.unsaved >= backlog / 2);
         match full {
             true => env.count("appends_dropped"),
             false => env.appended_bytes += append.entries.iter().map(bytes_of).sum::<usize>(),
