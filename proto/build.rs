@@ -39,29 +39,38 @@ fn add_internal_kinds(files: &mut FileDescriptorSet) -> Result<(), Box<dyn Error
         .find(|file| file.name().ends_with("kv.proto"))
         .ok_or("no kv.proto")?;
     for (message, at) in kv.message_type.iter_mut().zip(0..) {
-        let suffix = match message.name() {
-            "Operation" => "Request",
-            "Outcome" => "Response",
+        let field = |name: &str, number, kind: &str, label: Label| FieldDescriptorProto {
+            name: Some(name.into()),
+            number: Some(number),
+            label: Some(label.into()),
+            r#type: Some(Type::Message.into()),
+            type_name: Some(format!(".ringkeep.internal.{kind}")),
+            oneof_index: (label == Label::Optional).then_some(0),
+            ..Default::default()
+        };
+        let kinds = |suffix: &str| {
+            let kind = |(name, number, kind)| {
+                field(name, number, &format!("{kind}{suffix}"), Label::Optional)
+            };
+            INTERNAL_KINDS.map(kind).to_vec()
+        };
+        let fields = match message.name() {
+            "Operation" => kinds("Request"),
+            "Outcome" => kinds("Response"),
+            "DecideRequest" => vec![field("replies", 10, "UnitReply", Label::Repeated)],
             _ => continue,
         };
-        for (name, number, kind) in INTERNAL_KINDS {
+        for field in fields {
             // The generator looks for each field's comments, by its path in the descriptor.
             let path = vec![4, at, 2, message.field.len() as i32];
             kv.source_code_info
                 .get_or_insert_default()
                 .location
                 .push(Location { path, ..Default::default() });
-            message.field.push(FieldDescriptorProto {
-                name: Some(name.into()),
-                number: Some(number),
-                label: Some(Label::Optional.into()),
-                r#type: Some(Type::Message.into()),
-                type_name: Some(format!(".ringkeep.internal.{kind}{suffix}")),
-                oneof_index: Some(0),
-                ..Default::default()
-            });
+            message.field.push(field);
         }
     }
-    files.file.extend(protox::compile(["internal.proto"], ["."])?.file);
+    // It comes after the files that it imports.
+    files.file.extend(protox::compile(["internal.proto"], ["."])?.file.pop());
     Ok(())
 }

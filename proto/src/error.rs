@@ -43,6 +43,10 @@ impl ErrorCode {
 }
 
 impl Error {
+    pub fn stopping() -> Self {
+        Self::new(ErrorCode::Unavailable, "this node is stopping; use another")
+    }
+
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
         Self { code: code.into(), message: message.into(), leader_node_id: 0 }
     }

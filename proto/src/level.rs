@@ -165,7 +165,7 @@ levels! {
     message PrepareRequest { attempt primary part pins ttl_ms wait };
     message DecideRequest {
         attempt part participants deadline_us guards_hold success_room failure_room wait forget
-    };
+    } replies: 2;
     message FinishRequest { attempt verdict: Verdict };
     message InquireRequest { attempt deadline_us };
     message ForgetRequest { attempt };

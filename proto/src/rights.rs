@@ -88,6 +88,7 @@ impl Guarded for Operation {
 
             Kind::GetElements(r) => user.needs(Read, &r.namespace),
 
+            Kind::Decide(r) if !r.replies.is_empty() => user.needs(Admin, EVERYTHING),
             Kind::Txn(_) | Kind::Peek(_) | Kind::Prepare(_) | Kind::Decide(_) => {
                 let level = |writes| if writes { Write } else { Read };
                 self.touches().try_for_each(|t| user.needs(level(t.writes), t.namespace))?;

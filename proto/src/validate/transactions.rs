@@ -79,6 +79,14 @@ pub fn decide(request: &v1::DecideRequest) -> Checked {
     let v1::DecideRequest { participants, forget, .. } = request;
     within("decision", participants.len(), MAX_SHARDS as usize, "participants", "name each once")?;
     within("decision", forget.len(), MAX_TXN_KEYS, "attempts to forget", "name fewer")?;
+    let mut ids = BTreeSet::new();
+    for reply in &request.replies {
+        let id = reply.id.unwrap_or_default();
+        id.validate()?;
+        if !ids.insert((id.client, id.sequence)) {
+            return Err(Error::invalid("a decision has two replies with one write id"));
+        }
+    }
     participants.iter().copied().try_for_each(shard)
 }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
+use ringkeep_proto::internal::UnitReply;
 use ringkeep_proto::limits::{DEFAULT_PAGE_ITEMS, MAX_PAGE_BYTES, MAX_REQUEST_BYTES, MAX_TXN_KEYS};
 use ringkeep_proto::slot::{shard_of, shards_of_prefix};
 use ringkeep_proto::v1::{self, Error, ErrorCode, Operation, Outcome, TxnRequest, TxnResponse};
@@ -35,6 +36,8 @@ pub struct Coordinator<S> {
     attempt: Option<Attempt>,
     conflicts: u32,
     finishes_later: bool,
+    /// If unset, it is the highest shard of each attempt.
+    primary: Option<u32>,
     reader: Reader,
     /// What earlier runs touched, by namespace, key and whether that is a prefix: whether they wrote.
     touched: BTreeMap<(String, Bytes, bool), bool>,
@@ -46,6 +49,7 @@ struct Attempt {
     /// Those that were sent a prepare.
     shards: BTreeSet<u32>,
     deadline_us: Option<u64>,
+    replies: Vec<UnitReply>,
 }
 
 /// Going in order takes a round for each shard, with pins held all the while. So the more shards there
@@ -75,6 +79,7 @@ impl<S: Shards> Coordinator<S> {
             attempt: None,
             conflicts: 0,
             finishes_later: false,
+            primary: None,
             reader: Reader::default(),
             touched: BTreeMap::new(),
         }
@@ -84,6 +89,11 @@ impl<S: Shards> Coordinator<S> {
     /// since until then others wait for its keys.
     pub fn finishing_later(self) -> Self {
         Self { finishes_later: true, ..self }
+    }
+
+    /// Has this shard decide every attempt.
+    pub fn decided_by(self, primary: u32) -> Self {
+        Self { primary: Some(primary), ..self }
     }
 
     /// Has large reads wait their turn for this many bytes, before they fetch their values.
@@ -114,7 +124,8 @@ impl<S: Shards> Coordinator<S> {
                 });
             } else {
                 let in_order = conflicts >= tries_at_once(parts.by_shard.len());
-                self.commit_parts(&parts, None, in_order).await
+                let highest = parts.by_shard.keys().next_back().copied().unwrap_or(0);
+                self.commit_parts(&parts, self.new_attempt(highest), in_order, true).await
             };
             match result {
                 Err(error) if is_conflict(&error) => self.back_off(conflicts).await?,
@@ -148,6 +159,18 @@ impl<S: Shards> Coordinator<S> {
             outcome.error().cloned().map_or(Ok(outcome), Err)
         };
         all_of(peeks)?.into_iter().map(outcome).collect()
+    }
+
+    /// As [`Self::read`], with one call to each shard, and within the memory that it may reserve.
+    pub async fn read_by_shard(&mut self, request: TxnRequest) -> Result<Vec<Outcome>, Error> {
+        let count = self.shards.count();
+        if self.has_pins() {
+            let route = |read: Operation| Ok((read.shard(count)?.unwrap_or(0), read));
+            let reads = request.success.into_iter().map(route).collect::<Result<_, Error>>()?;
+            return self.read(reads).await;
+        }
+        let parts = Parts::split(request, count)?;
+        Ok(self.reader.read_apart(&self.shards, &parts, &mut self.deadline).await?.outcomes)
     }
 
     /// As [`Self::read`], for every key with a prefix. They are in byte order.
@@ -208,11 +231,28 @@ impl<S: Shards> Coordinator<S> {
             Some(attempt) => {
                 let only_reads = request.only_reads();
                 let parts = Parts::split(request, self.shards.count())?;
-                let result = Box::pin(self.commit_parts(&parts, Some(attempt), false)).await;
+                let result = Box::pin(self.commit_parts(&parts, attempt, false, false)).await;
                 result.map_err(|error| if only_reads { as_refusal(error) } else { error })?
             }
         };
         if response.succeeded { Ok(response.outcomes) } else { Err(conflict()) }
+    }
+
+    /// As [`Self::commit`], in one attempt that always ends in a decision, which keeps `replies`.
+    pub async fn commit_once(
+        &mut self,
+        request: TxnRequest,
+        replies: Vec<UnitReply>,
+    ) -> Result<(), Error> {
+        if !request.guards.is_empty() || self.has_pins() {
+            self.note(request.touches());
+        }
+        let parts = Parts::split(request, self.shards.count())?;
+        let may_wait = !self.has_pins();
+        let attempt = self.attempt.take().unwrap_or_else(|| self.new_attempt(0));
+        let attempt = Attempt { replies, ..attempt };
+        let response = self.commit_parts(&parts, attempt, false, may_wait).await?;
+        if response.succeeded { Ok(()) } else { Err(conflict()) }
     }
 
     /// Gets ready to read again after a conflict. After a few, it first pins all that was touched,
@@ -282,11 +322,10 @@ impl<S: Shards> Coordinator<S> {
     async fn commit_parts(
         &self,
         parts: &Parts,
-        pinned: Option<Attempt>,
+        mut attempt: Attempt,
         in_order: bool,
+        may_wait: bool,
     ) -> Result<TxnResponse, Error> {
-        let (highest, may_wait) = (parts.by_shard.keys().next_back().copied(), pinned.is_none());
-        let mut attempt = pinned.unwrap_or_else(|| self.new_attempt(highest.unwrap_or(0)));
         let (result, verdict) = match self.decide(&mut attempt, parts, in_order, may_wait).await {
             // Only the primary knows, and the nodes will ask it.
             Err(error) if error.code().is_ambiguous() => return Err(error),
@@ -349,7 +388,8 @@ impl<S: Shards> Coordinator<S> {
             guards_hold: votes.values().all(|vote| vote.guards_hold),
             success_room: room_after(votes.values().flat_map(|vote| &vote.success)),
             failure_room: room_after(votes.values().flat_map(|vote| &vote.failure)),
-            wait: may_wait,
+            wait: may_wait && attempt.shards.last().is_none_or(|&last| last < primary),
+            replies: std::mem::take(&mut attempt.replies),
             forget: self.shards.take_finished(primary),
         };
         let v1::DecideResponse { vote } =
@@ -359,9 +399,10 @@ impl<S: Shards> Coordinator<S> {
         Ok((parts.merge(votes)?, true))
     }
 
-    fn new_attempt(&self, primary: u32) -> Attempt {
+    fn new_attempt(&self, highest_shard: u32) -> Attempt {
         let id = self.shards.random().max(1);
-        Attempt { id, primary, shards: BTreeSet::new(), deadline_us: None }
+        let primary = self.primary.unwrap_or(highest_shard);
+        Attempt { id, primary, shards: BTreeSet::new(), deadline_us: None, replies: Vec::new() }
     }
 
     async fn prepare(

@@ -41,24 +41,7 @@ impl Reader {
         parts: &Parts,
         deadline: &mut Duration,
     ) -> Result<TxnResponse, Error> {
-        let (first, took) = loop {
-            let sent_at = shards.stopwatch();
-            let peeks = self.round(shards, parts, None, *deadline).await?;
-            match self.memory.clone() {
-                Some(memory) if peeks.iter().any(|peek| peek.omitted_bytes > 0) => {
-                    let size = |peek: PeekResponse| peek.omitted_bytes + peek.encoded_len() as u64;
-                    let bytes: u64 = peeks.into_iter().map(size).sum();
-                    if bytes > MAX_REQUEST_BYTES as u64 {
-                        return Err(too_large());
-                    }
-                    let began = shards.now();
-                    self.reserved =
-                        Some(memory.acquire_many_owned(bytes as u32).await.expect("never closed"));
-                    *deadline += shards.now() - began;
-                }
-                _ => break (peeks, shards.stopwatch() - sent_at),
-            }
-        };
+        let (first, took) = self.first_round(shards, parts, deadline).await?;
         if first.len() > 1 && !first.iter().all(|peek| outlasts_round(peek.unchanged_us, took)) {
             let second = self.round(shards, parts, Some(&first), *deadline).await?;
             let has_held = |(then, now): (&PeekResponse, PeekResponse)| {
@@ -68,8 +51,43 @@ impl Reader {
                 return Err(conflict());
             }
         }
-        let votes = first.into_iter().map(|peek| peek.vote.unwrap_or_default());
-        parts.merge(parts.by_shard.keys().copied().zip(votes).collect())
+        merge(parts, first)
+    }
+
+    /// Each shard's answer is of its own moment.
+    pub async fn read_apart(
+        &mut self,
+        shards: &impl Shards,
+        parts: &Parts,
+        deadline: &mut Duration,
+    ) -> Result<TxnResponse, Error> {
+        merge(parts, self.first_round(shards, parts, deadline).await?.0)
+    }
+
+    /// Also returns how long it took. It is made again if the values first need memory.
+    async fn first_round(
+        &mut self,
+        shards: &impl Shards,
+        parts: &Parts,
+        deadline: &mut Duration,
+    ) -> Result<(Vec<PeekResponse>, Duration), Error> {
+        loop {
+            let sent_at = shards.stopwatch();
+            let peeks = self.round(shards, parts, None, *deadline).await?;
+            let is_short = peeks.iter().any(|peek| peek.omitted_bytes > 0);
+            let Some(memory) = self.memory.clone().filter(|_| is_short) else {
+                return Ok((peeks, shards.stopwatch() - sent_at));
+            };
+            let size = |peek: PeekResponse| peek.omitted_bytes + peek.encoded_len() as u64;
+            let bytes: u64 = peeks.into_iter().map(size).sum();
+            if bytes > MAX_REQUEST_BYTES as u64 {
+                return Err(too_large());
+            }
+            let began = shards.now();
+            self.reserved =
+                Some(memory.acquire_many_owned(bytes as u32).await.expect("never closed"));
+            *deadline += shards.now() - began;
+        }
     }
 
     async fn round(
@@ -94,4 +112,9 @@ impl Reader {
         });
         all_of(shards.call_all(calls.collect(), deadline).await)
     }
+}
+
+fn merge(parts: &Parts, peeks: Vec<PeekResponse>) -> Result<TxnResponse, Error> {
+    let votes = peeks.into_iter().map(|peek| peek.vote.unwrap_or_default());
+    parts.merge(parts.by_shard.keys().copied().zip(votes).collect())
 }

@@ -42,8 +42,16 @@ impl Patience {
         Self::until(Duration::MAX)
     }
 
-    /// For work that is shared. It goes on if one of the callers leaves.
-    pub fn shortest_of<'a>(all: impl Iterator<Item = &'a Self>) -> Self {
+    /// Whether both are one caller's.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.state, &other.state)
+    }
+
+    /// For work that may be shared. If it is, it goes on when one of the callers leaves.
+    pub fn shortest_of<'a>(mut all: impl ExactSizeIterator<Item = &'a Self>) -> Self {
+        if all.len() == 1 {
+            return all.next().expect("it has one").clone();
+        }
         all.fold(Self::endless(), |shared, own| {
             shared.state().follows_stall |= own.follows_stall();
             Self { ends_at: shared.ends_at.min(own.ends_at), ..shared }
@@ -52,7 +60,7 @@ impl Patience {
 
     /// Takes over what became of shared work.
     pub fn learn_from(&self, shared: &Self) {
-        if !Arc::ptr_eq(&self.state, &shared.state) {
+        if !self.is_same(shared) {
             let (mut own, shared) = (self.state(), shared.state());
             own.has_stalled |= shared.has_stalled;
             own.has_given_up |= shared.has_given_up;

@@ -1,7 +1,8 @@
 //! Runs forwarded units on their shard's leader, which reads its own state directly.
 //!
-//! Only brief work is done here. The leader *declines* units that are long, that reach another
-//! shard, or that fail in any way, and the node that sent them then runs them across shards.
+//! Only brief work is done here. Units that reach another shard are left to a lane of the leader's
+//! node. Those that are long, or that fail in any way, are *declined*, and the node that sent them then
+//! runs them itself.
 
 use bytes::Bytes;
 use prost::Message;
@@ -38,6 +39,8 @@ pub struct Effects {
     pub transaction: TxnRequest,
     /// It is true exactly if the guards hold.
     pub reply: Bytes,
+    /// They have not run, since they reach another shard.
+    pub spans_shards: bool,
 }
 
 /// Answers a read from the shard's state, or gives `None` to stop the run.
@@ -46,6 +49,7 @@ pub type Read<'a> = &'a mut dyn FnMut(&Operation) -> Option<Outcome>;
 struct OwnShard<'a> {
     setting: Setting,
     read: Read<'a>,
+    has_left: bool,
 }
 
 impl Forwarded {
@@ -64,15 +68,18 @@ impl Forwarded {
     pub fn run(&self, setting: Setting, read: Read) -> (Effects, usize) {
         let mut draft = Draft::new(setting.seed);
         draft.now_us = setting.now_us;
-        match self.try_run(&mut draft, setting, read) {
+        let mut source = OwnShard { setting, read, has_left: false };
+        match self.try_run(&mut draft, &mut source) {
             Some(effects) => (effects, draft.work_bytes()),
-            None => (Effects::default(), MAX_BRIEF_BYTES),
+            None => {
+                (Effects { spans_shards: source.has_left, ..Effects::default() }, MAX_BRIEF_BYTES)
+            }
         }
     }
 
-    fn try_run(&self, draft: &mut Draft, setting: Setting, read: Read) -> Option<Effects> {
-        let mut source = OwnShard { setting, read };
-        let Ok(Passed::Replies(replies)) = pass(draft, &self.units, Pace::Brief, Some(&mut source))
+    fn try_run(&self, draft: &mut Draft, source: &mut OwnShard) -> Option<Effects> {
+        let setting = source.setting;
+        let Ok(Passed::Replies(replies)) = pass(draft, &self.units, Pace::Brief, Some(source))
         else {
             return None;
         };
@@ -80,10 +87,14 @@ impl Forwarded {
         let is_own = |key: &Bytes| shard_of(key, setting.shards) == setting.shard;
         let is_local = transaction.touches().all(|touch| !touch.is_prefix && is_own(touch.key))
             && transaction.operations().filter_map(Operation::fence).all(|f| is_own(&f.name));
+        source.has_left = !is_local;
         let reply = encode_replies(&self.units, &replies, self.is_resp3);
         let is_small = transaction.encoded_len() + reply.len() <= MAX_BRIEF_BYTES;
-        (is_local && is_small && transaction.validate().is_ok())
-            .then_some(Effects { transaction, reply })
+        (is_local && is_small && transaction.validate().is_ok()).then_some(Effects {
+            transaction,
+            reply,
+            spans_shards: false,
+        })
     }
 }
 
@@ -91,8 +102,8 @@ impl Source for OwnShard<'_> {
     fn fetch(&mut self, Wants { prefixes, reads }: Wants) -> Result<Fetched, Error> {
         let Setting { shard, shards, .. } = self.setting;
         let read = |read: &Operation| {
-            let is_own = read.validate().is_ok() && read.shard(shards) == Ok(Some(shard));
-            is_own.then(|| (self.read)(read)).flatten()
+            self.has_left |= read.shard(shards) != Ok(Some(shard));
+            (!self.has_left && read.validate().is_ok()).then(|| (self.read)(read)).flatten()
         };
         let outcomes = reads.iter().map(read).collect::<Option<_>>();
         let outcomes = outcomes.filter(|_| prefixes.is_empty());

@@ -50,7 +50,7 @@ fn lead(args: &[&'static str]) -> Effects {
 #[test]
 fn effects_guard_what_was_read_and_carry_the_reply() {
     for args in [&["incr", "n"][..], &["eval", "return redis.call('incr', KEYS[1])", "1", "n"]] {
-        let Effects { transaction, reply } = lead(args);
+        let Effects { transaction, reply, .. } = lead(args);
         assert_eq!(decode_replies(reply).unwrap(), [Reply::Encoded(":42\r\n".into())]);
         assert_eq!((transaction.guards.len(), transaction.success.len()), (1, 1));
     }
@@ -73,7 +73,7 @@ fn a_leader_declines_what_is_long_reaches_further_or_fails() {
     ];
     let others = [vec!["bug", "n"], vec!["setrange", "n", "8000000", "x"], vec!["lcs", "n", "n"]];
     for args in scripts.map(|script| vec!["eval", script, "1", "n"]).iter().chain(&others) {
-        let Effects { transaction, reply } = lead(args);
+        let Effects { transaction, reply, .. } = lead(args);
         assert_eq!((transaction, reply), Default::default(), "{args:?}");
     }
 }

@@ -52,6 +52,13 @@ pub struct Failure {
 /// Where a command gets what it lacks at once. Without one, it stops with [`Stop::Miss`].
 pub type MaybeSource<'a, 'b> = Option<&'a mut (dyn Source + 'b)>;
 
+impl Failure {
+    /// Has the caller run the units before this one by themselves.
+    pub(crate) fn apart(at: usize) -> Self {
+        Self { error: Error::invalid("the commands must commit apart"), at: Some(at) }
+    }
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self { error, at: None }
@@ -96,8 +103,13 @@ impl Unit {
         named.chain(self.watched().iter().map(|Watched { key, .. }| (&key.namespace, &key.name)))
     }
 
+    /// Whether it watches a key that was absent, which takes a look at its shard's history.
+    pub(crate) fn watches_absent_key(&self) -> bool {
+        self.watched().iter().any(|watched| watched.position.is_some())
+    }
+
     /// The first key that it reads in order to write.
-    pub fn contested_key(&self) -> Option<Key> {
+    pub(crate) fn contested_key(&self) -> Option<Key> {
         let mut writes = self
             .calls()
             .iter()
@@ -125,12 +137,9 @@ fn run_units(
 ) -> Result<Passed, Failure> {
     let (mut replies, mut has_missed, mut bytes) = (Vec::with_capacity(units.len()), false, 0);
     let began = (draft.pace == Pace::Long).then(Instant::now);
-    // The caller then runs the units before that one by themselves.
-    let split =
-        |at| Failure { error: Error::invalid("the commands must commit apart"), at: Some(at) };
     for (at, unit) in units.iter().enumerate() {
         if at > 0 && began.is_some_and(|began| began.elapsed() > MAX_PASS_TIME) {
-            return Err(split(at));
+            return Err(Failure::apart(at));
         }
         draft.start_unit(at);
         match run_unit(draft, unit, source.as_deref_mut(), &mut bytes) {
@@ -141,7 +150,7 @@ fn run_units(
             }
             Err(Stop::Failed(error)) => return Err(Failure { error, at: Some(at) }),
             Err(_) => has_missed = true,
-            Ok(_) if !has_missed && draft.hides_a_write() => return Err(split(at)),
+            Ok(_) if !has_missed && draft.hides_a_write() => return Err(Failure::apart(at)),
             Ok(reply) => replies.push(reply),
         }
     }

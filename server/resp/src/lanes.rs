@@ -1,159 +1,126 @@
-//! Lines up the units that read a key in order to write it, and that no one leader can run. Run apart,
-//! they would conflict. Here all that wait run back to back on one draft, and commit as one transaction.
+//! Lines up the units that span shards, by the key that they read in order to write it. All that wait
+//! in a lane run in its next [turn](ringkeep_commands::dispatch::turn).
 //!
-//! A job that waits behind a stalled turn is stalled too, and leaves when its patience is over.
+//! Most come from the core, as the leader of that key's shard. A connection's own come here only if no
+//! leader could run them. A job that would wait long leaves, so that a stalled turn holds up no one.
 
 use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
-use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use foldhash::HashMap;
+use ringkeep_commands::dispatch::Node;
+use ringkeep_commands::dispatch::turn::{Job, Turned, take_turn};
+use ringkeep_commands::draft::Key;
+use ringkeep_node::core::SpanningUnit;
+use ringkeep_proto::internal::UnitResponse;
+use ringkeep_proto::slot::shard_of;
+use ringkeep_proto::v1::Outcome;
 use ringkeep_routing::commit::Shards;
-use ringkeep_routing::panics::Panicked;
-use ringkeep_routing::router::Patience;
-use tokio::runtime::Handle;
+use ringkeep_routing::panics::{Panicked, contain_async};
+use ringkeep_routing::router::{PATIENCE, Patience};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use crate::Shared;
-use crate::connection::{STALL_POLL, behind_stall};
-use crate::units::{ThisNode, across_shards};
-use ringkeep_commands::Unit;
-use ringkeep_commands::dispatch::Ran;
-use ringkeep_commands::draft::Key;
+use crate::units::ThisNode;
 
 /// A turn takes no more jobs once it has this many commands.
 const MAX_TURN_COMMANDS: usize = 256;
+pub const MAX_WAIT: Duration = Duration::from_millis(500);
 
 /// A connection has one at a time, which bounds the lanes.
-struct Job {
-    units: Vec<Unit>,
+struct Waiting {
+    job: Job,
     patience: Patience,
-    done: oneshot::Sender<Ran>,
+    done: oneshot::Sender<Turned>,
 }
 
-/// A key is here while some job on it runs.
+/// A key is here while a task takes its turns.
 #[derive(Default)]
-pub struct Lanes(Mutex<HashMap<Key, VecDeque<Job>>>);
+pub struct Lanes(Mutex<HashMap<Key, VecDeque<Waiting>>>);
 
 impl Lanes {
-    fn lock(&self) -> MutexGuard<'_, HashMap<Key, VecDeque<Job>>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<Key, VecDeque<Waiting>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Closes the lane if none waits.
-    fn next_turn(&self, key: &Key, last_turn: &Patience) -> Vec<Job> {
-        // The next is likely to stall too, and each job then needs its own patience.
-        let most = if last_turn.has_given_up() { 1 } else { MAX_TURN_COMMANDS };
+    fn next_turn(&self, key: &Key) -> Option<Vec<Waiting>> {
         let (mut lanes, mut turn, mut commands) = (self.lock(), Vec::new(), 0);
-        while commands < most
-            && let Some(job) = lanes.get_mut(key).and_then(VecDeque::pop_front)
+        while commands < MAX_TURN_COMMANDS
+            && let Some(waiting) = lanes.get_mut(key).and_then(VecDeque::pop_front)
         {
-            commands += job.units.iter().map(|unit| unit.calls().len()).sum::<usize>();
-            turn.push(job);
+            commands += waiting.job.units.iter().map(|unit| unit.calls().len()).sum::<usize>();
+            turn.push(waiting);
         }
         if turn.is_empty() {
             lanes.remove(key);
         }
-        turn
+        (!turn.is_empty()).then_some(turn)
+    }
+
+    /// `None` if the job's turn has begun.
+    fn leave(&self, key: &Key, patience: &Patience) -> Option<Job> {
+        let mut lanes = self.lock();
+        let lane = lanes.get_mut(key)?;
+        let at = lane.iter().position(|waiting| waiting.patience.is_same(patience))?;
+        Some(lane.remove(at)?.job)
     }
 }
 
-/// The first turn of a lane. It passes the lane on however it ends.
-struct FirstTurn<'a> {
-    shared: &'a Arc<Shared>,
-    key: &'a Key,
-    patience: &'a Patience,
-}
-
-impl Drop for FirstTurn<'_> {
-    fn drop(&mut self) {
-        let turn = self.shared.lanes.next_turn(self.key, self.patience);
-        if !turn.is_empty()
-            && let Ok(runtime) = Handle::try_current()
-        {
-            runtime.spawn(drain(self.shared.clone(), self.key.clone(), turn));
-        }
-    }
-}
-
-/// Runs at least the first unit.
-pub async fn submit(shared: &Arc<Shared>, key: Key, units: Vec<Unit>, patience: Patience) -> Ran {
-    let count = units.len();
-    let queued = match shared.lanes.lock().entry(key.clone()) {
-        Entry::Vacant(lane) => {
-            lane.insert(VecDeque::new());
-            Err(units)
-        }
-        Entry::Occupied(mut lane) => {
-            let (done, ran) = oneshot::channel();
-            lane.get_mut().push_back(Job { units, patience: patience.clone(), done });
-            Ok(ran)
-        }
+/// `None` if its turn has panicked.
+pub async fn submit(
+    shared: &Arc<Shared>,
+    key: Key,
+    job: Job,
+    patience: &Patience,
+) -> Option<Turned> {
+    let (done, mut turned) = oneshot::channel();
+    let open = || {
+        tokio::spawn(take_turns(shared.clone(), key.clone()));
+        VecDeque::new()
     };
-    match queued {
-        Ok(ran) => ran.await.unwrap_or_else(|_| Ran::failed(count, Panicked.unknown())),
-        Err(units) => {
-            let _turn = FirstTurn { shared, key: &key, patience: &patience };
-            take_turn(shared, &key, units, &patience).await
-        }
+    let waiting = Waiting { job, patience: patience.clone(), done };
+    shared.lanes.lock().entry(key.clone()).or_insert_with(open).push_back(waiting);
+    if let Ok(turned) = timeout(MAX_WAIT, &mut turned).await {
+        return turned.ok();
+    }
+    match shared.lanes.leave(&key, patience) {
+        Some(job) => Some(job.leave()),
+        None => turned.await.ok(),
     }
 }
 
-async fn take_turn(shared: &Shared, key: &Key, units: Vec<Unit>, patience: &Patience) -> Ran {
-    let node = match ThisNode::new(shared, patience) {
-        Ok(node) => node,
-        Err(error) => return Ran::failed(units.len(), error),
+pub async fn run_forwarded(shared: &Arc<Shared>, unit: SpanningUnit) -> Outcome {
+    let SpanningUnit { id, request, .. } = unit;
+    let (Ok(client), Some(job)) = (shared.host.client(), Job::forwarded(id, &request)) else {
+        return UnitResponse::default().into();
     };
-    let mut running = pin!(across_shards(&node, units));
-    loop {
-        let ended = timeout(STALL_POLL, &mut running).await;
-        if patience.has_stalled() {
-            refuse_impatient(shared, key);
-        }
-        if let Ok(ran) = ended {
-            return ran;
-        }
+    let key = Key { namespace: request.namespace.into(), name: request.key };
+    match submit(shared, key, job, &Patience::until(client.now() + PATIENCE)).await {
+        Some(Turned::Outcome(outcome)) => outcome,
+        _ => Panicked.unknown().into(),
     }
 }
 
-fn refuse_impatient(shared: &Shared, key: &Key) {
-    let Ok(now) = shared.host.client().map(Shards::now) else { return };
-    let mut lanes = shared.lanes.lock();
-    let Some(lane) = lanes.get_mut(key) else { return };
-    for job in std::mem::take(lane) {
-        if job.patience.is_over(now) {
-            job.patience.note_given_up();
-            let _ = job.done.send(Ran::failed(job.units.len(), behind_stall()));
-        } else {
-            job.patience.note_stall_ahead();
-            lane.push_back(job);
-        }
-    }
-}
-
-async fn drain(shared: Arc<Shared>, key: Key, mut turn: Vec<Job>) {
-    while !turn.is_empty() {
-        let patience = match &turn[..] {
-            [only] => only.patience.clone(),
-            all => Patience::shortest_of(all.iter().map(|job| &job.patience)),
+async fn take_turns(shared: Arc<Shared>, key: Key) {
+    while let Some(turn) = shared.lanes.next_turn(&key) {
+        let patience = Patience::shortest_of(turn.iter().map(|waiting| &waiting.patience));
+        let Ok(node) = ThisNode::new(&shared, &patience) else {
+            turn.into_iter().for_each(|waiting| _ = waiting.done.send(waiting.job.leave()));
+            continue;
         };
-        let counts: Vec<_> = turn.iter().map(|job| job.units.len()).collect();
-        let units = turn.iter_mut().flat_map(|job| std::mem::take(&mut job.units)).collect();
-        let Ran { replies, rest, .. } = take_turn(&shared, &key, units, &patience).await;
-        let (mut replies, mut rest) = (replies.into_iter(), rest.into_iter());
-        let mut waiting = Vec::new();
-        for (job, count) in turn.into_iter().zip(counts) {
-            let replies: Vec<_> = replies.by_ref().take(count).collect();
-            let units = rest.by_ref().take(count - replies.len()).collect();
-            if replies.is_empty() {
-                waiting.push(Job { units, ..job });
-            } else {
-                job.patience.learn_from(&patience);
-                let _ = job.done.send(Ran { replies, rest: units, ..Ran::default() });
+        let (jobs, mut callers): (Vec<_>, VecDeque<_>) =
+            turn.into_iter().map(|Waiting { job, patience, done }| (job, (patience, done))).unzip();
+        let answer = |turned: Turned| {
+            let (own, done) = callers.pop_front().expect("each job has one answer");
+            if !matches!(turned, Turned::Alone(_)) {
+                own.learn_from(&patience);
             }
-        }
-        turn = if waiting.is_empty() { shared.lanes.next_turn(&key, &patience) } else { waiting };
+            let _ = done.send(turned);
+        };
+        let primary = shard_of(&key.name, node.shards().count());
+        let _ = contain_async(take_turn(&node, primary, jobs, answer)).await;
     }
 }

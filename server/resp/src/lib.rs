@@ -13,13 +13,14 @@ mod connection;
 mod hub;
 mod lanes;
 mod pauses;
+mod read_rounds;
 mod request;
-mod rounds;
 mod session;
 mod table;
 #[cfg(test)]
 mod tests;
 mod units;
+mod write_rounds;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -28,7 +29,7 @@ use std::time::Instant;
 use futures_util::StreamExt;
 use ringkeep_commands::draft::Publication;
 use ringkeep_node::{Host, Port, wire};
-use ringkeep_proto::v1::{Error, ErrorCode};
+use ringkeep_proto::v1::Error;
 use ringkeep_routing::panics::contain_async;
 use tokio::sync::Semaphore;
 
@@ -44,7 +45,8 @@ struct Shared {
     last_connection_id: AtomicU64,
     budget: budget::Budget,
     lanes: lanes::Lanes,
-    rounds: rounds::Rounds,
+    read_rounds: read_rounds::ReadRounds,
+    write_rounds: write_rounds::WriteRounds,
     pauses: pauses::Pauses,
     threads: Semaphore,
     read_memory: Arc<Semaphore>,
@@ -59,8 +61,7 @@ impl Shared {
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Error> {
         let _turn = self.threads.acquire().await;
-        let stopping = |_| Error::new(ErrorCode::Unavailable, "this node is stopping; use another");
-        tokio::task::spawn_blocking(work).await.map_err(stopping)
+        tokio::task::spawn_blocking(work).await.map_err(|_| Error::stopping())
     }
 
     /// Returns how many connections it has reached, on all nodes.
@@ -73,14 +74,15 @@ impl Shared {
 }
 
 /// Serves until the node closes its ports.
-pub async fn serve(Port { mut connections, host }: Port) {
+pub async fn serve(Port { mut connections, mut units, host }: Port) {
     let shared = Arc::new(Shared {
         host,
         started_at: Instant::now(),
         last_connection_id: 0.into(),
         budget: Default::default(),
         lanes: Default::default(),
-        rounds: Default::default(),
+        read_rounds: Default::default(),
+        write_rounds: Default::default(),
         pauses: pauses::Pauses::new(Instant::now()),
         threads: Semaphore::new(MAX_THREADS),
         read_memory: Semaphore::new(MAX_READ_BYTES).into(),
@@ -98,7 +100,15 @@ pub async fn serve(Port { mut connections, host }: Port) {
             tokio::spawn(contain_async(connection::serve(shared.clone(), socket)));
         }
     };
-    tokio::select! { () = accept => {}, () = shared.pauses.keep_ticking() => {} }
+    let run_forwarded = async {
+        while let Some((unit, answer)) = units.recv().await {
+            let shared = shared.clone();
+            tokio::spawn(
+                async move { answer.send(lanes::run_forwarded(&shared, unit).await).is_ok() },
+            );
+        }
+    };
+    tokio::select! { () = accept => {}, () = run_forwarded => {}, () = shared.pauses.keep_ticking() => {} }
 }
 
 /// `FUZZ_SCALE=100` runs the seeded tests a hundred times as long.

@@ -4,15 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringkeep_commands::Unit;
+use ringkeep_commands::dispatch::overwrites::Overwrites;
+use ringkeep_commands::dispatch::turn::{Job, Turned};
 use ringkeep_commands::dispatch::{self, Node, Ran, together};
+use ringkeep_commands::draft::Publication;
 use ringkeep_proto::v1::Error;
 use ringkeep_routing::WireClient;
-use ringkeep_routing::panics::contain_async;
+use ringkeep_routing::commit::Shards;
+use ringkeep_routing::panics::{Panicked, contain_async};
 use ringkeep_routing::router::Patience;
-
 use tokio::sync::Semaphore;
 
-use crate::{Shared, lanes, rounds};
+use crate::{Shared, lanes, read_rounds, write_rounds};
 
 pub struct ThisNode<'a> {
     shared: &'a Shared,
@@ -48,6 +51,10 @@ impl Node for ThisNode<'_> {
         Some(self.shared.read_memory.clone())
     }
 
+    async fn publish(&self, publication: Publication) {
+        let _ = self.shared.publish(publication).await;
+    }
+
     async fn run_long<T: Send + 'static>(
         &self,
         work: impl FnOnce(bool) -> T + Send + 'static,
@@ -59,7 +66,7 @@ impl Node for ThisNode<'_> {
 /// Runs at least the first unit.
 pub async fn run(
     shared: &Arc<Shared>,
-    units: Vec<Unit>,
+    mut units: Vec<Unit>,
     is_resp3: bool,
     patience: &Patience,
 ) -> Ran {
@@ -68,27 +75,34 @@ pub async fn run(
         Err(error) => return Ran::failed(units.len(), error),
     };
     if let Some(strings) = together::Strings::of(&node, &units)
-        && let Some(values) = rounds::join(shared, strings).await
+        && let Some(values) = read_rounds::join(shared, strings).await
         && let Some(replies) = together::replies_to(&units, values)
     {
         return Ran { replies, ..Ran::default() };
     }
+    if let Some((overwrites, replies)) = Overwrites::of(&node, &units)
+        && let Some(ended) = Box::pin(write_rounds::join(shared, overwrites, patience)).await
+    {
+        return match ended {
+            Ok(()) => Ran { replies, ..Ran::default() },
+            Err(error) => Ran::failed(units.len(), error),
+        };
+    }
+    let began = node.client.now();
     match contain_async(dispatch::at_leader(&node, &units, is_resp3)).await {
         Ok(Some(replies)) => return Ran { replies, ..Ran::default() },
         Ok(None) => {}
         Err(bug) => return Ran::failed(units.len(), bug.unknown()),
     }
-    match units.iter().find_map(Unit::contested_key) {
-        Some(key) => Box::pin(lanes::submit(shared, key, units, patience.clone())).await,
-        None => across_shards(&node, units).await,
+    // One that has waited in a leader's lane waits in no other.
+    let lane = dispatch::lane_of(&units).filter(|_| node.client.now() < began + lanes::MAX_WAIT);
+    if let Some(key) = lane {
+        let count = units.len();
+        units = match Box::pin(lanes::submit(shared, key, Job::local(units), patience)).await {
+            Some(Turned::Replies(replies)) => return Ran { replies, ..Ran::default() },
+            Some(Turned::Alone(units)) => units,
+            Some(Turned::Outcome(_)) | None => return Ran::failed(count, Panicked.unknown()),
+        };
     }
-}
-
-pub async fn across_shards(node: &ThisNode<'_>, units: Vec<Unit>) -> Ran {
-    let mut ran = dispatch::across_shards(node, units).await;
-    for publication in std::mem::take(&mut ran.publications) {
-        // At most once.
-        let _ = Box::pin(node.shared.publish(publication)).await;
-    }
-    ran
+    dispatch::across_shards(&node, units).await
 }

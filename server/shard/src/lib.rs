@@ -319,6 +319,11 @@ impl Shard {
             || !dead_builds.is_empty()
     }
 
+    /// Whether a backup has it keep a copy of whatever changes.
+    pub fn has_cut(&self) -> bool {
+        self.summary.cut.is_some()
+    }
+
     /// The cluster time from which a sweep would reclaim something.
     pub fn sweep_due_us(&self) -> Option<u64> {
         let now = self.coordination.leases.next_unswept().is_some() || self.has_bulk_to_sweep();

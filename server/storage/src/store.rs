@@ -79,6 +79,13 @@ impl Store {
         Ok(value)
     }
 
+    /// Caches what the key is known to hold now, without asking the engine.
+    pub fn warm(&self, key: &[u8], value: Option<Bytes>) {
+        if self.get_resident(key).is_none() {
+            self.frozen.cache.insert(&self.frozen.generation.engine_key(key), value);
+        }
+    }
+
     /// Leaves the cache as it is.
     pub fn get_uncached(&self, key: &[u8]) -> Result<Option<Bytes>> {
         let generation = &self.frozen.generation;

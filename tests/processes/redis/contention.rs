@@ -1,12 +1,13 @@
 //! Many clients on the same keys, through every node.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
 use super::wire::encode;
 use super::{connect, start};
-use crate::harness::{PATIENCE, run};
+use crate::harness::{PATIENCE, run, until};
 
 #[test]
 fn fifty_clients_run_one_script_on_one_key_and_none_starves() {
@@ -33,6 +34,49 @@ fn fifty_clients_run_one_script_on_one_key_and_none_starves() {
         let mut all = seen.concat();
         all.sort_unstable();
         assert!(all.into_iter().eq(1..=50 * CALLS as i64));
+    });
+}
+
+#[test]
+fn scripts_on_hot_keys_of_two_shards_count_once_through_a_failover() {
+    const SCRIPT: &str = "redis.call('decr', KEYS[2]) return redis.call('incr', KEYS[1])";
+    run(async {
+        let (mut cluster, stop) = (start().await, Arc::new(AtomicBool::new(false)));
+        let client = |mut wire: super::Wire| {
+            let stop = stop.clone();
+            thread::spawn(move || {
+                let calls = std::iter::repeat_with(|| wire.call(&["EVAL", SCRIPT, "2", "a", "b"]));
+                Vec::from_iter(calls.take_while(|_| !stop.load(Relaxed)).map(|got| got.number()))
+            })
+        };
+        // The third node has no client, and at some time leads the lane.
+        for victim in 0..3 {
+            stop.store(false, Relaxed);
+            let others = (0..12).filter(|n| n % 3 != victim).map(|n| connect(&cluster, n));
+            let clients: Vec<_> = others.map(client).collect();
+            let mut wire = connect(&cluster, victim + 1);
+            let first = wire.call(&["INCRBY", "a", "0"]).number();
+            let mut passes = async |count: i64| {
+                let from = wire.call(&["INCRBY", "a", "0"]).number();
+                until("they count", async || {
+                    wire.call(&["INCRBY", "a", "0"]).number() > from + count
+                })
+                .await;
+            };
+            passes(100).await;
+            cluster.nodes[victim].kill();
+            passes(100).await;
+            stop.store(true, Relaxed);
+            let mut seen: Vec<_> =
+                clients.into_iter().flat_map(|one| one.join().unwrap()).collect();
+            seen.sort_unstable();
+            // Each client's last reply was dropped.
+            let last = wire.call(&["INCRBY", "a", "0"]).number();
+            assert!(seen.is_sorted_by(|a, b| a < b) && seen.len() as i64 + 8 >= last - first);
+            assert_eq!(wire.call(&["INCRBY", "b", "0"]).number(), -last);
+            cluster.nodes[victim].start();
+            cluster.settle_leaders().await;
+        }
     });
 }
 

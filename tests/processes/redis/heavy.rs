@@ -71,27 +71,30 @@ fn long_scripts_and_large_reads_do_not_wait_for_each_other() {
 #[test]
 #[ignore = "long; run tests/faults redis"]
 fn at_full_size_many_large_reads_are_served_in_turn() {
-    run(async {
-        let mut cluster = start().await;
-        let (keys, value) =
-            (Vec::from_iter((0..60).map(|n| n.to_string())), "v".repeat(MIB as usize));
-        let mut wire = connect(&cluster, 0);
-        keys.iter().for_each(|key| assert_eq!(wire.call(&["SET", key, &value]).text(), "OK"));
-        cluster.settle_leaders().await;
-        let (before, request) = (terms(&cluster).await, [&["MGET".to_owned()], &keys[..]].concat());
-        thread::scope(|scope| {
-            for mut wire in (0..150).map(|_| connect(&cluster, 0)) {
-                let (request, value) = (&request, value.as_bytes());
-                scope.spawn(move || {
-                    let found = wire.call(request);
-                    let whole = found.items.iter().filter(|item| item.text == value).count();
-                    assert_eq!(whole, 60, "{}", found.text());
-                });
-            }
-        });
-        assert_eq!(terms(&cluster).await, before);
-        let peak = cluster.nodes.iter().map(|node| node.peak_resident_bytes()).max().unwrap();
-        println!("the fullest node had {} MiB resident", peak / MIB);
-        assert!(peak <= MAX_RESIDENT_BYTES);
+    for (command, keys, value_mib, clients) in [("MGET", 60, 1, 150), ("GET", 1, 8, 300)] {
+        run(read_at_once(command, keys, value_mib, clients));
+    }
+}
+
+async fn read_at_once(command: &str, keys: usize, value_mib: u64, clients: usize) {
+    let mut cluster = start().await;
+    let keys = Vec::from_iter((0..keys).map(|n| n.to_string()));
+    let (mut wire, value) = (connect(&cluster, 0), "v".repeat((value_mib * MIB) as usize));
+    keys.iter().for_each(|key| assert_eq!(wire.call(&["SET", key, &value]).text(), "OK"));
+    cluster.settle_leaders().await;
+    let (before, request) = (terms(&cluster).await, [&[command.to_owned()], &keys[..]].concat());
+    thread::scope(|scope| {
+        for mut wire in (0..clients).map(|_| connect(&cluster, 0)) {
+            let (request, value) = (&request, value.as_bytes());
+            scope.spawn(move || {
+                let found = wire.call(request);
+                let whole = found.items.iter().chain([&found]).filter(|item| item.text == value);
+                assert_eq!(whole.count(), request.len() - 1, "{}", found.text());
+            });
+        }
     });
+    assert_eq!(terms(&cluster).await, before);
+    let peak = cluster.nodes.iter().map(|node| node.peak_resident_bytes()).max().unwrap();
+    println!("{command}: the fullest node had {} MiB resident", peak / MIB);
+    assert!(peak <= MAX_RESIDENT_BYTES);
 }

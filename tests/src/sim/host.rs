@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use ringkeep_node::core::{
-    Config, ConnectionId, Core, Done, Effects, Job, LogWrite, Now, Storage, TICK, TrafficClass,
-    write_log,
+    Config, ConnectionId, Core, Done, Effects, Job, LogWrite, Now, SpanningUnit, Storage, TICK,
+    TrafficClass, write_log,
 };
 use ringkeep_node::wire::PeerBatch;
-use ringkeep_proto::v1::{CallBatch, Member, ReplyBatch};
+use ringkeep_proto::v1::{CallBatch, Member, Outcome, ReplyBatch};
 use ringkeep_storage::sim::{Fault, MemoryEngine, Power, SimDisk};
 use ringkeep_storage::{Cache, Disk, Engine, Log, Volume};
 
@@ -69,6 +69,15 @@ pub enum Input {
     Closed(ConnectionId),
     Synced(u64),
     Done(Done),
+    UnitEnded(Box<(SpanningUnit, Outcome)>),
+}
+
+/// Commands that a core has left to its node's Redis port, which a client plays.
+#[derive(Clone, Debug)]
+pub struct HandedOver {
+    pub host: usize,
+    pub run: u64,
+    pub unit: SpanningUnit,
 }
 
 pub enum HostEvent {
@@ -424,6 +433,7 @@ impl Sim {
                 Input::Closed(connection) => core.connection_closed(connection),
                 Input::Synced(frame) => core.log_synced(frame),
                 Input::Done(done) => core.job_done(done, now),
+                Input::UnitEnded(ended) => core.unit_ended(ended.0, ended.1, now),
             }
         }
         if ticked {
@@ -475,6 +485,10 @@ impl Sim {
                 let delay = self.disk_time(index);
                 self.spawn(index, delay, Thread::Log);
             }
+        }
+        for unit in effects.units {
+            let unit = HandedOver { host: index, run: self.hosts[index].run, unit };
+            self.features.iter_mut().for_each(|feature| feature.take_unit(&unit));
         }
         for job in effects.jobs {
             let delay = self.disk_time(index);

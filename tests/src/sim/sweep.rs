@@ -55,6 +55,7 @@ pub const RARE_PATHS: &[&str] = &[
     "grants_from_a_queue",
     "handovers",
     "handovers_ambushed",
+    "hints_in_time",
     "holders_died",
     "holds_too_long",
     "items_filtered",
@@ -86,6 +87,7 @@ pub const RARE_PATHS: &[&str] = &[
     "redis_watches_spoiled",
     "renewals_ambushed",
     "replicas_removed",
+    "replies_in_a_decision",
     "retry_table_full",
     "segments_recycled",
     "snapshots_abandoned",
@@ -99,6 +101,7 @@ pub const RARE_PATHS: &[&str] = &[
     "torn_tails_cut",
     "transactions_settled",
     "transfers",
+    "turns_shared",
     "units_declined",
     "units_following",
     "units_logged",
@@ -115,6 +118,7 @@ pub const RARE_PATHS: &[&str] = &[
     "watches_resumed",
     "watches_resynced",
     "writers_slowed",
+    "writes_in_a_shared_round",
 ];
 
 pub struct Report {

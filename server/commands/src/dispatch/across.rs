@@ -8,12 +8,15 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::future::{Either, select};
-use ringkeep_proto::v1::{Error, ErrorCode};
+use ringkeep_proto::internal::UnitReply;
+use ringkeep_proto::v1::ErrorCode;
 use ringkeep_routing::commit::{Coordinator, Shards, is_conflict};
 use ringkeep_routing::panics::contain_async;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::unbounded_channel;
 
 use super::fetch::{Blocking, Fetcher};
+use super::turn::{self, Member};
 use super::watch::spoil_if_come_and_gone;
 use super::{Node, Ran};
 use crate::Unit;
@@ -30,14 +33,15 @@ pub async fn across_shards(node: &impl Node, units: Vec<Unit>) -> Ran {
     let (units, mut ran) = (Arc::new(units), Ran::default());
     let mut count = units.len();
     while count > 0 {
-        let ended = contain_async(Attempts::new(node, &units, count).run()).await;
-        let Failure { error, at } = match ended.unwrap_or_else(|bug| Err(bug.unknown().into())) {
-            Ok(done) => {
-                ran = done;
-                break;
-            }
-            Err(failure) => failure,
-        };
+        let coordinator = Coordinator::new(node.shards().clone(), node.timeout());
+        let Failure { error, at } =
+            match Attempts::new(node, coordinator, &units, count).run().await {
+                Ok(Committed { replies, reserved, .. }) => {
+                    ran = Ran { replies, reserved, ..ran };
+                    break;
+                }
+                Err(failure) => failure,
+            };
         if count == 1 || !error.code().is_final() {
             ran.replies = vec![error.into(); count];
             break;
@@ -49,28 +53,52 @@ pub async fn across_shards(node: &impl Node, units: Vec<Unit>) -> Ran {
     Ran { rest: rest.unwrap_or_default(), ..ran }
 }
 
+#[derive(Default)]
+pub(super) struct Committed {
+    pub replies: Vec<Reply>,
+    /// Those of forwarded jobs.
+    pub kept: Vec<UnitReply>,
+    /// A decision has those.
+    pub is_logged: bool,
+    reserved: Option<OwnedSemaphorePermit>,
+}
+
 /// The first `count` units, through all their attempts.
-struct Attempts<'a, N: Node> {
+pub(super) struct Attempts<'a, N, S> {
     node: &'a N,
     units: &'a Arc<Vec<Unit>>,
     count: usize,
-    fetcher: Fetcher<N::Shards>,
+    /// The jobs that they are of, if this is a lane's turn.
+    members: Option<&'a [Member]>,
+    fetcher: Fetcher<S>,
     draft: Draft,
     pace: Pace,
 }
 
-impl<'a, N: Node> Attempts<'a, N> {
-    fn new(node: &'a N, units: &'a Arc<Vec<Unit>>, count: usize) -> Self {
-        let shards = node.shards();
-        let fetcher = Fetcher {
-            coordinator: Coordinator::new(shards.clone(), node.timeout()).finishing_later(),
-            shards: shards.count(),
-            only_reads: units[..count].iter().all(Unit::only_reads),
-        };
-        Self { node, units, count, fetcher, draft: Draft::new(shards.random()), pace: Pace::Brief }
+impl<'a, N: Node, S: Shards> Attempts<'a, N, S> {
+    pub fn new(
+        node: &'a N,
+        coordinator: Coordinator<S>,
+        units: &'a Arc<Vec<Unit>>,
+        count: usize,
+    ) -> Self {
+        let only_reads = units[..count].iter().all(Unit::only_reads);
+        let fetcher = Fetcher { coordinator: coordinator.finishing_later(), only_reads };
+        let draft = Draft::new(node.shards().random());
+        Self { node, units, count, members: None, fetcher, draft, pace: Pace::Brief }
     }
 
-    async fn run(mut self) -> Result<Ran, Failure> {
+    pub fn in_turn(self, members: &'a [Member]) -> Self {
+        Self { members: Some(members), ..self }
+    }
+
+    pub async fn run(self) -> Result<Committed, Failure> {
+        contain_async(self.until_no_conflict())
+            .await
+            .unwrap_or_else(|bug| Err(bug.unknown().into()))
+    }
+
+    async fn until_no_conflict(mut self) -> Result<Committed, Failure> {
         loop {
             self.draft.now_us = self.node.cluster_time_us();
             let ended = self.attempt().await;
@@ -84,20 +112,17 @@ impl<'a, N: Node> Attempts<'a, N> {
                     if coordinator.has_pins() {
                         Box::pin(coordinator.release()).await;
                     }
-                    let (publications, reserved) =
-                        (self.draft.take_publications(), coordinator.take_reserved());
-                    return ended.map(|replies| Ran {
-                        replies,
-                        rest: Vec::new(),
-                        publications,
-                        reserved,
-                    });
+                    let committed = Committed { reserved: coordinator.take_reserved(), ..ended? };
+                    for publication in self.draft.take_publications() {
+                        Box::pin(self.node.publish(publication)).await;
+                    }
+                    return Ok(committed);
                 }
             }
         }
     }
 
-    async fn attempt(&mut self) -> Result<Vec<Reply>, Failure> {
+    async fn attempt(&mut self) -> Result<Committed, Failure> {
         let units = &self.units[..self.count];
         loop {
             let passed = match self.pace {
@@ -110,8 +135,10 @@ impl<'a, N: Node> Attempts<'a, N> {
                     if watched.is_empty()
                         || !Box::pin(spoil_if_come_and_gone(self.node, watched)).await?
                     {
-                        self.commit().await?;
-                        return Ok(replies);
+                        let members = self.members.unwrap_or_default();
+                        let kept = turn::replies_to_keep(members, units, &replies)?;
+                        let is_logged = self.commit(&kept).await?;
+                        return Ok(Committed { replies, kept, is_logged, reserved: None });
                     }
                 }
                 Ok(Passed::Missed) => {
@@ -120,11 +147,14 @@ impl<'a, N: Node> Attempts<'a, N> {
                     let fetched = contain_async(self.fetcher.fetch(wants)).await;
                     self.draft.absorb(asked, fetched.map_err(|bug| bug.refusal())??)?;
                 }
+                Ok(Passed::TooLong) if self.members.is_some_and(turn::must_be_brief) => {
+                    return Err(Failure::apart(0));
+                }
                 Ok(Passed::TooLong) => self.pace = Pace::Long,
                 // Keys of different moments may have misled it.
                 Err(failure) if failure.error.code() == ErrorCode::LimitExceeded => {
                     self.draft.rewind();
-                    self.commit().await?;
+                    self.commit(&[]).await?;
                     return Err(failure);
                 }
                 Err(failure) => return Err(failure),
@@ -132,14 +162,20 @@ impl<'a, N: Node> Attempts<'a, N> {
         }
     }
 
-    /// Fails with a conflict if something that was read has changed.
-    async fn commit(&mut self) -> Result<(), Error> {
+    /// Fails with a conflict if something that was read has changed. Returns whether a decision has
+    /// kept the replies.
+    async fn commit(&mut self, kept: &[UnitReply]) -> Result<bool, Failure> {
         if self.draft.is_settled() {
-            return Ok(());
+            return Ok(false);
         }
-        let request = self.draft.take_transaction();
+        let (request, coordinator) = (self.draft.take_transaction(), &mut self.fetcher.coordinator);
         request.validate()?;
-        self.fetcher.coordinator.commit(request).await.map(drop)
+        let needs_decision = self.members.is_some() && !request.only_reads();
+        match needs_decision {
+            true => Box::pin(coordinator.commit_once(request, kept.to_vec())).await?,
+            false => drop(coordinator.commit(request).await?),
+        }
+        Ok(needs_decision)
     }
 
     async fn pass_on_thread(&mut self) -> Result<Passed, Failure> {

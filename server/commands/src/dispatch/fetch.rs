@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::{SyncSender, sync_channel};
 
-use ringkeep_proto::v1::{Error, ErrorCode, Operation, TxnRequest};
+use ringkeep_proto::v1::{Error, TxnRequest};
 use ringkeep_routing::commit::{Coordinator, Shards};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -10,7 +10,6 @@ use crate::draft::{Fetched, Source, Wants};
 
 pub struct Fetcher<S> {
     pub coordinator: Coordinator<S>,
-    pub shards: u32,
     pub only_reads: bool,
 }
 
@@ -29,14 +28,12 @@ impl<S: Shards> Fetcher<S> {
         request.validate()?;
         let is_single = request.success.len() == 1;
         // Its commit checks a writer's reads anyway, and a reader's pins keep them as they are.
-        let is_together = self.only_reads && !is_single && !self.coordinator.has_pins();
+        let is_together = self.only_reads && !self.coordinator.has_pins();
         fetched.is_atomic = is_together || is_single;
         fetched.outcomes = if is_together {
             Box::pin(self.coordinator.run(request)).await?.outcomes
         } else {
-            let route = |read: Operation| Ok((read.shard(self.shards)?.unwrap_or(0), read));
-            let reads = request.success.into_iter().map(route).collect::<Result<_, Error>>()?;
-            self.coordinator.read(reads).await?
+            Box::pin(self.coordinator.read_by_shard(request)).await?
         };
         Ok(fetched)
     }
@@ -53,7 +50,6 @@ impl Source for Blocking {
         let (answer, answered) = sync_channel(1);
         // If the task is gone, so is `answer`.
         let _ = self.0.send((wants, answer));
-        let stopping = |_| Error::new(ErrorCode::Unavailable, "this node is stopping; use another");
-        answered.recv().map_err(stopping)?
+        answered.recv().map_err(|_| Error::stopping())?
     }
 }

@@ -1,17 +1,21 @@
 //! Gets a connection's units run, from the node that it reached.
 //!
-//! [`at_leader`] comes first. It has units on one shard run by that shard's leader, so that rivals
-//! for a key queue in one place, whichever nodes they came through. What that leaves goes to
-//! [`across_shards`], which fetches keys, runs the same code here, and commits one transaction.
-//! Pipelines that only get strings may first try a round that they share, in [`together`].
+//! [`at_leader`] comes first. It has units run by the leader of their shard, so that rivals for a key
+//! queue in one place, whichever nodes they came through. If they span shards, that leader's node runs
+//! them in a [`turn`] of the key's lane. What that leaves goes to [`across_shards`], which fetches
+//! keys, runs the same code here, and commits one transaction. Pipelines that only get strings, or
+//! only overwrite them, first try a round that they share: [`together`] and [`overwrites`].
 //!
-//! Either way the units that run together take effect at one moment. That is what keeps a
+//! On every way the units that run together take effect at one moment. That is what keeps a
 //! pipeline's order as other clients see it. Calls, time and randomness come from [`Node`], so the
 //! simulator runs this code.
 
 mod across;
 mod fetch;
+pub mod overwrites;
+mod sharing;
 pub mod together;
+pub mod turn;
 mod watch;
 
 use std::sync::Arc;
@@ -52,6 +56,9 @@ pub trait Node {
         None
     }
 
+    /// Sends what committed units have published, at most once.
+    fn publish(&self, publication: Publication) -> impl Future<Output = ()>;
+
     /// Runs `work` where it holds up nothing else, and tells it whether it may block there.
     fn run_long<T: Send + 'static>(
         &self,
@@ -64,8 +71,6 @@ pub trait Node {
 pub struct Ran {
     pub replies: Vec<Reply>,
     pub rest: Vec<Unit>,
-    /// What the units have published, for the caller to send.
-    pub publications: Vec<Publication>,
     /// The memory of large replies, to be kept until they are sent or counted elsewhere.
     pub reserved: Option<OwnedSemaphorePermit>,
 }
@@ -83,10 +88,20 @@ async fn call_shard(node: &impl Node, shard: u32, operation: Operation) -> Outco
 
 /// A reply for each unit, or `None` if none has run and they are for [`across_shards`].
 pub async fn at_leader(node: &impl Node, units: &[Unit], is_resp3: bool) -> Option<Vec<Reply>> {
-    if node.feature_level() < 2 || are_plain(units) {
+    if node.feature_level() < 2 {
         return None;
     }
-    let (shard, key) = only_shard(units, node.shards().count())?;
+    let (shards, only_key) = (node.shards().count(), only_shard(units, node.shards().count()));
+    if are_plain(units) {
+        let is_get = |unit: &Unit| matches!(unit, Unit::Single(_)) && unit.only_reads();
+        let (shard, _) = only_key.filter(|_| units.iter().all(is_get))?;
+        return together::read_on_shard(node, shard, units).await;
+    }
+    let (shard, key) =
+        only_key.or_else(|| lane_of(units).map(|key| (shard_of(&key.name, shards), key)))?;
+    if units.iter().any(is_for_origin) {
+        return None;
+    }
     let calls = units.iter().flat_map(Unit::calls);
     if calls.flat_map(|call| &call.args).map(|arg| arg.len()).sum::<usize>() > MAX_UNIT_BYTES {
         return None;
@@ -114,17 +129,23 @@ fn are_plain(units: &[Unit]) -> bool {
         && units.iter().all(|unit| unit.watched().is_empty())
 }
 
-/// The shard of all the keys that the units declare, and one of those, if a leader can run them.
-fn only_shard(units: &[Unit], shards: u32) -> Option<(u32, Key)> {
+/// The key in whose lane the units wait, if they span shards.
+pub fn lane_of(units: &[Unit]) -> Option<Key> {
+    let may_share = !units.iter().any(Unit::watches_absent_key);
+    units.iter().find_map(Unit::contested_key).filter(|_| may_share)
+}
+
+fn is_for_origin(unit: &Unit) -> bool {
     let lacks_script =
         |call: &Call| matches!(call.command.run, Run::Script { .. }) && call.script.is_none();
-    let is_for_origin = |unit: &Unit| {
-        unit.calls().iter().any(lacks_script)
-            || unit.watched().iter().any(|watched| watched.position.is_some())
-    };
+    unit.calls().iter().any(lacks_script) || unit.watches_absent_key()
+}
+
+/// The shard of all the keys that the units declare, and one of those.
+fn only_shard(units: &[Unit], shards: u32) -> Option<(u32, Key)> {
     let mut keys = units.iter().flat_map(Unit::keys);
     let (namespace, name) = keys.next()?;
     let shard = shard_of(name, shards);
-    (keys.all(|(_, other)| shard_of(other, shards) == shard) && !units.iter().any(is_for_origin))
+    keys.all(|(_, other)| shard_of(other, shards) == shard)
         .then(|| (shard, Key { namespace: namespace.clone(), name: name.clone() }))
 }

@@ -13,9 +13,10 @@ use futures_util::future::select_all;
 use ringkeep_proto::internal::{GetManyRequest, GetManyResponse};
 use ringkeep_proto::limits::MAX_KEY_BYTES;
 use ringkeep_proto::slot::shard_of;
+use ringkeep_proto::v1::Operation;
 use ringkeep_routing::commit::{Shards, outlasts_round};
 
-use super::Node;
+use super::{Node, call_shard};
 use crate::Unit;
 use crate::draft::{Draft, Key, Namespace, Pace};
 use crate::reply::Reply;
@@ -119,6 +120,31 @@ pub async fn read_together(
         }
         calls = open;
     }
+}
+
+/// Answers plain gets on one shard, whose keys are of one moment as they are. `None` if they must be
+/// read the ordinary way, which also reserves memory for large values.
+pub(super) async fn read_on_shard(
+    node: &impl Node,
+    shard: u32,
+    units: &[Unit],
+) -> Option<Vec<Reply>> {
+    let operation = Operation::from(request_for(units)?);
+    operation.validate().ok()?;
+    match GetManyResponse::try_from(call_shard(node, shard, operation).await) {
+        Ok(GetManyResponse { found }) => {
+            let values = found.into_iter().map(|found| found.is_read.then_some(found.value));
+            replies_to(units, values.collect::<Option<_>>()?)
+        }
+        Err(error) => (!error.code().is_final()).then(|| vec![error.into(); units.len()]),
+    }
+}
+
+fn request_for(units: &[Unit]) -> Option<GetManyRequest> {
+    let mut named = units.iter().flat_map(Unit::keys).peekable();
+    let namespace = named.peek()?.0;
+    let keys = named.map(|(own, key)| (own == namespace).then(|| key.clone()));
+    Some(GetManyRequest { namespace: namespace.to_string(), keys: keys.collect::<Option<_>>()? })
 }
 
 /// Runs the units that [`Strings::of`] has taken, on what was read for them.

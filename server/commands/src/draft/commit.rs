@@ -55,6 +55,11 @@ impl Draft {
 }
 
 impl Key {
+    /// Tells which keys are busy. Two names that share one only wait for each other needlessly.
+    pub fn hash_of(name: &[u8]) -> u32 {
+        crc32fast::hash(name)
+    }
+
     pub(crate) fn touch(&self) -> ringkeep_proto::Touch<'_> {
         ringkeep_proto::Touch {
             namespace: &self.namespace,

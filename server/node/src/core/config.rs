@@ -49,7 +49,7 @@ pub struct Config {
     pub always_lend: bool,
     /// Entries in memory. A replica that falls further behind gets a snapshot.
     pub log_bytes: usize,
-    /// Applied changes that await a checkpoint. Applying pauses at this size.
+    /// Applied changes that await a checkpoint. Applying pauses at this size, or sooner on a small disk.
     pub dirty_bytes: usize,
     /// The log on disk is purged each time that it has grown by this much.
     pub purge_bytes: usize,
@@ -107,12 +107,6 @@ impl Config {
     /// The share of entries that no checkpoint has yet, where the disk is large enough.
     pub fn backlog_bytes(&self) -> usize {
         self.log_bytes.min(MAX_BACKLOG_BYTES)
-    }
-
-    /// Past this, only what callers wait for is applied: followers lag, and sweeps crawl. An engine
-    /// that is compacting can hold a checkpoint up for seconds.
-    pub fn background_dirty_bytes(&self) -> usize {
-        self.dirty_bytes * 3 / 4
     }
 
     pub fn limits_for(&self, shards: u32) -> Limits {

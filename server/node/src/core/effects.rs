@@ -4,10 +4,12 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
-use ringkeep_proto::v1::Reply;
+use ringkeep_proto::internal::UnitRequest;
+use ringkeep_proto::v1::{Reply, WriteId};
 use ringkeep_storage::Log;
 
 use super::Job;
+use super::env::Caller;
 use crate::{Error, wire};
 
 /// The driver's number for a client's connection. Not 0.
@@ -33,6 +35,18 @@ pub struct Effects {
     pub log: Option<LogWrite>,
     /// To [run](Job::run). Then call [`super::Core::job_done`].
     pub jobs: Vec<Job>,
+    /// To run as transactions. Then call [`super::Core::unit_ended`].
+    pub units: Vec<SpanningUnit>,
+}
+
+/// Forwarded Redis commands that span shards.
+#[derive(Clone, Debug)]
+pub struct SpanningUnit {
+    /// It must be the primary.
+    pub shard: u32,
+    pub id: WriteId,
+    pub request: UnitRequest,
+    pub(super) caller: Caller,
 }
 
 pub struct LogWrite {

@@ -28,7 +28,7 @@ pub struct Now {
 }
 
 /// Who waits for an outcome.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Caller {
     pub connection: ConnectionId,
     pub call_id: u64,
@@ -114,6 +114,17 @@ impl Env {
     /// The share of the log that no checkpoint has yet.
     pub fn backlog_bytes(&self) -> usize {
         self.space.reserve.backlog_bytes
+    }
+
+    /// Applying pauses when the write-behind layer has this size.
+    pub fn dirty_bytes(&self) -> usize {
+        self.space.reserve.dirty_bytes
+    }
+
+    /// Past this, only what callers wait for is applied: followers lag, and sweeps crawl. An engine
+    /// that is compacting can hold a checkpoint up for seconds.
+    pub fn background_dirty_bytes(&self) -> usize {
+        self.dirty_bytes() * 3 / 4
     }
 
     /// `None` for a peer that is down, or whose release does not tell.

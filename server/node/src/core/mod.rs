@@ -36,7 +36,7 @@ use self::cluster::membership::Membership;
 pub use self::cluster::meta::{Edit, Meta};
 use self::cluster::rebalancer::Rebalancer;
 pub use self::config::{Config, READ_LEASE, TICK};
-pub use self::effects::{ConnectionId, Effects, LogWrite, TrafficClass, write_log};
+pub use self::effects::{ConnectionId, Effects, LogWrite, SpanningUnit, TrafficClass, write_log};
 use self::env::{Caller, Env};
 pub use self::env::{Now, Usage};
 use self::jobs::Finished;
@@ -48,7 +48,8 @@ use self::replica::Replica;
 pub use self::snapshot::export::Exported;
 use self::space::Space;
 use self::traffic::Traffic;
-use crate::{Error, wire::PeerBatch};
+use crate::Error;
+use crate::wire::{Hints, PeerBatch};
 
 pub struct Core {
     env: Env,
@@ -222,6 +223,12 @@ impl Core {
         }
     }
 
+    pub fn unit_ended(&mut self, unit: SpanningUnit, outcome: v1::Outcome, now: Now) {
+        self.env.now = now;
+        self.env.count_call(unit.shard, unit.caller, &unit.request.into(), &outcome);
+        self.env.reply(unit.caller, outcome);
+    }
+
     /// Ends the leases that asked to go with this connection.
     pub fn connection_closed(&mut self, connection: ConnectionId) {
         self.replicas.values_mut().for_each(|replica| replica.connection_closed(connection));
@@ -281,6 +288,9 @@ impl Core {
         }
         if let Some(pong) = &batch.pong {
             self.env.clock.hear(from, pong, now.mono);
+        }
+        for hints in batch.hints.iter().filter_map(checksum::decode::<Hints>) {
+            self.with_replica(hints.group, |replica, env| replica.take_hints(hints, env));
         }
         for message in batch.raft {
             self.with_replica(message.group, |replica, env| replica.receive(from, message, env));

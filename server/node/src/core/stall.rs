@@ -43,7 +43,7 @@ impl Core {
     /// A write that hangs harms no caller until memory is full. A read that hangs does at once.
     pub fn is_engine_stalled(&self) -> bool {
         let env = &self.env;
-        let is_memory_full = env.usage.dirty >= env.config.background_dirty_bytes()
+        let is_memory_full = env.usage.dirty >= env.background_dirty_bytes()
             || env.usage.unsaved >= env.backlog_bytes();
         (env.engine_jobs.are_stuck() && is_memory_full)
             || self.replicas.values().any(|replica| replica.is_shard_stuck())

@@ -86,7 +86,9 @@ impl Traffic {
         let (namespace, key) =
             subjects(call).next().map_or(("", &[][..]), |(n, key)| (namespace_or_default(n), key));
         let Some(kind) = call.kind.as_ref().filter(|kind| !may_wait(kind)) else { return };
-        let (name, took_us) = (kind.name(), took.as_micros() as u64);
+        let is_get = matches!(kind, operation::Kind::GetMany(many) if many.keys.len() == 1);
+        let name = if is_get { "Get" } else { kind.name() };
+        let took_us = took.as_micros() as u64;
         let stats = self.stats_of(name);
         stats.total_us += took_us;
         stats.buckets[BUCKET_BOUNDS_US.iter().take_while(|&&bound| took_us > bound).count()] += 1;
@@ -94,7 +96,7 @@ impl Traffic {
             Some(outcome::Kind::Get(got)) => self.count_read(namespace, got.record.is_some()),
             Some(outcome::Kind::Lookup(got)) => self.count_read(namespace, got.entry.is_some()),
             Some(outcome::Kind::GetMany(many)) => {
-                let answered = many.found.iter().filter(|found| found.unchanged_us > 0);
+                let answered = many.found.iter().filter(|found| found.is_read);
                 answered.for_each(|found| self.count_read(namespace, found.value.is_some()));
             }
             Some(outcome::Kind::Peek(v1::PeekResponse { vote: Some(vote), .. })) => {

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
-use ringkeep_proto::v1::{self, CallBatch, ClusterMap, ErrorCode};
+use ringkeep_proto::internal::UnitResponse;
+use ringkeep_proto::v1::{self, CallBatch, ClusterMap, ErrorCode, Outcome};
 use ringkeep_routing::dial::Dialer;
 use ringkeep_storage::{DirLock, Log, Migration};
 use tokio::sync::mpsc::error::TrySendError;
@@ -16,10 +17,11 @@ use tokio::time::Instant;
 
 use super::disk::Workers;
 use super::grpc::connection::Outbox;
+use super::host::HandedOver;
 use super::peer::frames::FrameDialer;
 use super::peer::transport::Transport;
 use crate::Error;
-use crate::core::{ConnectionId, Core, Done, Meta, Now, Storage, TICK};
+use crate::core::{ConnectionId, Core, Done, Meta, Now, SpanningUnit, Storage, TICK};
 use crate::wire::PeerBatch;
 
 /// Senders wait beyond this, which pushes back on their sockets.
@@ -40,6 +42,7 @@ pub enum Input {
     HungUp(u64),
     Synced(u64),
     Done(Box<Done>),
+    UnitEnded(Box<(SpanningUnit, Outcome)>),
     Failed(Error),
     Visit(Visit),
 }
@@ -84,13 +87,9 @@ pub struct Handle {
     time_offset_us: TimeOffset,
 }
 
-pub fn stopping() -> v1::Error {
-    v1::Error::new(ErrorCode::Unavailable, "this node is stopping; use another")
-}
-
 impl Handle {
     pub async fn send(&self, input: Input) -> Result<(), v1::Error> {
-        self.inputs.send(input).await.map_err(|_| stopping())
+        self.inputs.send(input).await.map_err(|_| v1::Error::stopping())
     }
 
     /// For an input that may be lost.
@@ -136,7 +135,7 @@ impl Handle {
         let visit =
             move |core: &mut Core, now| visit(core, now).map(|value| drop(reply.send(value)));
         self.send(Input::Visit(Box::new(visit))).await?;
-        answer.await.map_err(|_| stopping())
+        answer.await.map_err(|_| v1::Error::stopping())
     }
 
     /// `None` until it is durable that the node has joined a cluster.
@@ -167,7 +166,7 @@ impl Handle {
         let mut meta = self.meta.clone();
         let newer =
             meta.wait_for(|meta| meta.as_ref().is_some_and(|m| m.map.version > version)).await;
-        newer.ok().and_then(|meta| meta.clone()).ok_or_else(stopping)
+        newer.ok().and_then(|meta| meta.clone()).ok_or_else(v1::Error::stopping)
     }
 
     /// So that a caller who made an edit through this node sees it here next.
@@ -198,6 +197,9 @@ struct Driver {
     /// Waits for the cluster's feature level, so that the node can go back until then.
     migration: Option<Migration>,
     transport: Transport,
+    /// To the Redis port, and back from it.
+    units: mpsc::UnboundedSender<HandedOver>,
+    inputs: mpsc::Sender<Input>,
     connections: HashMap<ConnectionId, Outbox>,
     meta: watch::Sender<Option<Meta>>,
     published_version: u64,
@@ -212,6 +214,7 @@ pub fn spawn(
     parts: Parts,
     dialer: Dialer,
     frames: FrameDialer,
+    units: mpsc::UnboundedSender<HandedOver>,
     stop: oneshot::Receiver<()>,
 ) -> Result<(Handle, JoinHandle<Result<(), Error>>), Error> {
     let Parts { node_id, core, log, storage, lock, migration } = parts;
@@ -233,6 +236,8 @@ pub fn spawn(
         workers,
         migration,
         transport: Transport::new(dialer, frames, frames_allowed.clone()),
+        units,
+        inputs: sender.clone(),
         connections: HashMap::new(),
         meta,
         published_version,
@@ -298,6 +303,7 @@ impl Driver {
             Input::HungUp(node_id) => self.core.peer_hung_up(node_id, now),
             Input::Synced(frame) => self.core.log_synced(frame),
             Input::Done(done) => self.core.job_done(*done, now),
+            Input::UnitEnded(ended) => self.core.unit_ended(ended.0, ended.1, now),
             Input::Failed(error) => return Err(error),
             Input::Visit(visit) => visit(&mut self.core, now)?,
         }
@@ -335,6 +341,21 @@ impl Driver {
             self.workers.migrate(migration);
         }
         effects.jobs.into_iter().for_each(|job| self.workers.run(job));
+        effects.units.into_iter().for_each(|unit| self.hand_over(unit));
         Ok(())
+    }
+
+    /// A node that has no Redis port declines.
+    fn hand_over(&self, unit: SpanningUnit) {
+        let (answer, answered) = oneshot::channel();
+        if let Err(unsent) = self.units.send((unit.clone(), answer)) {
+            let _ = unsent.0.1.send(UnitResponse::default().into());
+        }
+        let inputs = self.inputs.clone();
+        tokio::spawn(async move {
+            let lost = |_| v1::Error::new(ErrorCode::OutcomeUnknown, "the port has closed").into();
+            let outcome = answered.await.unwrap_or_else(lost);
+            inputs.send(Input::UnitEnded(Box::new((unit, outcome)))).await.is_ok()
+        });
     }
 }

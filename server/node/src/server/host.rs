@@ -6,22 +6,27 @@ use std::time::Duration;
 
 use ringkeep_cluster::Survey;
 use ringkeep_proto::rights::Needs;
-use ringkeep_proto::v1::{ClusterMap, Error, Level, StatusRequest};
+use ringkeep_proto::v1::{ClusterMap, Error, Level, Outcome, StatusRequest};
 use ringkeep_routing::WireClient;
-use tokio::sync::SemaphorePermit;
+use tokio::sync::{SemaphorePermit, mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::Services;
 use super::auth::gate::Caller;
 use super::listener::{InboundConnection, Socket};
 use super::peer::broadcast::Receiver;
+use crate::core::SpanningUnit;
 use crate::wire::Publication;
 
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Commands that the core has left to the port, and where their outcome goes.
+pub type HandedOver = (SpanningUnit, oneshot::Sender<Outcome>);
+
 pub struct Port {
     /// Past their TLS handshakes. It ends when the node is closing.
     pub connections: ReceiverStream<io::Result<Socket>>,
+    pub units: mpsc::UnboundedReceiver<HandedOver>,
     pub host: Host,
 }
 

@@ -115,7 +115,9 @@ impl Server {
         let dialer = Dialer::default().with_tls(tls).exempt();
         let (stop, stopped) = tokio::sync::oneshot::channel();
         let frames = FrameDialer(certificates.clone());
-        let (node, driver) = driver::spawn(parts, dialer.clone(), frames.clone(), stopped)?;
+        let (to_port, units) = tokio::sync::mpsc::unbounded_channel();
+        let (node, driver) =
+            driver::spawn(parts, dialer.clone(), frames.clone(), to_port, stopped)?;
         let forwarder = Forwarder::start(node.clone(), dialer.clone(), frames);
         tokio::spawn(budgets::divide(forwarder.clone()));
         tokio::spawn(settler::keep_settling(forwarder.clone()));
@@ -150,7 +152,7 @@ impl Server {
         });
         let resp_port = resp.map(|(listener, bound)| {
             let connections = services.listener.clone().open(listener, None, services.closing());
-            (Port { connections, host: Host(services.clone()) }, bound)
+            (Port { connections, units, host: Host(services.clone()) }, bound)
         });
         Ok(Self { member, http_address, resp_port, node, forwarder, stop, driver, grpc })
     }

@@ -9,7 +9,7 @@ use ringkeep_routing::frames::{Purpose, Reader, Writer};
 use ringkeep_routing::{OwnCore, OwnNode, ReplySink};
 
 use super::auth::gate::Caller;
-use super::driver::{Handle, stopping};
+use super::driver::Handle;
 use super::grpc::connection::{Connection, Connections, Sink};
 use super::peer::frames::FrameDialer;
 
@@ -49,6 +49,6 @@ impl OwnCore for Connection {
     }
 
     fn stopped(&self) -> BoxFuture<'_, Error> {
-        self.node().stopped().map(|()| stopping()).boxed()
+        self.node().stopped().map(|()| Error::stopping()).boxed()
     }
 }

@@ -24,8 +24,7 @@ use ringkeep_routing::router::Patience;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::backlog::{Backlog, Next, Request};
-use self::stalls::Stalls;
-pub use self::stalls::{STALL_POLL, behind_stall};
+use self::stalls::{Stalls, behind_stall};
 pub use self::waits::Wait;
 use self::wire::{READ_BYTES, Wire};
 use crate::budget::Share;

@@ -8,29 +8,31 @@ use crate::kv::records::View;
 use crate::txn::pins::{NO_ATTEMPT, PinMode};
 use crate::{Fault, Table};
 
-/// Larger values are read where memory is reserved for them.
+/// Of several keys, none may take the room of the others.
 const MAX_VALUE_BYTES: usize = 16 << 10;
+/// More is read where memory is reserved for it.
 const MAX_RESPONSE_BYTES: usize = 256 << 10;
 
-/// A key that it answers for has the greatest `unchanged_us`, which only the node can know better.
+/// It leaves `unchanged_us` to the node.
 pub fn read(
     mut view: View,
     table: &impl Table,
     request: &GetManyRequest,
 ) -> Result<GetManyResponse, Fault> {
     let (mut found, mut bytes) = (Vec::with_capacity(request.keys.len()), 0);
+    let most = if request.keys.len() == 1 { MAX_RESPONSE_BYTES } else { MAX_VALUE_BYTES };
     for key in &request.keys {
         let key = record_key(&request.namespace, key);
         let record = Record::load(table, &key)?;
         let is_simple =
             record.as_ref().is_none_or(|record| {
                 record.header.is_none()
-                    && record.value.len() <= MAX_VALUE_BYTES.min(MAX_RESPONSE_BYTES - bytes)
+                    && record.value.len() <= most.min(MAX_RESPONSE_BYTES - bytes)
                     && view.is_alive(&key, record)
             }) && !view.coordination.attempts.pins.has((&key, false), PinMode::Staged, NO_ATTEMPT);
         let value = record.filter(|_| is_simple).map(|record| record.value);
         bytes += value.as_ref().map_or(0, |value| value.len());
-        found.push(Found { value, unchanged_us: if is_simple { u32::MAX } else { 0 } });
+        found.push(Found { value, unchanged_us: 0, is_read: is_simple });
     }
     Ok(GetManyResponse { found })
 }

@@ -204,6 +204,9 @@ impl Shard {
         if keeps_decision && attempts.decision_bytes >= limits.transaction_bytes as usize {
             return Ok(Err(full()));
         }
+        if let Err(refusal) = self.screen_replies(&request.replies, limits) {
+            return Ok(Err(refusal));
+        }
         let (mut step, part, mut vote) = (self.step(table), part_of(operation), Vote::default());
         step.view.attempt = attempt;
         let opened = step.open(operation)?;
@@ -225,6 +228,9 @@ impl Shard {
                 self.check_tombstones(&changes, limits)?;
                 self.admit_and_commit(table, id, changes)?;
                 self.unpin(attempt);
+            }
+            if commits && verdict == Verdict::Success {
+                self.keep_replies(&request.replies);
             }
             if commits && keeps_decision {
                 let (participants, verdict) = (request.participants.clone(), verdict.into());

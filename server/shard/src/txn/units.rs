@@ -7,9 +7,11 @@
 //! So that a hot key takes many commands in one entry, a [`Speculation`] shows each the writes of
 //! those before it. Such a key has no version yet to guard. The effects then name how many writes
 //! they follow, and hold only if all of those have just taken effect, in the same entry.
+//!
+//! Forwarded commands that span shards commit by a decision instead, which brings their replies.
 
 use bytes::Bytes;
-use ringkeep_proto::internal::UnitResponse;
+use ringkeep_proto::internal::{UnitReply, UnitResponse};
 use ringkeep_proto::v1::{
     Error, ErrorCode, Operation, Outcome, TxnRequest, TxnResponse, operation::Kind, outcome,
     put_request::Expiry,
@@ -17,7 +19,7 @@ use ringkeep_proto::v1::{
 
 use crate::kv::operations::Step;
 use crate::kv::records::View;
-use crate::{Fault, Shard, Table, UnitEffects, record_key};
+use crate::{Fault, Limits, Shard, Table, UnitEffects, record_key};
 
 /// The shard as it would be after some effects that are not logged yet.
 pub struct Speculation<'a, T> {
@@ -40,6 +42,29 @@ impl Shard {
     pub fn speculate<'a, T: Table>(&'a self, table: &'a T, now_us: u64) -> Speculation<'a, T> {
         let view = View::new(&self.summary, &self.coordination, now_us);
         Speculation { shard: self, step: Step::new(view, table) }
+    }
+
+    /// Refuses for good a decision whose commands may have had another attempt, or have no room.
+    pub(crate) fn screen_replies(
+        &mut self,
+        all: &[UnitReply],
+        limits: &Limits,
+    ) -> Result<(), Error> {
+        for reply in all {
+            let id = reply.id.unwrap_or_default();
+            if self.retries.screen(&id, self.summary.time_us, limits).is_some()
+                || self.retries.check_room(&id, &logged(&reply.body), limits).is_err()
+            {
+                return Err(Error::invalid("the shard cannot keep a forwarded command's reply"));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn keep_replies(&mut self, all: &[UnitReply]) {
+        for reply in all {
+            self.retries.record(&reply.id.unwrap_or_default(), logged(&reply.body));
+        }
     }
 }
 
@@ -91,10 +116,7 @@ impl UnitEffects {
     pub(crate) fn outcome(&self, of_transaction: Outcome) -> Outcome {
         match of_transaction.kind {
             Some(outcome::Kind::Error(_)) => of_transaction,
-            // Copied, so that the retry table never keeps a log entry alive.
-            Some(outcome::Kind::Txn(TxnResponse { succeeded: true, .. })) => {
-                UnitResponse { body: Bytes::copy_from_slice(&self.reply), is_logged: true }.into()
-            }
+            Some(outcome::Kind::Txn(TxnResponse { succeeded: true, .. })) => logged(&self.reply),
             _ => stale().into(),
         }
     }
@@ -102,4 +124,9 @@ impl UnitEffects {
 
 pub fn stale() -> Error {
     Error::new(ErrorCode::OutOfOrder, "what the command read has changed, so it must run again")
+}
+
+fn logged(reply: &[u8]) -> Outcome {
+    // Copied, so that the retry table never keeps a log entry alive.
+    UnitResponse { body: Bytes::copy_from_slice(reply), is_logged: true }.into()
 }

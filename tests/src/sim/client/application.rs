@@ -10,6 +10,7 @@ use ringkeep_routing::watch::polls::Batch;
 
 use super::{Caller, ClientEvent, DEFAULT_TIMEOUT};
 use crate::history;
+use crate::sim::host::{HandedOver, HostEvent, Input, Thread};
 use crate::sim::{Event, Paths, Sim, ms};
 
 /// A client's monotonic clock. It runs on through a pause.
@@ -52,6 +53,7 @@ pub enum Command {
         operation: Operation,
         timeout: Duration,
     },
+    EndUnit(Box<(HandedOver, Outcome)>),
 }
 
 #[derive(Clone, Copy)]
@@ -149,6 +151,11 @@ impl Sim {
                 Command::Ask { number, shard, operation, timeout } => {
                     let call = Call { tag: number, operation, shard, timeout };
                     self.start_call(index, call, Caller::Asker);
+                }
+                Command::EndUnit(ended) => {
+                    let (HandedOver { host, run, unit }, outcome) = *ended;
+                    let report = Thread::Report(Input::UnitEnded((unit, outcome).into()));
+                    self.after(Duration::ZERO, Event::Host(host, HostEvent::Thread(run, report)));
                 }
                 Command::Call(call) => {
                     self.route(index, call, DEFAULT_TIMEOUT, Caller::Application)

@@ -48,7 +48,7 @@ pub struct Budgets {
 enum Stage {
     Set(usize),
     Round(Vec<Option<ReadUsageResponse>>),
-    Share(u32, Operation),
+    Share(u32, Box<Operation>),
     Put { namespace: &'static str, number: u64, is_kept: bool },
     Get(u64),
     Delete(u64),
@@ -118,7 +118,7 @@ impl Budgets {
         self.cache_fits =
             scene.phase == Phase::Settling && counted == self.shards && cache_bytes <= CACHE_BYTES;
         for (shard, write) in self.planner.plan(reports).writes {
-            self.tasks.push(scene, Stage::Share(shard, write), Duration::ZERO);
+            self.tasks.push(scene, Stage::Share(shard, write.into()), Duration::ZERO);
         }
     }
 }
@@ -147,7 +147,7 @@ impl Stage {
             Self::Round(ref reports) => {
                 (reports.len() as u32, ReadUsageRequest { only_with_settings: true }.into())
             }
-            Self::Share(shard, ref write) => (shard, write.clone()),
+            Self::Share(shard, ref write) => (shard, Operation::clone(write)),
             Self::Put { namespace, number, .. } => {
                 let (namespace, value) = (namespace.into(), "0123456789".into());
                 on_key(

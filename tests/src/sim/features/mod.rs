@@ -22,6 +22,7 @@ use ringkeep_node::core::{Core, Effects};
 use ringkeep_proto::v1::{BackupKey, Operation};
 
 use super::client::{Command, Scene, Seen};
+use super::host::HandedOver;
 use super::{Checked, Plan};
 use crate::history::Event;
 
@@ -74,6 +75,9 @@ pub trait Feature {
     ) -> Checked {
         Ok(())
     }
+
+    /// It must end in a [`Command::EndUnit`].
+    fn take_unit(&mut self, _unit: &HandedOver) {}
 
     /// The verdict on the whole run.
     fn finish(&mut self) -> Checked {

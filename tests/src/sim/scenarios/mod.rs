@@ -1,6 +1,7 @@
 //! Failures that users of similar systems have met, each staged step by step. The features'
 //! invariants hold throughout. Those that need real sockets or files are in `tests/processes`.
 
+mod disks;
 mod keys;
 mod locks;
 mod membership;

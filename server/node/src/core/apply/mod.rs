@@ -10,6 +10,7 @@
 //! A `ShardState` has one owner at a time, so it needs no lock. Entries are applied in the log's
 //! order, and a task that stopped for the disk goes on where it stopped.
 
+pub mod hints;
 pub mod parked;
 mod recency;
 pub mod state;

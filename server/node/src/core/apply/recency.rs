@@ -57,8 +57,9 @@ impl Recency {
                 peek.unchanged_us = read.operation.touches().map(unchanged_us).min().unwrap_or(0);
             }
             Some(Kind::GetMany(many)) => {
-                for (found, touch) in many.found.iter_mut().zip(read.operation.touches()) {
-                    found.unchanged_us = unchanged_us(touch).min(found.unchanged_us.into()) as u32;
+                let all = many.found.iter_mut().zip(read.operation.touches());
+                for (found, touch) in all.filter(|(found, _)| found.is_read) {
+                    found.unchanged_us = unchanged_us(touch).min(u32::MAX.into()) as u32;
                 }
             }
             _ => {}

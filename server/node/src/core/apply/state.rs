@@ -16,6 +16,7 @@ use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome, operation};
 use ringkeep_shard::{Command, Eviction, Evictor, Fault, Purpose, Shard, ShardEvent, Size};
 use ringkeep_storage::{Cache, Frozen, Generation, Store};
 
+use super::hints::EngineReads;
 use super::parked::Parked;
 use super::recency::Recency;
 use super::table::StoreTable;
@@ -23,7 +24,7 @@ use super::units::{self, Batch};
 use crate::Error;
 use crate::core::env::Caller;
 use crate::core::snapshot::spool;
-use crate::wire::{Checkpoint, ConfigChange};
+use crate::wire::{Checkpoint, ConfigChange, Hints, Pair};
 
 /// One run ends after this many bytes of entries and replies.
 const MAX_RUN_BYTES: usize = 4 << 20;
@@ -40,6 +41,7 @@ pub struct ShardState {
     pub parked: Parked,
     evictor: Evictor,
     recency: Recency,
+    engine_reads: EngineReads,
 }
 
 pub enum Task {
@@ -61,6 +63,8 @@ pub struct Apply {
     pub callers: Vec<Caller>,
     /// Of the writes applied so far.
     pub outcomes: Vec<Outcome>,
+    /// What keys hold just before it. See `hints.rs`.
+    pub hints: Vec<Pair>,
 }
 
 pub struct Read {
@@ -101,6 +105,7 @@ pub struct Output {
     pub events: Vec<ShardEvent>,
     pub evictions: Option<Evictions>,
     pub units: Option<Box<Batch>>,
+    pub hints: Vec<Hints>,
     /// The state at an entry that asked for a digest.
     pub digest: Option<Box<Unsaved>>,
 }
@@ -145,6 +150,7 @@ impl ShardState {
             parked,
             evictor: Evictor::default(),
             recency: Recency::default(),
+            engine_reads: EngineReads::default(),
         }))
     }
 
@@ -182,7 +188,18 @@ impl ShardState {
                 return Ok(true);
             }
             bytes += next_bytes;
+            let is_leaders_write = match task {
+                Task::Apply(apply) => {
+                    // One that has been decoded may have been applied in part.
+                    let hints = apply.hints.drain(..).filter(|_| apply.command.is_none());
+                    hints.for_each(|Pair { key, value }| self.store.warm(&key, value));
+                    !apply.callers.is_empty()
+                }
+                Task::RunUnits(_) => true,
+                Task::Read(_) | Task::ChooseEvictions(_) => false,
+            };
             let mut table = StoreTable::new(&mut self.store, permits.disk);
+            table.engine_reads = is_leaders_write.then_some(&mut self.engine_reads);
             table.is_for_reader = matches!(task, Task::Read(_));
             table.recency = Some(&mut self.recency);
             let (answer, work_bytes) =
@@ -191,6 +208,9 @@ impl ShardState {
                     stepped => stepped?,
                 };
             bytes += work_bytes;
+            if is_leaders_write {
+                output.hints.extend(self.engine_reads.take(context.group, self.applied.index));
+            }
             match (tasks.pop_front().expect("the task just run"), answer) {
                 (Task::Apply(apply), _) => {
                     (self.applied.index, self.applied.term) = (apply.index, apply.term);

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use ringkeep_shard::{Fault, Pairs, Table};
 use ringkeep_storage::Store;
 
+use super::hints::EngineReads;
 use super::recency::Recency;
 
 pub struct StoreTable<'a> {
@@ -13,12 +14,14 @@ pub struct StoreTable<'a> {
     pub is_for_reader: bool,
     /// Hears of every change.
     pub recency: Option<&'a mut Recency>,
+    /// Set on a leader, while it runs a write.
+    pub engine_reads: Option<&'a mut EngineReads>,
 }
 
 impl<'a> StoreTable<'a> {
     /// Without `disk`, a read that needs it gives [`Fault::WouldBlock`].
     pub fn new(store: &'a mut Store, disk: bool) -> Self {
-        Self { store, disk, is_for_reader: false, recency: None }
+        Self { store, disk, is_for_reader: false, recency: None, engine_reads: None }
     }
 
     fn set(&mut self, key: Bytes, value: Option<Bytes>, is_new: bool) {
@@ -35,11 +38,16 @@ fn fault(error: ringkeep_storage::Error) -> Fault {
 
 impl Table for StoreTable<'_> {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
-        match self.disk {
-            true if self.is_for_reader => self.store.get_for_reader(key).map_err(fault),
-            true => self.store.get(key).map_err(fault),
-            false => self.store.get_resident(key).ok_or(Fault::WouldBlock),
+        if let Some(known) = self.store.get_resident(key) {
+            return Ok(known);
         }
+        self.await_disk()?;
+        let value = match self.is_for_reader {
+            true => self.store.get_for_reader(key).map_err(fault)?,
+            false => self.store.get(key).map_err(fault)?,
+        };
+        self.engine_reads.iter().for_each(|reads| reads.note_read(key, &value));
+        Ok(value)
     }
 
     fn get_last(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
@@ -66,6 +74,7 @@ impl Table for StoreTable<'_> {
     }
 
     fn delete(&mut self, key: Bytes) {
+        self.engine_reads.iter_mut().for_each(|reads| reads.note_deleted(&key));
         self.set(key, None, false);
     }
 }

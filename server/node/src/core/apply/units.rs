@@ -39,6 +39,8 @@ pub struct Batch {
 pub enum Decision {
     Reply(Bytes),
     Log(TxnRequest, UnitEffects),
+    /// It reaches another shard, and is for the node to run.
+    HandOver,
 }
 
 impl Batch {
@@ -59,9 +61,13 @@ impl Batch {
             }
             let seed = setting.seed.wrapping_add((at as u64) << 32);
             let setting = Setting { seed, ..setting };
-            let (Effects { transaction, reply }, doubts, work) =
+            let (Effects { transaction, reply, spans_shards }, doubts, work) =
                 run(&unit.commands, &mut speculation, setting)?;
             work_bytes += work;
+            if spans_shards && !unit.request.is_repeat {
+                self.decisions.push(Decision::HandOver);
+                continue;
+            }
             let is_read = self.may_read && doubts == Doubts::default();
             let is_declined = reply.is_empty();
             if transaction.success.is_empty() && (is_read || is_declined) && !unit.request.is_repeat
@@ -93,7 +99,7 @@ pub fn read(
     setting: Setting,
 ) -> Result<(Read, usize), Fault> {
     let mut speculation = shard.speculate(table, setting.now_us);
-    let (Effects { transaction, reply }, doubts, work_bytes) =
+    let (Effects { transaction, reply, .. }, doubts, work_bytes) =
         run(&Forwarded::decode(request), &mut speculation, setting)?;
     // A fence is checked in the log.
     let body = if transaction.success.is_empty() { reply } else { Bytes::new() };

@@ -46,7 +46,7 @@ impl Core {
         // Once the writes have stopped, nothing else would give back what the log took for them.
         let shrinks_log =
             is_slow && env.space.log_file_bytes() > IDLE_SEGMENTS * env.config.segment_bytes;
-        let due = env.usage.dirty >= env.config.dirty_bytes / 2
+        let due = env.usage.dirty >= env.dirty_bytes() / 2
             || env.usage.unsaved >= env.backlog_bytes() / 2
             || env.log_buffer.grown_bytes() >= env.space.reserve.purge_bytes
             || (is_slow && env.usage.unsaved > 0)

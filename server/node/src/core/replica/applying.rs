@@ -10,12 +10,15 @@ use ringkeep_storage::Frozen;
 use super::Replica;
 use super::key_scans::KeyScans;
 use crate::Error;
+use crate::core::apply::hints::KeptHints;
 use crate::core::apply::state::{Apply, Context, Output, Permits, Read, ShardState, Task, Unsaved};
 use crate::core::apply::units::Batch;
 use crate::core::env::Env;
 use crate::core::jobs::{Loan, Work};
 use crate::core::space::Footprint;
 use crate::core::stall::STALL_TICKS;
+use crate::core::{TrafficClass, checksum};
+use crate::wire::Hints;
 
 /// A follower puts off applying until it has this part of a full entry, or until the next tick.
 /// A run of entries costs less than each alone, and does not delay its answer to the leader.
@@ -31,6 +34,7 @@ pub struct Applier {
     queued_index: u64,
     /// Confirmed reads, each with the entry that it must follow.
     deferred: VecDeque<(u64, Vec<Read>)>,
+    hints: KeptHints,
     pub seen: Seen,
     /// Renewed once a tick, since it takes a look at every namespace.
     pub footprint: Footprint,
@@ -60,6 +64,7 @@ pub struct Seen {
     pub time_us: u64,
     pub feature_level: u32,
     pub has_bulk_to_sweep: bool,
+    pub has_cut: bool,
     pub has_budgets: bool,
     /// The replica had a vote as of `index`.
     pub is_voter: bool,
@@ -79,6 +84,7 @@ impl Seen {
             time_us: shard_state.shard.time_us(),
             feature_level: shard_state.shard.feature_level(),
             has_bulk_to_sweep: shard_state.shard.has_bulk_to_sweep(),
+            has_cut: shard_state.shard.has_cut(),
             has_budgets: shard_state.shard.has_budgets(),
             is_voter: shard_state.applied.roster.as_ref().is_some_and(|r| r.has_voter(replica_id)),
             must_evict: shard_state.shard.must_evict(),
@@ -103,6 +109,7 @@ impl Applier {
             tasks: VecDeque::new(),
             put_off_bytes: None,
             deferred: VecDeque::new(),
+            hints: KeptHints::default(),
             digest: None,
             digesting: false,
             key_scans: KeyScans::default(),
@@ -170,6 +177,7 @@ impl Applier {
             (self.is_holding_due, self.holding_index) = (false, Some(self.seen.index));
             (self.footprint.size, self.footprint.is_sweeping) =
                 (shard_state.size, self.seen.has_bulk_to_sweep);
+            self.footprint.has_cut = self.seen.has_cut;
             self.footprint.caches = shard_state.shard.cache_sizes().collect();
         }
     }
@@ -257,6 +265,13 @@ impl Replica {
         self.applier.lent_ticks >= STALL_TICKS
     }
 
+    pub fn take_hints(&mut self, hints: Hints, env: &mut Env) {
+        if hints.index >= self.applier.seen.index {
+            env.count("hints_in_time");
+            self.applier.hints.keep(hints);
+        }
+    }
+
     pub fn ask_checkpoint(&mut self) {
         self.applier.checkpoint_asked = true;
     }
@@ -285,11 +300,8 @@ impl Replica {
         let held_up = self.is_held_up_by_scan(env);
         let applier = &mut self.applier;
         let Some(mut shard_state) = applier.shard_state.take() else { return Ok(()) };
-        let budget = if self.lead.is_some() {
-            env.config.dirty_bytes
-        } else {
-            env.config.background_dirty_bytes()
-        };
+        let budget =
+            if self.lead.is_some() { env.dirty_bytes() } else { env.background_dirty_bytes() };
         let dirty_bytes = budget.saturating_sub(env.usage.dirty - self.usage.dirty);
         let apply = !held_up && shard_state.store.dirty_bytes() < dirty_bytes;
         let mut permits = Permits { disk: false, apply, dirty_bytes };
@@ -308,6 +320,9 @@ impl Replica {
                 .map(|lead| lead.since),
             seed: if applier.tasks.is_empty() { 0 } else { env.rng.u64(..) },
         };
+        if !may_put_off {
+            applier.hints.hand_out(shard_state.applied.index, &mut applier.tasks);
+        }
         let lend = match applier.tasks.front() {
             None => false,
             Some(_) if may_put_off => false,
@@ -348,7 +363,7 @@ impl Replica {
     /// A scanned shard frees no memory, so it stops before it takes all that the others have.
     pub(super) fn is_held_up_by_scan(&self, env: &Env) -> bool {
         self.is_scanned()
-            && (self.usage.dirty >= env.config.dirty_bytes * 3 / 4
+            && (self.usage.dirty >= env.dirty_bytes() * 3 / 4
                 || self.usage.unsaved >= env.backlog_bytes() * 3 / 4)
     }
 
@@ -386,6 +401,12 @@ impl Replica {
     }
 
     fn deliver(&mut self, output: Output, env: &mut Env) {
+        let has_level = env.feature_level > 1;
+        for encoded in output.hints.iter().filter(|_| has_level).map(checksum::encode) {
+            for peer in &self.peers {
+                env.batch_to(peer.replica.node_id, TrafficClass::Bulk).hints.push(encoded.clone());
+            }
+        }
         output.events.into_iter().for_each(|event| self.hear(event, env));
         for (caller, operation, outcome) in output.replies {
             let Some(outcome) = self.unit_applied(caller.unit, outcome, env) else { continue };

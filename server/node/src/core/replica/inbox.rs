@@ -1,7 +1,5 @@
 //! Which messages from peers reach Raft.
 
-use ringkeep_proto::META_GROUP;
-
 use super::{Logged, Replica};
 use crate::core::env::Env;
 use crate::core::log::memlog::bytes_of;
@@ -84,13 +82,18 @@ impl Replica {
 
     /// A follower whose disk cannot keep up drops entries, and the leader sends them again. It
     /// does so only while waiting will free memory, since a commit may need those very entries.
-    fn make_room(&self, append: &RaftMessage, env: &mut Env) -> bool {
+    fn make_room(&mut self, append: &RaftMessage, env: &mut Env) -> bool {
         // A node that was paused finds all that it has missed in one turn.
         let (backlog, taken) = (env.backlog_bytes(), env.appended_bytes);
         let full = env.usage.unsaved + taken >= backlog * 3 / 2
             || env.log_buffer.unsynced_bytes() + taken >= backlog;
-        // Its entries are few, and busy shards could take all the room before it for good.
-        let full = full && (self.group != META_GROUP || self.usage.unsaved >= backlog / 2);
+        // Groups come in a fixed order, so the first could take all the room for good. One that holds
+        // less than its share therefore gets an append in each turn.
+        let share = backlog / 2 / (env.map.shard_count() as usize + 1);
+        let is_starved = self.usage.unsaved < share
+            && self.usage.uncommitted < share
+            && !std::mem::replace(&mut self.has_taken_append, true);
+        let full = full && !is_starved;
         match full {
             true => env.count("appends_dropped"),
             false => env.appended_bytes += append.entries.iter().map(bytes_of).sum::<usize>(),

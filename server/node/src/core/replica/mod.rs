@@ -91,6 +91,8 @@ pub struct Replica {
     incoming: Option<Incoming>,
     export: Option<Export>,
     usage: Usage,
+    /// Since `usage` was last counted.
+    has_taken_append: bool,
 }
 
 struct Peer {
@@ -206,6 +208,7 @@ impl Replica {
             incoming: None,
             export: None,
             usage: Usage::default(),
+            has_taken_append: false,
         };
         replica.follow_rosters(later, env);
         replica.meet_peers(env);
@@ -399,6 +402,7 @@ impl Replica {
             dirty: self.applier.seen.dirty_bytes,
         };
         env.usage.update(std::mem::replace(&mut self.usage, usage), usage);
+        self.has_taken_append = false;
     }
 
     fn send_all(&mut self, messages: Vec<Message>, env: &mut Env) {

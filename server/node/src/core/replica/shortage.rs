@@ -41,7 +41,8 @@ impl Replica {
     /// get only a small part of the smallest disk, in steps that do not follow each measure.
     pub(super) fn entry_limits(&self, env: &Env) -> Limits {
         let shards = env.map.shard_count();
-        let limits = env.config.limits_for(shards);
+        let mut limits = env.config.limits_for(shards);
+        limits.eager_delete_keys = limits.eager_delete_keys.min(self.max_deleted_keys(env));
         let capacities = self.voters_health(env).map(|(_, health)| health.engine_capacity_bytes);
         let Some(capacity_bytes) = capacities.filter(|&bytes| bytes > 0).min() else {
             return limits;
@@ -50,6 +51,17 @@ impl Replica {
             (capacity_bytes / HISTORY_DIVISOR / u64::from(shards)).max(MIN_HISTORY_BYTES);
         let history_bytes = u64::from(limits.history_bytes).min(1 << share_bytes.ilog2()) as u32;
         Limits { history_bytes, ..limits }
+    }
+
+    /// For one sweep or delete by prefix. During a backup each key that goes is copied first, and
+    /// those copies must fit the write-behind layer as any write does.
+    pub(super) fn max_deleted_keys(&self, env: &Env) -> u32 {
+        let seen = &self.applier.seen;
+        if !seen.has_cut {
+            return u32::MAX;
+        }
+        let mean_bytes = (seen.bytes / seen.keys.max(1)).max(1);
+        (env.dirty_bytes() as u64 / 4 / mean_bytes).clamp(1, u32::MAX.into()) as u32
     }
 
     /// An entry of level 1 cannot tell of a shortage. So the leader turns away whatever might add

@@ -174,7 +174,9 @@ impl Replica {
         if self.outgoing.index().is_some_and(|index| index < self.log().base_index()) {
             tracing::warn!(group = self.group, "a snapshot was not taken in time; starting over");
             env.count("snapshots_outrun");
+            let throttle = self.outgoing.throttle.after_setback(self.group, env);
             self.drop_spool(env);
+            self.outgoing.throttle = throttle;
         }
     }
 

@@ -4,6 +4,9 @@
 //! A spool grows by the changes of each checkpoint while it is pulled. Once those are larger than the
 //! state and the log in memory together, writes are taken at a fraction of the pace of the slowest
 //! replica that is pulling. One that has stopped pulling holds up no one.
+//!
+//! On a nearly full disk the spool may run out of room before that, and the snapshot starts over. The
+//! next one then slows the writes from its start, and twice as much after each such setback.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,6 +18,7 @@ use crate::wire::ReplicaRef;
 
 /// A write can add a few times its size to a spool: its indexes, its outcome, and its change.
 const PULLED_BYTES_PER_WRITTEN_BYTE: usize = 4;
+const MAX_SETBACKS: u32 = 6;
 const PULL_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a learner may stay far behind in the log before writers are slowed for it.
 const LAG_PATIENCE: Duration = Duration::from_secs(10);
@@ -22,6 +26,8 @@ const LAG_PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Throttle {
     is_on: bool,
+    /// How many snapshots in a row have started over.
+    setbacks: u32,
     /// By node: how far it has pulled, and when it last got further.
     takers: BTreeMap<u64, (u64, Duration)>,
     /// What may be written before the next chunk is pulled. One write may overdraw it.
@@ -37,7 +43,8 @@ impl Throttle {
         }
         (*offset, *at) = (offsets.end, env.now.mono);
         if self.is_on && slowest.is_none_or(|slowest| slowest == node_id) {
-            let earned = (offsets.end - offsets.start) as usize / PULLED_BYTES_PER_WRITTEN_BYTE;
+            let divisor = PULLED_BYTES_PER_WRITTEN_BYTE << self.setbacks.saturating_sub(1);
+            let earned = ((offsets.end - offsets.start) as usize).div_ceil(divisor);
             self.credit_bytes = self.credit_bytes.min(0) + earned as isize;
         }
     }
@@ -55,6 +62,13 @@ impl Throttle {
             );
             env.count("writers_slowed");
         }
+    }
+
+    /// For the snapshot that replaces one which was outrun.
+    pub fn after_setback(&self, group: u32, env: &mut Env) -> Self {
+        let mut next = Self { setbacks: MAX_SETBACKS.min(self.setbacks + 1), ..Self::default() };
+        next.turn_on(group, env);
+        next
     }
 
     /// The node has all that it needs.
@@ -150,6 +164,6 @@ impl Replica {
     pub(super) fn spares_slow_taker(&self, env: &Env) -> bool {
         self.outgoing.throttle.applies(env)
             && self.usage.unsaved < env.backlog_bytes() / 2
-            && self.usage.dirty < env.config.dirty_bytes / 4
+            && self.usage.dirty < env.dirty_bytes() / 4
     }
 }

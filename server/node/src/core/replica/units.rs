@@ -6,11 +6,16 @@
 //!
 //! Other writes are not tracked, and may make a unit's effects stale. It then runs again. One that
 //! keeps losing gets the shard to itself for one round, so none starves.
+//!
+//! A unit that spans shards is handed over to the node, as a [`SpanningUnit`]. A repeat never is: its
+//! entry either finds the first attempt's outcome, or shuts that attempt out.
 
 use std::collections::{BTreeMap, VecDeque};
 
+use ringkeep_commands::draft::Key;
 use ringkeep_commands::leader::Forwarded;
 use ringkeep_proto::internal::{UnitRequest, UnitResponse};
+use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{Error, ErrorCode, Operation, Outcome, WriteId};
 use ringkeep_shard::{UnitEffects, Write};
 use smallvec::SmallVec;
@@ -18,6 +23,7 @@ use smallvec::SmallVec;
 use super::Replica;
 use super::election::Lead;
 use super::writes::WRITE_OVERHEAD_BYTES;
+use crate::core::SpanningUnit;
 use crate::core::apply::units::{Batch, Decision, Unit};
 use crate::core::env::{Caller, Env};
 
@@ -47,10 +53,6 @@ struct Busy {
     waiting: Vec<Unit>,
 }
 
-fn hash(key: &[u8]) -> u32 {
-    crc32fast::hash(key)
-}
-
 impl Units {
     pub fn holds_other_writes(&self) -> bool {
         self.alone_after.is_some()
@@ -70,8 +72,11 @@ impl Units {
         while batch.len() < MAX_BATCH_UNITS
             && let Some(mut unit) = self.ready.pop_front()
         {
-            let busy =
-                unit.commands.keys().map(|key| hash(key)).find(|key| self.busy.contains_key(key));
+            let busy = unit
+                .commands
+                .keys()
+                .map(|key| Key::hash_of(key))
+                .find(|key| self.busy.contains_key(key));
             match busy.filter(|_| unit.setbacks < MAX_SETBACKS) {
                 Some(key) => {
                     let earlier = unit.awaited.replace(key);
@@ -120,8 +125,12 @@ impl Replica {
             let message = "commands arrive faster than the shard runs them; slow down";
             return Err(Error::new(ErrorCode::Busy, message));
         }
+        let (commands, shards) = (Forwarded::decode(&request), env.map.shard_count());
+        if !request.is_repeat && commands.keys().any(|key| shard_of(key, shards) != self.group) {
+            env.effects.units.push(SpanningUnit { shard: self.group, id, request, caller });
+            return Ok(());
+        }
         lead.units.bytes += request.body.len();
-        let commands = Forwarded::decode(&request);
         lead.units.ready.push_back(Unit {
             caller,
             id,
@@ -157,8 +166,8 @@ impl Replica {
             return;
         }
         // Their effects are not known yet, and are usually about as large.
-        let bytes = units.iter().map(|unit| unit.request.body.len() + WRITE_OVERHEAD_BYTES);
-        let room = self.check_room(bytes.sum::<usize>() - WRITE_OVERHEAD_BYTES, false, env);
+        let bytes: usize = units.iter().map(|unit| unit.request.body.len()).sum();
+        let room = self.check_room(bytes + (units.len() - 1) * WRITE_OVERHEAD_BYTES, false, env);
         let (log, term) = (&self.raw.raft.raft_log, self.raw.raft.term);
         let Some(Lead { units: queue, reads, .. }) = &mut self.lead else { return };
         if let Err(refusal) = room {
@@ -208,6 +217,12 @@ impl Replica {
         for (decision, unit) in batch.decisions.into_iter().zip(&mut units) {
             let (transaction, effects) = match decision {
                 Decision::Log(transaction, effects) => (transaction, effects),
+                Decision::HandOver => {
+                    let Unit { id, request, caller, .. } = unit;
+                    queue.bytes -= request.body.len();
+                    env.effects.units.push(SpanningUnit { shard: self.group, id, request, caller });
+                    continue;
+                }
                 Decision::Reply(body) => {
                     lead.reads.want_lease();
                     let response = UnitResponse { body, is_logged: false };
@@ -219,7 +234,7 @@ impl Replica {
                 lead.reads.want_lease();
             }
             let written = transaction.operations().filter_map(Operation::key);
-            let keys: SmallVec<_> = written.map(|(_, key)| hash(key)).collect();
+            let keys: SmallVec<_> = written.map(|(_, key)| Key::hash_of(key)).collect();
             keys.iter().for_each(|&key| queue.busy.entry(key).or_default().writers += 1);
             let number = env.new_unit_number();
             let write = Write {

@@ -198,13 +198,14 @@ impl Replica {
         };
         let expiries = self.due_expiries(time_us, env);
         self.applier.choose_evictions(self.cache_limit_bytes(env));
+        let max_keys = self.max_deleted_keys(env);
         let Some(lead) = &mut self.lead else { return };
         let (writes, seen) = (&mut lead.writes, &self.applier.seen);
         writes.expiries = expiries;
         writes.must_raise_level = seen.feature_level < env.feature_level;
         if seen.sweep_due_us.is_some_and(|due| due <= time_us) {
             let least = MIN_SWEEP_KEYS.min(env.config.sweep_keys);
-            writes.sweep_keys = if env.usage.dirty >= env.config.background_dirty_bytes() {
+            let pace = if env.usage.dirty >= env.background_dirty_bytes() {
                 least
             } else {
                 let idle_pace = (env.config.sweep_keys / env.map.shard_count()).max(least);
@@ -212,6 +213,7 @@ impl Replica {
                     idle_pace * if seen.has_bulk_to_sweep { BULK_SWEEP_FACTOR } else { 1 };
                 sweep_pace(idle_pace, std::mem::take(&mut writes.since_sweep))
             };
+            writes.sweep_keys = pace.min(max_keys);
         } else {
             // With no backlog there is nothing to make up, and a first sweep must not be huge.
             writes.since_sweep = 0;
@@ -312,9 +314,9 @@ impl Replica {
         let Entry { index, term, data, context, .. } = entry;
         let config_change = checksum::decode::<ConfigChange>(&context).map(Box::new);
         config_change.iter().for_each(|config_change| env.offer_meta(&config_change.meta));
-        let (callers, outcomes) = Default::default();
+        let (callers, outcomes, hints) = Default::default();
         let mut apply =
-            Apply { index, term, data, config_change, command: None, callers, outcomes };
+            Apply { index, term, data, config_change, command: None, callers, outcomes, hints };
         let mut reads = Vec::new();
         if let Some(proposal) =
             self.lead.as_mut().and_then(|lead| lead.writes.take_committed(index, env))

@@ -14,6 +14,8 @@ pub struct Reserve {
     /// The log's bounds, which are the settings' unless the disk is small.
     pub backlog_bytes: usize,
     pub purge_bytes: usize,
+    /// Of the write-behind layer. One checkpoint may add that much before anything is reclaimed.
+    pub dirty_bytes: usize,
     /// The most that the log takes.
     pub log_bytes: u64,
     /// What the log leaves for the engine.
@@ -35,6 +37,7 @@ impl Reserve {
         Self {
             backlog_bytes,
             purge_bytes,
+            dirty_bytes: config.dirty_bytes.min(8 * most.max(config.segment_bytes as usize)),
             log_bytes,
             engine_bytes: usable_bytes.saturating_sub(log_bytes),
             free_beside_snapshots_bytes: (usable_bytes / 8).min(2 << 30),
@@ -52,6 +55,8 @@ pub struct Footprint {
     pub caches: Vec<Size>,
     /// Something that was deleted still takes space.
     pub is_sweeping: bool,
+    /// A backup keeps a copy of whatever is deleted.
+    pub has_cut: bool,
 }
 
 /// In bytes of the engine's data, but for `shard_cache_bytes`.
@@ -102,8 +107,11 @@ impl Limits {
         for footprint in footprints {
             let (size, saved) = (footprint.size, footprint.saved);
             let change = estimate(size.keys.abs_diff(saved.keys), size.bytes.abs_diff(saved.bytes));
-            let sum = if size.bytes >= saved.bytes { &mut added } else { &mut removed };
-            *sum = sum.saturating_add(change);
+            if size.bytes >= saved.bytes {
+                added = added.saturating_add(change);
+            } else if !footprint.has_cut {
+                removed = removed.saturating_add(change);
+            }
             for cache in &footprint.caches {
                 cache_bytes = cache_bytes.saturating_add(estimate(cache.keys, cache.bytes));
                 caches.push(cache.bytes);

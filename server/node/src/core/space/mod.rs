@@ -67,6 +67,20 @@ pub enum Room {
     None,
 }
 
+/// The bytes of snapshots' chunks that the last measure may lack.
+#[derive(Default)]
+struct Staged {
+    before_measure: u64,
+    since_measure: u64,
+    awaiting_engine: u64,
+}
+
+impl Staged {
+    fn total(&self) -> u64 {
+        self.before_measure + self.since_measure + self.awaiting_engine
+    }
+}
+
 pub struct Space {
     log: Arc<dyn Disk>,
     measure: Measure,
@@ -77,9 +91,7 @@ pub struct Space {
     is_reclaiming: bool,
     /// Stores have been refused, and not allowed since.
     has_filled: bool,
-    /// Of snapshots' chunks that the last measure may lack: those written before it, those written
-    /// since, and those that still wait for the engine.
-    staged_bytes: [u64; 3],
+    staged: Staged,
     /// The group that last pulled while room was scarce, and when.
     sole_pull: Option<(u32, Duration)>,
     /// As of the last job that wrote to the engine, and so of every replica's last checkpoint.
@@ -98,7 +110,7 @@ impl Space {
             next_measure_at: Some(Duration::ZERO),
             is_reclaiming: false,
             has_filled: false,
-            staged_bytes: [0; 3],
+            staged: Staged::default(),
             sole_pull: None,
             engine_data_bytes: storage.engine.space().data_bytes(),
             reserve: Reserve::within(measure.usable_bytes(), config),
@@ -136,7 +148,7 @@ impl Space {
         let Limits { data_bytes, engine_capacity_bytes, .. } = self.limits;
         let sole = self.sole_pull.filter(|&(_, at)| now < at + SOLE_PULL_GAP).map(|(sole, _)| sole);
         if !self.has_free(0) || data_bytes >= engine_capacity_bytes / 2 * 3 {
-            let is_passing = self.staged_bytes != [0; 3];
+            let is_passing = self.staged.total() > 0;
             return if sole == Some(group) || is_passing { Room::Later } else { Room::None };
         }
         if data_bytes >= engine_capacity_bytes {
@@ -151,17 +163,17 @@ impl Space {
     /// Counts a snapshot's chunk as written, if it fits.
     pub fn take_chunk(&mut self, bytes: u64) -> bool {
         let fits = self.has_free(bytes);
-        self.staged_bytes[2] += if fits { bytes } else { 0 };
+        self.staged.awaiting_engine += if fits { bytes } else { 0 };
         fits
     }
 
     pub fn note_staged(&mut self, bytes: u64) {
-        self.staged_bytes[2] -= bytes;
-        self.staged_bytes[1] += bytes;
+        self.staged.awaiting_engine -= bytes;
+        self.staged.since_measure += bytes;
     }
 
     fn has_free(&self, bytes: u64) -> bool {
-        let taken_bytes = self.staged_bytes.iter().sum::<u64>() + self.unsaved_bytes() + bytes;
+        let taken_bytes = self.staged.total() + self.unsaved_bytes() + bytes;
         self.measure.volume.free_bytes >= self.reserve.free_beside_snapshots_bytes + taken_bytes
     }
 }
@@ -205,7 +217,7 @@ impl Core {
         let space = &mut self.env.space;
         let extra = Duration::from_millis(measure.engine_bytes / BYTES_PER_EXTRA_MS);
         space.next_measure_at = Some(self.env.now.mono + MEASURE_INTERVAL + extra);
-        space.staged_bytes = [space.staged_bytes[1], 0, space.staged_bytes[2]];
+        space.staged.before_measure = std::mem::take(&mut space.staged.since_measure);
         let [_, before, last] = space.usable_bytes;
         (space.measure, space.usable_bytes) = (measure, [before, last, measure.usable_bytes()]);
         let mut sorted = space.usable_bytes;

@@ -158,6 +158,7 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
         hello: Some(Hello { map_version: near(1), ..Default::default() }),
         meta,
         finished_moves: vec![FinishedMove { group, move_version: near(0) }],
+        hints: vec![checksummed(&Pull { group, ..pull }.encode_to_vec()).into()],
     }
 }
 

@@ -9,8 +9,6 @@ use ringkeep_proto::v1::{Error, ErrorCode};
 use ringkeep_routing::panics::{Panicked, contain};
 use tokio::sync::{Mutex, Semaphore};
 
-use crate::server::driver::stopping;
-
 /// Each takes 19 MiB.
 static RUNNING: Semaphore = Semaphore::const_new(2);
 /// For a hash made elsewhere.
@@ -28,13 +26,13 @@ async fn in_turn<T: Send + 'static>(
     known: impl Fn() -> Option<T>,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Error> {
-    let running = RUNNING.acquire().await.map_err(|_| stopping())?;
+    let running = RUNNING.acquire().await.map_err(|_| Error::stopping())?;
     if let Some(answer) = known() {
         return Ok(answer);
     }
     // The turn goes with the work, which outlives a caller that hangs up.
     let done = tokio::task::spawn_blocking(move || (contain(work), running).0).await;
-    done.map_err(|_| stopping())?.map_err(Panicked::refusal)
+    done.map_err(|_| Error::stopping())?.map_err(Panicked::refusal)
 }
 
 fn hash_with(password: &[u8], salt: &[u8; 16]) -> String {

@@ -77,7 +77,7 @@ impl Locks for CoordinationService {
             acquired = client.forward_acquire(request) => {
                 Ok(Response::new(acquired?))
             }
-            () = node.stopped() => Err(crate::server::driver::stopping().into()),
+            () = node.stopped() => Err(ringkeep_proto::v1::Error::stopping().into()),
         }
     }
 
@@ -151,7 +151,7 @@ impl Watches for CoordinationService {
             drop(admitted);
         };
         // Only the node's stop ends the responses without an error.
-        let last = futures_util::stream::iter([Err(crate::server::driver::stopping())]);
+        let last = futures_util::stream::iter([Err(ringkeep_proto::v1::Error::stopping())]);
         Ok(Response::new(responses.take_until(stopped).chain(last).map_err(Status::from).boxed()))
     }
 }

@@ -8,7 +8,7 @@ use ringkeep_routing::panics::{Panicked, contain};
 use tokio::time::{self, Instant};
 
 use crate::core::{Edit, Meta, TICK};
-use crate::server::driver::{Handle, stopping};
+use crate::server::driver::Handle;
 use crate::wire::EditRequest;
 use crate::wire::peer_client::PeerClient;
 
@@ -82,10 +82,11 @@ pub async fn edit_here(node: &Handle, edit: Edit) -> Result<Meta, Error> {
         };
         let (current, edit) = (meta.clone(), edit.clone());
         let planned = tokio::task::spawn_blocking(move || contain(|| current.edited(&edit, &down)));
-        let next = match planned.await.map_err(|_| stopping())?.map_err(Panicked::unknown)?? {
-            Some(next) if !is_dry_run => next,
-            done => return Ok(done.unwrap_or(meta)),
-        };
+        let next =
+            match planned.await.map_err(|_| Error::stopping())?.map_err(Panicked::unknown)?? {
+                Some(next) if !is_dry_run => next,
+                done => return Ok(done.unwrap_or(meta)),
+            };
         let version = next.map.version;
         if node.visit(move |core, _| Ok(core.propose_meta(&next))).await? {
             has_proposed = true;

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use ringkeep_commands::call::Call;
 use ringkeep_commands::dispatch::together::{self, Strings};
 use ringkeep_commands::dispatch::{self, Node, Ran};
-use ringkeep_commands::draft::Key;
+use ringkeep_commands::draft::{Key, Publication};
 use ringkeep_commands::reply::Reply;
 use ringkeep_commands::{Unit, Watched};
 use ringkeep_proto::slot::shard_of;
@@ -69,6 +69,10 @@ impl Node for Connection {
         self.shared.borrow().feature_level
     }
 
+    async fn publish(&self, _: Publication) {
+        unreachable!("no workload publishes");
+    }
+
     async fn run_long<T: Send + 'static>(
         &self,
         work: impl FnOnce(bool) -> T + Send + 'static,
@@ -82,7 +86,7 @@ fn call<'a>(words: impl IntoIterator<Item = &'a str>) -> Call {
     Call::new(args, NAMESPACE.into(), None).expect("a command of the table")
 }
 
-fn unit(form: Form, commands: &[String]) -> Unit {
+pub fn unit(form: Form, commands: &[String]) -> Unit {
     match form {
         Form::Single => Unit::Single(call(commands[0].split(' '))),
         Form::Exec(watched) => {

@@ -4,10 +4,13 @@
 //! Clients play the nodes that Redis clients reach, with the shipped `dispatch`. [`logs`] works on
 //! several keys at once. [`registers`] races commands with what a log cannot have: blind writes,
 //! deletions, TTLs and flushes. [`claims`] catches a repeat that finds nothing left to write.
+//! [`pairs`] overwrites keys of two shards in shared rounds.
 
 mod claims;
 mod connection;
+mod lanes;
 mod logs;
+mod pairs;
 mod registers;
 mod value;
 
@@ -16,14 +19,17 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 use ringkeep_node::core::{Core, Effects};
-use ringkeep_proto::v1::{operation, outcome};
+use ringkeep_proto::v1::{Outcome, operation, outcome};
 
 use self::connection::Connection;
+use self::lanes::Turn;
+use self::pairs::Pairs;
 use self::registers::Registers;
 use super::Feature;
 use super::runtime::Runtimes;
 use crate::history::appends::Appends;
 use crate::sim::client::{Command, Phase, Scene, Seen};
+use crate::sim::host::HandedOver;
 use crate::sim::{Checked, Plan, Violation};
 
 const NAMESPACE: &str = "redis";
@@ -34,6 +40,7 @@ pub struct Redis {
     rng: Rng,
     connections_per_client: usize,
     runtimes: Runtimes,
+    handed_over: Vec<HandedOver>,
     shared: Rc<RefCell<Shared>>,
 }
 
@@ -45,6 +52,8 @@ struct Shared {
     cluster_time_us: u64,
     appends: Appends,
     registers: Registers,
+    pairs: Pairs,
+    ended_units: Vec<(HandedOver, Outcome)>,
     /// Each way of appending has succeeded since the faults ended.
     has_recovered: bool,
     last_logs: Option<Vec<Vec<u16>>>,
@@ -57,6 +66,7 @@ impl Redis {
             rng: rng.fork(),
             connections_per_client: plan.redis_connections_per_client,
             runtimes: Runtimes::new(plan.shards, rng.fork()),
+            handed_over: Vec::new(),
             shared: Rc::default(),
         }
     }
@@ -70,16 +80,20 @@ impl Feature for Redis {
         let is_quiet = self.runtimes.is_quiet();
         let runtime = self.runtimes.of(scene);
         let connect = || Connection::new(runtime.process.for_task(), self.shared.clone());
+        while let Some(turn) = Turn::next(&mut self.handed_over, connect) {
+            runtime.tasks.push(Box::pin(turn.run()));
+        }
         let shared = self.shared.borrow();
         if scene.phase == Phase::Working && shared.appends.begun() < MAX_UNITS {
             // In bursts, which reach a leader together.
             let burst = if self.rng.u8(..5) == 0 { self.rng.usize(1..=4) } else { 0 };
-            let workload = self.rng.u8(..8);
-            for _ in 0..burst.min(self.connections_per_client - runtime.tasks.len()) {
+            let workload = self.rng.u8(..9);
+            for _ in 0..burst.min(self.connections_per_client.saturating_sub(runtime.tasks.len())) {
                 runtime.tasks.push(match workload {
                     0..4 => Box::pin(logs::work(connect())),
                     4..6 => Box::pin(registers::work(connect())),
-                    _ => Box::pin(claims::work(connect())),
+                    6..8 => Box::pin(claims::work(connect())),
+                    _ => Box::pin(pairs::work(connect())),
                 });
             }
         } else if scene.phase == Phase::Settling && is_quiet && shared.last_logs.is_none() {
@@ -90,6 +104,12 @@ impl Feature for Redis {
         }
         drop(shared);
         runtime.act(scene, commands);
+        let ended = std::mem::take(&mut self.shared.borrow_mut().ended_units);
+        commands.extend(ended.into_iter().map(|ended| Command::EndUnit(ended.into())));
+    }
+
+    fn take_unit(&mut self, unit: &HandedOver) {
+        self.handed_over.push(unit.clone());
     }
 
     fn observe(&mut self, scene: &mut Scene, seen: Seen) -> Checked {
@@ -120,7 +140,8 @@ impl Feature for Redis {
 
     fn awaited(&self) -> Option<String> {
         let is_read = self.connections_per_client == 0 || self.shared.borrow().last_logs.is_some();
-        (!is_read).then(|| "Redis commands succeed, and their logs are read".into())
+        let is_idle = self.handed_over.is_empty() && self.shared.borrow().ended_units.is_empty();
+        (!is_read || !is_idle).then(|| "Redis commands succeed, and their logs are read".into())
     }
 
     fn finish(&mut self) -> Checked {

@@ -17,7 +17,7 @@ const MAX_ROUND_KEYS: usize = 4_096;
 const REST: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
-pub struct Rounds(Mutex<Gathered>);
+pub struct ReadRounds(Mutex<Gathered>);
 
 #[derive(Default)]
 struct Gathered {
@@ -33,7 +33,7 @@ struct Round {
     keys: usize,
 }
 
-impl Rounds {
+impl ReadRounds {
     fn lock(&self) -> MutexGuard<'_, Gathered> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -43,7 +43,7 @@ impl Rounds {
 pub async fn join(shared: &Arc<Shared>, strings: Strings) -> Option<Values> {
     let (answer, answered) = oneshot::channel();
     {
-        let mut gathered = shared.rounds.lock();
+        let mut gathered = shared.read_rounds.lock();
         gathered.failed_at.take_if(|at| at.elapsed() >= REST);
         if gathered.failed_at.is_some() {
             return None;
@@ -62,7 +62,8 @@ pub async fn join(shared: &Arc<Shared>, strings: Strings) -> Option<Values> {
 }
 
 async fn run_round(shared: Arc<Shared>) {
-    let Some(Round { readers, mut answers, .. }) = shared.rounds.lock().rounds.pop_front() else {
+    let Some(Round { readers, mut answers, .. }) = shared.read_rounds.lock().rounds.pop_front()
+    else {
         return;
     };
     let Ok(node) = ThisNode::new(&shared, &Patience::endless()) else { return };
@@ -75,6 +76,6 @@ async fn run_round(shared: Arc<Shared>) {
     };
     read_together(&node, readers, answer).await;
     if !has_served {
-        shared.rounds.lock().failed_at = Some(Instant::now());
+        shared.read_rounds.lock().failed_at = Some(Instant::now());
     }
 }

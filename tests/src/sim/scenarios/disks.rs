@@ -1,0 +1,65 @@
+//! Small disks, and data that memory does not hold.
+
+use ringkeep_proto::v1::*;
+
+use super::{LONG, response, stage};
+use crate::sim::{Checked, Sim, ms};
+
+impl Sim {
+    fn put_numbered(&mut self, count: usize, value_bytes: usize) -> Checked {
+        (0..count).try_for_each(|number| {
+            let (key, value) = (format!("bulk/{number}").into(), vec![b'v'; value_bytes].into());
+            let put = PutRequest { namespace: "bulk".into(), key, value, ..Default::default() };
+            response::<PutResponse>(self.call(put)?).map(drop)
+        })
+    }
+}
+
+/// All that it deletes is copied first, and one checkpoint of all that could fill the disk.
+#[test]
+fn a_flush_during_a_backup_is_copied_in_small_steps() {
+    const DATA_BYTES: usize = 60 * 8_192;
+    stage(
+        |plan| plan.config.segment_bytes = 2 << 10,
+        |sim| {
+            sim.hosts.iter().for_each(|host| host.power.set_disk_bytes(5 * DATA_BYTES as u64));
+            sim.run_for(ms(2_000))?;
+            sim.put_numbered(60, 8_192)?;
+            sim.run_for(ms(11_000))?;
+            for step in [CutStep::Pause, CutStep::Resume] {
+                let cut = CutRequest { cut: 1, step: step.into(), pause_ms: 1_000 };
+                response::<CutResponse>(sim.call(cut)?)?;
+            }
+            let flush = DeletePrefixRequest {
+                namespace: "bulk".into(),
+                whole_namespace: true,
+                ..Default::default()
+            };
+            response::<DeletePrefixResponse>(sim.call(flush)?)?;
+            let cores = |sim: &Sim, holds: &dyn Fn(&ringkeep_node::core::Core) -> bool| {
+                sim.hosts.iter().filter_map(|host| host.core()).all(holds)
+            };
+            sim.run_until("it is swept", LONG, |sim| {
+                assert!(cores(sim, &|core| core.usage().dirty < DATA_BYTES));
+                cores(sim, &|core| core.replicas().all(|replica| replica.keys == 0))
+            })
+        },
+    );
+}
+
+#[test]
+fn followers_are_told_the_records_that_their_leader_read_from_disk() {
+    stage(
+        |plan| (plan.cache_bytes, plan.config.checkpoint_interval) = (8 << 10, ms(300)),
+        |sim| {
+            for value_bytes in [200, 300] {
+                sim.put_numbered(100, value_bytes)?;
+                sim.run_for(ms(1_000))?;
+            }
+            let [_, follower, _] = sim.roles();
+            let counters = sim.hosts[follower].core().expect("it runs").counters();
+            assert!(counters.get("hints_in_time") > Some(&50), "{counters:?}");
+            sim.mend()
+        },
+    );
+}
