@@ -64,7 +64,8 @@ fn with_pins(draft: &mut Draft, call: &Call) -> Answer {
     // Only a long pass has a thread on which it may wait.
     draft.afford(usize::MAX)?;
     draft.string(&call.key(1))?;
-    if RUNS.fetch_add(1, Relaxed) == 2 {
+    // It fails in its lane, and then again alone.
+    if RUNS.fetch_add(1, Relaxed) % 3 == 2 {
         return bug();
     }
     let put = v1::PutRequest { key: call.args[1].clone(), value: "7".into(), ..Default::default() };
