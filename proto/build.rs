@@ -3,10 +3,11 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 use protox::prost_reflect::prost_types::field_descriptor_proto::{Label, Type};
 use protox::prost_reflect::prost_types::source_code_info::Location;
-use protox::prost_reflect::prost_types::{FieldDescriptorProto, FileDescriptorSet};
+use protox::prost_reflect::prost_types::{FieldDescriptorProto, FileDescriptorProto};
 
 /// Each with its number, which `kv.proto` reserves, and the start of its messages' names.
-const INTERNAL_KINDS: [(&str, i32, &str); 2] = [("unit", 49, "Unit"), ("get_many", 50, "GetMany")];
+const INTERNAL_KINDS: [(&str, i32, &str); 3] =
+    [("unit", 49, "Unit"), ("get_many", 50, "GetMany"), ("await_keys", 51, "AwaitKeys")];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=ringkeep");
@@ -16,7 +17,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         ["."],
     )?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), files.encode_to_vec())?;
-    add_internal_kinds(&mut files)?;
+    for file in &mut files.file {
+        add_internal_fields(file);
+    }
+    // It comes after the files that it imports.
+    files.file.extend(protox::compile(["internal.proto"], ["."])?.file.pop());
     tonic_prost_build::configure()
         .bytes(".")
         .btree_map(".")
@@ -31,46 +36,50 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Lets nodes' own messages share the routing of public ones, without appearing in the contract.
-fn add_internal_kinds(files: &mut FileDescriptorSet) -> Result<(), Box<dyn Error>> {
-    let kv = files
-        .file
-        .iter_mut()
-        .find(|file| file.name().ends_with("kv.proto"))
-        .ok_or("no kv.proto")?;
-    for (message, at) in kv.message_type.iter_mut().zip(0..) {
-        let field = |name: &str, number, kind: &str, label: Label| FieldDescriptorProto {
-            name: Some(name.into()),
-            number: Some(number),
-            label: Some(label.into()),
-            r#type: Some(Type::Message.into()),
-            type_name: Some(format!(".ringkeep.internal.{kind}")),
-            oneof_index: (label == Label::Optional).then_some(0),
-            ..Default::default()
+/// What nodes add to a public message, without it appearing in the contract.
+fn internal_fields(message: &str) -> Vec<FieldDescriptorProto> {
+    let field = |name: &str, number, kind: &str| FieldDescriptorProto {
+        name: Some(name.into()),
+        number: Some(number),
+        label: Some(Label::Optional.into()),
+        r#type: Some(Type::Message.into()),
+        type_name: Some(format!(".ringkeep.internal.{kind}")),
+        ..Default::default()
+    };
+    let kinds = |suffix: &str| {
+        let kind = |(name, number, kind)| FieldDescriptorProto {
+            oneof_index: Some(0),
+            ..field(name, number, &format!("{kind}{suffix}"))
         };
-        let kinds = |suffix: &str| {
-            let kind = |(name, number, kind)| {
-                field(name, number, &format!("{kind}{suffix}"), Label::Optional)
-            };
-            INTERNAL_KINDS.map(kind).to_vec()
-        };
-        let fields = match message.name() {
-            "Operation" => kinds("Request"),
-            "Outcome" => kinds("Response"),
-            "DecideRequest" => vec![field("replies", 10, "UnitReply", Label::Repeated)],
-            _ => continue,
-        };
-        for field in fields {
+        INTERNAL_KINDS.map(kind).to_vec()
+    };
+    match message {
+        "Operation" => kinds("Request"),
+        "Outcome" => kinds("Response"),
+        "DecideRequest" => {
+            let label = Some(Label::Repeated.into());
+            vec![FieldDescriptorProto { label, ..field("replies", 10, "UnitReply") }]
+        }
+        "Element" => vec![field("splice", 4, "Splice")],
+        // All elements of a small one, in the answer to a read of its key. See `collection.rs`.
+        "Collection" => {
+            let bytes = Some(Type::Bytes.into());
+            vec![FieldDescriptorProto { r#type: bytes, type_name: None, ..field("packed", 4, "") }]
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn add_internal_fields(file: &mut FileDescriptorProto) {
+    for (message, at) in file.message_type.iter_mut().zip(0..) {
+        for field in internal_fields(message.name()) {
             // The generator looks for each field's comments, by its path in the descriptor.
             let path = vec![4, at, 2, message.field.len() as i32];
-            kv.source_code_info
+            file.source_code_info
                 .get_or_insert_default()
                 .location
                 .push(Location { path, ..Default::default() });
             message.field.push(field);
         }
     }
-    // It comes after the files that it imports.
-    files.file.extend(protox::compile(["internal.proto"], ["."])?.file.pop());
-    Ok(())
 }

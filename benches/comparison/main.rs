@@ -48,7 +48,7 @@ pub struct Options {
     /// Runs only the valkey-benchmark rows whose names start with one of these, as in set,get-50, and their baselines
     #[arg(long, value_delimiter = ',', value_parser = redis_protocol::rows::parse_prefix)]
     rows: Vec<String>,
-    /// The systems to measure [default: all, but for valkey-benchmark only fjall and valkey-fsync]
+    /// The systems to measure [default: all, but for valkey-benchmark only fjall, valkey-fsync and kvrocks]
     #[arg(long, value_delimiter = ',',
           value_parser = PossibleValuesParser::new(systems::ALL.iter().map(|system| system.name())))]
     systems: Vec<String>,

@@ -16,6 +16,8 @@ use crate::v1::{Error, ErrorCode};
 /// Reads from one message; a field takes two or three. Any message of 1 MiB fits, and so does the
 /// largest transaction or a full batch of single-key calls.
 const MAX_READS: usize = 3 << 19;
+/// A node may send the effects of a Redis command on a million keys.
+const MAX_NODE_READS: usize = 16 * MAX_READS;
 const MAX_UNMETERED_BYTES: usize = 1 << 20;
 
 pub struct BoundedCodec<T, U>(PhantomData<(T, U)>);
@@ -50,15 +52,25 @@ impl<T, U: Message + Default> Decoder for BoundedCodec<T, U> {
     }
 }
 
-pub fn decode<U: Message + Default>(bytes: Bytes) -> Result<U, Status> {
+fn decode<U: Message + Default>(bytes: Bytes) -> Result<U, Status> {
+    decode_within(bytes, MAX_READS)
+}
+
+pub fn decode_from_node<U: Message + Default>(bytes: Bytes) -> Result<U, Status> {
+    decode_within(bytes, MAX_NODE_READS)
+}
+
+fn decode_within<U: Message + Default>(bytes: Bytes, max_reads: usize) -> Result<U, Status> {
     let undecodable = |error: prost::DecodeError| Status::internal(error.to_string());
     if bytes.len() <= MAX_UNMETERED_BYTES {
         return U::decode(bytes).map_err(undecodable);
     }
-    let mut metered = Metered { bytes, reads: 0 };
+    let mut metered = Metered { bytes, reads: 0, max_reads };
     let decoded = U::decode(&mut metered);
-    if metered.reads > MAX_READS {
-        let message = "the message is past the limit of about 500,000 fields; split it";
+    if metered.reads > max_reads {
+        let fields = max_reads / MAX_READS * 500;
+        let message =
+            format!("the message is past the limit of about {fields},000 fields; split it");
         return Err(Error::new(ErrorCode::LimitExceeded, message).into());
     }
     decoded.map_err(undecodable)
@@ -68,12 +80,13 @@ pub fn decode<U: Message + Default>(bytes: Bytes) -> Result<U, Status> {
 struct Metered {
     bytes: Bytes,
     reads: usize,
+    max_reads: usize,
 }
 
 impl Buf for Metered {
     #[inline]
     fn remaining(&self) -> usize {
-        if self.reads > MAX_READS { 0 } else { self.bytes.len() }
+        if self.reads > self.max_reads { 0 } else { self.bytes.len() }
     }
 
     #[inline]

@@ -1,11 +1,13 @@
-//! How the elements of a collection are named and ordered. Both are stored formats.
+//! How the elements of a collection are named, ordered and packed. All are stored formats.
 
 use std::hash::Hasher;
 
 use bytes::Bytes;
+use prost::encoding::{decode_varint, encode_varint};
 use siphasher::sip::SipHasher13;
 
-use crate::v1::{CollectionKind, Run};
+use crate::internal::Splice;
+use crate::v1::{CollectionKind, Element, Run};
 
 /// Cursors are below this, so that every language's integers hold them.
 pub const CURSORS: u64 = 1 << 48;
@@ -26,7 +28,68 @@ impl CollectionKind {
             Self::Hash => "hash",
             Self::Set => "set",
             Self::List => "list",
+            Self::SortedSet => "zset",
+            Self::Stream => "stream",
+            Self::Bitmap => "string",
+            Self::Filter => "bloomfltr",
         }
+    }
+
+    /// Whether its elements are pages, which mean something only to the Redis port's commands.
+    pub fn is_paged(self) -> bool {
+        match self {
+            Self::Unspecified | Self::Hash | Self::Set | Self::List => false,
+            Self::SortedSet | Self::Stream | Self::Bitmap | Self::Filter => true,
+        }
+    }
+}
+
+/// Adds a name and a value, each behind its length.
+pub fn pack(packed: &mut Vec<u8>, name: &[u8], value: &[u8]) {
+    for part in [name, value] {
+        encode_varint(part.len() as u64, packed);
+        packed.extend_from_slice(part);
+    }
+}
+
+/// Takes the first name and value off what [`pack`] has made.
+#[inline]
+pub fn unpack_first<'a>(packed: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+    let mut part = || {
+        let length = decode_varint(packed).ok()?;
+        packed.split_off(..usize::try_from(length).ok()?)
+    };
+    Some((part()?, part()?))
+}
+
+pub fn unpack(mut packed: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> + Clone {
+    std::iter::from_fn(move || unpack_first(&mut packed))
+}
+
+impl Element {
+    /// `None` stands for one that is absent, or is to be removed.
+    pub fn new(name: Bytes, value: Option<Bytes>) -> Self {
+        Self { name, value, deadline_us: 0, splice: None }
+    }
+}
+
+impl Splice {
+    /// The splice that makes `new` of `old`, and the bytes that it needs.
+    pub fn between(old: &[u8], new: &Bytes) -> (Self, Bytes) {
+        let head = old.iter().zip(new).take_while(|(a, b)| a == b).count();
+        let tails = old[head..].iter().rev().zip(new[head..].iter().rev());
+        let tail = tails.take_while(|(a, b)| a == b).count();
+        (
+            Self { head_bytes: head as u32, tail_bytes: tail as u32 },
+            new.slice(head..new.len() - tail),
+        )
+    }
+
+    /// `None` if `old` is too short.
+    pub fn apply(self, old: &[u8], middle: &[u8]) -> Option<Bytes> {
+        let (head, rest) = old.split_at_checked(self.head_bytes as usize)?;
+        let tail = &rest[rest.len().checked_sub(self.tail_bytes as usize)?..];
+        Some([head, middle, tail].concat().into())
     }
 }
 
@@ -41,6 +104,18 @@ impl Run {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_splice_makes_the_new_value_and_carries_only_what_differs() {
+        for (old, new, middle) in
+            [("abcd", "abXcd", "X"), ("aaaa", "aa", ""), ("", "ab", "ab"), ("abc", "xbz", "xbz")]
+        {
+            let (splice, carried) = Splice::between(old.as_bytes(), &new.into());
+            assert_eq!(carried, middle);
+            assert_eq!(splice.apply(old.as_bytes(), &carried).unwrap(), new);
+        }
+        assert_eq!(Splice { head_bytes: 2, tail_bytes: 2 }.apply(b"abc", b""), None);
+    }
 
     #[test]
     fn names_and_cursors_are_stable() {

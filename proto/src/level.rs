@@ -9,7 +9,7 @@
 
 use bytes::Bytes;
 
-use crate::internal::{GetManyRequest, UnitRequest};
+use crate::internal::{AwaitKeysRequest, GetManyRequest, Line, UnitRequest};
 use crate::v1::{condition::Test, invalidate_request::Target, put_request::Expiry, *};
 
 /// The level of this release.
@@ -116,7 +116,7 @@ levels! {
         1: StartBloomBuild | AddToBloom | FinishBloomBuild | TestBloom | DeleteBloom | VouchForBloom;
         1: SetNamespace | ReadUsage | SetShare | RaiseRevision | LoadBloom | Cut;
         1: Peek | Prepare | Decide | Finish | Inquire | Forget | ListOverdue;
-        2: Unit | GetMany;
+        2: Unit | GetMany | AwaitKeys;
     }
     oneof Test { 1: Present | Version | Value; }
     oneof Expiry { 1: TtlMs | KeepTtl | LeaseId | DeadlineUs; }
@@ -125,7 +125,7 @@ levels! {
 
 levels! {
     enum Consistency { 1: Linearizable | Local; }
-    enum CollectionKind { 1: Unspecified | Hash | Set | List; }
+    enum CollectionKind { 1: Unspecified | Hash | Set | List; 2: SortedSet | Stream | Bitmap | Filter; }
     enum Policy { 1: Store | Cache; }
     enum Verdict { 1: Undecided | Aborted | Success | Failure; }
     enum CutStep { 1: Unspecified | Pause | Resume | Keep | End; }
@@ -148,7 +148,7 @@ levels! {
         namespace prefix start_key limit max_bytes omit_values consistency: Consistency
     };
 
-    message Element { name value };
+    message Element { name value } deadline_us: 2 splice: 2;
     message Run { space first length };
     message GetElementsRequest { namespace key names cursor limit };
     message PutElementsRequest { namespace key kind: CollectionKind elements runs fence };
@@ -161,6 +161,8 @@ levels! {
     // It is never logged, and its caller copes with a leader that drops the last two.
     message PeekRequest { part attempt after_position wait max_bytes };
     message GetManyRequest { namespace keys };
+    message AwaitKeysRequest { poller sequence bucket lines };
+    message Line { namespace key name arrived_at_us seen_version is_trying };
     message UnitRequest { namespace key body only_reads is_repeat };
     message PrepareRequest { attempt primary part pins ttl_ms wait };
     message DecideRequest {

@@ -19,7 +19,7 @@ mod validate;
 
 #[doc(hidden)]
 pub use codec::BoundedCodec;
-pub use codec::decode as decode_bounded;
+pub use codec::decode_from_node;
 pub use error::ERROR_TRAILER;
 pub use level::{FEATURE_LEVEL, NeedsLevel, is_default};
 pub use map::{HexId, META_GROUP};

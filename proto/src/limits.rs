@@ -11,6 +11,10 @@ pub const MAX_MESSAGE_BYTES: usize = MAX_REQUEST_BYTES + (4 << 20);
 pub const MAX_TXN_KEYS: usize = 10_000;
 /// Of collections, that one request names.
 pub const MAX_ELEMENTS: usize = 100_000;
+/// Keys or elements in a Redis command, `EXEC` or script. Their bytes count too.
+pub const MAX_UNIT_ITEMS: usize = 1 << 20;
+/// A page of a sorted set or a stream may be one value of the greatest size, with its key.
+pub const MAX_PAGE_VALUE_BYTES: usize = MAX_VALUE_BYTES + (64 << 10);
 /// Of one list.
 pub const MAX_RUNS: usize = 256;
 /// How long an attempt of a transaction may keep its pins.
@@ -23,6 +27,8 @@ pub const MAX_PAGE_ITEMS: u32 = 10_000;
 pub const MAX_PAGE_BYTES: u32 = 16 << 20;
 /// 100 years of 365.25 days.
 pub const MAX_TTL_MS: u64 = 36_525 * 24 * 3_600 * 1_000;
+/// How far ahead a deadline may be. Only the Redis port gives a TTL that needs it.
+pub const MAX_DEADLINE_MS: u64 = 1_000 * MAX_TTL_MS;
 /// How far ahead of cluster time a write id may expire.
 pub const MAX_WRITE_ID_LIFE_US: u64 = 60_000_000;
 pub const MAX_SHARDS: u32 = 1_024;

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::internal::{GetManyRequest, GetManyResponse, UnitRequest, UnitResponse};
+use crate::internal::{
+    AwaitKeysRequest, AwaitKeysResponse, GetManyRequest, GetManyResponse, UnitRequest, UnitResponse,
+};
 use crate::slot::{shard_of, shards_of_prefix};
 use crate::v1::{self, *};
 use crate::v1::{invalidate_request::Target, operation::Kind, put_request::Expiry};
@@ -51,6 +53,7 @@ impl Operation {
                 | Kind::TestBloom(_)
                 | Kind::GetElements(_)
                 | Kind::GetMany(_)
+                | Kind::AwaitKeys(_)
                 | Kind::Peek(_)
                 | Kind::ListOverdue(_)
                 | Kind::ReadUsage(_),
@@ -318,5 +321,6 @@ conversions! {
     ListOverdue: ListOverdueRequest => ListOverdueResponse,
     Cut: CutRequest => CutResponse,
     GetMany: GetManyRequest => GetManyResponse,
+    AwaitKeys: AwaitKeysRequest => AwaitKeysResponse,
     Unit: UnitRequest => UnitResponse,
 }

@@ -129,6 +129,7 @@ impl Guarded for Operation {
             | Kind::ListOverdue(_)
             | Kind::Unit(_)
             | Kind::GetMany(_)
+            | Kind::AwaitKeys(_)
             | Kind::Cut(_) => user.needs(Admin, EVERYTHING),
         }
     }

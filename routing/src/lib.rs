@@ -25,6 +25,7 @@ pub mod router;
 pub mod tls;
 pub mod watch;
 mod wire;
+pub mod work;
 
 pub use balance::Balance;
 pub use driver::MAX_TIMEOUT;

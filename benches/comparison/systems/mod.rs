@@ -25,6 +25,7 @@ pub const ALL: &[&dyn System] = &[
     &etcd::Etcd,
     &valkey::Valkey::Replicated,
     &valkey::Valkey::Synced,
+    &valkey::Valkey::Kvrocks,
     #[cfg(feature = "zookeeper")]
     &zookeeper::ZooKeeper { session_per_caller: false },
     #[cfg(feature = "zookeeper")]

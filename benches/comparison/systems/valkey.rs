@@ -26,6 +26,8 @@ pub enum Valkey {
     Replicated,
     /// The same with `appendfsync always`. A write is acknowledged once the primary has synced it.
     Synced,
+    /// The same protocol on RocksDB, with synced writes on the primary.
+    Kvrocks,
 }
 
 pub struct Connection(MultiplexedConnection);
@@ -56,6 +58,7 @@ impl System for Valkey {
         match self {
             Self::Replicated => "valkey",
             Self::Synced => "valkey-fsync",
+            Self::Kvrocks => "kvrocks",
         }
     }
 
@@ -63,25 +66,27 @@ impl System for Valkey {
         match self {
             Self::Replicated => &[Use::Keys, Use::Caching],
             Self::Synced => &[Use::Keys, Use::Volume, Use::RedisProtocol],
+            Self::Kvrocks => &[Use::RedisProtocol],
         }
     }
 
     fn arguments(&self, member: &Member, all: &[Member], _: &Options) -> Result<Vec<OsString>> {
         std::fs::create_dir_all(&member.data_dir)?;
         let (port, primary) = (member.client_address.port(), all[0].client_address.port());
-        let mut flags =
-            format!("valkey-server --bind 127.0.0.1 --port {port} --repl-diskless-sync-delay 0");
-        if *self != Self::Replicated {
-            flags += " --appendonly yes --appendfsync always";
-        }
-        if port != primary {
-            flags += &format!(" --replicaof 127.0.0.1 {primary}");
-        }
+        let valkey = "valkey-server --repl-diskless-sync-delay 0";
+        let mut flags = match self {
+            Self::Replicated => valkey.into(),
+            Self::Synced => format!("{valkey} --appendonly yes --appendfsync always"),
+            Self::Kvrocks => "kvrocks --rocksdb.write_options.sync yes".to_owned(),
+        };
+        flags += &format!(" --bind 127.0.0.1 --port {port}");
+        let follow = ["--slaveof".into(), format!("127.0.0.1 {primary}")];
         Ok(flags
             .split(' ')
             .chain(["--dir"])
             .map(OsString::from)
             .chain([member.data_dir.clone().into()])
+            .chain(follow.into_iter().filter(|_| port != primary).map(OsString::from))
             .collect())
     }
 

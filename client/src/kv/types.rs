@@ -72,13 +72,24 @@ pub enum Kind {
     Set,
     /// Items in an order.
     List,
+    /// Members in the order of their scores.
+    SortedSet,
+    /// Entries in the order of their ids.
+    Stream,
+    /// A string of over 4 KiB whose bits have been set.
+    Bitmap,
+    /// A Bloom filter of the Redis port.
+    Filter,
     /// One that is newer than this release.
     Unknown,
 }
 
 impl std::fmt::Display for Kind {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+        match self {
+            Self::SortedSet => f.write_str("zset"),
+            _ => f.write_str(&format!("{self:?}").to_lowercase()),
+        }
     }
 }
 
@@ -90,6 +101,10 @@ impl Record {
             Some(v1::CollectionKind::Hash) => Kind::Hash,
             Some(v1::CollectionKind::Set) => Kind::Set,
             Some(v1::CollectionKind::List) => Kind::List,
+            Some(v1::CollectionKind::SortedSet) => Kind::SortedSet,
+            Some(v1::CollectionKind::Stream) => Kind::Stream,
+            Some(v1::CollectionKind::Bitmap) => Kind::Bitmap,
+            Some(v1::CollectionKind::Filter) => Kind::Filter,
             Some(v1::CollectionKind::Unspecified) => Kind::Unknown,
         };
         let v1::Record { value, version, ephemeral, .. } = record;

@@ -18,6 +18,13 @@ type Checked = Result<(), Error>;
 impl Operation {
     /// Refuses an operation that is malformed or past a limit.
     pub fn validate(&self) -> Checked {
+        self.part().map_or(Ok(()), transactions::public_size)?;
+        transactions::elements(self.elements(), MAX_ELEMENTS)?;
+        self.validate_large()
+    }
+
+    /// The same, with the room for keys and elements that the Redis port has.
+    pub fn validate_large(&self) -> Checked {
         if let Some((name, bytes)) = self.key().or(self.subject()) {
             namespace(name)?;
             key(bytes)?;
@@ -144,6 +151,10 @@ impl Operation {
                 namespace(&get.namespace)
                     .and_then(|()| get.keys.iter().try_for_each(|one| key(one)))
             }
+            Some(Kind::AwaitKeys(request)) => request
+                .lines
+                .iter()
+                .try_for_each(|line| namespace(&line.namespace).and_then(|()| key(&line.key))),
             Some(Kind::Unit(unit)) => {
                 within("request", unit.body.len(), MAX_UNIT_BYTES, "bytes", "split it")
             }
@@ -183,6 +194,11 @@ impl Operation {
 
 impl TxnRequest {
     pub fn validate(&self) -> Checked {
+        transactions::public_size(self).and_then(|()| self.validate_large())
+    }
+
+    /// As [`Operation::validate_large`].
+    pub fn validate_large(&self) -> Checked {
         self.fence.iter().try_for_each(|f| namespace(&f.namespace).and_then(|()| key(&f.name)))?;
         transactions::txn(self, false)
     }

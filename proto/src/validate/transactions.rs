@@ -8,7 +8,11 @@ use super::{Checked, condition, key, namespace, value, within};
 use crate::limits::*;
 use crate::v1::{self, CollectionKind, Condition, Error, Operation, operation::Kind};
 
-pub fn txn(txn: &v1::TxnRequest, is_peek: bool) -> Checked {
+/// A sorted set has an element for each member, and pages besides. A move removes what it adds.
+const MAX_WRITTEN_ELEMENTS: usize = 3 * MAX_UNIT_ITEMS;
+
+/// The limits of the public API.
+pub fn public_size(txn: &v1::TxnRequest) -> Checked {
     let ranged =
         txn.range_guards.iter().flat_map(|g| g.keys.iter().map(|key| (&g.namespace[..], key)));
     let guards = txn.guards.len() + txn.range_guards.len() + ranged.clone().count();
@@ -21,7 +25,13 @@ pub fn txn(txn: &v1::TxnRequest, is_peek: bool) -> Checked {
         let keys: BTreeSet<_> = named.chain(ranged).collect();
         within("transaction", keys.len(), MAX_TXN_KEYS, "keys", "split it")?;
     }
-    elements(txn.operations().map(Operation::elements).sum())?;
+    elements(txn.operations().map(Operation::elements).sum(), MAX_ELEMENTS)
+}
+
+pub fn txn(txn: &v1::TxnRequest, is_peek: bool) -> Checked {
+    let parts = txn.guards.len().max(txn.operations().count());
+    within("transaction", parts, MAX_UNIT_ITEMS, "operations", "split it")?;
+    elements(txn.operations().map(Operation::elements).sum(), MAX_WRITTEN_ELEMENTS)?;
     within("request", txn.encoded_len(), MAX_REQUEST_BYTES, "bytes", "split it")?;
     for guard in &txn.guards {
         namespace(&guard.namespace)?;
@@ -45,9 +55,9 @@ pub fn txn(txn: &v1::TxnRequest, is_peek: bool) -> Checked {
         Some(Kind::CheckFence(v1::CheckFenceRequest { fence: Some(fence) })) => {
             namespace(&fence.namespace).and_then(|()| key(&fence.name))
         }
-        Some(Kind::DeletePrefix(_)) => operation.validate(),
-        Some(Kind::ScanShard(_)) if is_peek => operation.validate(),
-        _ if operation.key().is_some() => operation.validate(),
+        Some(Kind::DeletePrefix(_)) => operation.validate_large(),
+        Some(Kind::ScanShard(_)) if is_peek => operation.validate_large(),
+        _ if operation.key().is_some() => operation.validate_large(),
         _ => Err(Error::invalid(
             "a transaction holds only operations on one key, delete_prefix, and check_fence \
              with a fence",
@@ -70,7 +80,7 @@ pub fn prepare(request: &v1::PrepareRequest) -> Checked {
     attempt(request.attempt, &request.part)?;
     shard(request.primary)?;
     within("pins' TTL", request.ttl_ms as usize, MAX_PIN_TTL_MS as usize, "ms", "shorten it")?;
-    within("transaction", request.pins.len(), 2 * MAX_TXN_KEYS, "pins", "split it")?;
+    within("transaction", request.pins.len(), 2 * MAX_UNIT_ITEMS, "pins", "split it")?;
     request.pins.iter().try_for_each(|pin| namespace(&pin.namespace).and_then(|()| key(&pin.key)))
 }
 
@@ -90,8 +100,8 @@ pub fn decide(request: &v1::DecideRequest) -> Checked {
     participants.iter().copied().try_for_each(shard)
 }
 
-fn elements(count: usize) -> Checked {
-    within("request", count, MAX_ELEMENTS, "elements of hashes, sets and lists", "split it")
+pub fn elements(count: usize, most: usize) -> Checked {
+    within("request", count, most, "elements of collections", "split it")
 }
 
 fn name(name: &[u8]) -> Checked {
@@ -104,7 +114,7 @@ pub fn get_elements(request: &v1::GetElementsRequest) -> Checked {
     }
     let remedy = "ask for smaller pages";
     within("page", request.limit as usize, MAX_PAGE_ITEMS as usize, "elements", remedy)?;
-    elements(request.names.len())?;
+    elements(request.names.len(), MAX_WRITTEN_ELEMENTS)?;
     request.names.iter().try_for_each(|bytes| name(bytes))
 }
 
@@ -116,9 +126,17 @@ pub fn put_elements(request: &v1::PutElementsRequest) -> Checked {
         _ => return Err(Error::invalid("only a list has runs")),
     }
     within("list", request.runs.len(), MAX_RUNS, "runs", "merge some")?;
-    elements(request.elements.len())?;
+    elements(request.elements.len(), MAX_WRITTEN_ELEMENTS)?;
     within("request", request.encoded_len(), MAX_REQUEST_BYTES, "bytes", "split it")?;
+    let kind = request.kind();
     request.elements.iter().try_for_each(|element| {
-        name(&element.name).and_then(|()| value(element.value.as_deref().unwrap_or_default()))
+        if element.deadline_us != 0 && kind != CollectionKind::Hash {
+            return Err(Error::invalid("only a hash's field has a deadline"));
+        }
+        name(&element.name)?;
+        match element.value.as_deref().unwrap_or_default() {
+            page if kind.is_paged() && page.len() <= MAX_PAGE_VALUE_BYTES => Ok(()),
+            bytes => value(bytes),
+        }
     })
 }

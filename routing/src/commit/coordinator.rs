@@ -4,20 +4,21 @@
 //! each other. It first tries every shard at once without waiting, and after conflicts goes in order.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::internal::UnitReply;
-use ringkeep_proto::limits::{DEFAULT_PAGE_ITEMS, MAX_PAGE_BYTES, MAX_REQUEST_BYTES, MAX_TXN_KEYS};
+use ringkeep_proto::limits::{
+    DEFAULT_PAGE_ITEMS, MAX_PAGE_BYTES, MAX_PIN_TTL_MS, MAX_REQUEST_BYTES, MAX_TXN_KEYS,
+};
 use ringkeep_proto::slot::{shard_of, shards_of_prefix};
 use ringkeep_proto::v1::{self, Error, ErrorCode, Operation, Outcome, TxnRequest, TxnResponse};
 use ringkeep_proto::{Touch, v1::Verdict};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::parts::{Parts, Votes, room_after};
-use super::peek::Reader;
+use super::peek::{ReadMemory, Reader};
 use super::{Finish, Shards, all_of, call, conflict, is_conflict};
 use crate::router::as_refusal;
 
@@ -26,6 +27,10 @@ const MIN_PIN_TTL: Duration = Duration::from_secs(2);
 const MAX_PIN_TTL: Duration = Duration::from_secs(30);
 /// The conflicts after which a reader or a closure takes pins first.
 const OPTIMISTIC_TRIES: u32 = 2;
+/// A transaction with more keys and elements goes to one shard at a time, so that it leaves the nodes
+/// time for Raft. Each then adds to its deadline and to the life of its pins.
+const MIN_LARGE_ITEMS: usize = 4 * MAX_TXN_KEYS;
+const ITEM_TIME: Duration = Duration::from_micros(40);
 const MAX_BACKOFF: Duration = Duration::from_millis(100);
 
 pub struct Coordinator<S> {
@@ -35,9 +40,12 @@ pub struct Coordinator<S> {
     /// The pins that were taken ahead of the reads.
     attempt: Option<Attempt>,
     conflicts: u32,
+    /// What it has been given for being large.
+    extra_time: Duration,
     finishes_later: bool,
     /// If unset, it is the highest shard of each attempt.
     primary: Option<u32>,
+    max_keys: usize,
     reader: Reader,
     /// What earlier runs touched, by namespace, key and whether that is a prefix: whether they wrote.
     touched: BTreeMap<(String, Bytes, bool), bool>,
@@ -78,8 +86,10 @@ impl<S: Shards> Coordinator<S> {
             deadline,
             attempt: None,
             conflicts: 0,
+            extra_time: Duration::ZERO,
             finishes_later: false,
             primary: None,
+            max_keys: MAX_TXN_KEYS,
             reader: Reader::default(),
             touched: BTreeMap::new(),
         }
@@ -91,13 +101,17 @@ impl<S: Shards> Coordinator<S> {
         Self { finishes_later: true, ..self }
     }
 
+    pub fn with_max_keys(self, max_keys: usize) -> Self {
+        Self { max_keys, ..self }
+    }
+
     /// Has this shard decide every attempt.
     pub fn decided_by(self, primary: u32) -> Self {
         Self { primary: Some(primary), ..self }
     }
 
     /// Has large reads wait their turn for this many bytes, before they fetch their values.
-    pub fn reserve_from(&mut self, memory: Option<Arc<Semaphore>>) {
+    pub fn reserve_from(&mut self, memory: Option<ReadMemory>) {
         self.reader.memory = memory;
     }
 
@@ -113,7 +127,7 @@ impl<S: Shards> Coordinator<S> {
     /// Runs a valid request, however many attempts that takes.
     pub async fn run(&mut self, request: TxnRequest) -> Result<TxnResponse, Error> {
         let only_reads = request.only_reads();
-        let mut parts = Parts::split(request, self.shards.count())?;
+        let mut parts = self.split(request)?;
         for conflicts in 0.. {
             let result = if only_reads && conflicts < OPTIMISTIC_TRIES {
                 self.reader.read(&self.shards, &parts, &mut self.deadline).await
@@ -169,7 +183,7 @@ impl<S: Shards> Coordinator<S> {
             let reads = request.success.into_iter().map(route).collect::<Result<_, Error>>()?;
             return self.read(reads).await;
         }
-        let parts = Parts::split(request, count)?;
+        let parts = self.split(request)?;
         Ok(self.reader.read_apart(&self.shards, &parts, &mut self.deadline).await?.outcomes)
     }
 
@@ -202,9 +216,11 @@ impl<S: Shards> Coordinator<S> {
                 next.extend(page.next_key.map(|from| (shard, from)));
                 items.extend(page.items);
             }
-            if items.len() > MAX_TXN_KEYS || bytes > MAX_REQUEST_BYTES {
-                let message = "a transaction or script can list at most 10,000 keys or 64 MiB; \
-                               give a longer prefix";
+            if items.len() > self.max_keys || bytes > MAX_REQUEST_BYTES {
+                let message = format!(
+                    "a transaction or script can list at most {} keys or 64 MiB; give a longer prefix",
+                    self.max_keys
+                );
                 return Err(Error::new(ErrorCode::LimitExceeded, message));
             }
         }
@@ -230,7 +246,7 @@ impl<S: Shards> Coordinator<S> {
             None => Box::pin(self.run(request)).await?,
             Some(attempt) => {
                 let only_reads = request.only_reads();
-                let parts = Parts::split(request, self.shards.count())?;
+                let parts = self.split(request)?;
                 let result = Box::pin(self.commit_parts(&parts, attempt, false, false)).await;
                 result.map_err(|error| if only_reads { as_refusal(error) } else { error })?
             }
@@ -239,16 +255,18 @@ impl<S: Shards> Coordinator<S> {
     }
 
     /// As [`Self::commit`], in one attempt that always ends in a decision, which keeps `replies`.
+    /// Unless it `may_wait`, a pin in its way is a conflict.
     pub async fn commit_once(
         &mut self,
         request: TxnRequest,
         replies: Vec<UnitReply>,
+        may_wait: bool,
     ) -> Result<(), Error> {
         if !request.guards.is_empty() || self.has_pins() {
             self.note(request.touches());
         }
-        let parts = Parts::split(request, self.shards.count())?;
-        let may_wait = !self.has_pins();
+        let parts = self.split(request)?;
+        let may_wait = may_wait && !self.has_pins();
         let attempt = self.attempt.take().unwrap_or_else(|| self.new_attempt(0));
         let attempt = Attempt { replies, ..attempt };
         let response = self.commit_parts(&parts, attempt, false, may_wait).await?;
@@ -282,7 +300,7 @@ impl<S: Shards> Coordinator<S> {
     /// Adds to what is pinned after a few conflicts. A commit notes all that it names.
     pub fn note<'a>(&mut self, touches: impl Iterator<Item = Touch<'a>>) {
         for Touch { namespace, key, is_prefix, writes } in touches {
-            if self.touched.len() < 2 * MAX_TXN_KEYS {
+            if self.touched.len() < 2 * self.max_keys {
                 *self.touched.entry((namespace.into(), key.clone(), is_prefix)).or_default() |=
                     writes;
             }
@@ -309,6 +327,20 @@ impl<S: Shards> Coordinator<S> {
         }
         self.attempt = Some(attempt);
         Ok(())
+    }
+
+    fn split(&mut self, request: TxnRequest) -> Result<Parts, Error> {
+        let parts = Parts::split(request, self.shards.count())?;
+        if parts.items() >= MIN_LARGE_ITEMS {
+            let extra_time = self.extra_time.max(ITEM_TIME * parts.items() as u32);
+            self.deadline = self.deadline.saturating_add(extra_time - self.extra_time);
+            self.extra_time = extra_time;
+        }
+        Ok(parts)
+    }
+
+    fn is_large(&self) -> bool {
+        !self.extra_time.is_zero()
     }
 
     async fn run_on_one_shard(&self, parts: &mut Parts) -> Result<TxnResponse, Error> {
@@ -338,6 +370,7 @@ impl<S: Shards> Coordinator<S> {
             }
         };
         match attempt.end(verdict) {
+            finish if self.is_large() => finish.run_in_turn(&self.shards).await,
             // An attempt that is tried again must not meet its own pins.
             finish if self.finishes_later && verdict == Verdict::Success => {
                 self.shards.finish_later(finish)
@@ -358,7 +391,7 @@ impl<S: Shards> Coordinator<S> {
         let (primary, mut votes) = (attempt.primary, Votes::new());
         let others: Vec<_> =
             parts.by_shard.iter().filter(|&(&shard, _)| shard != primary).collect();
-        for round in others.chunks(if in_order { 1 } else { usize::MAX }) {
+        for round in others.chunks(if in_order || self.is_large() { 1 } else { usize::MAX }) {
             let request = |&(&shard, part): &(&u32, &TxnRequest)| {
                 (
                     shard,
@@ -412,7 +445,8 @@ impl<S: Shards> Coordinator<S> {
     ) -> Result<Votes, Error> {
         // An attempt that ran out of time gives the next one more.
         let ttl = (2 * (self.shards.now() - self.began)).clamp(MIN_PIN_TTL, MAX_PIN_TTL);
-        let (ttl_ms, id, primary) = (ttl.as_millis() as u32, attempt.id, attempt.primary);
+        let ttl_ms = (ttl + self.extra_time).as_millis().min(MAX_PIN_TTL_MS.into()) as u32;
+        let (id, primary) = (attempt.id, attempt.primary);
         let shards: Vec<u32> = requests.iter().map(|&(shard, _)| shard).collect();
         attempt.shards.extend(&shards);
         let call = |(shard, request)| {

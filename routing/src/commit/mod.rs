@@ -22,7 +22,7 @@ use ringkeep_proto::v1::{Error, ErrorCode, Operation, Outcome};
 pub use coordinator::Coordinator;
 pub use cut::{cut, tend_cut};
 pub use finish::Finish;
-pub use peek::outlasts_round;
+pub use peek::{ReadMemory, outlasts_round};
 pub(crate) use routed::Finished;
 pub use settle::settle;
 

@@ -23,6 +23,11 @@ struct OperationPart {
 pub type Votes = BTreeMap<u32, Vote>;
 
 impl Parts {
+    /// Of guards, operations and elements.
+    pub fn items(&self) -> usize {
+        self.by_shard.values().map(crate::work::items_of).sum()
+    }
+
     /// `request` is valid.
     pub fn split(request: TxnRequest, shards: u32) -> Result<Self, Error> {
         let TxnRequest { guards, success, failure, fence, range_guards } = request;

@@ -4,12 +4,14 @@
 //! took, all of them held when it began. Otherwise a second round asks whether any answer has changed,
 //! and if none has, all held at the moment between the two.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{Either, OptionFuture, select};
 use prost::Message;
-use ringkeep_proto::limits::MAX_REQUEST_BYTES;
-use ringkeep_proto::v1::{Error, PeekRequest, PeekResponse, TxnResponse};
+use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_VALUE_BYTES};
+use ringkeep_proto::v1::{Error, ErrorCode, PeekRequest, PeekResponse, TxnResponse};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::parts::Parts;
@@ -20,16 +22,61 @@ use crate::wire::gather::too_large;
 const CLOCK_RATE_DIVISOR: u32 = 8;
 /// A read may fetch this much before it has reserved any memory.
 const UNRESERVED_BYTES: usize = 1 << 20;
+const MAX_SMALL_BYTES: usize = MAX_VALUE_BYTES + UNRESERVED_BYTES;
 
 /// Whether a key that its leader found unchanged for so long was the same when the round began.
 pub fn outlasts_round(unchanged_us: u64, took: Duration) -> bool {
     unchanged_us > (took + took / CLOCK_RATE_DIVISOR).as_micros() as u64 + 1
 }
 
+/// A permit for each byte that a node's large reads may hold. Those of up to about one value have their
+/// own, so that they do not wait behind far larger ones.
+#[derive(Clone)]
+pub struct ReadMemory {
+    small: Arc<Semaphore>,
+    large: Arc<Semaphore>,
+    max_wait: Option<Duration>,
+}
+
+impl Default for ReadMemory {
+    fn default() -> Self {
+        let [small, large] =
+            [MAX_REQUEST_BYTES / 2, MAX_REQUEST_BYTES].map(|n| Semaphore::new(n).into());
+        Self { small, large, max_wait: None }
+    }
+}
+
+impl ReadMemory {
+    /// For a write, whose client would send it again if it waited longer.
+    pub fn waiting_at_most(self, span: Duration) -> Self {
+        Self { max_wait: Some(span), ..self }
+    }
+
+    async fn reserve(
+        self,
+        shards: &impl Shards,
+        bytes: u32,
+    ) -> Result<OwnedSemaphorePermit, Error> {
+        let memory = if bytes as usize <= MAX_SMALL_BYTES { self.small } else { self.large };
+        let timer = OptionFuture::from(self.max_wait.map(|span| shards.sleep(span)));
+        let timer = async {
+            if timer.await.is_none() {
+                std::future::pending().await
+            }
+        };
+        match select(pin!(memory.acquire_many_owned(bytes)), pin!(timer)).await {
+            Either::Left((permit, _)) => Ok(permit.expect("never closed")),
+            Either::Right(_) => Err(Error::new(
+                ErrorCode::Busy,
+                "the node has no memory for the values, since other clients read large replies slowly",
+            )),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Reader {
-    /// A permit for each byte. It has at least [`MAX_REQUEST_BYTES`].
-    pub memory: Option<Arc<Semaphore>>,
+    pub memory: Option<ReadMemory>,
     pub reserved: Option<OwnedSemaphorePermit>,
 }
 
@@ -84,8 +131,8 @@ impl Reader {
                 return Err(too_large());
             }
             let began = shards.now();
-            self.reserved =
-                Some(memory.acquire_many_owned(bytes as u32).await.expect("never closed"));
+            let needed = if bytes > UNRESERVED_BYTES as u64 { bytes as u32 } else { 0 };
+            self.reserved = Some(memory.reserve(shards, needed).await?);
             *deadline += shards.now() - began;
         }
     }

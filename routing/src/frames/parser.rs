@@ -31,7 +31,7 @@ pub(super) struct Frame {
 
 impl Frame {
     pub fn decode<M: Message + Default + 'static>(self) -> Result<M, Error> {
-        ringkeep_proto::decode_bounded(self.bytes.slice(HEADER_BYTES..))
+        ringkeep_proto::decode_from_node(self.bytes.slice(HEADER_BYTES..))
             .map_err(|status| error_of(&status))
     }
 }

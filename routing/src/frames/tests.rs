@@ -53,8 +53,11 @@ fn too_many_bytes_or_fields_are_refused() {
     let header = |length: usize| [&[0][..], &(length as u32).to_be_bytes()].concat();
     assert_eq!(parse(&mut rng, &header(LIMIT)), Ok(Vec::new()));
     assert_eq!(parse(&mut rng, &header(LIMIT + 1)).unwrap_err().code(), ErrorCode::LimitExceeded);
-    let unknown_fields = [header(LIMIT), [0x78, 0].repeat(LIMIT / 2)].concat();
-    assert_eq!(parse(&mut rng, &unknown_fields).unwrap_err().code(), ErrorCode::LimitExceeded);
+    // A node may send the parts of a million keys.
+    let length = 8 * LIMIT;
+    let unknown_fields = [header(length), [0x78, 0].repeat(length / 2)].concat();
+    let frame = Parser::new(length).feed(&mut &unknown_fields[..]).unwrap().unwrap();
+    assert_eq!(frame.decode::<CallBatch>().unwrap_err().code(), ErrorCode::LimitExceeded);
 }
 
 #[tokio::test]

@@ -46,6 +46,8 @@ pub(super) struct Call<T> {
     pub token: T,
     pub operation: Operation,
     pub bytes: usize,
+    /// With those that stand for its [work](crate::work).
+    pub work_bytes: usize,
     pub kind: Kind,
     pub shard: usize,
     pub submitted_at: Duration,
@@ -79,9 +81,11 @@ pub(super) struct Setback {
 
 impl<T> Call<T> {
     pub fn new(now: Duration, submission: Submission, kind: Kind, serial: u64, token: T) -> Self {
+        let bytes = submission.operation.encoded_len();
         Self {
             token,
-            bytes: submission.operation.encoded_len(),
+            bytes,
+            work_bytes: bytes + crate::work::extra_bytes(&submission.operation),
             operation: submission.operation,
             kind,
             shard: submission.shard as usize,

@@ -58,6 +58,11 @@ impl Patience {
         })
     }
 
+    /// Whether it has enough left that others lose nothing by sharing work with it.
+    pub fn may_share(&self, now: Duration) -> bool {
+        !self.follows_stall() && self.ends_at.saturating_sub(now) >= PATIENCE * 3 / 4
+    }
+
     /// Takes over what became of shared work.
     pub fn learn_from(&self, shared: &Self) {
         if !self.is_same(shared) {

@@ -45,14 +45,17 @@ impl<T> Router<T> {
     fn is_stalled(&self, now: Duration, call: &Call<T>) -> bool {
         let (shard, waited) = (&self.shards[call.shard], now.saturating_sub(call.submitted_at));
         if !shard.leader.is_some_and(|leader| self.is_usable(leader)) {
-            return waited >= MIN_STALL || shard.has_just_stalled(now);
+            // A node is silent while it works on very many keys.
+            let working = replication_time(call.work_bytes - call.bytes);
+            return waited >= working + MIN_STALL
+                || (working.is_zero() && shard.has_just_stalled(now));
         }
         // A read waits for a commit if a transaction has pinned its key.
         let was_refused = call.last_setback.as_ref().map(|last| last.error.code());
         let awaits_commit = call.is_write() || was_refused.is_some_and(|c| c != ErrorCode::Busy);
         let limit = match call.patience.as_ref().is_some_and(|own| own.follows_stall()) {
             true => MIN_STALL,
-            false => MAX_COMMIT_WAIT + replication_time(call.bytes),
+            false => MAX_COMMIT_WAIT + replication_time(call.work_bytes),
         };
         awaits_commit && waited >= limit
     }
@@ -67,7 +70,7 @@ impl<T> Call<T> {
     pub(super) fn patient_life(&self, now: Duration) -> Duration {
         self.patience.as_ref().map_or(Duration::MAX, |patience| {
             let left = patience.ends_at().saturating_sub(now).max(MIN_WRITE_ID_LIFE);
-            left.saturating_add(replication_time(self.bytes))
+            left.saturating_add(replication_time(self.work_bytes))
         })
     }
 

@@ -80,7 +80,7 @@ impl<T> Router<T> {
         } else if silence >= SUSPECT_AFTER {
             // The attempts stay open: if the node is only slow, their replies still count.
             let owed = self.calls.iter().filter(|(_, call)| call.attempt_at(id).is_some());
-            let owed: Vec<_> = owed.map(|(slot, call)| (slot, call.bytes)).collect();
+            let owed: Vec<_> = owed.map(|(slot, call)| (slot, call.work_bytes)).collect();
             node.owed_bytes = owed.iter().map(|&(_, bytes)| bytes).sum();
             // Sending large values again would add to the load that keeps it silent.
             if silence >= SUSPECT_AFTER + transfer_time(node.owed_bytes, COMMITTED_BYTES_PER_MS) {
@@ -96,7 +96,7 @@ impl<T> Router<T> {
     fn check_overdue(&mut self, now: Duration, slot: usize) {
         let call = &mut self.calls[slot];
         let patience =
-            RESEND_AFTER * (1 << call.overdue_attempts.min(4)) + replication_time(call.bytes);
+            RESEND_AFTER * (1 << call.overdue_attempts.min(4)) + replication_time(call.work_bytes);
         let overdue = call.attempts.iter().position(|attempt| {
             now >= attempt.sent_at + patience
                 && self.nodes[&attempt.node].newest_answered > attempt.id

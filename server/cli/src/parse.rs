@@ -101,6 +101,10 @@ pub fn move_rate(text: &str) -> Parsed<u64> {
     rate.ok_or_else(|| "give 1MiB or more, with the unit".into())
 }
 
+pub fn port(text: &str) -> Parsed<u16> {
+    count(text, u16::MAX.into()).map(|port| port as u16)
+}
+
 pub fn connections(text: &str) -> Parsed<u32> {
     count(text, 1 << 20)
 }

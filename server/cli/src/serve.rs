@@ -65,6 +65,11 @@ pub async fn run(
         http_listen: settings.get("http_listen", args.http_listen, parse::listen)?,
         resp_listen: settings.get("resp_listen", args.resp_listen, parse::listen)?,
         resp_advertise: settings.get("resp_advertise", args.resp_advertise, parse::address)?,
+        resp_cluster_port: settings.get(
+            "resp_cluster_port",
+            args.resp_cluster_port,
+            parse::port,
+        )?,
         tls_dir,
         insecure: settings.get("insecure", args.insecure, parse::boolean)?.unwrap_or(false),
         max_connections: max_connections.map_or(defaults.max_connections, |most| most as usize),

@@ -16,7 +16,7 @@ use crate::parse::{self, Parsed};
 pub const VARIABLE_PREFIX: &str = "RINGKEEP_";
 
 /// As a file spells them.
-const NAMES: [&str; 27] = [
+const NAMES: [&str; 28] = [
     "endpoints",
     "namespace",
     "timeout",
@@ -35,6 +35,7 @@ const NAMES: [&str; 27] = [
     "http_listen",
     "resp_listen",
     "resp_advertise",
+    "resp_cluster_port",
     "insecure",
     "max_connections",
     "move_rate",

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ringkeep_proto::v1::{Error, ErrorCode, Level};
 
+use crate::dispatch::waiters::Blocking;
 use crate::draft::{Key, Namespace};
 use crate::reply::Reply;
 use crate::table::{self, Command};
@@ -19,16 +20,17 @@ pub trait Connection: Send + Sync {
     fn permit(&self, level: Level, namespace: &str) -> Answer<()>;
 
     /// How many of that node's connections would get a message on the channel.
-    fn receivers(&self, channel: &Bytes) -> u64;
+    fn receivers(&self, channel: &Bytes, is_sharded: bool) -> u64;
 }
 
 /// Its client has the right that the command needs in the namespace.
+#[derive(Clone)]
 pub struct Call {
     pub command: &'static Command,
     /// The first is the command's name. There are as many as its arity needs.
     pub args: Vec<Bytes>,
     pub namespace: Namespace,
-    /// The script that it runs, unless the port knows none with its SHA-1.
+    /// The script that it runs, or the library of its function, if the port has found that.
     pub script: Option<Bytes>,
     /// `None` on a leader, which declines a unit that needs it.
     pub connection: Option<Arc<dyn Connection>>,
@@ -149,9 +151,7 @@ impl Call {
         let command = table::find(name).ok_or_else(|| {
             error(format_args!("unknown command '{}', or one not allowed from script", quote(name)))
         })?;
-        if !command.takes(args.len()) {
-            return Err(wrong_arity(command.name));
-        }
+        command.check(&args)?;
         Ok(Self { command, args, namespace, script: None, connection })
     }
 
@@ -165,6 +165,11 @@ impl Call {
 
     pub fn namespace(&self) -> String {
         self.namespace.to_string()
+    }
+
+    /// `None` if it does not block, or if its arguments are wrong, which running it will tell.
+    pub fn blocking(&self) -> Option<Blocking> {
+        (self.command.blocks?)(self).ok().flatten()
     }
 
     pub(crate) fn is_plain(&self) -> bool {
@@ -190,10 +195,6 @@ impl Call {
 
     /// The error for a subcommand that is unknown, or has the wrong arguments.
     pub fn unknown_subcommand(&self) -> Stop {
-        let Command { name, syntax, .. } = self.command;
-        let (name, given) = (name.to_uppercase(), quote(&self.args[1]));
-        error(format_args!(
-            "unknown subcommand or wrong number of arguments for '{given}'. Ringkeep has {name} {syntax}"
-        ))
+        self.command.unknown_subcommand(&self.args[1])
     }
 }

@@ -34,6 +34,28 @@ pub fn parse_argument(text: &[u8]) -> Answer<Long> {
     parse(text).ok_or_else(|| error("value is not a valid float"))
 }
 
+/// As a score is read. One that is too large or small for a double is refused.
+pub fn double(text: &[u8]) -> Option<f64> {
+    let number =
+        bound(text).filter(|_| text.first().is_some_and(|first| !first.is_ascii_whitespace()))?;
+    let digits = text.iter().take_while(|byte| !matches!(byte, b'e' | b'E'));
+    let has_digit = digits.clone().any(|byte| matches!(byte, b'1'..=b'9'));
+    (!has_digit || (number.is_finite() && number != 0.0)).then_some(number)
+}
+
+pub fn double_argument(text: &[u8]) -> Answer<f64> {
+    double(text).ok_or_else(|| error("value is not a valid float"))
+}
+
+/// As the end of a range of scores is read, which is less strict.
+pub fn bound(text: &[u8]) -> Option<f64> {
+    if text.is_empty() {
+        return Some(0.0);
+    }
+    let number = str::from_utf8(text.trim_ascii_start()).ok()?.parse::<f64>().ok();
+    number.filter(|number| !number.is_nan())
+}
+
 /// The sum to 17 places, without trailing zeros.
 pub fn add(counter: Option<Long>, step: Long) -> Answer<String> {
     let sum = (counter.unwrap_or(Long::ZERO) + step).value;
@@ -58,16 +80,24 @@ pub fn add(counter: Option<Long>, step: Long) -> Answer<String> {
     Ok(if sum.is_negative() && text != "0" { format!("-{text}") } else { text.into() })
 }
 
-/// The fewest digits that read back as the same number.
+/// The fewest digits that read back as the same number, with an exponent where Valkey has one.
 pub fn shortest(number: f64) -> String {
-    if number.is_nan() {
-        return "nan".into();
+    const MAX_EXACT_INTEGER: f64 = (i64::MAX / 2) as f64;
+    if number == 0.0 || !number.is_finite() {
+        return number.to_string().to_lowercase();
     }
-    if number == 0.0 || number.is_infinite() || (1e-6..1e19).contains(&number.abs()) {
-        return number.to_string();
+    if number.fract() == 0.0 && number.abs() <= MAX_EXACT_INTEGER {
+        return (number as i64).to_string();
     }
     let text = format!("{number:e}");
-    if text.contains("e-") { text } else { text.replace('e', "e+") }
+    let (digits, exponent) = text.split_once('e').expect("it has an exponent");
+    let exponent: i32 = exponent.parse().expect("it is a number");
+    // That of its last digit.
+    let last = exponent + 1 - digits.bytes().filter(u8::is_ascii_digit).count() as i32;
+    match (-6..8).contains(&last) || (last < 0 && exponent.abs() < 4) {
+        true => number.to_string(),
+        false => format!("{digits}e{exponent:+}"),
+    }
 }
 
 #[cfg(test)]

@@ -64,10 +64,20 @@ impl Forwarded {
         self.units.iter().flat_map(Unit::keys).map(|(_, name)| name)
     }
 
+    pub fn script_bytes(&self) -> usize {
+        self.units
+            .iter()
+            .flat_map(Unit::calls)
+            .filter_map(|call| call.script.as_ref())
+            .map(Bytes::len)
+            .sum()
+    }
+
     /// Also returns how much work that was, as the bytes that would take as long to apply.
     pub fn run(&self, setting: Setting, read: Read) -> (Effects, usize) {
         let mut draft = Draft::new(setting.seed);
         draft.now_us = setting.now_us;
+        draft.allow_for(self.units.iter().map(Unit::scripts).sum());
         let mut source = OwnShard { setting, read, has_left: false };
         match self.try_run(&mut draft, &mut source) {
             Some(effects) => (effects, draft.work_bytes()),
@@ -90,7 +100,7 @@ impl Forwarded {
         source.has_left = !is_local;
         let reply = encode_replies(&self.units, &replies, self.is_resp3);
         let is_small = transaction.encoded_len() + reply.len() <= MAX_BRIEF_BYTES;
-        (is_local && is_small && transaction.validate().is_ok()).then_some(Effects {
+        (is_local && is_small && transaction.validate_large().is_ok()).then_some(Effects {
             transaction,
             reply,
             spans_shards: false,
@@ -99,6 +109,10 @@ impl Forwarded {
 }
 
 impl Source for OwnShard<'_> {
+    fn is_remote(&self) -> bool {
+        false
+    }
+
     fn fetch(&mut self, Wants { prefixes, reads }: Wants) -> Result<Fetched, Error> {
         let Setting { shard, shards, .. } = self.setting;
         let read = |read: &Operation| {

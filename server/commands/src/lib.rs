@@ -29,6 +29,7 @@ pub mod script;
 pub mod table;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod unit;
 mod wire;
 

@@ -19,11 +19,16 @@ pub enum Reply {
     Map(Vec<Reply>),
     /// The same, which RESP3 has as an array of pairs.
     Pairs(Vec<Reply>),
+    /// The same, which RESP2 has as an array of pairs.
+    Keyed(Vec<Reply>),
     Push(Vec<Reply>),
     /// Several replies to one command.
     Each(Vec<Reply>),
     Text(String),
     Double(f64),
+    /// A double that is spelled in its own way.
+    Decimal(String),
+    Boolean(bool),
     /// A reply that a leader has already spelled in the connection's protocol.
     Encoded(Bytes),
 }
@@ -43,19 +48,47 @@ impl Reply {
         Self::Map(entries.into_iter().flat_map(|(key, value)| [key.into(), value]).collect())
     }
 
+    /// Whether it says that there is nothing, in either protocol.
+    pub fn is_nil(&self) -> bool {
+        match self {
+            Self::Encoded(bytes) => matches!(&bytes[..], b"_\r\n" | b"$-1\r\n" | b"*-1\r\n"),
+            other => matches!(other, Self::Nil | Self::NilArray),
+        }
+    }
+
+    /// The word in capitals, if it is an error.
+    pub fn error_code(&self) -> Option<&[u8]> {
+        let text = match self {
+            Self::Encoded(bytes) => bytes.strip_prefix(b"-")?,
+            Self::Error(text) => text.as_bytes(),
+            _ => return None,
+        };
+        text.split(|&byte| byte == b' ').next()
+    }
+
     /// About what it takes in memory, and more than on the wire.
     pub fn size(&self) -> usize {
-        size_of::<Self>()
+        self.size_with(size_of::<Self>())
+    }
+
+    /// Its strings' bytes, and so many for each of its parts.
+    pub fn size_with(&self, overhead: usize) -> usize {
+        overhead
             + match self {
                 Self::Status(bytes) | Self::Bulk(bytes) | Self::Encoded(bytes) => bytes.len(),
-                Self::Error(text) | Self::Text(text) => text.len(),
+                Self::Error(text) | Self::Text(text) | Self::Decimal(text) => text.len(),
                 Self::Array(all)
                 | Self::Set(all)
                 | Self::Map(all)
                 | Self::Pairs(all)
+                | Self::Keyed(all)
                 | Self::Push(all)
-                | Self::Each(all) => all.iter().map(Self::size).sum(),
-                Self::Integer(_) | Self::Nil | Self::NilArray | Self::Double(_) => 0,
+                | Self::Each(all) => all.iter().map(|part| part.size_with(overhead)).sum(),
+                Self::Integer(_)
+                | Self::Nil
+                | Self::NilArray
+                | Self::Double(_)
+                | Self::Boolean(_) => 0,
             }
     }
 
@@ -66,12 +99,10 @@ impl Reply {
         };
         match self {
             Self::Set(all) if is_resp3 => aggregate(b'~', all.len(), all),
-            Self::Map(all) if is_resp3 => aggregate(b'%', all.len() / 2, all),
+            Self::Map(all) | Self::Keyed(all) if is_resp3 => aggregate(b'%', all.len() / 2, all),
             Self::Push(all) if is_resp3 => aggregate(b'>', all.len(), all),
-            Self::Pairs(all) if is_resp3 => {
-                Self::Array(all.chunks(2).map(|pair| Self::Array(pair.into())).collect())
-                    .encode(out, true);
-            }
+            Self::Pairs(all) if is_resp3 => pairs(out, all, is_resp3),
+            Self::Keyed(all) => pairs(out, all, is_resp3),
             Self::Array(all)
             | Self::Set(all)
             | Self::Map(all)
@@ -90,11 +121,23 @@ impl Reply {
             Self::NilArray => out.put_slice(b"*-1\r\n"),
             Self::Text(text) if is_resp3 => bulk(out, b'=', format!("txt:{text}").as_bytes()),
             Self::Text(text) => bulk(out, b'$', text.as_bytes()),
+            Self::Boolean(truth) if is_resp3 => line(out, b'#', if *truth { b"t" } else { b"f" }),
+            Self::Boolean(truth) => number(out, b':', (*truth).into()),
+            Self::Decimal(text) if is_resp3 => line(out, b',', text.as_bytes()),
+            Self::Decimal(text) => bulk(out, b'$', text.as_bytes()),
             Self::Double(value) if is_resp3 => {
                 line(out, b',', crate::float::shortest(*value).as_bytes())
             }
             Self::Double(value) => bulk(out, b'$', crate::float::shortest(*value).as_bytes()),
         }
+    }
+}
+
+fn pairs(out: &mut BytesMut, all: &[Reply], is_resp3: bool) {
+    number(out, b'*', all.len() as i64 / 2);
+    for pair in all.chunks(2) {
+        number(out, b'*', 2);
+        pair.iter().for_each(|reply| reply.encode(out, is_resp3));
     }
 }
 
@@ -121,6 +164,12 @@ fn bulk(out: &mut BytesMut, marker: u8, bytes: &[u8]) {
 impl From<Bytes> for Reply {
     fn from(bytes: Bytes) -> Self {
         Self::Bulk(bytes)
+    }
+}
+
+impl From<f64> for Reply {
+    fn from(number: f64) -> Self {
+        Self::Double(number)
     }
 }
 

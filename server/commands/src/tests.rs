@@ -33,7 +33,7 @@ pub static FAULTY: Command = Command::new(
 fn lead(args: &[&'static str]) -> Effects {
     let mut call =
         Call::new(args.iter().copied().map(Bytes::from).collect(), "".into(), None).unwrap();
-    call.script = matches!(call.command.run, Run::Script { .. }).then(|| call.args[1].clone());
+    call.script = matches!(call.command.run, Run::Script(_)).then(|| call.args[1].clone());
     let key = crate::draft::Key { namespace: "".into(), name: "n".into() };
     let request = encode_units(&[Unit::Single(call)], key, false);
     let records = BTreeMap::from([(

@@ -14,8 +14,8 @@ use crate::reply::Reply;
 use crate::script;
 use crate::table::Run;
 
-/// A reply of the greatest size, with what it takes in memory.
-const MAX_REPLY_BYTES: usize = MAX_REQUEST_BYTES + (16 << 20);
+/// What each part of a reply counts for in its limit, beyond its bytes.
+const PART_BYTES: usize = 16;
 /// Units share one deadline, so no more are added to a long pass that has taken this long.
 const MAX_PASS_TIME: Duration = Duration::from_secs(1);
 
@@ -95,6 +95,10 @@ impl Unit {
         self.calls().iter().all(|call| call.command.level < Level::Write)
     }
 
+    pub fn scripts(&self) -> usize {
+        self.calls().iter().filter(|call| matches!(call.command.run, Run::Script(_))).count()
+    }
+
     /// Those that it declares. A script may reach others.
     pub(crate) fn keys(&self) -> impl Iterator<Item = (&Namespace, &Bytes)> {
         let named = self.calls().iter().flat_map(|call| {
@@ -167,9 +171,9 @@ fn run_unit(draft: &mut Draft, unit: &Unit, mut source: MaybeSource, bytes: &mut
     });
     let mut run = |call: &Call| {
         let reply = run_call(draft, call, source.as_deref_mut());
-        *bytes += reply.as_ref().map_or(0, Reply::size);
+        *bytes += reply.as_ref().map_or(0, |reply| reply.size_with(PART_BYTES));
         match reply {
-            _ if *bytes > MAX_REPLY_BYTES => {
+            _ if *bytes > MAX_REQUEST_BYTES => {
                 Err(past_limit("the reply is past the limit of 64 MiB; ask for less at once"))
             }
             Err(Stop::Refused(text)) => Ok(Reply::Error(text)),
@@ -192,7 +196,7 @@ pub fn run_call(draft: &mut Draft, call: &Call, source: MaybeSource) -> Answer {
     draft.afford(call.args.len())?;
     let answer = match call.command.run {
         Run::Draft(run) => with_source(draft, source, |draft| run(draft, call)),
-        Run::Script { .. } => script::eval(draft, call, source),
+        Run::Script(_) => script::eval(draft, call, source),
         Run::Port => Err(error(format_args!("'{}' cannot run here", call.command.name))),
     };
     draft.end_command().and(answer)

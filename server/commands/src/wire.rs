@@ -8,7 +8,7 @@ use ringkeep_proto::internal::UnitRequest;
 use crate::call::Call;
 use crate::draft::Key;
 use crate::reply::Reply;
-use crate::table::Run;
+use crate::table::{Named, Run};
 use crate::{Unit, Watched};
 
 #[derive(Message)]
@@ -17,6 +17,9 @@ struct Units {
     units: Vec<WireUnit>,
     #[prost(bool, tag = "2")]
     is_resp3: bool,
+    /// Each once, and only those that are no argument. The leader may not have them.
+    #[prost(bytes = "bytes", repeated, tag = "3")]
+    scripts: Vec<Bytes>,
 }
 
 #[derive(Message)]
@@ -33,9 +36,11 @@ struct WireUnit {
 struct WireCall {
     #[prost(string, tag = "1")]
     namespace: String,
-    /// A script stands in place of its SHA-1, since the leader may not have it.
     #[prost(bytes = "bytes", repeated, tag = "2")]
     args: Vec<Bytes>,
+    /// Its place among the scripts.
+    #[prost(uint32, optional, tag = "3")]
+    script: Option<u32>,
 }
 
 #[derive(Message)]
@@ -67,12 +72,15 @@ struct WireReply {
 
 /// `key` is one of theirs.
 pub fn encode_units(units: &[Unit], key: Key, is_resp3: bool) -> UnitRequest {
-    let call = |call: &Call| {
-        let mut args = call.args.clone();
-        if let Some(script) = &call.script {
-            args[1] = script.clone();
-        }
-        WireCall { namespace: call.namespace(), args }
+    let mut scripts = Vec::<Bytes>::new();
+    let mut call = |call: &Call| {
+        let is_argument = matches!(call.command.run, Run::Script(Named::Source));
+        let script = call.script.as_ref().filter(|_| !is_argument).map(|script| {
+            let known = scripts.iter().position(|known| std::ptr::eq(&known[..], &script[..]));
+            scripts.extend(known.is_none().then(|| script.clone()));
+            known.unwrap_or(scripts.len() - 1) as u32
+        });
+        WireCall { namespace: call.namespace(), args: call.args.clone(), script }
     };
     let watched = |Watched { key, version, .. }: &Watched| WireWatched {
         namespace: key.namespace.to_string(),
@@ -80,14 +88,15 @@ pub fn encode_units(units: &[Unit], key: Key, is_resp3: bool) -> UnitRequest {
         version: *version,
     };
     let unit = |unit: &Unit| WireUnit {
-        calls: unit.calls().iter().map(call).collect(),
+        calls: unit.calls().iter().map(&mut call).collect(),
         is_exec: matches!(unit, Unit::Exec { .. }),
         watched: unit.watched().iter().map(watched).collect(),
     };
+    let wire_units = units.iter().map(unit).collect();
     UnitRequest {
         namespace: key.namespace.to_string(),
         key: key.name,
-        body: Units { units: units.iter().map(unit).collect(), is_resp3 }.encode_to_vec().into(),
+        body: Units { units: wire_units, is_resp3, scripts }.encode_to_vec().into(),
         only_reads: units.iter().all(Unit::only_reads),
         is_repeat: false,
     }
@@ -95,11 +104,13 @@ pub fn encode_units(units: &[Unit], key: Key, is_resp3: bool) -> UnitRequest {
 
 /// The units, and whether their replies are for RESP3. `None` if this release cannot run them.
 pub fn decode_units(body: Bytes) -> Option<(Vec<Unit>, bool)> {
-    let call = |WireCall { namespace, args }| {
+    let Units { units, is_resp3, scripts } = Units::decode(body).ok()?;
+    let call = |WireCall { namespace, args, script }| {
         let mut call = Call::new(args, namespace.into(), None).ok()?;
-        if let Run::Script { .. } = call.command.run {
-            call.script = Some(call.args[1].clone());
-        }
+        call.script = match call.command.run {
+            Run::Script(Named::Source) => Some(call.args[1].clone()),
+            _ => script.and_then(|at| scripts.get(at as usize).cloned()),
+        };
         Some(call)
     };
     let watched = |WireWatched { namespace, key, version }| {
@@ -115,7 +126,6 @@ pub fn decode_units(body: Bytes) -> Option<(Vec<Unit>, bool)> {
             false => Unit::Single(calls.next()??),
         })
     };
-    let Units { units, is_resp3 } = Units::decode(body).ok()?;
     Some((units.into_iter().map(unit).collect::<Option<_>>()?, is_resp3))
 }
 

@@ -11,7 +11,7 @@ pub use error::Error;
 pub use ringkeep_storage::{EngineKind, panic_is_caught};
 #[doc(hidden)]
 pub use server::{
-    ADMINISTRATOR_NAME, Caller, Host, InboundConnection, Port, Socket, http_paths, survey,
+    ADMINISTRATOR_NAME, Caller, Host, InboundConnection, Port, Receiver, Socket, http_paths, survey,
 };
 pub use server::{DEFAULT_MEMORY_BYTES, LocalCluster, MIN_MEMORY_BYTES, Options, Server};
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 pub use ringkeep_commands::call::{
     Answer, Stop, at_least, error, integer, number, past_limit, quote, syntax_error,
-    unknown_option, word, wrong_arity,
+    unknown_option, word,
 };
 use ringkeep_commands::draft::Namespace;
 use ringkeep_commands::reply::Reply;
@@ -53,8 +53,8 @@ impl ringkeep_commands::call::Connection for Origin {
         Origin::permit(self, level, namespace)
     }
 
-    fn receivers(&self, channel: &Bytes) -> u64 {
-        self.shared.hub.receivers(channel)
+    fn receivers(&self, channel: &Bytes, is_sharded: bool) -> u64 {
+        self.shared.hub.receivers(channel, is_sharded)
     }
 }
 

@@ -24,13 +24,15 @@ const SUBSCRIPTION_BYTES: usize = 256;
 pub enum By {
     Channel,
     Pattern,
+    /// A channel of `SPUBLISH`. Any node serves any, so these differ only in their names.
+    Shard,
 }
 
 /// By name, and then by connection.
 type Table = HashMap<Bytes, HashMap<u64, Arc<Inbox>>>;
 
 #[derive(Default)]
-pub struct Hub(Mutex<[Table; 2]>);
+pub struct Hub(Mutex<[Table; 3]>);
 
 struct Inbox {
     caller: Mutex<Caller>,
@@ -45,21 +47,27 @@ pub struct Subscriber {
     id: u64,
     inbox: Arc<Inbox>,
     messages: mpsc::UnboundedReceiver<Option<Reply>>,
-    names: [BTreeSet<Bytes>; 2],
+    names: [BTreeSet<Bytes>; 3],
     held_bytes: usize,
 }
 
 impl Hub {
-    fn tables(&self) -> MutexGuard<'_, [Table; 2]> {
+    fn tables(&self) -> MutexGuard<'_, [Table; 3]> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Visits each subscription to a channel, with its pattern if it has one.
-    fn each(&self, channel: &Bytes, mut visit: impl FnMut(Option<&Bytes>, &Inbox) -> bool) -> u64 {
-        let [channels, patterns] = &*self.tables();
-        let direct = channels.get(channel).map(|inboxes| (None, inboxes));
-        let matching =
-            patterns.iter().filter(|(pattern, _)| Glob(Bytes::clone(pattern)).matches(channel));
+    fn each(
+        &self,
+        channel: &Bytes,
+        is_sharded: bool,
+        mut visit: impl FnMut(Option<&Bytes>, &Inbox) -> bool,
+    ) -> u64 {
+        let [channels, patterns, sharded] = &*self.tables();
+        let direct = if is_sharded { sharded } else { channels }.get(channel);
+        let direct = direct.map(|inboxes| (None, inboxes));
+        let patterns = patterns.iter().take_while(|_| !is_sharded);
+        let matching = patterns.filter(|(pattern, _)| Glob(Bytes::clone(pattern)).matches(channel));
         let all =
             direct.into_iter().chain(matching.map(|(pattern, inboxes)| (Some(pattern), inboxes)));
         all.map(|(pattern, inboxes)| {
@@ -72,8 +80,9 @@ impl Hub {
         // Copied, so that a message which waits keeps no larger buffer alive.
         let [channel, payload] =
             [&publication.channel, &publication.payload].map(|b| Bytes::copy_from_slice(b));
-        self.each(&channel, |pattern, inbox| {
+        self.each(&channel, publication.is_sharded, |pattern, inbox| {
             let mut message = match pattern {
+                None if publication.is_sharded => vec!["smessage".into()],
                 None => vec!["message".into()],
                 Some(pattern) => vec!["pmessage".into(), pattern.clone().into()],
             };
@@ -83,8 +92,17 @@ impl Hub {
         })
     }
 
-    pub fn receivers(&self, channel: &Bytes) -> u64 {
-        self.each(channel, |_, _| true)
+    pub fn receivers(&self, channel: &Bytes, is_sharded: bool) -> u64 {
+        self.each(channel, is_sharded, |_, _| true)
+    }
+
+    /// Those that have subscribers, and match.
+    pub fn names(&self, by: By, pattern: &Glob) -> Vec<Bytes> {
+        self.tables()[by as usize].keys().filter(|name| pattern.matches(name)).cloned().collect()
+    }
+
+    pub fn subscribers(&self, by: By, name: &Bytes) -> usize {
+        self.tables()[by as usize].get(name).map_or(0, HashMap::len)
     }
 }
 
@@ -117,6 +135,12 @@ impl Subscriber {
 
     pub fn count(&self) -> usize {
         self.names.iter().map(BTreeSet::len).sum()
+    }
+
+    /// As a confirmation gives it, which counts sharded channels apart.
+    pub fn count_like(&self, by: By) -> usize {
+        let sharded = self.names[By::Shard as usize].len();
+        if by == By::Shard { sharded } else { self.count() - sharded }
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -173,7 +197,7 @@ impl Subscriber {
 
 impl Drop for Subscriber {
     fn drop(&mut self) {
-        for by in [By::Channel, By::Pattern] {
+        for by in [By::Channel, By::Pattern, By::Shard] {
             self.names(by).iter().for_each(|name| self.remove(by, name));
         }
     }

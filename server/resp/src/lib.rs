@@ -6,6 +6,7 @@
 //!
 //! `docs/redis.md` is the manual.
 
+mod blocked;
 mod budget;
 mod call;
 mod commands;
@@ -13,6 +14,7 @@ mod connection;
 mod hub;
 mod lanes;
 mod pauses;
+mod questions;
 mod read_rounds;
 mod request;
 mod session;
@@ -26,31 +28,34 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 use ringkeep_commands::draft::Publication;
 use ringkeep_node::{Host, Port, wire};
-use ringkeep_proto::v1::Error;
+use ringkeep_proto::v1::{Error, ErrorCode};
+use ringkeep_routing::commit::ReadMemory;
 use ringkeep_routing::panics::contain_async;
 use tokio::sync::Semaphore;
 
 /// Threads that run scripts and other long commands. More wait their turn.
 const MAX_THREADS: usize = 16;
-/// Of large values that reads are fetching. More wait their turn.
-const MAX_READ_BYTES: usize = ringkeep_proto::limits::MAX_REQUEST_BYTES;
 
 /// What all of a node's connections share.
 struct Shared {
     host: Host,
     started_at: Instant,
     last_connection_id: AtomicU64,
+    blocked: blocked::Blocked,
     budget: budget::Budget,
     lanes: lanes::Lanes,
     read_rounds: read_rounds::ReadRounds,
     write_rounds: write_rounds::WriteRounds,
     pauses: pauses::Pauses,
     threads: Semaphore,
-    read_memory: Arc<Semaphore>,
+    /// One runs at a time, which bounds their memory.
+    huge_units: Semaphore,
+    read_memory: ReadMemory,
     scripts: commands::scripts::Scripts,
+    functions: commands::functions::Functions,
     hub: hub::Hub,
     topology: commands::cluster::Cached,
 }
@@ -67,37 +72,48 @@ impl Shared {
     /// Returns how many connections it has reached, on all nodes.
     async fn publish(
         &self,
-        Publication { namespace, channel, payload }: Publication,
+        Publication { namespace, channel, payload, is_sharded }: Publication,
     ) -> Result<u64, Error> {
-        self.host.publish(wire::Publication { namespace, channel, payload }).await
+        // An older node would hand it to the subscribers of the plain channel.
+        if is_sharded && self.host.feature_level() < 2 {
+            let message = "SPUBLISH needs feature level 2; finish the upgrade first, as `ringkeep cluster status` says";
+            return Err(Error::new(ErrorCode::UpgradeUnfinished, message));
+        }
+        self.host.publish(wire::Publication { namespace, channel, payload, is_sharded }).await
     }
 }
 
 /// Serves until the node closes its ports.
-pub async fn serve(Port { mut connections, mut units, host }: Port) {
+pub async fn serve(Port { connections, cluster_connections, mut units, host }: Port) {
     let shared = Arc::new(Shared {
         host,
         started_at: Instant::now(),
         last_connection_id: 0.into(),
+        blocked: Default::default(),
         budget: Default::default(),
         lanes: Default::default(),
         read_rounds: Default::default(),
         write_rounds: Default::default(),
         pauses: pauses::Pauses::new(Instant::now()),
         threads: Semaphore::new(MAX_THREADS),
-        read_memory: Semaphore::new(MAX_READ_BYTES).into(),
+        huge_units: Semaphore::new(1),
+        read_memory: ReadMemory::default(),
         scripts: Default::default(),
+        functions: Default::default(),
         hub: Default::default(),
         topology: Default::default(),
     });
-    let weak = Arc::downgrade(&shared);
-    shared.host.receive_with(Box::new(move |publication| {
-        weak.upgrade().map_or(0, |shared| shared.hub.deliver(&shared.host, publication))
-    }));
+    shared.host.receive_with(Box::new(questions::Answering(Arc::downgrade(&shared))));
     let accept = async {
-        while let Some(Ok(socket)) = connections.next().await {
+        let second = stream::iter(cluster_connections).flatten().map(|socket| (socket, true));
+        let mut all = stream::select(connections.map(|socket| (socket, false)), second);
+        while let Some((Ok(socket), is_on_cluster_port)) = all.next().await {
             // A panic outside any command, as in the parser, ends its connection.
-            tokio::spawn(contain_async(connection::serve(shared.clone(), socket)));
+            tokio::spawn(contain_async(connection::serve(
+                shared.clone(),
+                socket,
+                is_on_cluster_port,
+            )));
         }
     };
     let run_forwarded = async {

@@ -4,14 +4,15 @@
 //! announced. So input costs time and memory in proportion to its size, up to the limits.
 
 use bytes::{Buf, Bytes, BytesMut};
-use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_VALUE_BYTES};
+use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_UNIT_ITEMS, MAX_VALUE_BYTES};
 
 use crate::call::integer;
 
 const MAX_LINE_BYTES: usize = 64 << 10;
 /// Of a line with a length.
 const MAX_HEADER_BYTES: usize = 32;
-const MAX_ARGUMENTS: usize = 250_000;
+/// Each of a million items may have a value or a score.
+const MAX_ARGUMENTS: usize = 2 * MAX_UNIT_ITEMS + 16;
 /// Enough for `HELLO` with the longest password.
 const STRANGER_ARGUMENTS: usize = 10;
 const STRANGER_BULK_BYTES: usize = 2 << 10;
@@ -110,7 +111,10 @@ impl Parser {
             length if length > MAX_VALUE_BYTES => {
                 Err(format!("{INVALID}; the limit of a value is 8 MiB"))
             }
-            length if self.held_bytes + length > MAX_REQUEST_BYTES => {
+            length
+                if self.held_bytes + length
+                    > MAX_REQUEST_BYTES + size_of_val(&self.arguments[..]) =>
+            {
                 Err(format!("{INVALID}; the limit of a request is 64 MiB"))
             }
             length => Ok(Some(length)),
@@ -223,7 +227,7 @@ mod tests {
             (&b"get \"a\n"[..], "unbalanced"),
             (b"get 'a'b\n", "unbalanced"),
             (b"*x\r\n", "multibulk"),
-            (b"*250001\r\n", "250000"),
+            (b"*2097169\r\n", "2097168"),
             (b"*1\r\n*1\r\n*1\r\n", "expected '$', got '*'"),
             (b"*1\r\n$-1\r\n", "bulk length"),
             (b"*1\r\n$8388609\r\n", "8 MiB"),

@@ -20,6 +20,8 @@ pub struct Session {
     pub id: u64,
     pub visitor: Arc<InboundConnection>,
     pub origin: Arc<Origin>,
+    /// See [`cluster`](crate::commands::cluster).
+    pub is_on_cluster_port: bool,
     pub is_resp3: bool,
     pub has_quit: bool,
     pub name: Bytes,
@@ -43,7 +45,11 @@ pub enum Turn {
 }
 
 impl Session {
-    pub async fn open(shared: Arc<Shared>, visitor: Arc<InboundConnection>) -> Result<Self, Reply> {
+    pub async fn open(
+        shared: Arc<Shared>,
+        visitor: Arc<InboundConnection>,
+        is_on_cluster_port: bool,
+    ) -> Result<Self, Reply> {
         let caller = match shared.host.admit(&visitor, None).await {
             Err(error) if error.code() == ErrorCode::Busy => {
                 return Err(Reply::Error(format!("ERR max number of clients reached: {error}")));
@@ -54,6 +60,7 @@ impl Session {
             id: shared.last_connection_id.fetch_add(1, Relaxed) + 1,
             visitor,
             origin: Arc::new(Origin { shared, caller, namespace: Default::default() }),
+            is_on_cluster_port,
             is_resp3: false,
             has_quit: false,
             name: Bytes::new(),
@@ -112,7 +119,7 @@ impl Session {
             return Turn::Answer(queue.push(call));
         }
         match call.row.run {
-            Run::Draft => Turn::Batch(call),
+            Run::Draft if call.blocking().is_none() => Turn::Batch(call),
             _ => Turn::Alone(call),
         }
     }

@@ -44,7 +44,7 @@ pub fn faulty_rows() -> &'static [Row] {
             on_draft("bug.draft", half_write),
             on_draft("bug.pinned", with_pins),
             like("readonly", "bug.now", Run::Now(|_, _| bug())),
-            like("rk.bfdel", "bug.later", Run::Later(|_, _| Box::pin(async { bug() }))),
+            like("rk.unlock", "bug.later", Run::Later(|_, _| Box::pin(async { bug() }))),
             like("rk.lock", "bug.waiting", Run::Waiting(|_, _, _| Box::pin(async { bug() }))),
         ]
     });

@@ -10,12 +10,15 @@ use ringkeep_commands::dispatch::{self, Node, Ran, together};
 use ringkeep_commands::draft::Publication;
 use ringkeep_proto::v1::Error;
 use ringkeep_routing::WireClient;
-use ringkeep_routing::commit::Shards;
+use ringkeep_routing::commit::{ReadMemory, Shards};
 use ringkeep_routing::panics::{Panicked, contain_async};
 use ringkeep_routing::router::Patience;
-use tokio::sync::Semaphore;
+
+use tokio::runtime::Handle;
 
 use crate::{Shared, lanes, read_rounds, write_rounds};
+
+const MIN_HUGE_ARGS: usize = 40_000;
 
 pub struct ThisNode<'a> {
     shared: &'a Shared,
@@ -47,7 +50,7 @@ impl Node for ThisNode<'_> {
         self.shared.host.feature_level()
     }
 
-    fn read_memory(&self) -> Option<Arc<Semaphore>> {
+    fn read_memory(&self) -> Option<ReadMemory> {
         Some(self.shared.read_memory.clone())
     }
 
@@ -63,6 +66,17 @@ impl Node for ThisNode<'_> {
     }
 }
 
+/// Even routing so many keys would hold up the runtime, which may be Raft's too.
+async fn run_on_own_thread(shared: &Arc<Shared>, units: Vec<Unit>, patience: &Patience) -> Ran {
+    let (_turn, count) = (shared.huge_units.acquire().await, units.len());
+    let (own, patience, runtime) = (shared.clone(), patience.clone(), Handle::current());
+    let run = move || {
+        Ok(runtime.block_on(dispatch::across_shards(&ThisNode::new(&own, &patience)?, units)))
+    };
+    let ran = tokio::task::spawn_blocking(run).await.unwrap_or_else(|_| Err(Panicked.unknown()));
+    ran.unwrap_or_else(|error| Ran::failed(count, error))
+}
+
 /// Runs at least the first unit.
 pub async fn run(
     shared: &Arc<Shared>,
@@ -74,6 +88,11 @@ pub async fn run(
         Ok(node) => node,
         Err(error) => return Ran::failed(units.len(), error),
     };
+    if units.iter().flat_map(Unit::calls).map(|call| call.args.len()).sum::<usize>()
+        >= MIN_HUGE_ARGS
+    {
+        return Box::pin(run_on_own_thread(shared, units, patience)).await;
+    }
     if let Some(strings) = together::Strings::of(&node, &units)
         && let Some(values) = read_rounds::join(shared, strings).await
         && let Some(replies) = together::replies_to(&units, values)
@@ -81,6 +100,7 @@ pub async fn run(
         return Ran { replies, ..Ran::default() };
     }
     if let Some((overwrites, replies)) = Overwrites::of(&node, &units)
+        && patience.may_share(node.client.now())
         && let Some(ended) = Box::pin(write_rounds::join(shared, overwrites, patience)).await
     {
         return match ended {
@@ -95,7 +115,8 @@ pub async fn run(
         Err(bug) => return Ran::failed(units.len(), bug.unknown()),
     }
     // One that has waited in a leader's lane waits in no other.
-    let lane = dispatch::lane_of(&units).filter(|_| node.client.now() < began + lanes::MAX_WAIT);
+    let lane = dispatch::lane_of(&units)
+        .filter(|_| node.client.now() < began + lanes::MAX_WAIT && patience.may_share(began));
     if let Some(key) = lane {
         let count = units.len();
         units = match Box::pin(lanes::submit(shared, key, Job::local(units), patience)).await {

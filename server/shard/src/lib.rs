@@ -164,6 +164,12 @@ impl Shard {
             self.summary.history_bytes =
                 limits.map_or(self.summary.history_bytes, |l| l.history_bytes);
             self.history.trim(self.summary.history_bytes);
+            if self.has_due_fields() {
+                table.await_disk()?;
+                let mut table = Copying::new(table, &self.summary)?;
+                self.expire_fields(&mut table)?;
+                table.finish()?;
+            }
         }
         let limits = command.limits.unwrap_or_default();
         for write in &command.writes[outcomes.len()..] {
@@ -212,6 +218,10 @@ impl Shard {
                     kv::get_many::read(step.view, table, request)?.into(),
                     false,
                 ));
+            }
+            Some(Kind::AwaitKeys(request)) => {
+                let changed = kv::get_many::changed(step.view, table, request)?;
+                return Ok(Read::plain(changed.into(), false));
             }
             Some(Kind::Peek(request)) => {
                 self.peek(&mut step, read, request)?.unwrap_or_else(Into::into)
@@ -334,6 +344,7 @@ impl Shard {
             tickets.next_due_us(),
             invalidations.next_due_us(),
             self.summary.next_deadline_us,
+            self.summary.next_field_deadline_us,
             self.retries.next_expiry_us(),
         ]
         .into_iter()

@@ -22,9 +22,9 @@ fn any_node_serves_any_key_and_grpc_sees_the_same_data() {
              RENAME h c => +OK
              INCRBYFLOAT a 0.1 => 1.1
              INCR c => -WRONGTYPE ...
-             ZADD z 1 a => -ERR unknown command \\'ZADD\\'...
+             DUMP z => -ERR unknown command \\'DUMP\\'...
              SET a 1 IFNE 2 => -ERR syntax error at \\'IFNE\\'
-             SET a 1 EX 9999999999 => -ERR the expire time is past the limit of 100 years",
+             SET a 1 EX 9999999999999 => -ERR the expire time is past the limit of 100,000 years",
         );
         second.expect(
             "MGET a b c => [1.1 2 nil]
@@ -57,13 +57,28 @@ fn any_node_serves_any_key_and_grpc_sees_the_same_data() {
         let slots = first.say("CLUSTER SLOTS").items;
         let covered: i64 =
             slots.iter().map(|range| range.items[1].number() + 1 - range.items[0].number()).sum();
-        let ports: BTreeSet<_> = slots.iter().map(|range| range.items[2].items[1].text()).collect();
         assert_eq!(covered, 16_384);
-        assert!(
-            ports
-                .iter()
-                .all(|port| cluster.nodes.iter().any(|node| node.resp_address().ends_with(port)))
-        );
+    });
+}
+
+#[test]
+fn a_cluster_client_that_adds_up_the_primaries_counts_each_key_once() {
+    run(async {
+        let mut cluster = start().await;
+        cluster.settle_leaders().await;
+        let mut wire = connect(&cluster, 0);
+        wire.say(r#"EVAL "for n = 1, 100 do redis.call('set', n, n) end" 0"#);
+        let slots = wire.say("CLUSTER SLOTS").items;
+        let ports: BTreeSet<_> = slots.iter().map(|range| range.items[2].items[1].text()).collect();
+        let mut counts = [0; 3];
+        for mut primary in ports.iter().map(|port| Wire::connect(&format!("127.0.0.1:{port}"))) {
+            primary.expect("GET 7 => 7");
+            counts[0] += primary.say("DBSIZE").number() as usize;
+            counts[1] += primary.say("KEYS *").items.len();
+            counts[2] += scan(&mut [primary], "SCAN").len();
+        }
+        assert_eq!((ports.len(), counts), (3, [100; 3]));
+        (0..3).for_each(|node| connect(&cluster, node).expect("DBSIZE => :100"));
     });
 }
 

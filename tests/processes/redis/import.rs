@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use serde_json::json;
 
+use super::collections::{FILL, assert_same_keys};
 use super::valkey::Valkey;
 use super::wire::Wire;
 use super::{connect, start};
@@ -11,7 +12,7 @@ use crate::harness::{ringkeep, run, until};
 
 #[test]
 #[ignore = "needs Valkey; run `tests/faults tools`"]
-fn with_tools_a_secured_server_is_copied_but_for_what_we_lack() {
+fn with_tools_a_secured_server_is_copied_but_for_what_is_too_large() {
     run(async {
         let cluster = start().await;
         let certs = cluster.path("theirs");
@@ -29,11 +30,10 @@ fn with_tools_a_secured_server_is_copied_but_for_what_we_lack() {
                SET "s\xff" "\x00\xfe" EX 9000 => +OK
                EVAL "for i = 1, 2600 do for c, k in pairs({rpush = 'l', sadd = 'e'}) do redis.call(c, k, i) end redis.call('hset', 'h', i, -i) end" 0 => nil
                EXPIRE l 9000 => :1
-               XADD x 1-1 a b => 1-1
-               ZADD z 1 a => :1
-               SETRANGE large 9000000 x => :9000001
-               HSETEX brief EX 9000 FIELDS 1 a b => :1"#,
+               SETRANGE long 9000000 x => :9000001
+               EVAL "return redis.call('rpush', 'large', ('x'):rep(9e6))" 0 => :1"#,
         );
+        theirs.call(&["EVAL", FILL, "0"]);
         let url = |password| format!("rediss://:{password}@localhost:{}/3", valkey.other_port);
         let import = |more: &[&str]| {
             cluster.command(
@@ -50,21 +50,19 @@ fn with_tools_a_secured_server_is_copied_but_for_what_we_lack() {
         std::fs::write(&ca, format!("\u{feff}{}", pem.replace('\n', "\r\n"))).unwrap();
 
         let mut ours = connect(&cluster, 0);
-        let (dry, skipped) = (
-            import(&["--dry-run"]),
-            json!({ "stream": 1, "zset": 1, "too large": 1, "hash with expiring fields": 1 }),
-        );
-        assert_eq!((&dry.json()["skipped"], &dry.json()["imported"]), (&skipped, &json!(4)));
+        let (dry, skipped) = (import(&["--dry-run"]), json!({ "too large": 1 }));
+        assert_eq!((&dry.json()["skipped"], &dry.json()["imported"]), (&skipped, &json!(16)));
         ours.expect("SELECT 3 => +OK\nDBSIZE => :0\nSADD e stray => :1");
         for _ in 0..2 {
             let copied = import(&[]);
             copied.assert_failed(1, "partial");
             assert_eq!(
                 copied.json()["kinds"],
-                json!({ "string": 1, "hash": 1, "set": 1, "list": 1 })
+                json!({ "string": 6, "hash": 3, "set": 1, "list": 1, "zset": 2, "stream": 3 })
             );
         }
-        assert_eq!(ours.say("DBSIZE").number(), 4);
+        assert_eq!(ours.say("DBSIZE").number(), 16);
+        ours.expect("GETRANGE long 8999999 -1 => \\x00x");
         for read in
             [r#"GET "s\xff""#, "LRANGE l 0 -1", "SMEMBERS e", "HVALS h", "HGET h 77", "TTL h"]
         {
@@ -80,6 +78,10 @@ fn with_tools_a_secured_server_is_copied_but_for_what_we_lack() {
                 .iter()
                 .all(|ttl| (8_000..=9_000).contains(&ours.say(ttl).number()))
         );
+        // Each reads the other's HyperLogLog.
+        ours.say("PFADD plarge one more");
+        theirs.call(&[&b"SET"[..], b"plarge", &ours.say("GET plarge").text]);
+        assert_same_keys(&mut [ours, theirs]);
     });
 }
 

@@ -1,11 +1,15 @@
 //! The Redis port. The tests that need Valkey or Python's clients are `tests/faults tools`.
 
 mod abuse;
+mod at_scale;
+mod blocking;
+mod collections;
 mod commands;
 mod contention;
 mod differential;
 mod heavy;
 mod import;
+mod queues;
 mod shared_connection;
 mod stalls;
 mod stock_clients;

@@ -42,6 +42,24 @@ pub async fn fill(node: SocketAddr, command: &str, item: &str, count: u64) -> Re
     output(node, &arguments, FILL_TIMEOUT).await.map(drop)
 }
 
+/// The rate is the workers'. BullMQ must be where `.ci/run` installs it.
+pub async fn run_bullmq(node: SocketAddr, prefix: &str) -> Result<Run> {
+    const JOBS: u64 = 5_000;
+    let program = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/clients/bullmq_jobs.cjs");
+    let arguments = ["node", program, &node.to_string(), &JOBS.to_string(), "0", prefix];
+    let mut command =
+        tokio::process::Command::from(cluster::command(&arguments.map(OsString::from)));
+    command.env("NODE_PATH", concat!(env!("CARGO_TARGET_TMPDIR"), "/../npm/node_modules"));
+    let output = timeout(FILL_TIMEOUT, command.kill_on_drop(true).output()).await??;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let result: serde_json::Value = serde_json::from_slice(&output.stdout)?;
+    ensure!(result["acknowledged"] == JOBS && result["lost"] == 0, "BullMQ gave {result}");
+    Ok(Run {
+        requests: JOBS,
+        requests_a_second: result["rate"].as_f64().context("it gave no rate")?,
+    })
+}
+
 async fn output(node: SocketAddr, arguments: &str, limit: Duration) -> Result<String> {
     let line = format!("valkey-benchmark -h {} -p {} {arguments}", node.ip(), node.port());
     let command = cluster::command(&Vec::from_iter(line.split(' ').map(OsString::from)));

@@ -13,6 +13,7 @@ use crate::systems::valkey::Connection;
 /// The keys of `valkey-benchmark`'s own tests.
 pub const LIST: &str = "mylist";
 pub const SET: &str = "myset";
+pub const SORTED_SET: &str = "myzset";
 pub const HASH: &str = "myhash";
 
 pub const LIMITER: &str = "limiter";
@@ -29,7 +30,7 @@ const RANGE_ELEMENTS: u64 = 100;
 /// Stores every key that the tests of SET, GET and MSET can draw.
 pub async fn fill_keys(node: SocketAddr) -> Result<()> {
     benchmark::fill(node, "MSET", "key:__rand_int__ __data__", KEYS).await?;
-    let stored: u64 = ask(node, &cmd("DBSIZE")).await?;
+    let stored = ask::<Vec<Vec<u8>>>(node, cmd("KEYS").arg("key:*")).await?.len() as u64;
     ensure!(stored == KEYS, "{stored} keys are stored, and not {KEYS}");
     Ok(())
 }
@@ -57,6 +58,7 @@ pub async fn prepare_limiter(nodes: &[SocketAddr]) -> Result<String> {
 pub enum Collection {
     List,
     Set,
+    SortedSet,
 }
 
 impl Collection {
@@ -64,6 +66,7 @@ impl Collection {
         match self {
             Self::List => LIST,
             Self::Set => SET,
+            Self::SortedSet => SORTED_SET,
         }
     }
 
@@ -71,6 +74,7 @@ impl Collection {
         match self {
             Self::List => "-t lpop",
             Self::Set => "-t spop",
+            Self::SortedSet => "-t zpopmin",
         }
     }
 
@@ -78,6 +82,7 @@ impl Collection {
         let command = match self {
             Self::List => "LLEN",
             Self::Set => "SCARD",
+            Self::SortedSet => "ZCARD",
         };
         ask(node, cmd(command).arg(self.key())).await
     }
@@ -88,6 +93,10 @@ impl Collection {
         match self {
             _ if missing == 0 => {}
             Self::List => push(node, missing).await?,
+            Self::SortedSet => {
+                benchmark::fill(node, &format!("ZADD {SORTED_SET}"), "1 element:__rand_int__", size)
+                    .await?
+            }
             Self::Set => {
                 benchmark::fill(node, &format!("SADD {SET}"), "element:__rand_int__", size).await?
             }

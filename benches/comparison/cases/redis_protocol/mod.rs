@@ -27,6 +27,7 @@ use rows::{Call, Row};
 
 const DEFAULT_ENGINE: &str = "fjall";
 const PEER: &str = "valkey-fsync";
+const KVROCKS: &str = "kvrocks";
 /// Shorter than in the other cases, since there are so many rows.
 const DEFAULT_SECONDS: u64 = 2;
 
@@ -44,7 +45,7 @@ const MAX_REST_INTERVALS: usize = 20;
 pub const CASE: Case =
     Case::by_rows("valkey-benchmark", |cluster, options| Box::pin(run(cluster, options)))
         .needs(Use::RedisProtocol)
-        .usually_on(&[DEFAULT_ENGINE, PEER])
+        .usually_on(&[DEFAULT_ENGINE, PEER, KVROCKS])
         .apart();
 
 struct Measured {
@@ -62,6 +63,7 @@ fn seconds(options: &Options) -> u64 {
 async fn run(cluster: &mut Cluster, options: &Options) -> Result<Vec<Result<Figure>>> {
     let mut rows = rows::chosen(&options.rows);
     rows.retain(|row| cluster.system().is_ringkeep() || row.is_against_valkey());
+    rows.retain(|row| cluster.system().name() != KVROCKS || row.is_for_kvrocks);
     if rows.is_empty() {
         return Ok(Vec::new());
     }
@@ -96,6 +98,12 @@ async fn measure(cluster: &Cluster, row: &Row, options: &Options) -> Result<Meas
         }
         Call::Range => time(VALUE_BYTES, &data::prepare_range(nodes[0]).await?).await,
         Call::Limiter => time(VALUE_BYTES, &data::prepare_limiter(&nodes).await?).await,
+        Call::BullMq(prefix) => {
+            let cpu_before = cpu_seconds(cluster)?;
+            let run = benchmark::run_bullmq(nodes[0], prefix).await?;
+            let cpu_seconds = cpu_seconds(cluster)? - cpu_before;
+            Ok(Measured { calls: run.requests, calls_a_second: run.requests_a_second, cpu_seconds })
+        }
         Call::LargeMset => {
             let command = format!("MSET {}", Vec::from_iter(large_pairs).join(" "));
             time(LARGE_VALUE_BYTES, &command).await

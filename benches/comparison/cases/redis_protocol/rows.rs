@@ -1,7 +1,7 @@
 //! The loads, what each is compared with, and the ratio that it should reach.
 
-use super::data::{Collection, HASH, LIMITER, LIST, SET};
-use Call::{LargeMset, LargeSets, Limiter, Plain, Pop, Range};
+use super::data::{Collection, HASH, LIMITER, LIST, SET, SORTED_SET};
+use Call::{BullMq, LargeMset, LargeSets, Limiter, Plain, Pop, Range};
 
 const INCR_ONE_KEY: Call = Plain("INCR counter");
 /// These keys sort among the stored ones, so that no engine can rule them out by their range.
@@ -36,6 +36,20 @@ pub const ALL: &[Row] = &[
     Row::new("script-three-nodes", "Rate limiter", Limiter)
         .three_nodes()
         .versus_row("script-50", Some(0.8)),
+    Row::new("zadd-50", "ZADD", Plain("ZADD myzset __rand_int__ element:__rand_int__"))
+        .on(SORTED_SET)
+        .versus_valkey(0.6)
+        .beside_kvrocks(),
+    Row::new("zpopmin-50", "ZPOPMIN", Pop(Collection::SortedSet))
+        .on(SORTED_SET)
+        .versus_valkey(0.6)
+        .beside_kvrocks(),
+    Row::new("xadd-50", "XADD", Plain("-t xadd"))
+        .on("mystream")
+        .versus_valkey(0.6)
+        .beside_kvrocks(),
+    Row::new("bullmq-tagged", "BullMQ with a hash tag", BullMq("{bull}")).versus_valkey(0.5),
+    Row::new("bullmq-plain", "BullMQ with default names", BullMq("bull")).versus_valkey(0.2),
     Row::new("large-mset", "MSET of 100 values of 8 KiB", LargeMset).one_connection(),
     Row::new("large-pipeline", "Pipeline of 100 SETs of 8 KiB", LargeSets)
         .one_connection()
@@ -49,6 +63,8 @@ pub enum Call {
     Pop(Collection),
     Range,
     Limiter,
+    /// Empty jobs, with this prefix. A job counts as one call.
+    BullMq(&'static str),
     LargeMset,
     /// The keys and values of `LargeMset` as one pipeline, which counts as one call.
     LargeSets,
@@ -77,6 +93,7 @@ pub struct Row {
     /// None for a row that is only another's baseline.
     pub baseline: Option<Baseline>,
     pub target: Option<f64>,
+    pub is_for_kvrocks: bool,
 }
 
 /// The rows whose names start with one of `prefixes`, and their baselines. No prefix means all.
@@ -106,6 +123,7 @@ impl Row {
 
     pub fn title(&self) -> String {
         let mut title = match self.connections {
+            _ if matches!(self.call, BullMq(_)) => format!("{}, 4 workers of 16", self.label),
             1 => format!("{}, one connection", self.label),
             count => format!("{}, {count} connections", self.label),
         };
@@ -129,11 +147,16 @@ impl Row {
             nodes: 1,
             baseline: None,
             target: None,
+            is_for_kvrocks: false,
         }
     }
 
     const fn on(self, key: &'static str) -> Self {
         Self { only_key: Some(key), ..self }
+    }
+
+    const fn beside_kvrocks(self) -> Self {
+        Self { is_for_kvrocks: true, ..self }
     }
 
     const fn one_connection(self) -> Self {

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::benchmark::{KEYS, VALUE_BYTES};
 use super::rows::{self, Baseline};
-use super::{DEFAULT_ENGINE, PEER, seconds};
+use super::{DEFAULT_ENGINE, KVROCKS, PEER, seconds};
 use crate::report::{Report, Summary, Unit};
 use crate::{Options, systems};
 
@@ -38,9 +38,9 @@ fn write_engine(out: &mut String, report: &Report, engine: &str, options: &Optio
     writeln!(
         out,
         "| Row | Load | Ringkeep on {engine} | CPU | Baseline | Its rate | Its CPU | Ratio | Target \
-         | Met |"
+         | Met | Kvrocks | Its CPU |"
     )?;
-    writeln!(out, "|---|---|--:|--:|---|--:|--:|--:|--:|---|")?;
+    writeln!(out, "|---|---|--:|--:|---|--:|--:|--:|--:|---|--:|--:|")?;
     for row in rows::chosen(&options.rows) {
         let own = report.summary(row.name, engine)?;
         let (baseline_name, baseline) = match row.baseline {
@@ -62,13 +62,14 @@ fn write_engine(out: &mut String, report: &Report, engine: &str, options: &Optio
             |ratio: Option<f64>| ratio.map_or(String::new(), |ratio| Unit::Ratio.show(ratio));
         writeln!(
             out,
-            "| {} | {} | {} | {baseline_name} | {} | {} | {} | {verdict} |",
+            "| {} | {} | {} | {baseline_name} | {} | {} | {} | {verdict} | {} |",
             row.name,
             row.title(),
             rate_and_cpu(own.as_ref()),
             rate_and_cpu(baseline.as_ref()),
             show(ratio),
             show(row.target),
+            rate_and_cpu(report.summary(row.name, KVROCKS)?.as_ref()),
         )?;
     }
     Ok(())

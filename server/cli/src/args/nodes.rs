@@ -185,6 +185,9 @@ pub struct Serve {
     /// Where Redis cluster clients reach that port [default: where it listens]
     #[arg(long, value_name = "HOST:PORT", value_parser = parse::address)]
     pub resp_advertise: Option<String>,
+    /// A second port on that host, without which cluster clients send this node little [default: any, on loopback]
+    #[arg(long, value_name = "PORT", value_parser = parse::port)]
+    pub resp_cluster_port: Option<u16>,
     /// Where to serve the dashboard, metrics and health checks
     #[arg(long, value_name = "HOST:PORT", value_parser = parse::listen)]
     pub http_listen: Option<String>,

@@ -16,7 +16,8 @@ use ringkeep_proto::v1::{ExportShardResponse, User};
 use crate::staged_file::StagedFile;
 
 const MAGIC: &[u8; 16] = b"ringkeep backup\n";
-const FORMAT_VERSION: u32 = 1;
+/// That of a file is its cluster's feature level. Version 2 has more kinds, and fields that expire.
+const FORMAT_VERSION: u32 = 2;
 /// A chunk, and then the largest value.
 const MAX_FRAME_BYTES: u32 = 16 << 20;
 
@@ -47,7 +48,7 @@ pub struct Mark {
 }
 
 impl Writer {
-    pub fn create(path: &Path, header: &Header) -> io::Result<Self> {
+    pub fn create(path: &Path, header: &Header, feature_level: u32) -> io::Result<Self> {
         match fs::metadata(path) {
             Ok(found) if !found.is_file() => {
                 return Err(io::Error::other("it is not a regular file"));
@@ -59,7 +60,7 @@ impl Writer {
         }
         let staged = StagedFile::beside(path)?;
         let mut writer = Self { staged, mark: Mark { offset: 0, digest: Context::new(&SHA256) } };
-        writer.write(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat())?;
+        writer.write(&[&MAGIC[..], &feature_level.max(1).to_le_bytes()].concat())?;
         writer.frame(header)?;
         Ok(writer)
     }
@@ -126,10 +127,10 @@ impl Reader {
             ));
         }
         match reader.number()? {
-            FORMAT_VERSION => {}
+            1..=FORMAT_VERSION => {}
             found => {
                 return Err(io::Error::other(format!(
-                    "it is damaged, or of format {found}, and this release reads format {FORMAT_VERSION}"
+                    "it is damaged, or of format {found}, and this release reads up to format {FORMAT_VERSION}"
                 )));
             }
         }
@@ -190,7 +191,7 @@ mod tests {
         let path = dir.path().join("backup");
         let chunk = |revision| ExportShardResponse { revision, ..Default::default() };
         let mut writer =
-            Writer::create(&path, &Header { cluster_id: 7, ..Default::default() }).unwrap();
+            Writer::create(&path, &Header { cluster_id: 7, ..Default::default() }, 2).unwrap();
         writer.frame(&chunk(1)).unwrap();
         let mark = writer.mark();
         writer.frame(&chunk(u64::MAX)).unwrap();

@@ -16,7 +16,7 @@ use indicatif::ProgressBar;
 use prost::Message;
 use ringkeep_client::Client;
 use ringkeep_proto::HexId;
-use ringkeep_proto::limits::{MAX_BLOOM_PAGES, MAX_TTL_MS};
+use ringkeep_proto::limits::MAX_BLOOM_PAGES;
 use ringkeep_proto::v1::put_user_request::Secret;
 use ringkeep_proto::v1::{self, Operation, backup_entry::Kind, put_request::Expiry};
 use ringkeep_routing::WireClient;
@@ -31,6 +31,7 @@ use crate::failure::{Exit, Failure, Result};
 use crate::output::{Output, counted, printable, timestamp};
 use crate::signal::interruptible;
 use crate::target::Target;
+use crate::transfer::entry::{expiry_of, set_expiry};
 use crate::transfer::writer::write_all;
 use crate::users;
 
@@ -282,20 +283,14 @@ async fn add_users(
 }
 
 /// The entries of a collection may be written in any order.
-fn write_of(entry: v1::BackupKey, ttl_ms: Option<u64>) -> Operation {
+fn write_of(entry: v1::BackupKey, expiry: Option<Expiry>) -> Operation {
     let v1::BackupKey { namespace, key, value, collection, elements, .. } = entry;
     let Some(v1::Collection { kind, runs, .. }) = collection.map(|collection| *collection) else {
-        let expiry = ttl_ms.map(Expiry::TtlMs);
         return v1::PutRequest { namespace, key, value, expiry, ..Default::default() }.into();
     };
-    let expire = v1::SetTtlRequest {
-        namespace: namespace.clone(),
-        key: key.clone(),
-        ttl_ms,
-        ..Default::default()
-    };
+    let expire = set_expiry(namespace.clone(), key.clone(), expiry);
     let put = v1::PutElementsRequest { namespace, key, kind, elements, runs, fence: None };
-    v1::TxnRequest { success: vec![put.into(), expire.into()], ..Default::default() }.into()
+    v1::TxnRequest { success: vec![put.into(), expire], ..Default::default() }.into()
 }
 
 fn start_of(bloom: &v1::BackupBloom) -> v1::StartBloomBuildRequest {
@@ -372,14 +367,14 @@ impl Restore<'_> {
     /// A key keeps its deadline, so a session that has run out since the backup stays ended.
     fn put_of(&mut self, entry: v1::BackupKey) -> Option<v1::Call> {
         let left_ms = |deadline_us: u64| deadline_us.saturating_sub(self.time_us()) / 1_000;
-        let ttl_ms = (entry.deadline_us != 0).then(|| left_ms(entry.deadline_us).min(MAX_TTL_MS));
+        let ttl_ms = (entry.deadline_us != 0).then(|| left_ms(entry.deadline_us));
         if ttl_ms == Some(0) && !entry.continued {
             self.expired += 1;
             return None;
         }
         // The start of its collection may be there, and must not stay without it.
-        let ttl_ms = ttl_ms.map(|ms| ms.max(1));
-        Some(v1::Call { operation: Some(write_of(entry, ttl_ms)), ..Default::default() })
+        let expiry = ttl_ms.map(|ms| expiry_of(ms.max(1), self.time_us()));
+        Some(v1::Call { operation: Some(write_of(entry, expiry)), ..Default::default() })
     }
 
     async fn start_filter(&self, bloom: v1::BackupBloom) -> Result<v1::LoadBloomRequest> {

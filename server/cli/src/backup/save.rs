@@ -114,7 +114,8 @@ impl<'a> Backup<'a> {
         let taken_at_us = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let users = users::list(admin, found, true).await?;
         let header = Header { cluster_id: found.map.cluster_id, taken_at_us, users, caveats };
-        let writer = Writer::create(path, &header).map_err(|error| unwritable(path, error))?;
+        let writer = Writer::create(path, &header, found.map.feature_level)
+            .map_err(|error| unwritable(path, error))?;
         let (map, bar) = (found.map.clone(), out.progress("Saving keys", None));
         Ok(Self { admin, path, map, survey: None, writer, saved: Saved::default(), bar })
     }

@@ -1,10 +1,15 @@
-//! Reads a hash, a set or a list in pages. One that changes meanwhile is not read as of one moment.
+//! Reads a collection of the cluster in pages. One that changes meanwhile is not read as of one moment.
+
+use std::collections::HashMap;
 
 use bytes::Bytes;
 use ringkeep_client::Client;
 use ringkeep_proto::v1::{self, CollectionKind, ErrorCode};
 
-use super::entry::Item;
+use super::commands::Commands;
+use super::entry::{Item, pieces};
+use super::part::{Part, Text};
+use super::part_reader::PartReader;
 use crate::failure::Result;
 
 const PAGE_ITEMS: u32 = 1_000;
@@ -13,9 +18,15 @@ pub struct Elements<'a> {
     client: &'a Client,
     key: Bytes,
     /// These are known after the first page.
-    pub kind: CollectionKind,
+    kind: CollectionKind,
     pub ttl_ms: Option<u64>,
     rest: Rest,
+}
+
+/// What goes on one line.
+pub enum Piece {
+    Items(CollectionKind, Vec<Item>),
+    Part(Part),
 }
 
 enum Rest {
@@ -25,6 +36,7 @@ enum Rest {
     },
     /// Of a list, from its end to its start.
     Runs(Vec<v1::Run>),
+    Parts(PartReader),
     Nothing,
 }
 
@@ -48,11 +60,16 @@ impl<'a> Elements<'a> {
     }
 
     /// A page may be empty.
-    pub async fn next(&mut self) -> Result<Option<Vec<Item>>> {
+    pub async fn next(&mut self) -> Result<Option<Vec<Piece>>> {
         let rest = std::mem::replace(&mut self.rest, Rest::Nothing);
         let cursor = match rest {
             Rest::Nothing => return Ok(None),
             Rest::Runs(runs) => return self.next_of_list(runs).await,
+            Rest::Parts(mut reader) => {
+                let part = reader.next(&mut Commands(self.client)).await?;
+                self.rest = Rest::Parts(reader);
+                return Ok(part.map(|part| vec![Piece::Part(part)]));
+            }
             Rest::From { cursor } => cursor,
             Rest::All => 0,
         };
@@ -64,25 +81,39 @@ impl<'a> Elements<'a> {
             return Ok(None);
         };
         (self.kind, self.ttl_ms) = (collection.kind(), ttl_ms);
+        // A filter's pages are all that there is to it.
+        if self.kind.is_paged() && self.kind != CollectionKind::Filter {
+            self.rest = Rest::Parts(PartReader::new(&self.key, self.kind));
+            return Ok(Some(Vec::new()));
+        }
+        if self.kind != CollectionKind::List && next_cursor != 0 {
+            self.rest = Rest::From { cursor: next_cursor };
+        }
+        let expiring = elements.iter().filter(|field| field.deadline_us != 0);
+        let left_ms = |at_us: u64| (at_us.saturating_sub(super::now_us()) / 1_000).max(1);
+        let ttls: HashMap<_, _> =
+            expiring.map(|field| (field.name.clone(), left_ms(field.deadline_us))).collect();
         let items = elements.into_iter().filter_map(|element| Some((element.name, element.value?)));
         if self.kind != CollectionKind::List {
-            self.rest =
-                if next_cursor == 0 { Rest::Nothing } else { Rest::From { cursor: next_cursor } };
-            return Ok(Some(items.collect()));
+            let piece = |items: Vec<Item>| {
+                let own = Vec::from_iter(items.iter().map(|(name, _)| ttls.get(name).copied()));
+                Piece::with_ttls(self.kind, items, own)
+            };
+            return Ok(Some(pieces(items.collect()).into_iter().map(piece).collect()));
         }
         if next_cursor != 0 {
             return self.next_of_list(collection.runs.into_iter().rev().collect()).await;
         }
-        let mut by_name: std::collections::HashMap<_, _> = items.collect();
+        let mut by_name: HashMap<_, _> = items.collect();
         let names =
             collection.runs.iter().flat_map(|run| (0..run.length).map(|index| run.name(index)));
         let in_order = names
             .take(by_name.len())
             .filter_map(|name| Some((Bytes::new(), by_name.remove(&name)?)));
-        Ok(Some(in_order.collect()))
+        Ok(Some(of_list(in_order)))
     }
 
-    async fn next_of_list(&mut self, mut runs: Vec<v1::Run>) -> Result<Option<Vec<Item>>> {
+    async fn next_of_list(&mut self, mut runs: Vec<v1::Run>) -> Result<Option<Vec<Piece>>> {
         let Some(run) = runs.pop() else { return Ok(None) };
         let mut count = run.length.clamp(1, PAGE_ITEMS.into());
         let page = loop {
@@ -97,11 +128,23 @@ impl<'a> Elements<'a> {
         if page.record.is_some() {
             self.rest = Rest::Runs(runs);
         }
-        Ok(Some(
-            page.elements
-                .into_iter()
-                .filter_map(|element| Some((Bytes::new(), element.value?)))
-                .collect(),
-        ))
+        let items = page.elements.into_iter().filter_map(|one| Some((Bytes::new(), one.value?)));
+        Ok(Some(of_list(items)))
+    }
+}
+
+fn of_list(items: impl Iterator<Item = Item>) -> Vec<Piece> {
+    let piece = |items| Piece::Items(CollectionKind::List, items);
+    pieces(items.collect()).into_iter().map(piece).collect()
+}
+
+impl Piece {
+    /// `ttls` are those of a hash's fields, in milliseconds.
+    pub fn with_ttls(kind: CollectionKind, items: Vec<Item>, ttls: Vec<Option<u64>>) -> Self {
+        if ttls.iter().all(Option::is_none) {
+            return Self::Items(kind, items);
+        }
+        let field = |((name, value), ttl): (Item, _)| (Text(name.into()), Text(value.into()), ttl);
+        Self::Part(Part::ExpiringHash(items.into_iter().zip(ttls).map(field).collect()))
     }
 }

@@ -12,8 +12,7 @@ use indicatif::ProgressBar;
 use ringkeep_client::{Client, Kind};
 use serde_json::json;
 
-use super::elements::Elements;
-use super::entry::pieces;
+use super::elements::{Elements, Piece};
 use super::is_standard_stream;
 use super::line::{self, Line};
 use crate::args::Read;
@@ -83,16 +82,18 @@ async fn copy(
                 count += 1;
                 continue;
             }
-            let (mut elements, mut is_first) = (Elements::new(client, item.key.clone()), true);
-            while let Some(page) = elements.next().await? {
-                for piece in pieces(page) {
-                    lines.extend(json_line(&line::of_piece(
-                        &item.key,
-                        elements.kind,
-                        &piece,
-                        elements.ttl_ms,
-                        is_first,
-                    )));
+            let (mut pieces, mut is_first) = (Elements::new(client, item.key.clone()), true);
+            while let Some(page) = pieces.next().await? {
+                for content in page {
+                    let ttl_ms = pieces.ttl_ms;
+                    lines.extend(match content {
+                        Piece::Items(kind, items) => {
+                            json_line(&line::of_piece(&item.key, kind, &items, ttl_ms, is_first))
+                        }
+                        Piece::Part(part) => {
+                            json_line(&line::of_part(&item.key, &part, ttl_ms, is_first))
+                        }
+                    });
                     (count, is_first) = (count + 1, false);
                 }
                 if !write(&std::mem::take(&mut lines))? {

@@ -1,10 +1,13 @@
 //! `import` and `export`, and the JSON Lines format that they share.
 
+mod commands;
 mod elements;
-mod entry;
+pub mod entry;
 pub mod export;
 mod file;
 pub mod line;
+mod part;
+mod part_reader;
 mod reader;
 mod redis;
 pub mod writer;
@@ -34,4 +37,8 @@ pub fn is_url(source: &str) -> bool {
 /// Whether a file argument stands for standard input or output.
 fn is_standard_stream(path: &Path) -> bool {
     path.as_os_str() == "-"
+}
+
+fn now_us() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
 }

@@ -16,7 +16,7 @@ pub struct Reader<R> {
     line: Vec<u8>,
     number: u64,
     ended: bool,
-    open: Open,
+    open: Option<Open>,
 }
 
 impl<R: BufRead> Reader<R> {
@@ -107,7 +107,14 @@ mod tests {
             (br#"{"key": "k", "value": "", "ttl_ms": 0}"#, "at least 1 ms"),
             (br#"{"key": "k", "value": "", "ttl_ms": -1}"#, "positive whole"),
             (br#"{"key": "k", "value": "", "ttl_ms": 1.5}"#, "positive whole"),
-            (br#"{"key": "k", "value": "", "ttl_ms": 1e30}"#, "100 years"),
+            (br#"{"key": "k", "value": "", "ttl_ms": 1e30}"#, "100,000 years"),
+            (br#"{"key": "k", "zset": [["a", "high"]]}"#, "not a valid float"),
+            (br#"{"key": "k", "zset": [["a", 1]]}"#, "expected a string"),
+            (br#"{"key": "k", "zset": []}"#, "empty"),
+            (br#"{"key": "k", "zset": [["a", "1"]], "set": ["a"]}"#, "keep one"),
+            (br#"{"key": "k", "stream": {"entries": [["1-1", []]]}}"#, "needs a field"),
+            (br#"{"key": "k", "stream": {"entries": [["x", ["a", "b"]]]}}"#, "Invalid stream ID"),
+            (br#"{"key": "k", "bitmap": {"offset": 9999999999, "bytes": "a"}}"#, "out of range"),
             (b"{\"key\": \"\xe9\", \"value\": \"\"}", "not UTF-8"),
             (br#"{"key": "k", "value": "", "set": ["a"]}"#, "keep one"),
             (br#"{"key": "k", "list": []}"#, "empty"),

@@ -6,16 +6,18 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::{Either, select};
 use ringkeep_proto::internal::UnitReply;
-use ringkeep_proto::v1::ErrorCode;
+use ringkeep_proto::limits::MAX_UNIT_ITEMS;
+use ringkeep_proto::v1::{ErrorCode, TxnRequest};
 use ringkeep_routing::commit::{Coordinator, Shards, is_conflict};
 use ringkeep_routing::panics::contain_async;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::unbounded_channel;
 
-use super::fetch::{Blocking, Fetcher};
+use super::fetch::{Blocking, Fetcher, check};
 use super::turn::{self, Member};
 use super::watch::spoil_if_come_and_gone;
 use super::{Node, Ran};
@@ -27,6 +29,10 @@ use crate::unit::{Failure, Passed, pass};
 /// So many fetches each serve a whole pass, which gets the keys and then their elements. After that
 /// a long pass waits for each thing that it lacks, since starting afresh would be quadratic.
 const BATCHED_FETCHES: u32 = 2;
+/// For memory. It may wait so long in a lane and again alone, and must still be answered within 4 s.
+const MAX_WRITERS_WAIT: Duration = Duration::from_millis(1_200);
+/// So does a brief pass of this many scripts, each of which may learn its keys from the one before.
+const MIN_CHAINED_SCRIPTS: usize = 4;
 
 /// Runs all the units, or at least the first: one that fails must not take the others with it.
 pub async fn across_shards(node: &impl Node, units: Vec<Unit>) -> Ran {
@@ -83,12 +89,15 @@ impl<'a, N: Node, S: Shards> Attempts<'a, N, S> {
         count: usize,
     ) -> Self {
         let only_reads = units[..count].iter().all(Unit::only_reads);
-        let fetcher = Fetcher { coordinator: coordinator.finishing_later(), only_reads };
-        let draft = Draft::new(node.shards().random());
+        let coordinator = coordinator.finishing_later().with_max_keys(MAX_UNIT_ITEMS);
+        let fetcher = Fetcher { coordinator, only_reads, feature_level: node.feature_level() };
+        let mut draft = Draft::new(node.shards().random());
+        draft.allow_for(units[..count].iter().map(Unit::scripts).sum());
         Self { node, units, count, members: None, fetcher, draft, pace: Pace::Brief }
     }
 
-    pub fn in_turn(self, members: &'a [Member]) -> Self {
+    pub fn in_turn(mut self, members: &'a [Member]) -> Self {
+        self.draft.allow_for(members.len());
         Self { members: Some(members), ..self }
     }
 
@@ -125,9 +134,11 @@ impl<'a, N: Node, S: Shards> Attempts<'a, N, S> {
     async fn attempt(&mut self) -> Result<Committed, Failure> {
         let units = &self.units[..self.count];
         loop {
+            let is_chain = self.draft.fetches() >= BATCHED_FETCHES
+                && units.iter().map(Unit::scripts).sum::<usize>() >= MIN_CHAINED_SCRIPTS;
             let passed = match self.pace {
-                Pace::Brief => pass(&mut self.draft, units, Pace::Brief, None),
-                Pace::Long => Box::pin(self.pass_on_thread()).await,
+                Pace::Brief if !is_chain => pass(&mut self.draft, units, Pace::Brief, None),
+                _ => Box::pin(self.pass_on_thread()).await,
             };
             match passed {
                 Ok(Passed::Replies(replies)) => {
@@ -143,12 +154,17 @@ impl<'a, N: Node, S: Shards> Attempts<'a, N, S> {
                 }
                 Ok(Passed::Missed) => {
                     let (asked, wants) = self.draft.take_wants();
-                    self.fetcher.coordinator.reserve_from(self.node.read_memory());
+                    let memory =
+                        self.node.read_memory().map(|memory| match self.fetcher.only_reads {
+                            true => memory,
+                            false => memory.waiting_at_most(MAX_WRITERS_WAIT),
+                        });
+                    self.fetcher.coordinator.reserve_from(memory);
                     let fetched = contain_async(self.fetcher.fetch(wants)).await;
                     self.draft.absorb(asked, fetched.map_err(|bug| bug.refusal())??)?;
                 }
                 Ok(Passed::TooLong) if self.members.is_some_and(turn::must_be_brief) => {
-                    return Err(Failure::apart(0));
+                    return Err(Failure::apart(self.draft.unit()));
                 }
                 Ok(Passed::TooLong) => self.pace = Pace::Long,
                 // Keys of different moments may have misled it.
@@ -168,14 +184,31 @@ impl<'a, N: Node, S: Shards> Attempts<'a, N, S> {
         if self.draft.is_settled() {
             return Ok(false);
         }
-        let (request, coordinator) = (self.draft.take_transaction(), &mut self.fetcher.coordinator);
-        request.validate()?;
+        let request = match self.pace {
+            Pace::Brief => self.draft.take_transaction(),
+            Pace::Long => Box::pin(self.take_transaction_on_thread()).await?,
+        };
+        let coordinator = &mut self.fetcher.coordinator;
+        check(&request, self.fetcher.feature_level)?;
         let needs_decision = self.members.is_some() && !request.only_reads();
         match needs_decision {
-            true => Box::pin(coordinator.commit_once(request, kept.to_vec())).await?,
+            true => Box::pin(coordinator.commit_once(request, kept.to_vec(), true)).await?,
             false => drop(coordinator.commit(request).await?),
         }
         Ok(needs_decision)
+    }
+
+    async fn take_transaction_on_thread(&mut self) -> Result<TxnRequest, Failure> {
+        let mut draft = std::mem::replace(&mut self.draft, Draft::new(0));
+        let request;
+        (self.draft, request) = self
+            .node
+            .run_long(move |_| {
+                let request = draft.take_transaction();
+                (draft, request)
+            })
+            .await?;
+        Ok(request)
     }
 
     async fn pass_on_thread(&mut self) -> Result<Passed, Failure> {
@@ -184,11 +217,11 @@ impl<'a, N: Node, S: Shards> Attempts<'a, N, S> {
         self.fetcher.coordinator.reserve_from(None);
         let (asks, mut asked) = unbounded_channel();
         let mut draft = std::mem::replace(&mut self.draft, Draft::new(0));
-        let (units, count) = (self.units.clone(), self.count);
+        let (units, count, pace) = (self.units.clone(), self.count, self.pace);
         let mut ended = pin!(self.node.run_long(move |may_block| {
             let (mut source, blocks) = (Blocking(asks), draft.fetches() >= BATCHED_FETCHES);
             let source = (may_block && blocks).then_some(&mut source as &mut dyn Source);
-            let passed = pass(&mut draft, &units[..count], Pace::Long, source);
+            let passed = pass(&mut draft, &units[..count], pace, source);
             (draft, passed)
         }));
         let (draft, passed) = loop {

@@ -2,6 +2,7 @@
 
 use std::sync::mpsc::{SyncSender, sync_channel};
 
+use ringkeep_proto::NeedsLevel;
 use ringkeep_proto::v1::{Error, TxnRequest};
 use ringkeep_routing::commit::{Coordinator, Shards};
 use tokio::sync::mpsc::UnboundedSender;
@@ -11,6 +12,13 @@ use crate::draft::{Fetched, Source, Wants};
 pub struct Fetcher<S> {
     pub coordinator: Coordinator<S>,
     pub only_reads: bool,
+    pub feature_level: u32,
+}
+
+/// A leader of an older release would drop what it does not know, and has lower limits.
+pub fn check(request: &TxnRequest, feature_level: u32) -> Result<(), Error> {
+    request.check_level(feature_level)?;
+    if feature_level > 1 { request.validate_large() } else { request.validate() }
 }
 
 impl<S: Shards> Fetcher<S> {
@@ -25,7 +33,7 @@ impl<S: Shards> Fetcher<S> {
             return Ok(fetched);
         }
         let request = TxnRequest { success: reads, ..Default::default() };
-        request.validate()?;
+        check(&request, self.feature_level)?;
         let is_single = request.success.len() == 1;
         // Its commit checks a writer's reads anyway, and a reader's pins keep them as they are.
         let is_together = self.only_reads && !self.coordinator.has_pins();
@@ -46,6 +54,10 @@ pub type Ask = (Wants, SyncSender<Result<Fetched, Error>>);
 pub struct Blocking(pub UnboundedSender<Ask>);
 
 impl Source for Blocking {
+    fn is_remote(&self) -> bool {
+        true
+    }
+
     fn fetch(&mut self, wants: Wants) -> Result<Fetched, Error> {
         let (answer, answered) = sync_channel(1);
         // If the task is gone, so is `answer`.

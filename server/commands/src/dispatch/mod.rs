@@ -4,7 +4,8 @@
 //! queue in one place, whichever nodes they came through. If they span shards, that leader's node runs
 //! them in a [`turn`] of the key's lane. What that leaves goes to [`across_shards`], which fetches
 //! keys, runs the same code here, and commits one transaction. Pipelines that only get strings, or
-//! only overwrite them, first try a round that they share: [`together`] and [`overwrites`].
+//! only overwrite them, first try a round that they share: [`together`] and [`overwrites`]. A blocking
+//! command that finds nothing joins the [`waiters`], and is run again in its turn.
 //!
 //! On every way the units that run together take effect at one moment. That is what keeps a
 //! pipeline's order as other clients see it. Calls, time and randomness come from [`Node`], so the
@@ -16,24 +17,25 @@ pub mod overwrites;
 mod sharing;
 pub mod together;
 pub mod turn;
+pub mod waiters;
 mod watch;
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use ringkeep_proto::internal::UnitResponse;
 use ringkeep_proto::limits::MAX_UNIT_BYTES;
 use ringkeep_proto::slot::shard_of;
-use ringkeep_proto::v1::{Error, ErrorCode, Operation, Outcome};
-use ringkeep_routing::commit::Shards;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use ringkeep_proto::v1::{Error, ErrorCode, Level, Operation, Outcome, PutRequest};
+use ringkeep_routing::commit::{ReadMemory, Shards};
+use tokio::sync::OwnedSemaphorePermit;
 
 pub use self::across::across_shards;
 pub use self::watch::watch;
 use crate::Unit;
 use crate::call::Call;
 use crate::draft::{Key, Publication};
-use crate::reply::Reply;
+use crate::reply::{OK, Reply};
 use crate::table::Run;
 use crate::wire::{decode_replies, encode_units};
 
@@ -51,8 +53,7 @@ pub trait Node {
     /// The cluster's.
     fn feature_level(&self) -> u32;
 
-    /// A permit for each byte of large values that its reads may hold at once.
-    fn read_memory(&self) -> Option<Arc<Semaphore>> {
+    fn read_memory(&self) -> Option<ReadMemory> {
         None
     }
 
@@ -93,6 +94,11 @@ pub async fn at_leader(node: &impl Node, units: &[Unit], is_resp3: bool) -> Opti
     }
     let (shards, only_key) = (node.shards().count(), only_shard(units, node.shards().count()));
     if are_plain(units) {
+        if let ([Unit::Single(call)], Some((shard, key))) = (units, &only_key)
+            && let ([_, _, value], Level::Write) = (&call.args[..], call.command.level)
+        {
+            return put(node, *shard, key, value).await.map(|reply| vec![reply]);
+        }
         let is_get = |unit: &Unit| matches!(unit, Unit::Single(_)) && unit.only_reads();
         let (shard, _) = only_key.filter(|_| units.iter().all(is_get))?;
         return together::read_on_shard(node, shard, units).await;
@@ -121,6 +127,14 @@ pub async fn at_leader(node: &impl Node, units: &[Unit], is_resp3: bool) -> Opti
     Some(vec![error.into(); units.len()])
 }
 
+/// A string with no option needs no draft. `None` if it is past a limit, which a draft will name.
+async fn put(node: &impl Node, shard: u32, key: &Key, value: &Bytes) -> Option<Reply> {
+    let (namespace, key, value) = (key.namespace.to_string(), key.name.clone(), value.clone());
+    let put = Operation::from(PutRequest { namespace, key, value, ..Default::default() });
+    put.validate().ok()?;
+    Some(call_shard(node, shard, put).await.error().map_or(OK, |error| error.clone().into()))
+}
+
 /// Whether they only get strings, or only overwrite them.
 fn are_plain(units: &[Unit]) -> bool {
     let mut calls = units.iter().flat_map(Unit::calls);
@@ -137,7 +151,7 @@ pub fn lane_of(units: &[Unit]) -> Option<Key> {
 
 fn is_for_origin(unit: &Unit) -> bool {
     let lacks_script =
-        |call: &Call| matches!(call.command.run, Run::Script { .. }) && call.script.is_none();
+        |call: &Call| matches!(call.command.run, Run::Script(_)) && call.script.is_none();
     unit.calls().iter().any(lacks_script) || unit.watches_absent_key()
 }
 

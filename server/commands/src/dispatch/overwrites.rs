@@ -10,7 +10,7 @@ use std::time::Duration;
 use foldhash::HashSet;
 use prost::Message;
 use ringkeep_proto::slot::shard_of;
-use ringkeep_proto::v1::{Error, Level, Operation, TxnRequest};
+use ringkeep_proto::v1::{Error, ErrorCode, Level, Operation, TxnRequest};
 use ringkeep_routing::commit::{Coordinator, Shards, is_conflict};
 
 use super::Node;
@@ -158,7 +158,7 @@ impl<T> Writers<T> {
         round.key_hashes.iter().for_each(|key| _ = self.busy_keys.remove(key));
         match ended {
             Ok(()) => self.max_keys = MAX_ROUND_KEYS.min(self.max_keys + self.max_keys / 16 + 1),
-            Err(error) if is_conflict(error) => {
+            Err(error) if is_conflict(error) || error.code() == ErrorCode::NamespaceFull => {
                 self.max_keys = self.max_keys.min(round.key_hashes.len() / 2)
             }
             Err(_) => self.rests_until = now + REST,
@@ -173,6 +173,9 @@ impl<T> Round<T> {
         let shards = Impatient { shards: node.shards().clone(), primary, timeout: TIMEOUT };
         let mut coordinator =
             Coordinator::new(shards, node.timeout()).decided_by(primary).finishing_later();
-        coordinator.commit_once(TxnRequest { success, ..Default::default() }, Vec::new()).await
+        // One writer's key may be pinned for a shard that the others do not need.
+        coordinator
+            .commit_once(TxnRequest { success, ..Default::default() }, Vec::new(), false)
+            .await
     }
 }

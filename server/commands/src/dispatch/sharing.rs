@@ -8,6 +8,7 @@ use std::time::Duration;
 use prost::Message;
 use ringkeep_proto::v1::{Operation, Outcome, operation::Kind};
 use ringkeep_routing::commit::{Finish, Shards};
+use ringkeep_routing::work;
 
 /// For telling shards of an abort, when the one that caused it will not answer.
 const ABORT_TIMEOUT: Duration = Duration::from_millis(100);
@@ -48,7 +49,8 @@ impl<S: Shards> Shards for Impatient<S> {
         calls: Vec<(u32, Operation)>,
         deadline: Duration,
     ) -> impl Future<Output = Vec<Outcome>> {
-        let bytes: usize = calls.iter().map(|(_, call)| call.encoded_len()).sum();
+        let bytes: usize =
+            calls.iter().map(|(_, call)| call.encoded_len() + work::extra_bytes(call)).sum();
         let timeout = match calls.first().and_then(|(_, call)| call.kind.as_ref()) {
             _ if calls.iter().all(|&(shard, _)| shard == self.primary) => Duration::MAX,
             Some(Kind::Finish(_)) => ABORT_TIMEOUT,

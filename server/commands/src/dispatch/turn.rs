@@ -72,9 +72,9 @@ impl Job {
     }
 }
 
-/// Whether one forwarded job is alone here. Its write id would expire if it took long.
+/// A long job would hold the others up, and the write id of a forwarded one would expire.
 pub(super) fn must_be_brief(members: &[Member]) -> bool {
-    matches!(members, [Member { forwarded: Some(_), .. }])
+    !matches!(members, [Member { forwarded: None, .. }])
 }
 
 /// What the decision must keep.

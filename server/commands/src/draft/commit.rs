@@ -1,8 +1,15 @@
 //! Turns a draft into one transaction: a guard for all that it read, and its writes.
 
-use ringkeep_proto::v1::{self, Operation, condition::Test, put_request};
+use std::collections::BTreeMap;
 
-use super::{Draft, Expiry, Key, Publication, Reads, Written};
+use ringkeep_proto::collection::unpack;
+use ringkeep_proto::internal::Splice;
+use ringkeep_proto::v1::{self, Collection, Element, Operation, condition::Test, put_request};
+
+use super::{
+    Draft, Expiry, Key, Known, MAX_ORDERED_ELEMENTS, Position, Publication, Reads, Written,
+    WrittenElement,
+};
 
 impl Draft {
     /// Whether there is nothing to write, and all that was read is of one moment.
@@ -31,8 +38,7 @@ impl Draft {
             .into()
         }));
         for (key, written) in std::mem::take(&mut pass.written) {
-            let was_absent = self.reads.known.get(&key).is_some_and(|known| known.version == 0);
-            push_writes(writes, key, written, was_absent);
+            push_writes(writes, &key, written, self.reads.known.get(&key));
         }
         let Reads { known, listed, .. } = std::mem::take(&mut self.reads);
         request.guards.extend(known.into_iter().map(|(key, known)| v1::Guard {
@@ -70,7 +76,8 @@ impl Key {
     }
 }
 
-fn push_writes(writes: &mut Vec<Operation>, key: Key, written: Written, was_absent: bool) {
+fn push_writes(writes: &mut Vec<Operation>, key: &Key, written: Written, known: Option<&Known>) {
+    let was_absent = known.is_some_and(|known| known.version == 0);
     let Written { head, value, elements, is_fresh, has_new_expiry, .. } = written;
     let (namespace, name) = (|| key.namespace.to_string(), || key.name.clone());
     let delete =
@@ -98,12 +105,10 @@ fn push_writes(writes: &mut Vec<Operation>, key: Key, written: Written, was_abse
         };
         return writes.push(put.into());
     }
-    if let Some(v1::Collection { kind, runs, .. }) =
-        head.collection.filter(|_| !elements.is_empty() || !has_new_expiry)
-    {
+    if let Some(collection) = head.collection.filter(|_| !elements.is_empty() || !has_new_expiry) {
         writes.extend((is_fresh && !was_absent).then(delete));
-        let elements =
-            elements.into_iter().map(|((_, name), value)| v1::Element { name, value }).collect();
+        let elements = to_elements(&collection, elements, known.filter(|_| !is_fresh));
+        let Collection { kind, runs, .. } = collection;
         writes.push(
             v1::PutElementsRequest {
                 namespace: namespace(),
@@ -128,4 +133,40 @@ fn push_writes(writes: &mut Vec<Operation>, key: Key, written: Written, was_abse
             .into(),
         );
     }
+}
+
+fn to_elements(
+    collection: &Collection,
+    written: BTreeMap<Position, WrittenElement>,
+    known: Option<&Known>,
+) -> Vec<Element> {
+    let (mut written, mut elements) = (Vec::from_iter(written), Vec::new());
+    let is_ordered = collection.length <= MAX_ORDERED_ELEMENTS;
+    if is_ordered {
+        written.sort_unstable_by_key(|(_, element)| element.number);
+    }
+    for (position, WrittenElement { value, deadline_us, is_moved, .. }) in written {
+        let old =
+            known.filter(|_| collection.kind().is_paged()).and_then(|known| match &known.packed {
+                Some(packed) => {
+                    unpack(packed).find(|(name, _)| *name == position.1).map(|(_, old)| old)
+                }
+                None => known.elements.get(&position)?.as_deref(),
+            });
+        let name = position.1;
+        match (old, value) {
+            // Most of a page stays as it was, and the log need not carry that.
+            (Some(old), Some(new)) => {
+                let (splice, middle) = Splice::between(old, &new);
+                elements.push(Element { splice: Some(splice), ..Element::new(name, Some(middle)) });
+            }
+            (_, None) if known.is_none() => {}
+            (_, value) => {
+                let is_moved = is_moved && is_ordered && known.is_some();
+                elements.extend(is_moved.then(|| Element::new(name.clone(), None)));
+                elements.push(Element { deadline_us, ..Element::new(name, value) });
+            }
+        }
+    }
+    elements
 }

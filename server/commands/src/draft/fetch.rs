@@ -5,16 +5,19 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use ringkeep_proto::collection::{CURSORS, cursor_of};
-use ringkeep_proto::limits::{MAX_ELEMENTS, MAX_REQUEST_BYTES, MAX_TXN_KEYS};
+use ringkeep_proto::limits::{MAX_ELEMENTS, MAX_REQUEST_BYTES, MAX_UNIT_ITEMS};
 use ringkeep_proto::v1::{self, Error, ErrorCode, Operation, Outcome, outcome::Kind};
 use ringkeep_routing::commit::conflict;
 
-use super::{Draft, Expiry, Head, Key, Known, OVERHEAD_BYTES, Pace, Reads, Wanted};
+use super::{Draft, Expiry, Head, Key, Known, OVERHEAD_BYTES, Reads, Wanted};
 use crate::call::Answer;
 
 /// Gets what a command lacks while that waits.
 pub trait Source {
     fn fetch(&mut self, wants: Wants) -> Result<Fetched, Error>;
+
+    /// Whether a fetch waits for other nodes.
+    fn is_remote(&self) -> bool;
 }
 
 pub struct Wants {
@@ -67,7 +70,7 @@ impl Draft {
     }
 
     pub fn fetch_from(&mut self, source: &mut dyn Source) -> Answer<()> {
-        let began = (self.pace == Pace::Long).then(Instant::now);
+        let began = source.is_remote().then(Instant::now);
         let (questions, wants) = self.take_wants();
         self.absorb(questions, source.fetch(wants)?)?;
         self.waited += began.map(|began| began.elapsed()).unwrap_or_default();
@@ -98,8 +101,8 @@ impl Draft {
         reads.is_snapshot = fetched.is_atomic
             && reads.known.len() == questions.key_count
             && reads.listed.is_empty();
-        if reads.bytes > MAX_REQUEST_BYTES || reads.known.len() > MAX_TXN_KEYS {
-            let message = "the command reads more than the limit of 10,000 keys or 64 MiB; ask for less at once";
+        if reads.bytes > MAX_REQUEST_BYTES || reads.known.len() > MAX_UNIT_ITEMS {
+            let message = "the command reads more than the limit of a million keys or 64 MiB; ask for less at once";
             return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
         Ok(())
@@ -153,19 +156,33 @@ impl Reads {
             }
             _ => outcome.try_into()?,
         };
-        let v1::Record { value, version, ttl_ms, deadline_us, collection, cache_info, .. } =
-            record.unwrap_or_default();
+        let v1::Record {
+            value,
+            version,
+            ttl_ms,
+            ephemeral,
+            deadline_us,
+            mut collection,
+            cache_info,
+        } = record.unwrap_or_default();
+        let packed = collection.as_mut().map(|collection| std::mem::take(&mut collection.packed));
+        let packed = packed.filter(|packed| !packed.is_empty());
+        self.bytes += packed.as_ref().map_or(0, Bytes::len);
         self.bytes += OVERHEAD_BYTES + key.name.len() + value.len();
         let known = self.known.entry(key).or_insert_with(|| {
             let expiry = ttl_ms.map(|left_ms| Expiry { deadline_us, left_ms, is_relative: false });
-            let head =
-                Head { collection: collection.map(|collection| *collection), expiry, cache_info };
-            Known { version, head: (version != 0).then_some(head), ..Default::default() }
+            let collection = collection.map(|collection| *collection);
+            let head = Head { collection, expiry, cache_info, is_ephemeral: ephemeral };
+            Known { version, head: (version != 0).then_some(head), packed, ..Default::default() }
         });
         if known.version != version {
             return Err(conflict());
         }
-        for v1::Element { name, value } in elements {
+        if known.packed.is_some() {
+            return Ok(());
+        }
+        for v1::Element { name, value, deadline_us, .. } in elements {
+            known.deadlines.extend((deadline_us != 0).then(|| (name.clone(), deadline_us)));
             self.bytes += OVERHEAD_BYTES + name.len() + value.as_ref().map_or(0, Bytes::len);
             known.elements.insert((cursor_of(&name), name), value);
         }

@@ -14,18 +14,20 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
-use ringkeep_proto::v1::{CacheInfo, Collection, Fence};
+use ringkeep_proto::v1::{CacheInfo, Collection, CollectionKind, Fence};
 
-pub use self::elements::Page;
+pub use self::elements::{MAX_ORDERED_ELEMENTS, Page};
 pub use self::fetch::{Fetched, Source, Wants};
 use crate::call::{Answer, Stop, past_limit};
+use crate::families::bitmap::Bitmap;
 
 /// What a brief pass may read and compute, and how many arguments and elements it may handle. Each
 /// takes about a millisecond.
 pub const MAX_BRIEF_BYTES: usize = 256 << 10;
 const MAX_BRIEF_ITEMS: usize = 4_096;
+const MAX_BRIEF_FACTOR: usize = 8;
 /// What a key or an element counts for in the limits, beyond its bytes.
-const OVERHEAD_BYTES: usize = 32;
+const OVERHEAD_BYTES: usize = 8;
 
 /// The default is the empty name.
 pub type Namespace = Arc<str>;
@@ -49,6 +51,7 @@ pub struct Publication {
     pub namespace: String,
     pub channel: Bytes,
     pub payload: Bytes,
+    pub is_sharded: bool,
 }
 
 /// All of a key that is present, but for its value or elements.
@@ -59,6 +62,7 @@ pub struct Head {
     pub expiry: Option<Expiry>,
     /// It stays with a value that is changed, renamed or copied, so that its tags still reach it.
     pub cache_info: Option<Box<CacheInfo>>,
+    pub is_ephemeral: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -80,9 +84,23 @@ struct Known {
     version: u64,
     head: Option<Head>,
     value: Option<Bytes>,
+    /// All elements of a small collection, in their order.
+    packed: Option<Bytes>,
     elements: Elements,
+    /// Of those known fields that expire.
+    deadlines: BTreeMap<Bytes, u64>,
     /// The cursors whose elements are all known, in order.
     pages: Vec<Range<u64>>,
+}
+
+struct WrittenElement {
+    /// `None` removes.
+    value: Option<Bytes>,
+    deadline_us: u64,
+    /// Rises with each element that is added, since a small collection keeps their order.
+    number: usize,
+    /// It was removed first, and so has lost its place in that order.
+    is_moved: bool,
 }
 
 #[derive(Default)]
@@ -90,7 +108,8 @@ struct Written {
     /// `None` deletes.
     head: Option<Head>,
     value: Option<Bytes>,
-    elements: Elements,
+    elements: BTreeMap<Position, WrittenElement>,
+    last_element_number: usize,
     /// Nothing of what the key held before shows through.
     is_fresh: bool,
     has_new_expiry: bool,
@@ -144,9 +163,11 @@ pub struct Draft {
     reads: Reads,
     pass: Pass,
     pub pace: Pace,
+    /// A brief pass may do this many times the usual work.
+    brief_factor: usize,
     /// Cluster time, which stands still for the commands.
     pub now_us: u64,
-    /// How long its long passes have waited for fetches.
+    /// How long its passes on a thread have waited for fetches.
     pub waited: Duration,
 }
 
@@ -155,28 +176,44 @@ pub fn wrong_type() -> Stop {
 }
 
 impl Head {
+    /// `None` for a plain string.
+    pub fn kind(&self) -> Option<CollectionKind> {
+        self.collection.as_ref().map(Collection::kind)
+    }
+
     pub fn type_name(&self) -> &'static str {
-        self.collection.as_ref().map_or("string", |collection| collection.kind().word())
+        self.kind().map_or("string", CollectionKind::word)
     }
 }
 
 impl Draft {
     pub fn new(seed: u64) -> Self {
         let (reads, pass, waited) = Default::default();
-        Self { seed, reads, pass, pace: Pace::Brief, now_us: 0, waited }
+        Self { seed, reads, pass, pace: Pace::Brief, brief_factor: 1, now_us: 0, waited }
+    }
+
+    /// Lets a brief pass do more, since it is for so many connections or scripts.
+    pub fn allow_for(&mut self, count: usize) {
+        self.brief_factor = count.clamp(self.brief_factor, MAX_BRIEF_FACTOR);
     }
 
     /// Comes before any work that grows with a number that the client or the data chose.
     pub fn afford(&mut self, items: usize) -> Answer<()> {
         self.pass.items = self.pass.items.saturating_add(items);
-        let is_brief = self.pass.items <= MAX_BRIEF_ITEMS
-            && self.reads.bytes + self.pass.computed_bytes <= MAX_BRIEF_BYTES;
+        let is_brief = self.pass.items <= MAX_BRIEF_ITEMS * self.brief_factor
+            && self.reads.bytes + self.pass.computed_bytes <= MAX_BRIEF_BYTES * self.brief_factor;
         if is_brief || self.pace == Pace::Long { Ok(()) } else { Err(Stop::TooLong) }
+    }
+
+    /// The same, for work that goes through so many bytes.
+    pub fn afford_bytes(&mut self, bytes: usize) -> Answer<()> {
+        self.afford(bytes / (MAX_BRIEF_BYTES / MAX_BRIEF_ITEMS))
     }
 
     /// What this pass has spent of [`MAX_BRIEF_BYTES`].
     pub fn work_bytes(&self) -> usize {
-        self.pass.items.min(MAX_BRIEF_ITEMS) * (MAX_BRIEF_BYTES / MAX_BRIEF_ITEMS)
+        self.pass.items.min(MAX_BRIEF_ITEMS * self.brief_factor)
+            * (MAX_BRIEF_BYTES / MAX_BRIEF_ITEMS)
             + self.pass.computed_bytes
     }
 
@@ -192,6 +229,11 @@ impl Draft {
 
     pub fn start_unit(&mut self, unit: usize) {
         self.pass.unit = unit;
+    }
+
+    /// The one at which the last pass ended.
+    pub fn unit(&self) -> usize {
+        self.pass.unit
     }
 
     /// Whether a unit has deleted what an earlier one wrote. Committed together, they could leave
@@ -218,9 +260,13 @@ impl Draft {
         self.pass.wanted.entry(key.clone()).or_default()
     }
 
-    /// Has the next fetch get the key, with its value if it is a string.
+    pub fn now_ms(&self) -> u64 {
+        self.now_us / 1_000
+    }
+
+    /// Has the next fetch get the key, with its value if it is a plain string.
     pub fn ask_for(&mut self, key: &Key) {
-        let _ = self.string(key);
+        let _ = self.plain_string(key);
     }
 
     /// The key's head, or `None` if that is not known.
@@ -251,6 +297,14 @@ impl Draft {
     }
 
     pub fn string(&mut self, key: &Key) -> Answer<Option<Bytes>> {
+        match self.look(key).flatten().and_then(Head::kind) {
+            Some(CollectionKind::Bitmap) => Bitmap::load(self, key.clone())?.whole(self).map(Some),
+            _ => self.plain_string(key),
+        }
+    }
+
+    /// A bitmap is of the wrong type here.
+    pub fn plain_string(&mut self, key: &Key) -> Answer<Option<Bytes>> {
         let value = match self.look(key) {
             Some(None) => return Ok(None),
             Some(Some(head)) if head.collection.is_some() => return Err(wrong_type()),
@@ -337,7 +391,7 @@ impl Draft {
     pub fn update(&mut self, key: &Key, value: Bytes) {
         self.pass.computed_bytes += value.len();
         self.edit(key, |written, head| {
-            (head.collection, written.elements) = (None, Elements::new());
+            (head.collection, written.elements) = (None, BTreeMap::new());
             value.len() as isize - written.value.replace(value).map_or(0, |old| old.len() as isize)
         });
     }
@@ -365,7 +419,7 @@ impl Draft {
     /// It goes out after the commit.
     pub fn publish(&mut self, publication: Publication) {
         self.pass.bytes +=
-            publication.channel.len() + publication.payload.len() + 4 * OVERHEAD_BYTES;
+            publication.channel.len() + publication.payload.len() + size_of::<Publication>();
         self.pass.publications.push(publication);
     }
 }

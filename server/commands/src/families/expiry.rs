@@ -1,6 +1,6 @@
 //! TTLs: the `EXPIRE` and `TTL` families, and the options by which other commands set one.
 
-use ringkeep_proto::limits::MAX_TTL_MS;
+use ringkeep_proto::limits::{MAX_DEADLINE_MS, MAX_TTL_MS};
 
 use crate::call::{Answer, Call, error, parse_integer, quote, word};
 use crate::draft::{Draft, Expiry, Key};
@@ -29,8 +29,8 @@ impl Form {
     }
 
     /// In Unix milliseconds.
-    fn moment(self, draft: &Draft, call: &Call, number: i64) -> Answer<i64> {
-        let base = if self.is_relative { now_ms(draft) } else { 0 };
+    pub fn moment(self, draft: &Draft, call: &Call, number: i64) -> Answer<i64> {
+        let base = if self.is_relative { draft.now_ms() as i64 } else { 0 };
         number
             .checked_mul(self.unit_ms)
             .and_then(|ms| ms.checked_add(base))
@@ -38,17 +38,24 @@ impl Form {
     }
 
     /// `None` if the moment has passed.
-    fn expiry(self, draft: &Draft, at_ms: i64) -> Answer<Option<Expiry>> {
-        match at_ms.saturating_sub(now_ms(draft)) {
+    pub fn expiry(self, draft: &Draft, at_ms: i64) -> Answer<Option<Expiry>> {
+        match at_ms.saturating_sub(draft.now_ms() as i64) {
             ..=0 => Ok(None),
-            left_ms if left_ms as u64 > MAX_TTL_MS => {
-                Err(error("the expire time is past the limit of 100 years"))
+            left_ms if left_ms as u64 > MAX_DEADLINE_MS => {
+                Err(error("the expire time is past the limit of 100,000 years"))
             }
             left_ms => {
                 let (deadline_us, left_ms) = (at_ms as u64 * 1_000, left_ms as u64);
-                Ok(Some(Expiry { deadline_us, left_ms, is_relative: self.is_relative }))
+                let is_relative = self.is_relative && left_ms <= MAX_TTL_MS;
+                Ok(Some(Expiry { deadline_us, left_ms, is_relative }))
             }
         }
+    }
+
+    /// As a command of the `TTL` family gives it.
+    pub fn show(self, Expiry { deadline_us, left_ms, .. }: Expiry) -> i64 {
+        let ms = if self.is_relative { left_ms } else { deadline_us / 1_000 };
+        (ms as i64 + self.unit_ms / 2) / self.unit_ms
     }
 
     /// Reads an option's number, which must be positive. `None` if the moment has passed.
@@ -59,11 +66,7 @@ impl Form {
     }
 }
 
-fn now_ms(draft: &Draft) -> i64 {
-    (draft.now_us / 1_000) as i64
-}
-
-fn invalid(call: &Call) -> crate::call::Stop {
+pub fn invalid(call: &Call) -> crate::call::Stop {
     error(format_args!("invalid expire time in '{}' command", call.command.name))
 }
 
@@ -75,21 +78,39 @@ pub fn expire_or_delete(draft: &mut Draft, key: Key, expiry: Option<Expiry>) {
     }
 }
 
+/// The options `NX`, `XX`, `GT` and `LT`.
+pub struct Conditions([bool; 4]);
+
+impl Conditions {
+    pub fn parse(options: &[bytes::Bytes]) -> Answer<Self> {
+        let mut given = [false; 4];
+        for option in options {
+            let known =
+                [b"NX", b"XX", b"GT", b"LT"].iter().position(|known| known[..] == word(option));
+            let at =
+                known.ok_or_else(|| error(format_args!("Unsupported option {}", quote(option))))?;
+            given[at] = true;
+        }
+        match given {
+            [true, xx, gt, lt] if xx || gt || lt => {
+                Err(error("NX and XX, GT or LT options at the same time are not compatible"))
+            }
+            [.., true, true] => Err(error("GT and LT options at the same time are not compatible")),
+            _ => Ok(Self(given)),
+        }
+    }
+
+    pub fn allow(&self, old_deadline_us: Option<u64>, at_ms: i64) -> bool {
+        let [nx, xx, gt, lt] = self.0;
+        match old_deadline_us.map(|old_us| (old_us / 1_000) as i64) {
+            None => !xx && !gt,
+            Some(old_ms) => !nx && (!gt || at_ms > old_ms) && (!lt || at_ms < old_ms),
+        }
+    }
+}
+
 pub fn expire(draft: &mut Draft, call: &Call, form: Form) -> Answer {
-    let mut given = [false; 4];
-    for option in &call.args[3..] {
-        let known = [b"NX", b"XX", b"GT", b"LT"].iter().position(|known| known[..] == word(option));
-        let at =
-            known.ok_or_else(|| error(format_args!("Unsupported option {}", quote(option))))?;
-        given[at] = true;
-    }
-    let [nx, xx, gt, lt] = given;
-    if nx && (xx || gt || lt) {
-        return Err(error("NX and XX, GT or LT options at the same time are not compatible"));
-    }
-    if gt && lt {
-        return Err(error("GT and LT options at the same time are not compatible"));
-    }
+    let conditions = Conditions::parse(&call.args[3..])?;
     let key = call.key(1);
     let at_ms = form.moment(draft, call, call.integer(2)?)?;
     let expiry = form.expiry(draft, at_ms)?;
@@ -100,24 +121,16 @@ pub fn expire(draft: &mut Draft, call: &Call, form: Form) -> Answer {
         }
         return Ok(false.into());
     };
-    let applies = match head.expiry.map(|old| (old.deadline_us / 1_000) as i64) {
-        None => !xx && !gt,
-        Some(old_ms) => !nx && (!gt || at_ms > old_ms) && (!lt || at_ms < old_ms),
-    };
+    let applies = conditions.allow(head.expiry.map(|old| old.deadline_us), at_ms);
     if applies {
         expire_or_delete(draft, key, expiry);
     }
     Ok(applies.into())
 }
 
-pub fn ttl(draft: &mut Draft, call: &Call, Form { unit_ms, is_relative }: Form) -> Answer {
-    let ms = match draft.head(&call.key(1))?.map(|head| head.expiry) {
-        None => return Ok((-2i64).into()),
-        Some(None) => return Ok((-1i64).into()),
-        Some(Some(expiry)) if is_relative => expiry.left_ms,
-        Some(Some(expiry)) => expiry.deadline_us / 1_000,
-    };
-    Ok(((ms as i64 + unit_ms / 2) / unit_ms).into())
+pub fn ttl(draft: &mut Draft, call: &Call, form: Form) -> Answer {
+    let head = draft.head(&call.key(1))?;
+    Ok(head.map_or(-2, |head| head.expiry.map_or(-1, |expiry| form.show(expiry))).into())
 }
 
 pub fn persist(draft: &mut Draft, call: &Call) -> Answer {

@@ -2,10 +2,11 @@
 
 use bytes::Bytes;
 use ringkeep_proto::v1::CollectionKind::Hash;
+use ringkeep_proto::v1::Element;
 use rustc_apfloat::Float;
 
 use super::{strings, unordered};
-use crate::call::{Answer, Call, error, integer, symmetric, syntax_error, unknown_option, word};
+use crate::call::{Answer, Call, error, integer};
 use crate::draft::Draft;
 use crate::float;
 use crate::reply::{OK, Reply};
@@ -14,13 +15,17 @@ fn field(draft: &mut Draft, call: &Call) -> Answer<Option<Bytes>> {
     draft.element(&call.key(1), Hash, &call.args[2])
 }
 
+/// The field has been read. It keeps its deadline.
 fn set_field(draft: &mut Draft, call: &Call, value: Bytes) -> Answer<()> {
-    unordered::change(draft, &call.key(1), Hash, [(call.args[2].clone(), Some(value))]).map(drop)
+    let (key, name) = (call.key(1), call.args[2].clone());
+    let deadline_us = draft.deadline_of(&key, &name);
+    let field = Element { deadline_us, ..Element::new(name, Some(value)) };
+    unordered::change(draft, &key, Hash, [field]).map(drop)
 }
 
 pub fn hset(draft: &mut Draft, call: &Call) -> Answer {
     let (pairs, []) = call.args[2..].as_chunks() else { return Err(call.wrong_arity()) };
-    let changes = pairs.iter().map(|[name, value]| (name.clone(), Some(value.clone())));
+    let changes = pairs.iter().map(|[name, value]| Element::new(name.clone(), Some(value.clone())));
     let (added, _) = unordered::change(draft, &call.key(1), Hash, changes)?;
     Ok(added.into())
 }
@@ -109,16 +114,7 @@ pub fn hincrbyfloat(draft: &mut Draft, call: &Call) -> Answer {
 }
 
 pub fn hrandfield(draft: &mut Draft, call: &Call) -> Answer {
-    let count = call.args.get(2).map(|count| symmetric(count)).transpose()?;
-    let with_values = match call.args.get(3..).unwrap_or_default() {
-        [] => false,
-        [option] if word(option) == b"WITHVALUES" => true,
-        [option] => return Err(unknown_option(option)),
-        _ => return Err(syntax_error()),
-    };
-    if with_values && count.is_some_and(|count| count.abs() > i64::MAX / 2) {
-        return Err(error("value is out of range"));
-    }
+    let (count, with_values) = unordered::parse_draw(call, b"WITHVALUES")?;
     let mut drawn = unordered::draw(draft, &call.key(1), Hash, count.unwrap_or(1))?.into_iter();
     Ok(match count {
         None => drawn.next().map(|(name, _)| name).into(),

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use ringkeep_proto::v1::Level;
+use ringkeep_proto::v1::{CollectionKind as Kind, Element, Level};
 
 use super::keyspace::database;
-use crate::call::{Answer, Call, error, every, syntax_error, unknown_option, word};
+use crate::call::{Answer, Call, error, every, integer, syntax_error, unknown_option, word};
 use crate::draft::{Draft, Head, Key};
 use crate::reply::{OK, Reply};
 
@@ -42,7 +42,12 @@ fn duplicate(draft: &mut Draft, from: &Key, head: Head, to: &Key) -> Answer<()> 
         draft.replace_with_head(to.clone(), value, head);
         return Ok(());
     };
-    let elements = draft.all(from, collection.kind())?;
+    let all = draft.all(from, collection.kind())?;
+    let element = |(name, value)| {
+        let deadline_us = draft.deadline_of(from, &name);
+        Element { deadline_us, ..Element::new(name, Some(value)) }
+    };
+    let elements: Vec<_> = all.into_iter().map(element).collect();
     draft.replace_elements(to, collection, elements);
     draft.expire(to, head.expiry);
     Ok(())
@@ -89,4 +94,44 @@ pub fn copy(draft: &mut Draft, call: &Call) -> Answer {
         }
         _ => Ok(false.into()),
     }
+}
+
+pub fn move_to_database(draft: &mut Draft, call: &Call) -> Answer {
+    let (from, to) = (call.key(1), Key { namespace: database(&call.args[2])?, ..call.key(1) });
+    call.permit(Level::Write, &to.namespace)?;
+    if from == to {
+        return Err(error("source and destination objects are the same"));
+    }
+    let (Some(head), false) = look_at_both(draft, &from, &to)? else { return Ok(false.into()) };
+    duplicate(draft, &from, head, &to)?;
+    draft.delete(from);
+    Ok(true.into())
+}
+
+pub fn object(draft: &mut Draft, call: &Call) -> Answer {
+    let key = call.key(2);
+    draft.ask_for(&key);
+    let Some(head) = draft.head(&key)? else { return Ok(Reply::Nil) };
+    match &word(&call.args[1])[..] {
+        b"ENCODING" => encoding(draft, &key, head.kind()).map(Into::into),
+        b"REFCOUNT" => Ok(1u32.into()),
+        _ => Err(error("Ringkeep keeps no time or count of each key's reads")),
+    }
+}
+
+/// Valkey's word for the nearest thing. A collection that is one record is a `listpack`.
+fn encoding(draft: &mut Draft, key: &Key, kind: Option<Kind>) -> Answer<&'static str> {
+    Ok(match kind {
+        None => match draft.string(key)?.unwrap_or_default() {
+            value if integer(&value).is_some() => "int",
+            value if value.len() <= 44 => "embstr",
+            _ => "raw",
+        },
+        Some(Kind::Bitmap | Kind::Filter) => "raw",
+        Some(Kind::Stream) => "stream",
+        Some(_) if draft.is_packed(key) => "listpack",
+        Some(Kind::List) => "quicklist",
+        Some(Kind::SortedSet) => "skiplist",
+        Some(Kind::Hash | Kind::Set | Kind::Unspecified) => "hashtable",
+    })
 }

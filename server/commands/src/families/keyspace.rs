@@ -27,7 +27,7 @@ pub fn database(text: &[u8]) -> Answer<Namespace> {
     number.map(namespace_of).ok_or_else(|| error("DB index is out of range"))
 }
 
-/// The arguments of `SCAN`, `HSCAN` and `SSCAN`.
+/// The arguments of `SCAN` and its like.
 pub struct Scan {
     pub cursor: u64,
     pattern: Option<Glob>,
@@ -72,6 +72,7 @@ impl Scan {
                     scan.kind = Some(kind);
                 }
                 b"NOVALUES" if of == Some(CollectionKind::Hash) => scan.omits_values = true,
+                b"NOSCORES" if of == Some(CollectionKind::SortedSet) => scan.omits_values = true,
                 _ => return Err(unknown_option(option)),
             }
         }

@@ -8,20 +8,52 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use bytes::Bytes;
-use ringkeep_proto::limits::{MAX_ELEMENTS, MAX_RUNS};
-use ringkeep_proto::v1::{Collection, CollectionKind, Run};
+use ringkeep_proto::limits::{MAX_RUNS, MAX_UNIT_ITEMS};
+use ringkeep_proto::v1::{Collection, CollectionKind, Element, Run};
 
-use crate::call::{Answer, Stop, error, past_limit};
+use crate::call::{Answer, Stop, error, past_limit, unknown_option, word};
 use crate::draft::{Draft, Key};
 
 /// More could not be within a reply's limit.
 const MAX_READ_ITEMS: u64 = 2_000_000;
 const FIRST_SEARCHED_ITEMS: u64 = 128;
+/// An item read by name costs several that are read in a row. So from this many, a read of a good part
+/// of a list takes all of it.
+const MIN_WHOLE_READ_ITEMS: u64 = 8_192;
+const WHOLE_READ_DIVISOR: u64 = 2;
+/// More would pass the limit on what a command reads.
+const MAX_WHOLE_READ_ITEMS: u64 = 2 * MAX_UNIT_ITEMS as u64;
+/// A longer trim keeps the items at less cost than it removes them.
+const MIN_COPYING_TRIM_ITEMS: u64 = 1_024;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum End {
     Left,
     Right,
+}
+
+impl End {
+    /// `words` are for the left and the right.
+    pub fn parse(text: &[u8], words: [&[u8]; 2]) -> Answer<Self> {
+        let at = words.iter().position(|known| *known == word(text));
+        at.map(|at| [Self::Left, Self::Right][at]).ok_or_else(|| unknown_option(text))
+    }
+
+    /// The `count` places nearest to it, among so many.
+    pub fn nearest(self, count: u64, length: u64) -> Range<u64> {
+        match self {
+            Self::Left => 0..count.min(length),
+            Self::Right => length.saturating_sub(count)..length,
+        }
+    }
+}
+
+/// From the index `start` up to and with `stop`. A negative index counts from the end.
+pub fn places(length: u64, start: i64, stop: i64) -> Range<u64> {
+    let [start, stop] =
+        [start, stop].map(|index| i128::from(index) + if index < 0 { length.into() } else { 0 });
+    let [from, to] = [start, stop + 1].map(|place| place.clamp(0, length.into()) as u64);
+    from..to.max(from)
 }
 
 /// Its changes reach the draft only when it is saved.
@@ -61,12 +93,13 @@ impl List {
         self.runs.iter().fold(0, |sum, run| sum.saturating_add(run.length))
     }
 
-    /// The `count` places nearest to an end.
-    pub fn at(&self, end: End, count: u64) -> Range<u64> {
-        match end {
-            End::Left => 0..count.min(self.len()),
-            End::Right => self.len().saturating_sub(count)..self.len(),
-        }
+    /// Makes the key a list of just these items, with no TTL.
+    pub fn replace(draft: &mut Draft, key: Key, items: Vec<Bytes>) {
+        let run = Run { space: 0, first: 0, length: items.len() as u64 };
+        let kind = CollectionKind::List.into();
+        let list = Collection { kind, length: run.length, runs: vec![run], ..Default::default() };
+        let element = |(index, item)| Element::new(run.name(index), Some(item));
+        draft.replace_elements(&key, list, (0..).zip(items).map(element));
     }
 
     /// The items as they were when it was loaded.
@@ -75,6 +108,13 @@ impl List {
             return Err(past_limit(
                 "the reply is past the limit of 64 MiB; ask for a shorter range",
             ));
+        }
+        let count = range.end.saturating_sub(range.start);
+        if count >= MIN_WHOLE_READ_ITEMS.max(self.len() / WHOLE_READ_DIVISOR)
+            && self.len() <= MAX_WHOLE_READ_ITEMS
+        {
+            draft.afford(self.len() as usize)?;
+            draft.fetch_all(&self.key, CollectionKind::List)?;
         }
         let read = |draft: &mut Draft, range: Range<u64>| {
             draft.afford(range.end.saturating_sub(range.start) as usize)?;
@@ -101,7 +141,10 @@ impl List {
     ) -> Answer<Vec<u64>> {
         let (mut found, mut searched, all) = (Vec::new(), 0, within.min(self.len()));
         while searched < all && (found.len() as u64) < most {
-            let until = all.min(searched + searched.max(FIRST_SEARCHED_ITEMS));
+            // A search that has gone far is likely to go on to the end.
+            let is_far = searched >= MIN_WHOLE_READ_ITEMS && self.len() <= MAX_UNIT_ITEMS as u64;
+            let until =
+                if is_far { all } else { all.min(searched + searched.max(FIRST_SEARCHED_ITEMS)) };
             let range = if from == End::Left {
                 searched..until
             } else {
@@ -164,10 +207,10 @@ impl List {
             // Saving then deletes the key. A list of one may be rotating, and get its item back first.
             let is_all = range.end - range.start == self.len() && self.len() > 1;
             if !is_all
-                && self.changes.len() as u64 + (range.end - range.start) > MAX_ELEMENTS as u64
+                && self.changes.len() as u64 + (range.end - range.start) > MAX_UNIT_ITEMS as u64
             {
                 return Err(past_limit(
-                    "a command can remove at most 100,000 items of a list, or all",
+                    "a command can remove at most a million items of a list, or all",
                 ));
             }
             draft.afford(if is_all { 0 } else { (range.end - range.start) as usize })?;
@@ -182,19 +225,32 @@ impl List {
         Ok(())
     }
 
+    /// Keeps only a range, and saves.
+    pub fn trim(mut self, draft: &mut Draft, kept: Range<u64>) -> Answer<()> {
+        let removed = self.len() - (kept.end - kept.start);
+        if kept.is_empty() || removed < MIN_COPYING_TRIM_ITEMS.max(2 * (kept.end - kept.start)) {
+            self.remove(draft, [0..kept.start, kept.end..self.len()])?;
+            return self.save(draft);
+        }
+        let (items, head) = (self.read(draft, kept)?, draft.head(&self.key)?);
+        Self::replace(draft, self.key.clone(), items);
+        draft.expire(&self.key, head.and_then(|head| head.expiry));
+        Ok(())
+    }
+
     fn free_spaces(&self) -> impl Iterator<Item = u32> + use<> {
         let used: BTreeSet<_> = self.runs.iter().map(|run| run.space).collect();
         (0..).filter(move |space| !used.contains(space))
     }
 
-    /// Copies short neighbours into one run each, until the runs are well under their limit. That is
-    /// at most half of the list, and only after a quarter of that many edits in its middle.
+    /// Copies the shortest neighbours into one run each, until the runs are within their limit. After one
+    /// edit in the middle, that is at most a thirty-second of the list.
     fn merge_runs(&mut self, draft: &mut Draft) -> Answer<()> {
         let mut groups: Vec<(u64, Vec<Run>)> =
             self.runs.iter().map(|run| (run.length, vec![*run])).collect();
         let mut longest = 2;
-        while groups.len() > MAX_RUNS * 3 / 4 {
-            let mut excess = groups.len() - MAX_RUNS * 3 / 4;
+        while groups.len() > MAX_RUNS {
+            let mut excess = groups.len() - MAX_RUNS;
             groups.dedup_by(|(length, runs), (kept_length, kept)| {
                 let merges = excess > 0 && *length + *kept_length <= longest;
                 if merges {
@@ -210,10 +266,10 @@ impl List {
             .filter(|(_, runs)| runs.len() > 1)
             .flat_map(|(_, runs)| runs.iter().copied());
         draft.afford(moved.clone().map(|run| run.length as usize).sum())?;
-        let old_names: Vec<_> = names(moved).take(MAX_ELEMENTS + 1).collect();
-        if old_names.len() > MAX_ELEMENTS {
+        let old_names: Vec<_> = names(moved).take(MAX_UNIT_ITEMS + 1).collect();
+        if old_names.len() > MAX_UNIT_ITEMS {
             return Err(past_limit(
-                "the list is too long for more inserts or removals in its middle",
+                "the edit would move over a million items of the list; edit fewer places at once",
             ));
         }
         let stored = draft.elements(&self.key, CollectionKind::List, &old_names)?;
@@ -241,9 +297,10 @@ impl List {
         if self.runs.len() > MAX_RUNS {
             self.merge_runs(draft)?;
         }
-        let list =
-            Collection { kind: CollectionKind::List.into(), length: self.len(), runs: self.runs };
-        draft.put_elements(&self.key, list, self.changes);
+        let (kind, length) = (CollectionKind::List.into(), self.len());
+        let list = Collection { kind, length, runs: self.runs, ..Default::default() };
+        let changes = self.changes.into_iter().map(|(name, value)| Element::new(name, value));
+        draft.put_elements(&self.key, list, changes);
         Ok(())
     }
 }

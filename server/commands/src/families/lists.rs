@@ -1,13 +1,10 @@
 //! The commands on lists.
 
-use std::ops::Range;
-
 use bytes::Bytes;
 
-use super::list::{End, List};
-use crate::call::{
-    Answer, Call, at_least, error, every, symmetric, syntax_error, unknown_option, word,
-};
+use super::blocking;
+use super::list::{End, List, places};
+use crate::call::{Answer, Call, at_least, error, every, symmetric, unknown_option, word};
 use crate::draft::{Draft, Key};
 use crate::reply::{OK, Reply};
 
@@ -15,26 +12,12 @@ fn load(draft: &mut Draft, call: &Call) -> Answer<List> {
     List::load(draft, call.key(1))
 }
 
-fn parse_end(text: &[u8]) -> Answer<End> {
-    match &word(text)[..] {
-        b"LEFT" => Ok(End::Left),
-        b"RIGHT" => Ok(End::Right),
-        _ => Err(unknown_option(text)),
-    }
-}
+const ENDS: [&[u8]; 2] = [b"LEFT", b"RIGHT"];
 
 /// A negative index counts from the end.
 fn place(list: &List, index: i64) -> Option<u64> {
     let base = if index < 0 { list.len() } else { 0 };
     base.checked_add_signed(index).filter(|&place| place < list.len())
-}
-
-/// From the index `start` up to and with `stop`.
-fn places(list: &List, start: i64, stop: i64) -> Range<u64> {
-    let [start, stop] = [start, stop]
-        .map(|index| i128::from(index) + if index < 0 { list.len().into() } else { 0 });
-    let [from, to] = [start, stop + 1].map(|place| place.clamp(0, list.len().into()) as u64);
-    from..to.max(from)
 }
 
 pub fn push_if_present(draft: &mut Draft, call: &Call, end: End) -> Answer {
@@ -50,7 +33,7 @@ pub fn push(draft: &mut Draft, call: &Call, end: End) -> Answer {
 
 /// The nearest to the end comes first.
 fn take(draft: &mut Draft, mut list: List, end: End, count: u64) -> Answer<Vec<Bytes>> {
-    let range = list.at(end, count);
+    let range = end.nearest(count, list.len());
     let mut items = list.read(draft, range.clone())?;
     if end == End::Right {
         items.reverse();
@@ -76,29 +59,37 @@ pub fn pop(draft: &mut Draft, call: &Call, end: End) -> Answer {
     })
 }
 
-pub fn lmpop(draft: &mut Draft, call: &Call) -> Answer {
-    let end_at = (at_least(1, &call.args[1], "numkeys should be greater than 0")? as usize)
-        .saturating_add(2);
-    let end = parse_end(call.args.get(end_at).ok_or_else(syntax_error)?)?;
-    let count = match &call.args[end_at + 1..] {
-        [] => 1,
-        [name, count, rest @ ..] if word(name) == b"COUNT" => {
-            let count = at_least(1, count, "count should be greater than 0")?;
-            rest.first().map_or(Ok(count), |other| Err(unknown_option(other)))?
-        }
-        [other, ..] => return Err(unknown_option(other)),
-    };
-    every((2..end_at).map(|at| draft.head(&call.key(at))))?;
-    for at in 2..end_at {
+/// The key and items of the first of these arguments that has any.
+fn take_first(
+    draft: &mut Draft,
+    call: &Call,
+    keys: std::ops::Range<usize>,
+    (end, count): (End, u64),
+) -> Answer<Option<(Bytes, Vec<Bytes>)>> {
+    every(keys.clone().map(|at| draft.head(&call.key(at))))?;
+    for at in keys {
         let list = List::load(draft, call.key(at))?;
         if list.len() > 0 {
-            return Ok(Reply::Array(vec![
-                call.args[at].clone().into(),
-                Reply::bulks(take(draft, list, end, count)?),
-            ]));
+            return Ok(Some((call.args[at].clone(), take(draft, list, end, count)?)));
         }
     }
-    Ok(Reply::NilArray)
+    Ok(None)
+}
+
+pub fn blocking_pop(draft: &mut Draft, call: &Call, end: End) -> Answer {
+    let last = call.args.len() - 1;
+    blocking::timeout(&call.args[last])?;
+    let taken = take_first(draft, call, 1..last, (end, 1))?;
+    Ok(taken.map_or(Reply::NilArray, |(key, items)| Reply::bulks([key].into_iter().chain(items))))
+}
+
+/// `LMPOP` and `BLMPOP`, whose count of keys is at this argument.
+pub fn pop_many(draft: &mut Draft, call: &Call, at: usize) -> Answer {
+    let (keys, end, count) = blocking::parse_many(call, at, ENDS)?;
+    let taken = take_first(draft, call, keys, (end, count))?;
+    Ok(taken.map_or(Reply::NilArray, |(key, items)| {
+        Reply::Array(vec![key.into(), Reply::bulks(items)])
+    }))
 }
 
 fn transfer(draft: &mut Draft, (from, from_end): (Key, End), (to, to_end): (Key, End)) -> Answer {
@@ -107,7 +98,7 @@ fn transfer(draft: &mut Draft, (from, from_end): (Key, End), (to, to_end): (Key,
     if source.len() == 0 {
         return Ok(Reply::Nil);
     }
-    let (mut target, range) = (List::load(draft, to.clone())?, source.at(from_end, 1));
+    let (mut target, range) = (List::load(draft, to.clone())?, from_end.nearest(1, source.len()));
     let item = source.read(draft, range.clone())?.pop().unwrap_or_default();
     source.remove(draft, [range])?;
     if from == to {
@@ -120,15 +111,16 @@ fn transfer(draft: &mut Draft, (from, from_end): (Key, End), (to, to_end): (Key,
     target.save(draft).map(|()| item.into())
 }
 
+/// And `BLMOVE`.
 pub fn lmove(draft: &mut Draft, call: &Call) -> Answer {
-    transfer(
-        draft,
-        (call.key(1), parse_end(&call.args[3])?),
-        (call.key(2), parse_end(&call.args[4])?),
-    )
+    let (from, to) = (End::parse(&call.args[3], ENDS)?, End::parse(&call.args[4], ENDS)?);
+    call.args.get(5).map(|text| blocking::timeout(text)).transpose()?;
+    transfer(draft, (call.key(1), from), (call.key(2), to))
 }
 
+/// And `BRPOPLPUSH`.
 pub fn rpoplpush(draft: &mut Draft, call: &Call) -> Answer {
+    call.args.get(3).map(|text| blocking::timeout(text)).transpose()?;
     transfer(draft, (call.key(1), End::Right), (call.key(2), End::Left))
 }
 
@@ -155,15 +147,15 @@ pub fn lset(draft: &mut Draft, call: &Call) -> Answer {
 
 pub fn lrange(draft: &mut Draft, call: &Call) -> Answer {
     let (start, stop, list) = (call.integer(2)?, call.integer(3)?, load(draft, call)?);
-    list.read(draft, places(&list, start, stop)).map(Reply::bulks)
+    list.read(draft, places(list.len(), start, stop)).map(Reply::bulks)
 }
 
 pub fn ltrim(draft: &mut Draft, call: &Call) -> Answer {
-    let (start, stop, mut list) = (call.integer(2)?, call.integer(3)?, load(draft, call)?);
+    let (start, stop, list) = (call.integer(2)?, call.integer(3)?, load(draft, call)?);
     if list.len() > 0 {
-        let kept = Some(places(&list, start, stop)).filter(|kept| !kept.is_empty()).unwrap_or(0..0);
-        list.remove(draft, [0..kept.start, kept.end..list.len()])?;
-        list.save(draft)?;
+        let kept =
+            Some(places(list.len(), start, stop)).filter(|kept| !kept.is_empty()).unwrap_or(0..0);
+        list.trim(draft, kept)?;
     }
     Ok(OK)
 }

@@ -7,6 +7,27 @@ use crate::call::{Answer, Call, error, number};
 use crate::draft::{Draft, Publication};
 use crate::reply::{OK, Reply};
 
+/// The release whose replies these are. Clients choose their commands by it.
+pub const VALKEY_VERSION: &str = "9.1.0";
+/// What that release gives to clients that know only Redis.
+pub const REDIS_VERSION: &str = "7.2.4";
+
+/// The lines of `INFO` that are the same on every node.
+pub fn versions() -> String {
+    format!(
+        "redis_version:{REDIS_VERSION}\nserver_name:ringkeep\nvalkey_version:{VALKEY_VERSION}\n\
+         ringkeep_version:{}\nredis_mode:standalone\nserver_mode:standalone\nos:{}\n",
+        env!("CARGO_PKG_VERSION"),
+        std::env::consts::OS,
+    )
+}
+
+/// A script may run on any node, so it learns of none.
+pub(crate) fn info(_: &mut Draft, _: &Call) -> Answer {
+    let text = format!("# Server\n{}\n# Replication\nrole:master\n", versions());
+    Ok(Reply::Text(text.replace('\n', "\r\n")))
+}
+
 pub fn pong(call: &Call) -> Answer {
     match &call.args[1..] {
         [] => Ok(Reply::status("PONG")),
@@ -35,18 +56,19 @@ pub fn check_channel(name: &[u8]) -> Answer<()> {
         .ok_or_else(|| error("the channel's name is past the limit of 8 KiB"))
 }
 
-pub fn publication(call: &Call) -> Answer<Publication> {
+pub fn publication(call: &Call, is_sharded: bool) -> Answer<Publication> {
     check_channel(&call.args[1])?;
     Ok(Publication {
         namespace: call.namespace(),
         channel: call.args[1].clone(),
         payload: call.args[2].clone(),
+        is_sharded,
     })
 }
 
 /// It goes out after the commit, so the count can only be of this node's subscribers.
-pub(crate) fn publish(draft: &mut Draft, call: &Call) -> Answer {
-    let receivers = call.connection()?.receivers(&call.args[1]);
-    draft.publish(publication(call)?);
+pub(crate) fn publish(draft: &mut Draft, call: &Call, is_sharded: bool) -> Answer {
+    let receivers = call.connection()?.receivers(&call.args[1], is_sharded);
+    draft.publish(publication(call, is_sharded)?);
     Ok(receivers.into())
 }

@@ -4,25 +4,30 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use bytes::Bytes;
-use ringkeep_proto::v1::{Collection, CollectionKind::Set};
+use ringkeep_proto::v1::{Collection, CollectionKind::Set, Element};
 
 use super::unordered;
 use crate::call::{
-    Answer, Call, at_least, error, every, symmetric, syntax_error, unknown_option, word,
+    Answer, Call, at_least, error, every, integer, symmetric, syntax_error, unknown_option, word,
 };
-use crate::draft::{Draft, Key, Page};
+use crate::draft::{Draft, Key, MAX_ORDERED_ELEMENTS, Page};
 use crate::reply::Reply;
 
 fn names(page: Page) -> Vec<Bytes> {
     page.into_iter().map(|(name, _)| name).collect()
 }
 
-fn set_of(members: Vec<Bytes>) -> Reply {
+/// A small set of integers is in their order, as in Valkey.
+fn set_of(mut members: Vec<Bytes>) -> Reply {
+    if members.len() as u64 <= MAX_ORDERED_ELEMENTS && members.iter().all(|m| integer(m).is_some())
+    {
+        members.sort_by_cached_key(|member| integer(member));
+    }
     Reply::Set(members.into_iter().map(Into::into).collect())
 }
 
 fn add(draft: &mut Draft, key: &Key, members: &[Bytes]) -> Answer<u64> {
-    let changes = members.iter().map(|member| (member.clone(), Some(Bytes::new())));
+    let changes = members.iter().map(|member| Element::new(member.clone(), Some(Bytes::new())));
     Ok(unordered::change(draft, key, Set, changes)?.0)
 }
 
@@ -137,13 +142,10 @@ pub fn combined(draft: &mut Draft, call: &Call, how: Combination) -> Answer {
 
 pub fn store_combined(draft: &mut Draft, call: &Call, how: Combination) -> Answer {
     let members = combine(draft, call, 2..call.args.len(), how)?;
-    let set = Collection { kind: Set.into(), length: members.len() as u64, runs: Vec::new() };
-    let length = set.length;
-    draft.replace_elements(
-        &call.key(1),
-        set,
-        members.into_iter().map(|name| (name, Bytes::new())).collect(),
-    );
+    let length = members.len() as u64;
+    let set = Collection { kind: Set.into(), length, ..Default::default() };
+    let elements = members.into_iter().map(|name| Element::new(name, Some(Bytes::new())));
+    draft.replace_elements(&call.key(1), set, elements);
     Ok(length.into())
 }
 

@@ -1,8 +1,8 @@
 //! Strings and counters.
 
 use bytes::Bytes;
-use ringkeep_proto::limits::MAX_VALUE_BYTES;
 
+use super::bitmap::Bitmap;
 use super::expiry::{self, Form, expire_or_delete};
 use crate::call::{
     Answer, Call, Stop, at_least, error, every, parse_integer, syntax_error, unknown_option, word,
@@ -229,47 +229,41 @@ pub fn getex(draft: &mut Draft, call: &Call) -> Answer {
 }
 
 pub fn strlen(draft: &mut Draft, call: &Call) -> Answer {
-    Ok(draft.string(&call.key(1))?.unwrap_or_default().len().into())
+    Ok(Bitmap::load(draft, call.key(1))?.len().into())
 }
 
 pub fn getrange(draft: &mut Draft, call: &Call) -> Answer {
-    let (start, end) = (call.integer(2)?, call.integer(3)?);
-    let value = draft.string(&call.key(1))?.unwrap_or_default();
+    let (start, end, string) =
+        (call.integer(2)?, call.integer(3)?, Bitmap::load(draft, call.key(1))?);
+    string.read(draft, span(string.len(), start, end)).map(Into::into)
+}
+
+/// From `start` up to and with `end`. A negative one counts from the end, and stops at the first place.
+pub fn span(length: u64, start: i64, end: i64) -> std::ops::Range<u64> {
     let [from, to] =
-        [start, end].map(|at| if at < 0 { at + value.len() as i64 } else { at }.max(0) as usize);
-    let to = value.len().min(to + 1);
-    let is_empty = from >= to || (start < 0 && end < 0 && start > end);
-    Ok(value.slice(if is_empty { 0..0 } else { from..to }).into())
+        [start, end].map(|at| if at < 0 { at + length as i64 } else { at }.max(0) as u64);
+    let to = length.min(to + 1);
+    if from >= to || (start < 0 && end < 0 && start > end) { 0..0 } else { from..to }
 }
 
 /// Writes `part` at an offset, after padding with zeros.
-fn splice(draft: &mut Draft, key: &Key, old: Bytes, offset: usize, part: &[u8]) -> Answer {
-    let end = offset.saturating_add(part.len());
-    if end > MAX_VALUE_BYTES {
-        return Err(error("string exceeds maximum allowed size of 8 MiB"));
-    }
-    let mut value = Vec::from(old);
-    value.resize(end.max(value.len()), 0);
-    value[offset..end].copy_from_slice(part);
-    let length = value.len();
-    draft.update(key, value.into());
-    Ok(length.into())
+fn splice(draft: &mut Draft, mut string: Bitmap, offset: u64, part: &[u8]) -> Answer {
+    string.stay_plain();
+    string.write(draft, offset, part)?;
+    let length = string.len();
+    string.save(draft).map(|()| length.into())
 }
 
 pub fn setrange(draft: &mut Draft, call: &Call) -> Answer {
-    let offset = usize::try_from(call.integer(2)?).map_err(|_| error("offset is out of range"))?;
-    let (old, part) = (draft.string(&call.key(1))?.unwrap_or_default(), &call.args[3]);
-    if part.is_empty() {
-        Ok(old.len().into())
-    } else {
-        splice(draft, &call.key(1), old, offset, part)
-    }
+    let offset = u64::try_from(call.integer(2)?).map_err(|_| error("offset is out of range"))?;
+    let (string, part) = (Bitmap::load(draft, call.key(1))?, &call.args[3]);
+    if part.is_empty() { Ok(string.len().into()) } else { splice(draft, string, offset, part) }
 }
 
 pub fn append(draft: &mut Draft, call: &Call) -> Answer {
-    let old = draft.string(&call.key(1))?.unwrap_or_default();
-    let offset = old.len();
-    splice(draft, &call.key(1), old, offset, &call.args[2])
+    let string = Bitmap::load(draft, call.key(1))?;
+    let offset = string.len();
+    splice(draft, string, offset, &call.args[2])
 }
 
 pub fn add(counter: i64, step: i64) -> Answer<i64> {

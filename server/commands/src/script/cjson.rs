@@ -3,14 +3,11 @@
 use std::rc::Rc;
 
 use mlua::{Error, Lua, LuaString, Table, Value};
-use serde_json::Value as Json;
 
 use super::convert::{Room, number_of};
 use super::limits::ScriptLimits;
 
-const MAX_DEPTH: usize = 128;
-/// A text counts this many times toward the memory limit, since it is parsed outside Lua first.
-const GROWTH: usize = 8;
+pub const MAX_DEPTH: usize = 128;
 
 pub fn library(lua: &Lua, limits: Rc<ScriptLimits>) -> mlua::Result<Table> {
     let for_encoding = limits.clone();
@@ -21,38 +18,14 @@ pub fn library(lua: &Lua, limits: Rc<ScriptLimits>) -> mlua::Result<Table> {
         lua.create_string(encoder.out)
     };
     let decode = move |lua: &Lua, text: LuaString| {
-        limits.room().take(text.as_bytes().len() * GROWTH)?;
-        to_lua(
-            lua,
-            serde_json::from_slice(&text.as_bytes())
-                .map_err(|cause| Error::runtime(format!("cjson.decode: {cause}")))?,
-        )
+        limits.check()?;
+        limits.room().take(text.as_bytes().len())?;
+        super::json::decode(lua, &text.as_bytes())
     };
     let functions =
         [("encode", lua.create_function(encode)?), ("decode", lua.create_function(decode)?)];
     let library = lua.create_table_from(functions)?;
     library.raw_set("null", Value::NULL).map(|()| library)
-}
-
-fn to_lua(lua: &Lua, json: Json) -> mlua::Result<Value> {
-    Ok(match json {
-        Json::Null => Value::NULL,
-        Json::Bool(truth) => Value::Boolean(truth),
-        Json::Number(number) => Value::Number(number.as_f64().unwrap_or_default()),
-        Json::String(text) => Value::String(lua.create_string(text)?),
-        Json::Array(items) => {
-            let table = lua.create_table_with_capacity(items.len(), 0)?;
-            items.into_iter().try_for_each(|item| table.raw_push(to_lua(lua, item)?))?;
-            Value::Table(table)
-        }
-        Json::Object(fields) => {
-            let table = lua.create_table()?;
-            fields
-                .into_iter()
-                .try_for_each(|(name, value)| table.raw_set(name, to_lua(lua, value)?))?;
-            Value::Table(table)
-        }
-    })
 }
 
 struct Encoder<'a> {

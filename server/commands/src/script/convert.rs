@@ -1,4 +1,4 @@
-//! Values on their way between Lua and RESP2, by Redis's rules.
+//! Values on their way between Lua and RESP, by Redis's rules.
 
 use bytes::Bytes;
 use mlua::{Lua, MultiValue, Table, Value};
@@ -8,6 +8,8 @@ use crate::float;
 use crate::reply::Reply;
 
 const MAX_DEPTH: usize = 64;
+/// Lua has room on a C stack for 8,000.
+pub const MAX_RETURNED_VALUES: usize = 7_000;
 
 /// Tables may share their parts, so a small one can unfold into any size. That counts as memory.
 pub struct Room(pub usize);
@@ -20,10 +22,24 @@ impl Room {
     }
 }
 
-pub fn arguments(args: MultiValue, mut room: Room) -> mlua::Result<Answer<Vec<Bytes>>> {
-    let mut all = Vec::with_capacity(args.len());
+/// More than a few come as `true`, a table and its length, since Rust can hold only so many of Lua's values.
+pub fn arguments(mut args: MultiValue, room: Room) -> mlua::Result<Answer<Vec<Bytes>>> {
+    match args.make_contiguous() {
+        [Value::Boolean(true), Value::Table(all), count] => {
+            let count = number_of(count).unwrap_or_default() as usize;
+            texts((1..=count).map(|at| all.raw_get(at)), room)
+        }
+        _ => texts(args.into_iter().map(Ok), room),
+    }
+}
+
+fn texts(
+    args: impl Iterator<Item = mlua::Result<Value>>,
+    mut room: Room,
+) -> mlua::Result<Answer<Vec<Bytes>>> {
+    let mut all = Vec::new();
     for arg in args {
-        let arg = match arg {
+        let arg = match arg? {
             Value::String(text) => Bytes::copy_from_slice(&text.as_bytes()),
             Value::Integer(number) => number.to_string().into(),
             Value::Number(number) => float::shortest(number).into(),
@@ -47,19 +63,47 @@ pub fn strings(lua: &Lua, all: &[Bytes]) -> mlua::Result<Table> {
     Ok(table)
 }
 
-pub fn to_lua(lua: &Lua, reply: Reply) -> mlua::Result<Value> {
-    let field = |name, text: &[u8]| {
-        lua.create_table_from([(name, lua.create_string(text)?)]).map(Value::Table)
+pub fn to_lua(lua: &Lua, reply: Reply, is_resp3: bool) -> mlua::Result<Value> {
+    let field = |name, value: Value| lua.create_table_from([(name, value)]).map(Value::Table);
+    let text = |bytes: &[u8]| lua.create_string(bytes).map(Value::String);
+    let inner = |reply| to_lua(lua, reply, is_resp3);
+    let pairs = |all: Vec<Reply>| {
+        let mut all = all.into_iter();
+        std::iter::from_fn(move || Some([all.next()?, all.next()?]))
     };
+    let nested = |all| inner(Reply::bulks(pairs(all).map(Reply::bulks)));
     match reply {
-        Reply::Status(text) => field("ok", &text),
-        Reply::Error(text) => field("err", text.as_bytes()),
+        Reply::Status(status) => field("ok", text(&status)?),
+        Reply::Error(error) => field("err", text(error.as_bytes())?),
         Reply::Integer(number) => Ok(Value::Number(number as f64)),
-        Reply::Bulk(bytes) => lua.create_string(bytes).map(Value::String),
-        Reply::Text(text) => lua.create_string(text).map(Value::String),
-        Reply::Double(number) => lua.create_string(float::shortest(number)).map(Value::String),
+        Reply::Bulk(bytes) => text(&bytes),
         Reply::Encoded(_) => unreachable!("a script's commands are not forwarded"),
-        Reply::Nil | Reply::NilArray => Ok(Value::Boolean(false)),
+        Reply::Nil | Reply::NilArray => {
+            Ok(if is_resp3 { Value::Nil } else { Value::Boolean(false) })
+        }
+        Reply::Boolean(truth) => Ok(Value::Boolean(truth)),
+        Reply::Double(number) if is_resp3 => field("double", Value::Number(number)),
+        Reply::Double(number) => text(float::shortest(number).as_bytes()),
+        Reply::Decimal(number) if is_resp3 => {
+            inner(Reply::Double(number.parse().unwrap_or_default()))
+        }
+        Reply::Text(own) if is_resp3 => {
+            let parts = [("format", text(b"txt")?), ("string", text(own.as_bytes())?)];
+            field("verbatim_string", Value::Table(lua.create_table_from(parts)?))
+        }
+        Reply::Text(own) | Reply::Decimal(own) => text(own.as_bytes()),
+        Reply::Map(all) | Reply::Keyed(all) if is_resp3 => {
+            let table = lua.create_table()?;
+            pairs(all).try_for_each(|[key, value]| table.raw_set(inner(key)?, inner(value)?))?;
+            field("map", Value::Table(table))
+        }
+        Reply::Set(all) if is_resp3 => {
+            let table = lua.create_table()?;
+            all.into_iter().try_for_each(|member| table.raw_set(inner(member)?, true))?;
+            field("set", Value::Table(table))
+        }
+        Reply::Pairs(all) if is_resp3 => nested(all),
+        Reply::Keyed(all) => nested(all),
         Reply::Array(all)
         | Reply::Set(all)
         | Reply::Map(all)
@@ -69,17 +113,17 @@ pub fn to_lua(lua: &Lua, reply: Reply) -> mlua::Result<Value> {
             let table = lua.create_table_with_capacity(all.len(), 0)?;
             (1..)
                 .zip(all)
-                .try_for_each(|(at, item): (usize, _)| table.raw_set(at, to_lua(lua, item)?))?;
+                .try_for_each(|(at, item): (usize, _)| table.raw_set(at, inner(item)?))?;
             Ok(Value::Table(table))
         }
     }
 }
 
-pub fn to_reply(value: Value, mut room: Room) -> mlua::Result<Reply> {
-    unfold(value, 0, &mut room)
+pub fn to_reply(value: Value, mut room: Room, is_resp3: bool) -> mlua::Result<Reply> {
+    unfold(value, 0, &mut room, is_resp3)
 }
 
-fn unfold(value: Value, depth: usize, room: &mut Room) -> mlua::Result<Reply> {
+fn unfold(value: Value, depth: usize, room: &mut Room, is_resp3: bool) -> mlua::Result<Reply> {
     room.take(size_of::<Reply>())?;
     let mut bytes = |text: mlua::LuaString| {
         room.take(text.as_bytes().len()).map(|()| Bytes::copy_from_slice(&text.as_bytes()))
@@ -92,6 +136,7 @@ fn unfold(value: Value, depth: usize, room: &mut Room) -> mlua::Result<Reply> {
             return Ok((number as i64).into());
         }
         Value::Number(_) => return Ok(i64::MIN.into()),
+        Value::Boolean(truth) if is_resp3 => return Ok(Reply::Boolean(truth)),
         Value::Boolean(true) => return Ok(true.into()),
         Value::Table(_) if depth >= MAX_DEPTH => return Ok(error("reached lua stack limit").into()),
         Value::Table(table) => table,
@@ -123,7 +168,7 @@ fn unfold(value: Value, depth: usize, room: &mut Room) -> mlua::Result<Reply> {
         let Value::Table(inner) = table.raw_get(name)? else { continue };
         inner.for_each(|key, value| {
             for part in [key].into_iter().chain(is_map.then_some(value)) {
-                all.push(unfold(part, depth + 1, room)?);
+                all.push(unfold(part, depth + 1, room, is_resp3)?);
             }
             Ok(())
         })?;
@@ -132,7 +177,7 @@ fn unfold(value: Value, depth: usize, room: &mut Room) -> mlua::Result<Reply> {
     loop {
         match table.raw_get(all.len() + 1)? {
             Value::Nil => return Ok(Reply::Array(all)),
-            item => all.push(unfold(item, depth + 1, room)?),
+            item => all.push(unfold(item, depth + 1, room, is_resp3)?),
         }
     }
 }

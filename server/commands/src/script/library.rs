@@ -173,7 +173,7 @@ fn expand(
 
 #[cfg(test)]
 mod tests {
-    use super::super::sandbox::Sandbox;
+    use super::super::sandbox::{Entry, Sandbox};
     use crate::reply::Reply;
 
     const PROBE: &str = "
@@ -215,7 +215,12 @@ mod tests {
             let expected: String = native.call((&*args[0], &*args[1], &*args[2])).unwrap();
             let got = Sandbox::with(crate::draft::Pace::Brief, |sandbox| {
                 let probe = sandbox.compile(PROBE.replace("= ...", "= unpack(ARGV)").as_bytes())?;
-                sandbox.run(probe, &[], &args.clone().map(Into::into), |_| unreachable!())
+                sandbox.run(
+                    (probe, Entry::Script),
+                    &[],
+                    &args.clone().map(Into::into),
+                    |_| unreachable!(),
+                )
             });
             assert_eq!(got.unwrap(), Reply::from(expected), "{args:?}");
         }

@@ -24,6 +24,8 @@ const SLOT_BYTES: usize = 16;
 
 pub struct ScriptLimits {
     pub pace: Pace,
+    /// The script has asked for RESP3.
+    pub is_resp3: Cell<bool>,
     deadline: Cell<Instant>,
     checks: Cell<u32>,
     was_late: Cell<bool>,
@@ -33,7 +35,14 @@ pub struct ScriptLimits {
 impl ScriptLimits {
     pub fn new(pace: Pace) -> Self {
         let deadline = Instant::now().into();
-        Self { pace, deadline, checks: 0.into(), was_late: false.into(), stop: None.into() }
+        Self {
+            pace,
+            is_resp3: false.into(),
+            deadline,
+            checks: 0.into(),
+            was_late: false.into(),
+            stop: None.into(),
+        }
     }
 
     /// Few, since one of them may work on all of the script's memory.
@@ -53,6 +62,7 @@ impl ScriptLimits {
     pub fn start(&self) {
         let time = if self.pace == Pace::Brief { BRIEF_TIME } else { TIME_LIMIT };
         self.deadline.set(Instant::now() + time);
+        self.is_resp3.set(false);
         self.checks.set(0);
         self.was_late.set(false);
     }

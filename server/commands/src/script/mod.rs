@@ -2,21 +2,26 @@
 //! that is stopped changes nothing. That also lets a script be tried briefly first, and be run again
 //! on a thread of its own if it turns out long.
 
+mod bit;
 mod cjson;
+mod cmsgpack;
 mod convert;
+pub mod functions;
+mod json;
 mod library;
 mod limits;
 mod pattern;
 mod sandbox;
+mod structs;
 
 use bytes::Bytes;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use ringkeep_proto::v1::Level;
 
-use self::sandbox::Sandbox;
+use self::sandbox::{Entry, Sandbox};
 use crate::call::{Answer, Call, Stop, error, quote};
 use crate::draft::{Draft, Pace};
-use crate::table::Run;
+use crate::table::{Named, Run};
 use crate::unit::{MaybeSource, run_call};
 
 pub const MAX_SCRIPT_BYTES: usize = 1 << 20;
@@ -62,8 +67,12 @@ pub fn check(source: &[u8]) -> Answer<()> {
 }
 
 pub(crate) fn eval(draft: &mut Draft, call: &Call, mut source: MaybeSource) -> Answer {
-    let missing = || Stop::Refused("NOSCRIPT No matching script.".into());
-    if call.script.is_none() && call.args[1].len() != 40 {
+    let is_function = matches!(call.command.run, Run::Script(Named::Function));
+    let missing = || match is_function {
+        true => error("Function not found"),
+        false => Stop::Refused("NOSCRIPT No matching script.".into()),
+    };
+    if call.script.is_none() && (is_function || call.args[1].len() != 40) {
         return Err(missing());
     }
     let count =
@@ -71,8 +80,15 @@ pub(crate) fn eval(draft: &mut Draft, call: &Call, mut source: MaybeSource) -> A
     let arguments = call.args[3..].split_at_checked(count);
     let (keys, argv) =
         arguments.ok_or_else(|| error("Number of keys can't be greater than number of args"))?;
-    let (lua, may_write) = parse(call.script.as_ref().ok_or_else(missing)?)?;
+    let source_text = call.script.as_ref().ok_or_else(missing)?;
+    let (lua, may_write) =
+        if is_function { (functions::parse(source_text)?.1, true) } else { parse(source_text)? };
     let may_write = may_write && call.command.level == Level::Write;
+    let entry = if is_function {
+        Entry::Function { name: &call.args[1], may_write }
+    } else {
+        Entry::Script
+    };
 
     // Otherwise it would be run again for each of them.
     if source.is_none() && draft.fetches() == 0 && count > 0 {
@@ -83,7 +99,7 @@ pub(crate) fn eval(draft: &mut Draft, call: &Call, mut source: MaybeSource) -> A
     }
     Sandbox::with(draft.pace, |sandbox| {
         let function = sandbox.compile(lua)?;
-        let answer = sandbox.run(function, keys, argv, |args| {
+        let answer = sandbox.run((function, entry), keys, argv, |args| {
             let waited = draft.waited;
             let reply = call_from_script(args, call, may_write)
                 .and_then(|call| run_call(draft, &call, source.as_deref_mut()));

@@ -1,11 +1,13 @@
--- Makes a fresh Lua state fit for scripts. Returns their globals, and the function that runs one.
+-- Makes a fresh Lua state fit for scripts. Returns their globals, the function that runs one, and the
+-- one that cleans up after it.
 --
 -- luacheck: globals coroutine dofile getfenv load loadfile loadstring newproxy print setfenv
--- luacheck: globals cjson redis server string table pcall unpack xpcall collectgarbage
+-- luacheck: globals bit cjson cmsgpack struct redis server string table pcall unpack xpcall collectgarbage
 local own = ...
 local examine = own.examine
 -- Runs a command for the present script.
 local call
+local ipairs = ipairs
 local error, raw_pcall, rawget, select, tostring, type = error, pcall, rawget, select, tostring, type
 
 -- These load code, reach outside, or run code where the time limit cannot.
@@ -86,6 +88,10 @@ function string.rep(text, count)
 end
 
 function unpack(list, first, last)
+  -- Its arguments count toward the 8,000 values that a call may hold.
+  if first == nil and last == nil and #list < 8000 then
+    return raw_unpack(list)
+  end
   first, last = first or 1, last or #list
   if not (last - first < 8000 and first + 0 > -2 ^ 30 and last + 0 < 2 ^ 30) then
     error("too many results to unpack", 2)
@@ -121,12 +127,50 @@ local function reply_of(field)
   end
 end
 
+local function call_with(...)
+  if not call then
+    error("a library cannot run commands while it is loaded", 3)
+  end
+  local count = select("#", ...)
+  if count > 100 then
+    return call(true, { ... }, count)
+  end
+  return call(...)
+end
+
+-- The functions of a library, by name in lower case. It is set only while that is loaded.
+local registered
+local known_flags = {
+  ["no-writes"] = true,
+  ["allow-oom"] = true,
+  ["allow-stale"] = true,
+  ["no-cluster"] = true,
+  ["allow-cross-slot-keys"] = true,
+}
+
+local function register_function(name, callback)
+  local given = type(name) == "table" and name or { function_name = name, callback = callback }
+  name, callback = given.function_name, given.callback
+  if not registered then
+    error("redis.register_function can only be called on FUNCTION LOAD command", 2)
+  elseif type(name) ~= "string" or type(callback) ~= "function" or not own.find(name, "^[%w_]+$") then
+    error("a function needs a callback, and a name of letters, digits and underscores", 2)
+  elseif registered[name:lower()] then
+    error("Function already exists in the library", 2)
+  end
+  for _, flag in ipairs(given.flags or {}) do
+    if not known_flags[flag] then
+      error("unknown flag given", 2)
+    end
+  end
+  local description = type(given.description) == "string" and given.description
+  registered[name:lower()] = { name, description, given.flags or {}, callback = callback }
+end
+
 redis = {
-  pcall = function(...)
-    return call(...)
-  end,
+  pcall = call_with,
   call = function(...)
-    local reply = call(...)
+    local reply = call_with(...)
     if error_text(reply) then
       error(reply)
     end
@@ -136,10 +180,13 @@ redis = {
   status_reply = reply_of("ok"),
   sha1hex = own.sha1hex,
   setresp = function(version)
-    if version ~= 2 then
-      error("redis.setresp(3) is not supported", 2)
+    if version ~= 2 and version ~= 3 then
+      error("RESP version must be 2 or 3.", 2)
     end
+    own.set_resp3(version == 3)
   end,
+  register_function = register_function,
+  REDIS_VERSION = own.redis_version,
   -- Only effects are ever replicated, and a script's text stays out of the node's log.
   replicate_commands = function()
     return true
@@ -150,7 +197,7 @@ redis = {
   LOG_NOTICE = 2,
   LOG_WARNING = 3,
 }
-server, cjson = redis, own.cjson
+server, bit, cjson, cmsgpack, struct = redis, own.bit, own.cjson, own.cmsgpack, own.struct
 
 -- A script must not change how the next one's memory is collected.
 local collect = collectgarbage
@@ -184,7 +231,7 @@ end
 for name, value in next, _G do
   globals[name] = value
 end
-for _, name in next, { "cjson", "math", "redis", "string", "table" } do
+for _, name in next, { "bit", "cjson", "cmsgpack", "math", "redis", "string", "struct", "table" } do
   globals[name] = front(_G[name])
 end
 for _, name in next, { "next", "pairs", "rawget" } do
@@ -208,15 +255,49 @@ local environment = front(globals, function(self, name, value)
 end)
 globals._G = environment
 
-return environment, function(script, command, keys, argv)
-  call, globals.KEYS, globals.ARGV = command, keys, argv
-  local ok, result = raw_pcall(script)
-  call, globals.KEYS, globals.ARGV = nil, nil, nil
+-- Loads a library afresh, so that its functions keep nothing between calls. `entry` is the name of the
+-- one to run, or true to list them.
+local function run_library(library, command, keys, argv, entry, may_write)
+  local functions, listing = {}, {}
+  registered = functions
+  library()
+  registered = nil
+  if entry ~= true then
+    for _, flag in next, functions[entry][3] do
+      may_write = may_write or flag == "no-writes"
+    end
+    if not may_write then
+      return { err = "ERR Can not execute a script with write flag using *_ro command." }
+    end
+    call = command
+    return functions[entry].callback(keys, argv)
+  end
+  for _, one in next, functions do
+    listing[#listing + 1] = one
+  end
+  return listing
+end
+
+local function clean_up()
+  call, registered, globals.KEYS, globals.ARGV = nil, nil, nil, nil
   for at = 1, #fronts do
     local written = fronts[at]
     for name in next, written do
       written[name] = nil
     end
   end
+end
+
+local function run(script, command, keys, argv, entry, may_write)
+  local ok, result
+  if entry then
+    ok, result = raw_pcall(run_library, script, command, keys, argv, entry, may_write)
+  else
+    call, globals.KEYS, globals.ARGV = command, keys, argv
+    ok, result = raw_pcall(script)
+  end
+  clean_up()
   return ok, result
 end
+
+return environment, run, clean_up

@@ -15,9 +15,10 @@ use mlua::chunk::ChunkMode;
 use mlua::{Function, HookTriggers, Lua, LuaOptions, StdLib, Table, Value, VmState};
 
 use super::limits::ScriptLimits;
-use super::{cjson, convert, library, sha1};
+use super::{bit, cjson, cmsgpack, convert, library, sha1, structs};
 use crate::call::{Answer, Stop, error};
 use crate::draft::Pace;
+use crate::families::others::REDIS_VERSION;
 use crate::reply::Reply;
 
 /// Compiling more is not brief.
@@ -36,6 +37,19 @@ thread_local! {
     static KEPT: Cell<Option<Box<Sandbox>>> = const { Cell::new(None) };
 }
 
+/// What to do with a chunk of Lua.
+#[derive(Clone, Copy)]
+pub enum Entry<'a> {
+    Script,
+    /// It is a library. Run this function of it, which must declare that it only reads unless it may write.
+    Function {
+        name: &'a [u8],
+        may_write: bool,
+    },
+    /// Reply with the name, description and flags of each of its functions.
+    Listing,
+}
+
 pub struct Sandbox {
     lua: Lua,
     limits: Rc<ScriptLimits>,
@@ -43,6 +57,7 @@ pub struct Sandbox {
     environment: Table,
     /// Runs a script, and then cleans up after it.
     runner: Function,
+    cleaner: Function,
     compiled: HashMap<Box<[u8]>, Function>,
     source_bytes: usize,
     /// A run was stopped, perhaps before it had cleaned up.
@@ -99,12 +114,21 @@ impl Sandbox {
         let lua = Lua::new_with(StdLib::TABLE | StdLib::STRING | StdLib::MATH, options)?;
         let limits = Rc::new(ScriptLimits::new(pace));
         let prelude = lua.load(&PRELUDE[..]).set_mode(ChunkMode::Binary);
-        let (environment, runner) = prelude.call(natives(&lua, &limits)?)?;
+        let (environment, runner, cleaner) = prelude.call(natives(&lua, &limits)?)?;
         let every = HookTriggers::new().every_nth_instruction(limits.instructions_per_check());
         let for_hook = limits.clone();
         lua.set_hook(every, move |_, _| for_hook.check().map(|()| VmState::Continue))?;
         let compiled = HashMap::default();
-        Ok(Self { lua, limits, environment, runner, compiled, source_bytes: 0, is_spoiled: false })
+        Ok(Self {
+            lua,
+            limits,
+            environment,
+            runner,
+            cleaner,
+            compiled,
+            source_bytes: 0,
+            is_spoiled: false,
+        })
     }
 
     /// Never bytecode, which Lua 5.1 does not check.
@@ -131,7 +155,7 @@ impl Sandbox {
     /// `command` runs one, and also says how long it waited for keys.
     pub fn run(
         &mut self,
-        script: Function,
+        (script, entry): (Function, Entry),
         keys: &[Bytes],
         argv: &[Bytes],
         mut command: impl FnMut(Vec<Bytes>) -> (Answer, Duration),
@@ -154,19 +178,31 @@ impl Sandbox {
                 });
                 // In a brief run, the draft bounds the commands.
                 if limits.pace == Pace::Long { limits.check() } else { limits.unless_stopped() }?;
-                convert::to_lua(lua, reply)
+                convert::to_lua(lua, reply, limits.is_resp3.get())
             })?;
             let [keys, argv] = [keys, argv].map(|all| convert::strings(lua, all));
-            let (has_succeeded, result) = self.runner.call((script, call, keys?, argv?))?;
+            let may_write = !matches!(entry, Entry::Function { may_write: false, .. });
+            let entry = match entry {
+                Entry::Script => Value::Nil,
+                Entry::Function { name, .. } => {
+                    Value::String(lua.create_string(name.to_ascii_lowercase())?)
+                }
+                Entry::Listing => Value::Boolean(true),
+            };
+            let (has_succeeded, result) =
+                self.runner.call((script, call, keys?, argv?, entry, may_write))?;
             has_cleaned_up = true;
             if has_succeeded {
-                convert::to_reply(result, limits.room())
+                convert::to_reply(result, limits.room(), limits.is_resp3.get())
             } else {
                 convert::to_error(lua, examine(lua, limits, result)?)
             }
         });
-        self.is_spoiled = !has_cleaned_up;
-        limits.take_stop().map_or_else(|| ran.map_err(|failure| stop_of(limits, &failure)), Err)
+        let stop = limits.take_stop();
+        // A miss is common, and a new state would have to compile the script again.
+        let has_missed = matches!(stop, Some(Stop::Miss));
+        self.is_spoiled = !(has_cleaned_up || (has_missed && self.cleaner.call::<()>(()).is_ok()));
+        stop.map_or_else(|| ran.map_err(|failure| stop_of(limits, &failure)), Err)
     }
 }
 
@@ -200,6 +236,16 @@ fn natives(lua: &Lua, limits: &Rc<ScriptLimits>) -> mlua::Result<Table> {
     )?;
     own.raw_set("max_length", limits.max_length())?;
     own.raw_set("cjson", cjson::library(lua, limits.clone())?)?;
+    own.raw_set("cmsgpack", cmsgpack::library(lua, limits.clone())?)?;
+    own.raw_set("struct", structs::library(lua, limits.clone())?)?;
+    own.raw_set("bit", bit::library(lua)?)?;
+    own.raw_set("redis_version", REDIS_VERSION)?;
+    let for_protocol = limits.clone();
+    let set_resp3 = move |_: &Lua, is_resp3| {
+        for_protocol.is_resp3.set(is_resp3);
+        Ok(())
+    };
+    own.raw_set("set_resp3", lua.create_function(set_resp3)?)?;
     library::install(lua, &own, limits.clone())?;
     Ok(own)
 }
@@ -211,7 +257,9 @@ mod tests {
     fn eval_at(pace: Pace, source: &str) -> Answer {
         Sandbox::with(pace, |sandbox| {
             let function = sandbox.compile(source.as_bytes())?;
-            sandbox.run(function, &[], &[], |args| (Ok(Reply::bulks(args)), Duration::ZERO))
+            sandbox.run((function, Entry::Script), &[], &[], |args| {
+                (Ok(Reply::bulks(args)), Duration::ZERO)
+            })
         })
     }
 
@@ -272,6 +320,8 @@ mod tests {
                 "return (('x'):rep(1e5):gsub('.', ('y'):rep(1e5)))",
                 "local t = {'x'} for i = 1, 60 do t = {t, t} end return t",
                 "local t = {'x'} for i = 1, 60 do t = {t, t} end return cjson.encode(t)",
+                r"return cmsgpack.unpack('\221\0\160\0\0' .. ('\144'):rep(10485760))",
+                "local t = {} for i = 1, 1e5 do t[i] = i end while true do cmsgpack.pack(t) end",
             ] {
                 scope.spawn(move || {
                     assert!(matches!(eval_at(Pace::Brief, source), Err(Stop::TooLong)), "{source}");
@@ -305,8 +355,8 @@ mod tests {
             );
         }
         let many =
-            "local t = {} for i = 1, 7900 do t[i] = 'k' .. i end return #redis.call(unpack(t))";
-        assert_eq!(eval(many).unwrap(), Reply::Integer(7_900));
+            "local t = {} for i = 1, 7998 do t[i] = 'k' .. i end return #redis.call(unpack(t))";
+        assert_eq!(eval(many).unwrap(), Reply::Integer(7_998));
         assert_eq!(eval("return (''):rep(2^31 - 1)").unwrap(), "".into());
         assert!(eval("local t = {} t[1] = t return t").is_ok());
     }

@@ -3,7 +3,7 @@
 
 mod rows;
 
-use std::iter::StepBy;
+use std::iter::{Chain, StepBy};
 use std::ops::Range;
 use std::sync::LazyLock;
 
@@ -11,12 +11,14 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use ringkeep_proto::v1::Level;
 
-use crate::call::{Answer, Call, integer};
+use crate::call::{Answer, Call, Stop, error, integer, quote, wrong_arity};
+use crate::dispatch::waiters::Blocking;
 use crate::draft::Draft;
 
-const MAX_NAME_BYTES: usize = 16;
+const MAX_NAME_BYTES: usize = 24;
 
 pub type OnDraft = fn(&mut Draft, &Call) -> Answer;
+pub type Blocks = fn(&Call) -> Answer<Option<Blocking>>;
 
 #[derive(Clone, Copy)]
 pub struct Command {
@@ -33,13 +35,18 @@ pub struct Command {
     pub is_plain: fn(&[Bytes]) -> bool,
     /// It needs the right to write, and a read-only script may call it all the same.
     pub writes_no_key: bool,
+    /// What it waits for when its reply would be nil, outside `MULTI` and scripts.
+    pub blocks: Option<Blocks>,
+    /// Each with its arity. Empty if the command checks its own.
+    pub subcommands: &'static [(&'static str, i32)],
 }
 
 #[derive(Clone, Copy)]
 pub enum Keys {
     None,
-    /// From the first argument on. -1 stands for the last.
+    /// -1 stands for the last argument.
     Range {
+        first: usize,
         last: i64,
         step: usize,
     },
@@ -48,17 +55,26 @@ pub enum Keys {
         at: usize,
         step: usize,
     },
+    /// The first argument is one too, and the others follow their count.
+    TargetAndCounted,
+    /// They are the first half of what follows `STREAMS`.
+    Streams,
 }
 
 #[derive(Clone, Copy)]
 pub enum Run {
     Draft(OnDraft),
-    /// Its first argument is a script, or the SHA-1 of one.
-    Script {
-        is_by_sha: bool,
-    },
+    Script(Named),
     /// Only the port can run it.
     Port,
+}
+
+/// What the first argument of a command that runs Lua is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Named {
+    Source,
+    Sha1,
+    Function,
 }
 
 /// Each with its family.
@@ -88,8 +104,8 @@ pub fn find(name: &[u8]) -> Option<&'static Command> {
 }
 
 impl Keys {
-    pub const ONE: Self = Self::Range { last: 1, step: 1 };
-    pub const ALL: Self = Self::Range { last: -1, step: 1 };
+    pub const ONE: Self = Self::Range { first: 1, last: 1, step: 1 };
+    pub const ALL: Self = Self::Range { first: 1, last: -1, step: 1 };
 }
 
 impl Command {
@@ -101,25 +117,70 @@ impl Command {
         run: Run,
         syntax: &'static str,
     ) -> Self {
-        Self { name, arity, level, keys, run, syntax, is_plain: |_| false, writes_no_key: false }
+        Self {
+            name,
+            arity,
+            level,
+            keys,
+            run,
+            syntax,
+            is_plain: |_| false,
+            writes_no_key: false,
+            blocks: None,
+            subcommands: &[],
+        }
+    }
+
+    pub const fn with_subcommands(self, subcommands: &'static [(&'static str, i32)]) -> Self {
+        Self { subcommands, ..self }
     }
 
     pub fn takes(&self, count: usize) -> bool {
-        let least = self.arity.unsigned_abs() as usize;
-        count == least || (self.arity < 0 && count > least)
+        fits(self.arity, count)
+    }
+
+    /// What is wrong here spoils a `MULTI` as it is queued.
+    pub fn check(&self, args: &[Bytes]) -> Answer<()> {
+        if !self.takes(args.len()) {
+            return Err(wrong_arity(self.name));
+        }
+        let is_meant = |&(name, arity): &(&str, i32)| {
+            args[1].eq_ignore_ascii_case(name.as_bytes()) && fits(arity, args.len())
+        };
+        match self.subcommands.is_empty() || self.subcommands.iter().any(is_meant) {
+            true => Ok(()),
+            false => Err(self.unknown_subcommand(&args[1])),
+        }
+    }
+
+    pub fn unknown_subcommand(&self, given: &[u8]) -> Stop {
+        let (name, given, syntax) = (self.name.to_uppercase(), quote(given), self.syntax);
+        error(format_args!(
+            "unknown subcommand or wrong number of arguments for '{given}'. Ringkeep has {name} {syntax}"
+        ))
     }
 
     /// Where the keys are among arguments that it takes.
-    pub fn keys(&self, args: &[Bytes]) -> StepBy<Range<usize>> {
-        match self.keys {
-            Keys::None => (0..0).step_by(1),
-            Keys::Range { last, step } => {
-                (1..usize::try_from(last).map_or(args.len(), |last| last + 1)).step_by(step)
+    pub fn keys(&self, args: &[Bytes]) -> Chain<Range<usize>, StepBy<Range<usize>>> {
+        let counted = |at: usize, step: usize| {
+            let count = integer(&args[at]).unwrap_or(0).clamp(0, args.len() as i64) as usize;
+            at + 1..args.len().min(at + 1 + count * step)
+        };
+        let (target, others, step) = match self.keys {
+            Keys::None => (0..0, 0..0, 1),
+            Keys::Range { first, last, step } => {
+                let last = if last < 0 { args.len() as i64 + last } else { last };
+                (0..0, first..args.len().min(last as usize + 1), step)
             }
-            Keys::Counted { at, step } => {
-                let count = integer(&args[at]).unwrap_or(0).clamp(0, args.len() as i64) as usize;
-                (at + 1..args.len().min(at + 1 + count * step)).step_by(step)
-            }
-        }
+            Keys::Counted { at, step } => (0..0, counted(at, step), step),
+            Keys::TargetAndCounted => (1..2, counted(2, 1), 1),
+            Keys::Streams => (0..0, crate::families::streams::read::keys(args), 1),
+        };
+        target.chain(others.step_by(step))
     }
+}
+
+fn fits(arity: i32, count: usize) -> bool {
+    let least = arity.unsigned_abs() as usize;
+    count == least || (arity < 0 && count > least)
 }

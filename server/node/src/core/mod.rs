@@ -193,7 +193,8 @@ impl Core {
 
     fn call(&mut self, caller: Caller, call: Call) -> Result<(), v1::Error> {
         let operation = call.operation.unwrap_or_default();
-        operation.validate()?;
+        // An older follower is not made for more.
+        if self.env.feature_level < 2 { operation.validate() } else { operation.validate_large() }?;
         operation.check_level(self.env.feature_level)?;
         let shards = self.env.map.shard_count();
         if call.shard >= shards || operation.shard(shards)?.is_some_and(|own| own != call.shard) {

@@ -7,6 +7,8 @@ use super::Core;
 
 /// A compaction can hold a checkpoint up for a second or two.
 pub const STALL_TICKS: u32 = 60;
+/// One very large write can overfill the write-behind layer, and its checkpoint then takes longer.
+const EXCESS_BYTES_PER_TICK: usize = 256 << 10;
 
 /// The jobs that write to the engine, which run one at a time.
 #[derive(Default)]
@@ -45,7 +47,9 @@ impl Core {
         let env = &self.env;
         let is_memory_full = env.usage.dirty >= env.background_dirty_bytes()
             || env.usage.unsaved >= env.backlog_bytes();
-        (env.engine_jobs.are_stuck() && is_memory_full)
+        let excess_bytes = env.usage.dirty.saturating_sub(env.dirty_bytes());
+        let allowed_ticks = STALL_TICKS + (excess_bytes / EXCESS_BYTES_PER_TICK) as u32;
+        (env.engine_jobs.ticks >= allowed_ticks && is_memory_full)
             || self.replicas.values().any(|replica| replica.is_shard_stuck())
     }
 }

@@ -21,7 +21,8 @@ const OTHER_NAMESPACES: &str = "(other)";
 const MAX_SLOW_OPERATIONS: usize = 32;
 const SLOW_LOG_INTERVAL: Duration = Duration::from_secs(1);
 /// Where Ringkeep keeps its own keys.
-const OWN_NAMESPACES: [&str; 4] = [PROBE_NAMESPACE, follower::NAMESPACE, "_cursors", "_restore"];
+const OWN_NAMESPACES: [&str; 5] =
+    [PROBE_NAMESPACE, follower::NAMESPACE, "_cursors", "_functions", "_restore"];
 
 /// One use of a key in this many counts toward the hot keys.
 const SAMPLE_PERIOD: u64 = 32;
@@ -229,7 +230,7 @@ pub fn is_users(call: &Operation) -> bool {
     let namespace = match &call.kind {
         Some(ReadUsage(_) | SetShare(_) | ListLocks(_) | VouchForBloom(_)) => return false,
         Some(ListOverdue(_) | Inquire(_) | Finish(_) | Forget(_)) => return false,
-        Some(Cut(_) | RaiseRevision(_)) => return false,
+        Some(Cut(_) | RaiseRevision(_) | AwaitKeys(_)) => return false,
         // Shard 0 takes the user's call, and the others get copies.
         Some(SetNamespace(set)) => return set.version == 0,
         Some(ScanShard(scan)) => &scan.namespace,

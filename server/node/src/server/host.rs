@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use ringkeep_cluster::Survey;
 use ringkeep_proto::rights::Needs;
 use ringkeep_proto::v1::{ClusterMap, Error, Level, Outcome, StatusRequest};
@@ -26,6 +27,8 @@ pub type HandedOver = (SpanningUnit, oneshot::Sender<Outcome>);
 pub struct Port {
     /// Past their TLS handshakes. It ends when the node is closing.
     pub connections: ReceiverStream<io::Result<Socket>>,
+    /// Those of the second port, if there is one.
+    pub cluster_connections: Option<ReceiverStream<io::Result<Socket>>>,
     pub units: mpsc::UnboundedReceiver<HandedOver>,
     pub host: Host,
 }
@@ -90,12 +93,17 @@ impl Host {
     }
 
     /// Only the first call counts.
-    pub fn receive_with(&self, receiver: Receiver) {
+    pub fn receive_with(&self, receiver: Box<dyn Receiver>) {
         let _ = self.0.broadcast.receiver.set(receiver);
     }
 
     pub async fn publish(&self, publication: Publication) -> Result<u64, Error> {
         self.0.broadcast.publish(publication).await
+    }
+
+    /// The answers of all nodes' Redis ports that can be reached, this one's first.
+    pub async fn ask(&self, question: Vec<Bytes>) -> Result<Vec<Vec<Bytes>>, Error> {
+        self.0.broadcast.ask(question).await
     }
 
     pub async fn closing(&self) {

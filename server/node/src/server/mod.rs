@@ -42,6 +42,7 @@ pub use self::listener::{InboundConnection, Socket};
 pub use self::local::LocalCluster;
 pub use self::options::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES, Options};
 use self::peer::broadcast::Broadcast;
+pub use self::peer::broadcast::Receiver;
 use self::peer::frames::FrameDialer;
 pub use self::peer::survey::survey;
 use crate::Error;
@@ -106,6 +107,9 @@ impl Server {
         };
         let (http, resp) = (bind(&options.http_listen).await?, bind(&options.resp_listen).await?);
         let resp_address = resp.as_ref().map(|&(_, bound)| options.resp_address(&address, bound));
+        let resp_cluster =
+            bind(&resp.as_ref().and_then(|&(_, bound)| options.resp_cluster_listen(bound))).await?;
+        let resp_cluster_port = resp_cluster.as_ref().map_or(0, |(_, bound)| bound.port());
 
         let recovering = options.clone();
         let (member, parts) = tokio::task::spawn_blocking(move || open(&recovering, address))
@@ -135,7 +139,7 @@ impl Server {
                 dialer.clone(),
                 member.clone(),
                 options.engine,
-                resp_address.unwrap_or_default(),
+                (resp_address.unwrap_or_default(), resp_cluster_port),
                 certificates.clone(),
             )),
             broadcast: Broadcast::new(node.clone(), dialer.clone()),
@@ -151,8 +155,10 @@ impl Server {
             bound
         });
         let resp_port = resp.map(|(listener, bound)| {
-            let connections = services.listener.clone().open(listener, None, services.closing());
-            (Port { connections, units, host: Host(services.clone()) }, bound)
+            let open = |tcp| services.listener.clone().open(tcp, None, services.closing());
+            let (connections, cluster_connections) =
+                (open(listener), resp_cluster.map(|(tcp, _)| open(tcp)));
+            (Port { connections, cluster_connections, units, host: Host(services.clone()) }, bound)
         });
         Ok(Self { member, http_address, resp_port, node, forwarder, stop, driver, grpc })
     }

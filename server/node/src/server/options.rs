@@ -38,6 +38,8 @@ pub struct Options {
     /// How cluster clients reach that port, if not where it listens. For all interfaces, that is
     /// on the advertised host.
     pub resp_advertise: Option<String>,
+    /// A second port on the same host, for cluster clients alone.
+    pub resp_cluster_port: Option<u16>,
     /// Holds `ca.pem`, `cert.pem` and `key.pem`. With it, every port uses TLS and checks its callers.
     pub tls_dir: Option<PathBuf>,
     /// Listen beyond loopback even without TLS.
@@ -70,6 +72,7 @@ impl Options {
             http_listen: None,
             resp_listen: None,
             resp_advertise: None,
+            resp_cluster_port: None,
             tls_dir: None,
             insecure: false,
             max_connections: 10_000,
@@ -127,6 +130,14 @@ impl Options {
             Member { node_id: 1, address, zone: self.zone.clone(), weight: self.weight, state: 0 };
         ringkeep_cluster::validate_member(&member).map_err(|e| Error::Settings(e.to_string()))?;
         Ok(member.address)
+    }
+
+    /// Where to accept cluster clients, beside a Redis port that is bound to `bound`. On loopback any
+    /// port will do, since no firewall or proxy stands in the way.
+    pub(super) fn resp_cluster_listen(&self, bound: SocketAddr) -> Option<String> {
+        let is_direct = bound.ip().is_loopback() && self.resp_advertise.is_none();
+        let port = self.resp_cluster_port.or(is_direct.then_some(0))?;
+        Some(SocketAddr::new(bound.ip(), port).to_string())
     }
 
     /// What to advertise for the Redis port, of a node at `address`.

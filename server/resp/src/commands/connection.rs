@@ -7,12 +7,11 @@ use futures_util::future::BoxFuture;
 use ringkeep_proto::v1::{self, ErrorCode, Level, Operation};
 use ringkeep_proto::{DEFAULT_NAMESPACE, namespace_or_default};
 
-use super::server::VALKEY_VERSION;
 use crate::call::{Answer, Call, Origin, Stop, error, integer, quote, syntax_error, word};
 use crate::session::Session;
 use ringkeep_commands::draft::Namespace;
 use ringkeep_commands::families::keyspace::{DATABASES, namespace_of};
-use ringkeep_commands::families::others::pong;
+use ringkeep_commands::families::others::{VALKEY_VERSION, pong};
 use ringkeep_commands::reply::{OK, Reply};
 
 const MAX_NAME_BYTES: usize = 256;
@@ -52,7 +51,13 @@ pub fn quit(session: &mut Session, _: &Call) -> Answer {
 
 pub fn reset(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        match Session::open(call.origin.shared.clone(), session.visitor.clone()).await {
+        match Session::open(
+            call.origin.shared.clone(),
+            session.visitor.clone(),
+            session.is_on_cluster_port,
+        )
+        .await
+        {
             Ok(fresh) => {
                 *session = Session { id: session.id, library: session.library.clone(), ..fresh }
             }

@@ -1,16 +1,36 @@
-//! Bloom filters. They are those of the gRPC API, so they are apart from the keys, and do not grow.
+//! The `BF.` commands, outside `MULTI` and scripts. A filter of the gRPC API comes before a key of its
+//! name. Those are apart from the keys, and do not grow. At feature level 1 there is no other kind.
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use ringkeep_commands::Unit;
+use ringkeep_commands::families::filters::{Facts, parse_error_rate};
+use ringkeep_commands::reply::{OK, Reply};
 use ringkeep_proto::limits::MAX_BLOOM_ITEMS;
 use ringkeep_proto::v1;
+use ringkeep_routing::router::Patience;
 
 use crate::call::{Answer, Call, at_least, error, unknown_option, word};
 use crate::session::Session;
-use ringkeep_commands::reply::{OK, Reply};
+use crate::units;
 
-/// Of a filter that an add creates. Only the pages that have a bit set are stored.
+/// Of a filter that an add creates at level 1. Only the pages that have a bit set are stored.
 const DEFAULT_SHAPE: (u64, f64) = (1_000_000, 0.01);
+
+/// Runs `named` if the command is for a filter of the gRPC API, with what is known of that.
+async fn route(
+    session: &Session,
+    call: &Call,
+    named: impl AsyncFnOnce(Option<v1::BloomInfo>) -> Answer,
+) -> Answer {
+    let (shared, info) = (&call.origin.shared, test_items(call, &[]).await?.info);
+    if info.is_some() || shared.host.feature_level() < 2 {
+        return named(info).await;
+    }
+    let (units, patience) = (vec![Unit::Single(call.bare.clone())], call.patience.clone());
+    let patience = patience.unwrap_or_else(Patience::endless);
+    Ok(units::run(shared, units, session.is_resp3, &patience).await.replies.swap_remove(0))
+}
 
 async fn add_items(
     call: &Call,
@@ -38,21 +58,18 @@ async fn test_items(call: &Call, items: &[Bytes]) -> Answer<v1::TestBloomRespons
     call.send(test).await
 }
 
-pub fn reserve(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn reserve(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        let rate = str::from_utf8(&call.args[2]).ok().and_then(|text| text.parse().ok());
-        let (rate, capacity) = (
-            rate.ok_or_else(|| error("bad error rate"))?,
-            at_least(1, &call.args[3], "bad capacity")?,
-        );
-        if let Some(other) = call.args[4..].iter().find(|option| word(option) != b"NONSCALING") {
-            return Err(unknown_option(other));
-        }
-        if add_items(&call, &[], (capacity, rate)).await?.created {
-            Ok(OK)
-        } else {
-            Err(error("item exists"))
-        }
+        route(session, &call, async |_| {
+            let rate = parse_error_rate(&call.args[2])?;
+            let capacity = at_least(1, &call.args[3], "bad capacity")?;
+            if let Some(other) = call.args[4..].iter().find(|one| word(one) != b"NONSCALING") {
+                return Err(unknown_option(other));
+            }
+            let is_new = add_items(&call, &[], (capacity, rate)).await?.created;
+            if is_new { Ok(OK) } else { Err(error("item exists")) }
+        })
+        .await
     })
 }
 
@@ -75,56 +92,55 @@ async fn test_all(call: &Call) -> Answer<Vec<bool>> {
     Ok(answers)
 }
 
-pub fn add(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
-    Box::pin(async move { Ok(add_all(&call).await?.pop().into()) })
-}
-
-pub fn madd(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
-    Box::pin(async move { add_all(&call).await.map(Reply::bulks) })
-}
-
-pub fn exists(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
-    Box::pin(async move { Ok(test_all(&call).await?.pop().into()) })
-}
-
-pub fn mexists(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
-    Box::pin(async move { test_all(&call).await.map(Reply::bulks) })
-}
-
-pub fn info(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn add(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        let v1::BloomInfo { capacity, error_rate, items, bytes, .. } =
-            test_items(&call, &[]).await?.info.ok_or_else(|| error("not found"))?;
-        let fields: [(&[u8], _, Reply); _] = [
-            (b"CAPACITY", "Capacity", capacity.into()),
-            (b"SIZE", "Size", bytes.into()),
-            (b"FILTERS", "Number of filters", 1u32.into()),
-            (b"ITEMS", "Number of items inserted", items.into()),
-            (b"ERROR", "Error rate", error_rate.to_string().into()),
-            (b"EXPANSION", "Expansion rate", Reply::Nil),
-        ];
-        match &call.args[2..] {
-            [] => Ok(Reply::Map(
-                fields
-                    .into_iter()
-                    .flat_map(|(_, name, value)| [Reply::status(name), value])
-                    .collect(),
-            )),
-            [one] => fields
-                .into_iter()
-                .find(|(option, ..)| **option == word(one))
-                .map(|(.., value)| value)
-                .ok_or_else(|| unknown_option(one)),
-            _ => Err(call.wrong_arity()),
-        }
+        route(session, &call, async |_| Ok(add_all(&call).await?.pop().into())).await
     })
 }
 
-pub fn delete(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn madd(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        let delete =
-            v1::DeleteBloomRequest { namespace: call.namespace(), name: call.args[1].clone() };
-        let v1::DeleteBloomResponse { deleted } = call.send(delete).await?;
-        Ok(deleted.into())
+        route(session, &call, async |_| add_all(&call).await.map(Reply::bulks)).await
+    })
+}
+
+pub fn exists(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        route(session, &call, async |_| Ok(test_all(&call).await?.pop().into())).await
+    })
+}
+
+pub fn mexists(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        route(session, &call, async |_| test_all(&call).await.map(Reply::bulks)).await
+    })
+}
+
+pub fn card(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        route(session, &call, async |info| Ok(info.map_or(0, |info| info.items).into())).await
+    })
+}
+
+pub fn info(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        route(session, &call, async |info| {
+            let v1::BloomInfo { capacity, error_rate, items, bytes, .. } =
+                info.ok_or_else(|| error("not found"))?;
+            Facts { capacity, bytes, layers: 1, items, error_rate, expansion: None }.reply_to(&call)
+        })
+        .await
+    })
+}
+
+pub fn delete(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        route(session, &call, async |_| {
+            let (namespace, name) = (call.namespace(), call.args[1].clone());
+            let v1::DeleteBloomResponse { deleted } =
+                call.send(v1::DeleteBloomRequest { namespace, name }).await?;
+            Ok(deleted.into())
+        })
+        .await
     })
 }

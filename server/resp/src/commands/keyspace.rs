@@ -1,5 +1,7 @@
 //! Commands on all the keys of a database, outside `MULTI` and scripts. They have none of a
 //! transaction's limits, and page through keys that may be changing.
+//!
+//! On the [cluster](super::cluster) port they find none.
 
 use std::time::Duration;
 
@@ -36,9 +38,12 @@ fn listing(call: &Call, prefix: Bytes, limit: u32) -> v1::ScanRequest {
     }
 }
 
-pub fn scan(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn scan(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let (scan, client) = (Scan::parse(&call, None)?, call.client()?);
+        if session.is_on_cluster_port && scan.cursor == 0 {
+            return Ok(Scan::reply(0, []));
+        }
         let mut request = listing(&call, scan.prefix(), scan.count as u32);
         if scan.cursor != 0 {
             let get = v1::GetRequest {
@@ -94,9 +99,12 @@ async fn store_cursor(client: &WireClient, token: Bytes) -> Answer<u64> {
     }
 }
 
-pub fn keys(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn keys(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let (pattern, client) = (Glob::new(&call.args[1])?, call.client()?);
+        if session.is_on_cluster_port {
+            return Ok(Reply::Array(Vec::new()));
+        }
         let (mut request, mut found, mut bytes) =
             (listing(&call, pattern.prefix(), MAX_PAGE_ITEMS), Vec::new(), 0);
         loop {
@@ -196,10 +204,11 @@ async fn count_keys(client: &WireClient, shard: u32, namespace: &str) -> Answer<
     Ok(count)
 }
 
-pub fn dbsize(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn dbsize(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let client = call.client()?;
-        let counts = (0..client.count()).map(|shard| count_keys(&client, shard, &call.namespace));
+        let shards = if session.is_on_cluster_port { 0 } else { client.count() };
+        let counts = (0..shards).map(|shard| count_keys(&client, shard, &call.namespace));
         Ok(try_join_all(counts).await?.into_iter().sum::<u64>().into())
     })
 }

@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod connection;
 pub mod filters;
+pub mod functions;
 pub mod keyspace;
 pub mod locks;
 pub mod multi;

@@ -8,7 +8,7 @@ use futures_util::future::{BoxFuture, try_join_all};
 use ringkeep_commands::draft::Key;
 use ringkeep_commands::reply::{OK, Reply};
 use ringkeep_commands::{Unit, dispatch};
-use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_TXN_KEYS};
+use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_TXN_KEYS, MAX_UNIT_ITEMS};
 use ringkeep_routing::router::Patience;
 
 use super::connection::selected;
@@ -18,14 +18,18 @@ use crate::session::Session;
 use crate::table::InMulti;
 use crate::units::{self, ThisNode};
 
-const MAX_QUEUED_COMMANDS: usize = 100_000;
 /// What a queued command or a watched key counts for, beyond its bytes.
 const OVERHEAD_BYTES: usize = 96;
+
+/// A million short commands fit, and so does the queue into the budget of all connections.
+const MAX_QUEUED_BYTES: usize = 224 << 20;
 
 pub struct Queue {
     /// `None` once a command was refused.
     calls: Option<Vec<Call>>,
+    /// In memory.
     pub bytes: usize,
+    argument_bytes: usize,
     /// As the queued `SELECT`s leave it.
     pub origin: Arc<Origin>,
 }
@@ -37,11 +41,15 @@ impl Queue {
 
     pub fn push(&mut self, mut call: Call) -> Reply {
         self.bytes += OVERHEAD_BYTES + size_of_all(&call.args);
+        self.argument_bytes += call.args.iter().map(Bytes::len).sum::<usize>();
         let count = self.calls.as_ref().map_or(0, Vec::len);
         let refusal = if call.row.in_multi == InMulti::Solo {
             format!("Command '{}' not allowed inside a transaction", call.command.name)
-        } else if self.bytes > MAX_REQUEST_BYTES || count >= MAX_QUEUED_COMMANDS {
-            "the transaction is past the limit of 100,000 commands or 64 MiB".into()
+        } else if self.argument_bytes > MAX_REQUEST_BYTES
+            || self.bytes > MAX_QUEUED_BYTES
+            || count >= MAX_UNIT_ITEMS
+        {
+            "the transaction is past the limit of a million commands or 64 MiB".into()
         } else {
             if let Some(Ok(namespace)) = selected(&call) {
                 self.origin = Arc::new(Origin { namespace, ..Origin::clone(&self.origin) });
@@ -59,8 +67,12 @@ impl Queue {
 }
 
 pub fn multi(session: &mut Session, _: &Call) -> Answer {
-    session.queue =
-        Some(Queue { calls: Some(Vec::new()), bytes: 0, origin: session.origin.clone() });
+    session.queue = Some(Queue {
+        calls: Some(Vec::new()),
+        bytes: 0,
+        argument_bytes: 0,
+        origin: session.origin.clone(),
+    });
     Ok(OK)
 }
 

@@ -11,16 +11,12 @@ use super::cluster::long_id;
 use crate::call::{Answer, Call, error, word};
 use crate::session::Session;
 use crate::table;
-use ringkeep_commands::families::keyspace::check_flush_mode;
 use ringkeep_commands::families::keyspace::{DATABASES, namespace_of};
+use ringkeep_commands::families::others::versions;
 use ringkeep_commands::glob::Glob;
 use ringkeep_commands::reply::Reply;
 use ringkeep_commands::table::{Command, Keys};
 
-/// The release whose replies these are. Clients choose their commands by it.
-pub const VALKEY_VERSION: &str = "9.1.0";
-/// What that release gives to clients that know only Redis.
-const REDIS_VERSION: &str = "7.2.4";
 /// Clients ask for `INFO` as they connect, so it does without the counts rather than wait for a shard.
 const COUNT_TIMEOUT: Duration = Duration::from_millis(300);
 
@@ -35,9 +31,8 @@ pub fn info(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         let shared = &call.origin.shared;
         let (clients, max_clients) = shared.host.occupancy();
         let server = format!(
-            "redis_version:{REDIS_VERSION}\nserver_name:ringkeep\nvalkey_version:{VALKEY_VERSION}\nringkeep_version:{}\n\
-             redis_mode:standalone\nserver_mode:standalone\nrun_id:{}\nuptime_in_seconds:{}\n",
-            env!("CARGO_PKG_VERSION"),
+            "{}run_id:{}\nuptime_in_seconds:{}\n",
+            versions(),
             long_id(shared.host.node_id()),
             shared.started_at.elapsed().as_secs(),
         );
@@ -99,16 +94,6 @@ pub fn config(_: &mut Session, call: &Call) -> Answer {
     Ok(Reply::map(matching.map(|(name, value)| (name, value.into()))))
 }
 
-/// Every flush is synchronous.
-/// Nothing can be loaded, so there is nothing to flush.
-pub fn function(_: &mut Session, call: &Call) -> Answer {
-    match (&word(&call.args[1])[..], &call.args[2..]) {
-        (b"FLUSH", options) => check_flush_mode(options).map(|()| ringkeep_commands::reply::OK),
-        (b"LIST", _) => Ok(Reply::Array(Vec::new())),
-        _ => Err(call.unknown_subcommand()),
-    }
-}
-
 pub fn command(_: &mut Session, call: &Call) -> Answer {
     let (subcommand, names) =
         (call.args.get(1).map(|name| word(name)), call.args.get(2..).unwrap_or_default());
@@ -150,8 +135,9 @@ fn describe(command: &Command) -> Reply {
     };
     let (first, last, step, movable) = match command.keys {
         Keys::None => (0, 0, 0, None),
-        Keys::Range { last, step } => (1, last, step as i64, None),
-        Keys::Counted { .. } => (0, 0, 0, Some("movablekeys")),
+        Keys::Range { first, last, step } => (first as i64, last, step as i64, None),
+        Keys::Counted { .. } | Keys::Streams => (0, 0, 0, Some("movablekeys")),
+        Keys::TargetAndCounted => (1, 1, 1, Some("movablekeys")),
     };
     let words = |all: &[Option<&'static str>]| {
         Reply::Set(all.iter().flatten().map(|word| Reply::status(word)).collect())

@@ -29,10 +29,12 @@ pub use self::waits::Wait;
 use self::wire::{READ_BYTES, Wire};
 use crate::budget::Share;
 use crate::call::Call;
+use crate::commands::multi::Queue;
+use crate::commands::scripts;
 use crate::request::{Parser, size_of_all};
 use crate::session::{Session, Turn};
 use crate::table::{InMulti, Run};
-use crate::{Shared, units};
+use crate::{Shared, blocked, units};
 use ringkeep_commands::Unit;
 use ringkeep_commands::dispatch::Ran;
 use ringkeep_commands::reply::Reply;
@@ -40,6 +42,8 @@ use ringkeep_commands::reply::Reply;
 /// Pipelined commands that run as one transaction.
 const MAX_BATCH_COMMANDS: usize = 1_000;
 const MAX_BATCH_BYTES: usize = 1 << 20;
+/// More might not be brief.
+const MAX_BATCH_SCRIPTS: usize = 64;
 /// With more replies than this unsent, it takes no more requests.
 const MAX_UNSENT_BYTES: usize = MAX_REQUEST_BYTES;
 /// A command that takes longer is slow.
@@ -74,6 +78,7 @@ struct Batch {
     /// Of each unit.
     arrivals: Vec<Instant>,
     bytes: usize,
+    scripts: usize,
 }
 
 /// The parts of a connection that go on working while a command has the others.
@@ -87,8 +92,8 @@ struct Io<'a, 'b> {
     is_stranger: bool,
 }
 
-pub async fn serve(shared: Arc<Shared>, socket: Socket) {
-    let opened = Session::open(shared.clone(), socket.inbound()).await;
+pub async fn serve(shared: Arc<Shared>, socket: Socket, is_on_cluster_port: bool) {
+    let opened = Session::open(shared.clone(), socket.inbound(), is_on_cluster_port).await;
     let mut wire = Wire::new(socket);
     match opened {
         Err(refusal) => refusal.encode(&mut wire.output, false),
@@ -175,6 +180,12 @@ impl<'a> Connection<'a> {
 
     async fn take(&mut self, Request { args, arrived_at }: Request) -> Result<(), Closed> {
         let bytes = size_of_all(&args);
+        if let Some(finding) = scripts::find_code(&self.session.origin, &args)
+            && let Err(refusal) = Box::pin(self.io().during(None, finding)).await
+        {
+            self.session.queue.iter_mut().for_each(Queue::spoil);
+            return Box::pin(self.answer(refusal.into())).await;
+        }
         match self.session.take(args) {
             // A plain read is of no use to a client that takes no more replies.
             Turn::Batch(call) | Turn::Alone(call)
@@ -186,10 +197,14 @@ impl<'a> Connection<'a> {
             }
             Turn::Batch(call) => {
                 let batch = &mut self.batch;
+                batch.scripts += usize::from(call.script.is_some());
                 batch.units.push(Unit::Single(call.bare));
                 batch.arrivals.push(arrived_at);
                 batch.bytes += bytes;
-                if batch.units.len() >= MAX_BATCH_COMMANDS || batch.bytes >= MAX_BATCH_BYTES {
+                if batch.units.len() >= MAX_BATCH_COMMANDS
+                    || batch.bytes >= MAX_BATCH_BYTES
+                    || batch.scripts >= MAX_BATCH_SCRIPTS
+                {
                     Box::pin(self.run_batch()).await?;
                 }
                 Ok(())
@@ -260,8 +275,10 @@ impl<'a> Connection<'a> {
             }
         };
         call.patience = Some(patience.clone());
-        if let Run::Waiting(run) = call.row.run {
-            return self.run_waiting(run, call, &patience).await;
+        match call.row.run {
+            Run::Waiting(run) => return self.run_waiting(run, call, &patience).await,
+            Run::Draft => return self.run_waiting(blocked::run, call, &patience).await,
+            _ => {}
         }
         let (io, session, _) = self.parts();
         let reply = io.during(Some(&patience), pin!(session.run(call))).await;

@@ -1,4 +1,4 @@
-//! Commands that wait for other clients: `RK.LOCK` and `RK.GET`.
+//! Commands that wait for other clients: `RK.LOCK`, `RK.GET`, and the blocking commands.
 //!
 //! Replies keep their order, so a wait holds up its whole connection. Node's clients put all of a
 //! program's tasks on one, and the wait may then be in the way of the very task that it waits for.

@@ -9,9 +9,9 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use futures_util::future::BoxFuture;
 use ringkeep_commands::draft::Namespace;
-use ringkeep_commands::table::{self, Command};
+use ringkeep_commands::table::{self, Command, Named};
 
-use crate::call::{Answer, Call, Origin, error, quote, wrong_arity};
+use crate::call::{Answer, Call, Origin, error, quote};
 use crate::connection::Wait;
 use crate::session::Session;
 
@@ -87,18 +87,23 @@ pub fn call(args: Vec<Bytes>, origin: Arc<Origin>) -> Answer<Call> {
             quote(&args[0])
         ))
     })?;
-    let (command, namespace) = (&row.command, origin.namespace.clone());
-    if !command.takes(args.len()) {
-        return Err(wrong_arity(command.name));
-    }
+    let (mut command, namespace) = (&row.command, origin.namespace.clone());
+    command.check(&args)?;
     if row.needs_login {
         origin.permit(command.level, &namespace)?;
     }
     let script = match command.run {
-        table::Run::Script { is_by_sha: true } => origin.shared.scripts.get(&args[1]),
-        table::Run::Script { is_by_sha: false } => {
+        table::Run::Script(Named::Sha1) => origin.shared.scripts.get(&args[1]),
+        table::Run::Script(Named::Source) => {
             origin.shared.scripts.insert(&args[1]);
             Some(args[1].clone())
+        }
+        table::Run::Script(Named::Function) => {
+            let found = origin.shared.functions.find(&args[1], command);
+            found.map(|(code, own)| {
+                command = own;
+                code
+            })
         }
         table::Run::Draft(_) | table::Run::Port => None,
     };

@@ -30,12 +30,17 @@ pub fn all() -> Vec<Row> {
 }
 
 /// In the manual's order.
-const FAMILIES: [&str; 12] = [
+const FAMILIES: [&str; 17] = [
     "Strings",
+    "Bitmaps",
+    "HyperLogLogs",
     "Keys",
     "Hashes",
     "Sets",
     "Lists",
+    "Sorted sets",
+    "Places",
+    "Streams",
     "Transactions",
     "Scripts",
     "Pub/sub",
@@ -98,6 +103,10 @@ impl Row {
         Self { selects: Some(selects), ..self }
     }
 
+    fn with_subcommands(self, all: &'static [(&'static str, i32)]) -> Self {
+        Self { command: self.command.with_subcommands(all), ..self }
+    }
+
     fn at(self, in_multi: InMulti) -> Self {
         Self { in_multi, ..self }
     }
@@ -119,31 +128,36 @@ fn families() -> Vec<(&'static str, Vec<Row>)> { vec![
         read("watch", -2, ALL, Later(multi::watch), "key ...").at(Solo),
     ]),
     ("Scripts", vec![
-        any("function", -2, NO_KEYS, Now(server::function), "FLUSH|LIST"),
+        read("function", -2, NO_KEYS, Later(functions::function), "LOAD [REPLACE] code|DELETE library|LIST [LIBRARYNAME pattern] [WITHCODE]|FLUSH|DUMP|RESTORE payload [FLUSH|APPEND|REPLACE]|STATS|KILL"),
         read("script", -2, NO_KEYS, Later(scripts::script), "LOAD script|EXISTS sha1 ...|FLUSH|KILL"),
     ]),
     ("Pub/sub", vec![
         read("psubscribe", -2, NO_KEYS, Now(|s, c| pubsub::subscribe(s, c, By::Pattern)), "pattern ...").at(Solo).for_listeners(),
-        by_itself("publish", Later(pubsub::publish)).at(After),
+        by_itself("publish", Later(|_, c| pubsub::publish(c, false))).at(After),
+        read("pubsub", -2, NO_KEYS, Later(pubsub::pubsub), "CHANNELS [pattern]|NUMSUB [channel ...]|NUMPAT|SHARDCHANNELS [pattern]|SHARDNUMSUB [channel ...]").with_subcommands(&[("channels", -2), ("numpat", 2), ("numsub", -2), ("shardchannels", -2), ("shardnumsub", -2)]),
+        by_itself("spublish", Later(|_, c| pubsub::publish(c, true))).at(After),
+        read("ssubscribe", -2, ALL, Now(|s, c| pubsub::subscribe(s, c, By::Shard)), "channel ...").at(Solo).for_listeners(),
+        any("sunsubscribe", -1, NO_KEYS, Now(|s, c| pubsub::unsubscribe(s, c, By::Shard)), "[channel ...]").at(Solo).for_listeners(),
         any("punsubscribe", -1, NO_KEYS, Now(|s, c| pubsub::unsubscribe(s, c, By::Pattern)), "[pattern ...]").at(Solo).for_listeners(),
         read("subscribe", -2, NO_KEYS, Now(|s, c| pubsub::subscribe(s, c, By::Channel)), "channel ...").at(Solo).for_listeners(),
         any("unsubscribe", -1, NO_KEYS, Now(|s, c| pubsub::unsubscribe(s, c, By::Channel)), "[channel ...]").at(Solo).for_listeners(),
     ]),
     ("Filters", vec![
-        write("bf.add", 3, ONE, Later(filters::add), "name item").at(Solo),
-        read("bf.exists", 3, ONE, Later(filters::exists), "name item").at(Solo),
-        read("bf.info", -2, ONE, Later(filters::info), "name [CAPACITY|SIZE|FILTERS|ITEMS|ERROR|EXPANSION]").at(Solo),
-        write("bf.madd", -3, ONE, Later(filters::madd), "name item ...").at(Solo),
-        read("bf.mexists", -3, ONE, Later(filters::mexists), "name item ...").at(Solo),
-        write("bf.reserve", -4, ONE, Later(filters::reserve), "name error-rate capacity [NONSCALING]").at(Solo),
-        write("rk.bfdel", 2, ONE, Later(filters::delete), "name").at(Solo),
+        by_itself("bf.add", Later(filters::add)),
+        by_itself("bf.card", Later(filters::card)),
+        by_itself("bf.exists", Later(filters::exists)),
+        by_itself("bf.info", Later(filters::info)),
+        by_itself("bf.madd", Later(filters::madd)),
+        by_itself("bf.mexists", Later(filters::mexists)),
+        by_itself("bf.reserve", Later(filters::reserve)),
+        by_itself("rk.bfdel", Later(filters::delete)),
     ]),
     ("Locks", vec![
         by_itself("rk.fence", Now(locks::fence_alone)),
         write("rk.lock", -3, ONE, Waiting(locks::lock), "name ttl-ms [WAIT ms] [SHARED] [SIZE n [PERMITS n]] [VALUE value]").at(Solo),
         read("rk.lockinfo", 2, ONE, Later(locks::describe), "name").at(Solo),
-        write("rk.renew", 2, NO_KEYS, Later(locks::renew), "lease").at(Solo).ending_waits(),
-        write("rk.unlock", 2, NO_KEYS, Later(locks::unlock), "lease").at(Solo).ending_waits(),
+        write("rk.renew", 2, ONE, Later(locks::renew), "lease").at(Solo).ending_waits(),
+        write("rk.unlock", 2, ONE, Later(locks::unlock), "lease").at(Solo).ending_waits(),
     ]),
     ("Caching", vec![
         write("rk.extend", 4, ONE, Passing(tickets::extend), "key ticket-or-hold ttl-ms").at(Solo),
@@ -161,7 +175,7 @@ fn families() -> Vec<(&'static str, Vec<Row>)> { vec![
         any("command", -1, NO_KEYS, Now(server::command), "[COUNT|LIST|INFO name ...|DOCS name ...|GETKEYS command ...]"),
         any("config", -2, NO_KEYS, Now(server::config), "GET pattern ..."),
         any("hello", -1, NO_KEYS, Later(connection::hello), "[2|3 [AUTH user password] [SETNAME name]]").at(Solo).without_login(),
-        any("info", -1, NO_KEYS, Later(server::info), "[section ...]"),
+        by_itself("info", Later(server::info)).at(After),
         by_itself("ping", Now(connection::ping)).at(After).for_listeners(),
         any("quit", -1, NO_KEYS, Now(connection::quit), "").at(Control).without_login().for_listeners(),
         any("readonly", 1, NO_KEYS, Now(connection::ok), ""),

@@ -53,9 +53,11 @@ impl Shard {
                 ..Default::default()
             };
             if let Some(header) = record.header {
-                let ((from, to), mut bytes) = (collections::range_of(header.id), 0);
-                entry.collection = Some(Box::new(header.collection));
-                for element in collections::split(range(&from, &to)?) {
+                let ((from, to), mut bytes) = (collections::range_of_values(header.id), 0);
+                entry.collection = Some(Box::new(header.collection.clone()));
+                let stored = collections::split(range(&from, &to)?);
+                let stored = stored.map(|next| next.map(|((_, name), value)| (name, value)));
+                for element in collections::packed::elements(&header.packed).map(Ok).chain(stored) {
                     if entry.elements.len() >= ENTRY_ELEMENTS || bytes >= ENTRY_BYTES {
                         let elements = std::mem::take(&mut entry.elements);
                         if !take(Kind::Key(BackupKey { elements, ..entry.clone() })) {
@@ -63,9 +65,13 @@ impl Shard {
                         }
                         (entry.continued, bytes) = (true, 0);
                     }
-                    let ((_, name), value) = element?;
+                    let (name, value) = element?;
+                    let deadline_us = collections::deadline_of(&header, &name, |key| {
+                        let found = range(key, &[key, &[0]].concat())?.next().transpose()?;
+                        Ok(found.map(|(_, value)| value))
+                    })?;
                     bytes += name.len() + value.len();
-                    entry.elements.push(Element { name, value: Some(value) });
+                    entry.elements.push(Element { deadline_us, ..Element::new(name, Some(value)) });
                 }
             }
             if !take(Kind::Key(entry)) {

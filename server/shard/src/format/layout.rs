@@ -15,11 +15,12 @@
 //! | `10` number | that hold or repeat, as in `cache/invalidations.rs` |
 //! | `11` namespace `0` name | that Bloom filter, as in `cache/bloom.rs` |
 //! | `12` build, page | that page of a filter's bits |
-//! | `13` collection, cursor, name | that element's value |
+//! | `13` collection, cursor, name | that element's value, or a field's deadline as in `collections/field_expiry.rs` |
 //! | `14` number | the next element to sweep of a deleted collection, as in `collections/dead_collections.rs` |
 //! | `15` cut, key | what that key held at the cut, as in `backup/cut.rs` |
 //! | `16` user, attempt | that prepared transaction, as in `txn/attempts.rs` |
 //! | `17` user, attempt | its decision, likewise |
+//! | `18` deadline, record's key | empty: the index of hashes whose fields expire |
 //!
 //! Numbers in keys are big-endian, so that they sort.
 
@@ -53,6 +54,7 @@ pub const DEAD_COLLECTIONS: u8 = 14;
 pub const COPIES: u8 = 15;
 pub const PREPARED: u8 = 16;
 pub const DECISIONS: u8 = 17;
+pub const FIELD_DEADLINES: u8 = 18;
 
 /// A record whose value is plain bytes.
 const KIND_BYTES: u8 = 1;
@@ -61,7 +63,7 @@ const KIND_EPHEMERAL: u8 = 2;
 /// Filled into a cache. Before its value come a byte for "not found", its stale period (u64), the
 /// length of its tags (u16), and those.
 const KIND_CACHED: u8 = 3;
-/// A hash, set or list. A [`Header`] stands in place of its value.
+/// A collection. A [`Header`] stands in place of its value.
 const KIND_COLLECTION: u8 = 4;
 const HEADER_BYTES: usize = 17;
 const CACHED_BYTES: usize = 11;
@@ -125,6 +127,9 @@ pub struct Summary {
     /// Of the first of `dead_builds`.
     #[prost(bytes = "bytes", tag = "21")]
     pub next_dead_page: Bytes,
+    /// As `next_deadline_us`, for hashes' fields.
+    #[prost(uint64, optional, tag = "22")]
+    pub next_field_deadline_us: Option<u64>,
 }
 
 /// A bulk delete that is not swept yet. Records under `prefix` older than `revision` are dead.
@@ -206,7 +211,7 @@ pub struct Record {
 pub struct Header {
     #[prost(message, required, tag = "1")]
     pub collection: v1::Collection,
-    /// Begins the keys of its elements. 0 until it is committed.
+    /// Begins the keys of its elements. 0 until it is committed, and while it is packed.
     #[prost(uint64, tag = "2")]
     pub id: u64,
     /// Of its elements' names and values.
@@ -215,6 +220,12 @@ pub struct Header {
     /// Elements that were removed under this id. Not counted at level 1, or for a list.
     #[prost(uint64, tag = "4")]
     pub removed: u64,
+    /// All elements of a small collection. Empty if they have keys of their own.
+    #[prost(bytes = "bytes", tag = "5")]
+    pub packed: Bytes,
+    /// No field expires earlier. 0 if none does.
+    #[prost(uint64, tag = "6")]
+    pub field_deadline_us: u64,
 }
 
 /// What a fill adds to a record.
@@ -263,6 +274,10 @@ impl Record {
         self.header.as_ref().map_or(self.value.len() as u64, |header| header.bytes)
     }
 
+    pub fn field_deadline_us(&self) -> Option<u64> {
+        self.header.as_ref().map(|header| header.field_deadline_us).filter(|&at_us| at_us != 0)
+    }
+
     pub fn is_not_found(&self) -> bool {
         self.cached.as_ref().is_some_and(|cached| cached.not_found)
     }
@@ -270,7 +285,8 @@ impl Record {
     /// Copies the value, so that a stored record never keeps a network buffer alive.
     pub fn to_bytes(&self) -> Bytes {
         let extra = self.cached.as_ref().map_or(0, |cached| CACHED_BYTES + cached.tags.0.len());
-        let mut bytes = Vec::with_capacity(HEADER_BYTES + extra + self.value.len());
+        let body = self.header.as_ref().map_or(self.value.len(), |header| header.encoded_len());
+        let mut bytes = Vec::with_capacity(HEADER_BYTES + extra + body);
         let (kind, life) = match (self.life, &self.cached) {
             (Life::Lease(id), _) => (KIND_EPHEMERAL, id),
             (life, _) if self.header.is_some() => {

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::v1::{ChangeKind, Element};
+use ringkeep_proto::collection::CURSORS;
+use ringkeep_proto::v1::ChangeKind;
 
 use super::records::{self, Footprint};
 use super::sweep;
@@ -55,7 +56,18 @@ pub struct Effect {
     #[prost(bytes = "bytes", optional, tag = "2")]
     pub record: Option<Bytes>,
     #[prost(message, repeated, tag = "3")]
-    pub elements: Vec<Element>,
+    pub elements: Vec<ElementEffect>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ElementEffect {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub name: Bytes,
+    #[prost(bytes = "bytes", optional, tag = "2")]
+    pub value: Option<Bytes>,
+    /// 0 if it follows from the name.
+    #[prost(uint64, tag = "3")]
+    pub cursor: u64,
 }
 
 impl Change {
@@ -129,7 +141,11 @@ impl Changes {
             key: key.into(),
             record: change.new.as_ref().map(Record::to_bytes),
             elements: (change.elements.into_iter())
-                .map(|((_, name), change)| Element { name, value: change.new })
+                .map(|((cursor, name), ElementChange { new: value, .. })| ElementEffect {
+                    name,
+                    value,
+                    cursor: if cursor < CURSORS { 0 } else { cursor },
+                })
                 .collect(),
         };
         let records = self.earlier.into_iter().chain(self.latest).map(effect).collect();

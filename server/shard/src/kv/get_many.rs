@@ -1,7 +1,8 @@
-//! Reads the strings that many connections want at once. It answers only for keys that are simple, so
-//! that no key's trouble holds up the others.
+//! Reads that many connections share. They never wait, so that no key's trouble holds up the others.
 
-use ringkeep_proto::internal::{Found, GetManyRequest, GetManyResponse};
+use ringkeep_proto::internal::{
+    AwaitKeysRequest, AwaitKeysResponse, Found, GetManyRequest, GetManyResponse,
+};
 
 use crate::format::layout::{Record, record_key};
 use crate::kv::records::View;
@@ -13,7 +14,7 @@ const MAX_VALUE_BYTES: usize = 16 << 10;
 /// More is read where memory is reserved for it.
 const MAX_RESPONSE_BYTES: usize = 256 << 10;
 
-/// It leaves `unchanged_us` to the node.
+/// It answers only for keys that are simple, and leaves `unchanged_us` to the node.
 pub fn read(
     mut view: View,
     table: &impl Table,
@@ -35,4 +36,20 @@ pub fn read(
         found.push(Found { value, unchanged_us: 0, is_read: is_simple });
     }
     Ok(GetManyResponse { found })
+}
+
+/// The lines whose keys have changed. The node knows whose turn it is.
+pub fn changed(
+    mut view: View,
+    table: &impl Table,
+    request: &AwaitKeysRequest,
+) -> Result<AwaitKeysResponse, Fault> {
+    let mut response = AwaitKeysResponse::default();
+    for (at, line) in (0..).zip(&request.lines).filter(|(_, line)| !line.is_trying) {
+        let key = record_key(&line.namespace, &line.key);
+        let live = Record::load(table, &key)?.filter(|record| view.is_alive(&key, record));
+        let version = live.map_or(0, |record| record.version);
+        response.versions.extend((version != line.seen_version).then_some((at, version)));
+    }
+    Ok(response)
 }

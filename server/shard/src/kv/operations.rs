@@ -3,7 +3,7 @@
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_TTL_MS};
+use ringkeep_proto::limits::{MAX_DEADLINE_MS, MAX_REQUEST_BYTES, MAX_TTL_MS};
 use ringkeep_proto::v1::{
     CheckFenceResponse, Condition, DeletePrefixResponse, DeleteResponse, Error, ErrorCode,
     GetResponse, IncrementResponse, NewEntry, Operation, Outcome, PutResponse, SetTtlResponse,
@@ -69,7 +69,8 @@ impl<'a, T: Table> Step<'a, T> {
         Ok(match &operation.kind {
             Some(Kind::Get(get)) => {
                 let live = self.find(&get.namespace, &get.key)?.live;
-                GetResponse { record: live.map(|live| self.view.show(live, get.omit_value)) }.into()
+                let record = live.map(|live| self.view.show_whole(live, get.omit_value));
+                GetResponse { record }.into()
             }
             Some(Kind::Put(put)) => {
                 let found = self.find(&put.namespace, &put.key)?;
@@ -233,6 +234,11 @@ impl<'a, T: Table> Step<'a, T> {
         let stored = record.as_ref().map(Footprint::of);
         let live =
             record.filter(|r| !self.changes.has_cleared(&key) && self.view.is_alive(&key, r));
+        // More fields were due than one entry expires, or the key is pinned. Who has pinned it comes
+        // before they expire, since all others wait.
+        let due_us = live.as_ref().and_then(Record::field_deadline_us);
+        self.view.met_pin |= due_us.is_some_and(|at_us| at_us <= self.view.summary.time_us)
+            && !self.view.coordination.attempts.pins.is_held_by(&key, self.view.attempt);
         Ok(Found { key, stored, was_alive: live.is_some(), live })
     }
 
@@ -247,9 +253,15 @@ impl<'a, T: Table> Step<'a, T> {
     }
 
     fn until(&self, deadline_us: u64) -> Result<Life, Error> {
-        if deadline_us.saturating_sub(self.view.now_us) / 1_000 > MAX_TTL_MS {
-            let message = "the deadline is past the limit of 100 years from now; leave it out for \
-                           a key that stays";
+        let (most_ms, years) = match self.view.summary.is_level_1() {
+            true => (MAX_TTL_MS, "100"),
+            false => (MAX_DEADLINE_MS, "100,000"),
+        };
+        if deadline_us.saturating_sub(self.view.now_us) / 1_000 > most_ms {
+            let message = format!(
+                "the deadline is past the limit of {years} years from now; leave it out for a key \
+                 that stays"
+            );
             return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
         Ok(Life::Until { deadline_us })

@@ -8,7 +8,9 @@ use crate::Table;
 use crate::budget::namespaces;
 use crate::cache::tags::{self, Tags};
 use crate::collections::dead_collections;
-use crate::format::layout::{Cached, Life, Record, Summary, user_key_len};
+use crate::format::layout::{
+    Cached, FIELD_DEADLINES, Life, Record, Summary, numbered_key, user_key_len,
+};
 use crate::locks::coordination::Coordination;
 use crate::txn::pins::{Attempt, NO_ATTEMPT, PinMode};
 
@@ -71,10 +73,20 @@ impl<'a> View<'a> {
             let pins = &self.coordination.attempts.pins;
             self.met_pin |= pins.has((key, false), PinMode::Shared, self.attempt);
         } else {
+            let is_due = |at_us| at_us <= self.now_us && at_us > self.summary.time_us;
+            self.ahead_of_log |= record.field_deadline_us().is_some_and(is_due);
             let mixed = self.fingerprint.rotate_left(23) ^ record.version;
             self.fingerprint = mixed.wrapping_mul(0x9E37_79B9_7F4A_7C15);
         }
         !has_ended
+    }
+
+    /// As [`Self::show`], with the elements of a small collection.
+    pub fn show_whole(&self, mut record: Record, omit_value: bool) -> v1::Record {
+        if let Some(header) = &mut record.header {
+            header.collection.packed = std::mem::take(&mut header.packed);
+        }
+        self.show(record, omit_value)
     }
 
     /// A live record as callers see it.
@@ -101,8 +113,9 @@ pub struct Footprint {
     pub version: u64,
     life: Life,
     value_bytes: u64,
-    /// 0 unless it is a collection.
+    /// 0 unless it has elements with keys of their own.
     collection_id: u64,
+    field_deadline_us: Option<u64>,
     tags: Tags,
     pub not_found: bool,
 }
@@ -116,6 +129,7 @@ impl Footprint {
             life,
             value_bytes: record.value_bytes(),
             collection_id: record.header.as_ref().map_or(0, |header| header.id),
+            field_deadline_us: record.field_deadline_us(),
             tags,
             not_found: record.is_not_found(),
         }
@@ -145,6 +159,16 @@ pub fn replace(
     let [old_id, new_id] = both.map(|record| record.map_or(0, |record| record.collection_id));
     if old_id != 0 && old_id != new_id {
         dead_collections::discard(summary, table, old_id);
+    }
+
+    let [old_due, new_due] = both.map(|record| record?.field_deadline_us);
+    if old_due != new_due {
+        old_due.inspect(|&at_us| table.delete(numbered_key(FIELD_DEADLINES, at_us, &key)));
+        if let Some(at_us) = new_due {
+            table.put_new(numbered_key(FIELD_DEADLINES, at_us, &key), Bytes::new());
+            summary.next_field_deadline_us =
+                Some(summary.next_field_deadline_us.unwrap_or(at_us).min(at_us));
+        }
     }
 
     let [old_life, new_life] = both.map(|f| f.map_or(Life::Endless, |f| f.life));

@@ -19,7 +19,7 @@ impl Args<'_> {
                 let (key, field) = (self.bytes()?, self.bytes()?);
                 let value = (name == "hset").then(|| self.bytes()).transpose()?;
                 let (kind, elements) =
-                    (CollectionKind::Hash.into(), vec![Element { name: field, value }]);
+                    (CollectionKind::Hash.into(), vec![Element::new(field, value)]);
                 PutElementsRequest { key, kind, elements, ..Default::default() }.into()
             }
             "hgetall" => {
@@ -73,7 +73,7 @@ impl Args<'_> {
 }
 
 fn show_elements(elements: &[Element]) -> String {
-    let pair = |Element { name, value }: &Element| {
+    let pair = |Element { name, value, .. }: &Element| {
         format!("{}={}", name.escape_ascii(), value.as_deref().unwrap_or_default().escape_ascii())
     };
     format!("{{{}}}", Vec::from_iter(elements.iter().map(pair)).join(" "))

@@ -213,7 +213,7 @@ fn stored_entries_tickets_holds_filters_and_budgets_are_stable() {
 /// A hash, the elements of a deleted one, a prepared attempt, a decision, and a cut with a copy.
 fn with_transactions() -> Replica {
     let elements = |key: &'static str| {
-        let elements = vec![Element { name: "f".into(), value: Some("v".into()) }];
+        let elements = vec![Element::new("f".into(), Some("v".into()))];
         let kind = CollectionKind::Hash.into();
         Operation::from(PutElementsRequest {
             key: key.into(),

@@ -16,7 +16,7 @@ fn put(namespace: &str, key: &str, bytes: usize) -> PutRequest {
 }
 
 fn members(key: &str, numbers: std::ops::Range<u32>, are_added: bool) -> PutElementsRequest {
-    let member = |n: u32| Element { name: n.to_string().into(), value: are_added.then(Bytes::new) };
+    let member = |n: u32| Element::new(n.to_string().into(), are_added.then(Bytes::new));
     let (key, elements) = (key.to_owned().into(), numbers.map(member).collect());
     PutElementsRequest { key, kind: CollectionKind::Set.into(), elements, ..Default::default() }
 }
@@ -118,7 +118,10 @@ impl Table for Tombstones<'_> {
 fn no_sweep_walks_over_what_it_has_deleted() {
     let mut replica = Replica::default();
     let cut = |step: CutStep| CutRequest { cut: 1, step: step.into(), pause_ms: 9 };
-    let small = (0..5_000).map(|n| members(&n.to_string(), 0..1, true).into()).collect();
+    // A small one is packed, and has no elements to sweep.
+    let small =
+        (0..5_000).map(|n| members(&n.to_string(), 0..if n < 20 { 600 } else { 1 }, true).into());
+    let small = small.collect();
     let filter = |number| AddToBloomRequest {
         items: (0..1_000).map(|item| format!("{number} {item}").into()).collect(),
         initial_capacity: 10_000_000,

@@ -99,6 +99,11 @@ impl Shard {
         }))
     }
 
+    /// Of the transactions that an entry may finish.
+    pub fn prepared_bytes(&self) -> usize {
+        self.coordination.attempts.prepared_bytes
+    }
+
     pub(crate) fn prepare(
         &mut self,
         table: &impl Table,

@@ -127,6 +127,14 @@ impl Pins {
                 .any(|(h, span)| counts(&(*h, span.mode())) && span.overlaps(place))
     }
 
+    pub fn is_held_by(&self, key: &[u8], own: Attempt) -> bool {
+        self.keys.get(key).is_some_and(|holders| holders.iter().any(|&(holder, _)| holder == own))
+            || self
+                .prefixes
+                .iter()
+                .any(|(holder, span)| *holder == own && span.overlaps((key, false)))
+    }
+
     /// Whether any attempt has pinned a key, or part of a prefix, in any way.
     pub fn has_any(&self, place: (&[u8], bool)) -> bool {
         self.has(place, PinMode::Shared, NO_ATTEMPT)

@@ -8,6 +8,7 @@ use std::thread;
 
 use fastrand::Rng;
 
+use self::templates::Scope;
 use super::valkey::Valkey;
 use super::wire::{Value, Wire, encode};
 use super::{connect, start};
@@ -17,8 +18,19 @@ const CONNECTIONS: usize = 4;
 /// How far two servers' TTLs may be apart, since each runs a pipeline in its turn.
 const TTL_SLACK_MS: i64 = 60_000;
 
+/// Only a large sorted set of Valkey's keeps the sign.
+fn unsign_zeros(reply: &mut Value) {
+    if reply.text == b"-0" {
+        reply.text.remove(0);
+    }
+    reply.items.iter_mut().for_each(unsign_zeros);
+}
+
 /// Takes out of a reply what the command leaves open.
 fn settle(name: &str, reply: &mut Value) {
+    if name.contains('z') {
+        unsign_zeros(reply);
+    }
     match (name, reply.marker) {
         (_, b'-') => reply
             .text
@@ -27,10 +39,35 @@ fn settle(name: &str, reply: &mut Value) {
         ("hkeys" | "hvals" | "keys" | "smembers" | "sinter" | "sunion" | "sdiff" | "spop", _) => {
             reply.items.sort()
         }
-        ("scan" | "sscan" | "hscan", b'*') => reply.items[1].items.sort(),
-        ("randomkey" | "srandmember" | "hrandfield", b'$') => reply.text.clear(),
-        ("srandmember" | "hrandfield", _) => {
+        ("unordered", _) => reply.items.sort(),
+        ("scan" | "sscan" | "hscan" | "zscan", b'*') => {
+            // Valkey spells a score in one of two ways, by the set's encoding.
+            for item in reply.items[1].items.iter_mut().filter(|_| name == "zscan") {
+                item.text().parse().into_iter().for_each(|n: f64| item.text = n.to_string().into());
+            }
+            reply.items[1].items.sort();
+        }
+        ("randomkey" | "srandmember" | "hrandfield" | "zrandmember", b'$' | b',') => {
+            reply.text.clear()
+        }
+        ("srandmember" | "hrandfield" | "zrandmember", _) => {
             reply.items.iter_mut().for_each(|item| settle(name, item))
+        }
+        // Times, of which it only matters that there is one, and the sizes of Valkey's tree.
+        ("xinfo", b':') if reply.text.len() > 10 => reply.text.clear(),
+        ("xinfo", _) => {
+            for at in 1..reply.items.len() {
+                let name = reply.items[at - 1].text();
+                let is_open = name.starts_with("radix") || name == "idle" || name == "inactive";
+                if is_open && reply.items[at].text != b"-1" {
+                    reply.items[at].text.clear();
+                }
+            }
+            reply.items.iter_mut().for_each(|item| settle(name, item));
+        }
+        ("xpending", _) => {
+            let deliveries = reply.items.iter_mut().filter_map(|one| one.items.get_mut(2));
+            deliveries.filter(|idle| idle.marker == b':').for_each(|idle| idle.text.clear());
         }
         _ => {}
     }
@@ -38,6 +75,10 @@ fn settle(name: &str, reply: &mut Value) {
 
 fn agree(name: &str, mut ours: Value, mut theirs: Value) -> bool {
     if name.contains("ttl") || name.ends_with("expiretime") {
+        if !ours.items.is_empty() && ours.items.len() == theirs.items.len() {
+            let mut fields = ours.items.into_iter().zip(theirs.items);
+            return fields.all(|(ours, theirs)| agree(&name[1..], ours, theirs));
+        }
         let slack = if name.starts_with('p') { TTL_SLACK_MS } else { TTL_SLACK_MS / 1_000 };
         // Those that were given as a moment are past the year 2096, and must be exact.
         let is_relative =
@@ -53,6 +94,15 @@ fn agree(name: &str, mut ours: Value, mut theirs: Value) -> bool {
     ours == theirs
 }
 
+/// Both from a little before where they first differ.
+fn contrast(ours: &Value, theirs: &Value) -> String {
+    let [ours, theirs] = [ours, theirs].map(|reply| format!("{reply:?}"));
+    let from = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
+    let [ours, theirs] = [ours, theirs]
+        .map(|text| String::from_iter(text.chars().skip(from.saturating_sub(80)).take(400)));
+    format!("{ours}, and Valkey {theirs}")
+}
+
 /// Returns each command's first difference. After one, the data may differ, so both start afresh.
 fn compare(
     mut wires: [Wire; 2],
@@ -62,8 +112,10 @@ fn compare(
 ) -> BTreeMap<String, String> {
     let (mut rng, mut sent, mut differences, mut queued) =
         (Rng::with_seed(seed), 0, BTreeMap::new(), Vec::new());
+    let scope = Scope { other_database: database + CONNECTIONS, has_large_keys: database >= 2 };
     let reset = |wire: &mut Wire| {
         wire.say("RESET");
+        wire.call(&["FUNCTION", "LOAD", "REPLACE", templates::LIBRARY]);
         wire.say(&format!("HELLO {}", 2 + database % 2));
         [database + CONNECTIONS, database]
             .iter()
@@ -73,9 +125,13 @@ fn compare(
     while sent < commands {
         let most = *rng.choice(&[1, 8, 64]).unwrap();
         let draw = |_| {
-            let mut args = templates::draw(&mut rng, database + CONNECTIONS);
-            let name = String::from_utf8(args[0].clone()).unwrap();
-            if rng.u8(..25) == 0 {
+            let mut args = templates::draw(&mut rng, scope);
+            let mut name = String::from_utf8(args[0].clone()).unwrap();
+            let is_ordered = args.iter().any(|arg| matches!(&arg[..], b"asc" | b"desc" | b"count"));
+            if (name == "geosearch" || name.starts_with("georadius")) && !is_ordered {
+                name = "unordered".into();
+            }
+            if rng.u8(..25) == 0 && name != "pubsub" {
                 args.splice(..0, ["eval", "return redis.pcall(unpack(ARGV))", "0"].map(Vec::from));
             }
             (name, args)
@@ -112,7 +168,7 @@ fn compare(
                     has_differed = true;
                     differences
                         .entry(name)
-                        .or_insert(format!("{shown} gave {ours:?}, and Valkey {theirs:?}"));
+                        .or_insert(format!("{shown:.400} gave {}", contrast(&ours, &theirs)));
                 }
             }
         }
@@ -124,7 +180,7 @@ fn compare(
 
 async fn compare_all(commands: usize) {
     let (cluster, valkey, seed) =
-        (start().await, Valkey::start("--port {port}").await, settings::seed());
+        (start().await, Valkey::start("--port {port} --hz 500").await, settings::seed());
     let spawn = |n| {
         let wires = [connect(&cluster, n), Wire::connect(&valkey.address)];
         thread::spawn(move || {

@@ -63,3 +63,28 @@ fn followers_are_told_the_records_that_their_leader_read_from_disk() {
         },
     );
 }
+
+/// Each shard sends it far more at once than its log has room for.
+#[test]
+fn a_follower_that_catches_up_on_every_shard_does_not_fill_its_disk() {
+    stage(
+        |plan| {
+            (plan.shards, plan.config.segment_bytes, plan.config.entry_bytes) =
+                (8, 2 << 10, 64 << 10)
+        },
+        |sim| {
+            sim.hosts.iter().for_each(|host| host.power.set_disk_bytes(600 << 10));
+            sim.run_for(ms(2_000))?;
+            sim.kill(2);
+            (0..24).try_for_each(|_| sim.put_numbered(24, 1_024))?;
+            sim.restart_after(2, ms(0));
+            let until = sim.now + ms(5_000);
+            sim.run_until("it has had time", LONG, |sim| {
+                let unsaved = sim.hosts[2].core().map_or(0, |core| core.usage().unsaved);
+                assert!(unsaved < 120 << 10, "{unsaved} bytes of its log await a checkpoint");
+                sim.now >= until
+            })?;
+            sim.mend()
+        },
+    );
+}

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use indicatif::ProgressBar;
 use redis::{Cmd, Value, cmd, pipe};
-use ringkeep_proto::limits::{MAX_TTL_MS, MAX_VALUE_BYTES};
-use ringkeep_proto::v1::CollectionKind::{self, Hash, List, Set};
+use ringkeep_proto::limits::MAX_VALUE_BYTES;
+use ringkeep_proto::v1::CollectionKind::{self, Bitmap, Hash, List, Set, SortedSet, Stream};
 
 use super::source::Server;
 use crate::failure::Result;
+use crate::transfer::elements::Piece;
 use crate::transfer::entry::{Content, Entry, Item, pieces};
+use crate::transfer::part_reader::PartReader;
 use crate::transfer::writer::Writer;
 
 const SCANNED_KEYS: usize = 1_000;
@@ -107,6 +109,15 @@ fn has_other_kind(reply: &Value) -> bool {
     matches!(reply, Value::ServerError(error) if error.code() == "WRONGTYPE")
 }
 
+/// Of a reply to `PTTL` or `HPTTL`: `None` if it has gone.
+fn ttl_of(reply: i64) -> Option<Option<u64>> {
+    match reply {
+        -1 => Some(None),
+        ..=0 => None,
+        ms => Some(Some(ms as u64)),
+    }
+}
+
 /// The items, and the next cursor or 0.
 fn page(
     server: &Server,
@@ -162,7 +173,8 @@ impl Copier {
         if let Some(writer) = &mut self.writer { writer.flush().await } else { Ok(()) }
     }
 
-    /// The keys that can be copied, each with the bytes of its first read.
+    /// The keys that can be read together, each with the bytes of its first read. It copies those that
+    /// come in parts.
     async fn size_keys(
         &mut self,
         server: &mut Server,
@@ -176,11 +188,17 @@ impl Copier {
             let (kind, length) = replies.next().zip(replies.next()).ok_or_else(|| server.odd())?;
             let length = if let Value::Int(length) = length { length as usize } else { 0 };
             let kind = server.parse::<String>(kind)?;
-            match [Hash, Set, List].into_iter().find(|known| known.word() == kind) {
+            match [Hash, Set, List, SortedSet, Stream]
+                .into_iter()
+                .find(|known| known.word() == kind)
+            {
+                Some(kind) if kind.is_paged() => self.copy_parts(server, key.into(), kind).await?,
                 Some(kind) => collections.push((key.into(), kind)),
                 None if kind == "none" => {}
                 None if kind != "string" => self.skip(&kind),
-                None if length > MAX_VALUE_BYTES => self.skip(TOO_LARGE),
+                None if length > MAX_VALUE_BYTES => {
+                    self.copy_parts(server, key.into(), Bitmap).await?
+                }
                 None => sized.push(((key.into(), None), length)),
             }
         }
@@ -201,11 +219,7 @@ impl Copier {
         let mut replies = server.ask_all(&reading).await?.into_iter();
         for (key, paging) in wanted {
             let (reply, ttl) = replies.next().zip(replies.next()).ok_or_else(|| server.odd())?;
-            let ttl_ms = match server.parse::<i64>(ttl)? {
-                -1 => None,
-                ..=0 => continue,
-                ms => Some(MAX_TTL_MS.min(ms as u64)),
-            };
+            let Some(ttl_ms) = ttl_of(server.parse(ttl)?) else { continue };
             let entry = Entry { key, content: Content::Absent, ttl_ms };
             match paging {
                 Some(paging) => {
@@ -217,7 +231,7 @@ impl Copier {
                         content: Content::String(server.parse::<Vec<u8>>(reply)?.into()),
                         ..entry
                     };
-                    if entry.check_limits().is_err() {
+                    if entry.check().is_err() {
                         self.skip(TOO_LARGE);
                         continue;
                     }
@@ -227,6 +241,34 @@ impl Copier {
             }
         }
         Ok(())
+    }
+
+    async fn copy_parts(
+        &mut self,
+        server: &mut Server,
+        key: Bytes,
+        kind: CollectionKind,
+    ) -> Result<()> {
+        let Some(ttl_ms) = ttl_of(server.ask(&Cmd::pttl(&key[..])).await?) else { return Ok(()) };
+        let (mut reader, mut bytes) = (PartReader::new(&key, kind), None);
+        let absent = Entry { key, content: Content::Absent, ttl_ms };
+        while let Some(part) = reader.next(server).await? {
+            let content = Content::Part { part, is_first: bytes.is_none() };
+            let entry = Entry { content, ..absent.clone() };
+            if entry.check().is_err() {
+                return self.give_up(absent, bytes.is_some()).await;
+            }
+            *bytes.get_or_insert(0) += entry.size();
+            self.write(entry).await?;
+        }
+        bytes.inspect(|&bytes| self.count(kind.word(), bytes));
+        Ok(())
+    }
+
+    /// Half a collection is worse than none.
+    async fn give_up(&mut self, absent: Entry, has_begun: bool) -> Result<()> {
+        self.skip(TOO_LARGE);
+        if has_begun { self.write(absent).await } else { Ok(()) }
     }
 
     /// `absent` deletes the key.
@@ -244,23 +286,22 @@ impl Copier {
             (items, cursor) = page(server, paging, cursor, reply)?;
             let last_item = items.last().map(|(_, value)| Value::BulkString(value.to_vec()));
             for items in pieces(items) {
-                let (count, mut obstacle) = (items.len() as u64, None);
+                let (count, mut ttls) = (items.len() as u64, Vec::new());
                 if checks_fields && kind == Hash {
                     let names = Vec::from_iter(items.iter().map(|(name, _)| &name[..]));
-                    let ttls: Vec<i64> = server
+                    let replies: Vec<i64> = server
                         .ask(cmd("HPTTL").arg(&absent.key[..]).arg("FIELDS").arg(count).arg(names))
                         .await?;
-                    obstacle =
-                        ttls.iter().any(|&ttl| ttl >= 0).then_some("hash with expiring fields");
+                    // One that has just gone goes at once here too.
+                    ttls.extend(replies.into_iter().map(|ms| ttl_of(ms).unwrap_or(Some(1))));
                 }
-                let entry = Entry {
-                    content: Content::Piece { kind, items, items_before },
-                    ..absent.clone()
+                let content = match Piece::with_ttls(kind, items, ttls) {
+                    Piece::Items(kind, items) => Content::Piece { kind, items, items_before },
+                    Piece::Part(part) => Content::Part { part, is_first: items_before == 0 },
                 };
-                if let Some(obstacle) = obstacle.or(entry.check_limits().err().map(|_| TOO_LARGE)) {
-                    self.skip(obstacle);
-                    // Half a collection is worse than none.
-                    return if items_before > 0 { self.write(absent).await } else { Ok(()) };
+                let entry = Entry { content, ..absent.clone() };
+                if entry.check().is_err() {
+                    return self.give_up(absent, items_before > 0).await;
                 }
                 (items_before, bytes) = (items_before + count, bytes + entry.size());
                 self.write(entry).await?;

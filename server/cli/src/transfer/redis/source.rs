@@ -15,6 +15,7 @@ use super::fitness::{check_server, check_slots};
 use crate::args::Import;
 use crate::failure::{Failure, Result};
 use crate::settings::{read_password, read_text};
+use crate::transfer::part_reader::{Ask, unless_gone};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -139,6 +140,13 @@ impl Source {
             true => Ok(primaries),
             false => Err(Failure::unavailable("some slots of the Redis cluster have no primary")),
         }
+    }
+}
+
+impl Ask for Server {
+    async fn ask_if_there<T: FromRedisValue>(&mut self, command: &Cmd) -> Result<Option<T>> {
+        let reply = self.connection.req_packed_command(command).await;
+        reply.and_then(unless_gone).map_err(|error| failed(&self.address, error))
     }
 }
 

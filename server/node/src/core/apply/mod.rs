@@ -11,6 +11,7 @@
 //! order, and a task that stopped for the disk goes on where it stopped.
 
 pub mod hints;
+mod lines;
 pub mod parked;
 mod recency;
 pub mod state;

@@ -1,4 +1,4 @@
-//! Reads that have nothing to tell yet: for a grant, another holder, a fill, a change, or a pin.
+//! Reads that have nothing to tell yet: for a grant, another holder, a fill, a change, a turn, or a pin.
 //!
 //! They live with the shard state, which wakes them right after the entry that concerns them. So a
 //! watch on a quiet key keeps up with the history however fast other keys change.
@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::v1::operation::Kind;
+use ringkeep_proto::internal::AwaitKeysRequest;
+use ringkeep_proto::v1::{Filter, operation::Kind};
 use ringkeep_shard::{Shard, ShardEvent, Watchers, lock_key, record_key};
 
 use super::state::Read;
@@ -24,6 +25,8 @@ pub struct Parked {
     by_lock: BTreeMap<Bytes, Vec<u64>>,
     by_ticket: BTreeMap<Bytes, Vec<u64>>,
     by_pin: Vec<u64>,
+    /// The polls of blocked clients, by bucket.
+    polls: BTreeSet<(u32, u64)>,
     watchers: Watchers,
     /// No change up to here concerns a parked watch.
     position: u64,
@@ -57,6 +60,10 @@ impl Parked {
                 self.by_ticket.entry(key).or_default().push(number);
             }
             Some(Kind::ReadChanges(request)) => self.watchers.insert(number, &request.filters),
+            Some(Kind::AwaitKeys(request)) => {
+                self.watchers.insert(number, &filters_of(request));
+                self.polls.insert((request.bucket, number));
+            }
             _ => {}
         }
         self.bytes += read.operation.encoded_len();
@@ -79,16 +86,37 @@ impl Parked {
             };
             woken.extend(numbers.into_iter().flatten());
         }
-        let mut reads: Vec<_> = woken.iter().filter_map(|n| self.reads.remove(n)).collect();
-        for (read, &number) in reads.iter_mut().zip(&woken) {
-            self.bytes -= read.operation.encoded_len();
-            if let Some(Kind::ReadChanges(request)) = &mut read.operation.kind {
+        let reads = woken.into_iter().filter_map(|number| self.take(number)).collect();
+        self.position = shard.latest_position();
+        reads
+    }
+
+    /// The polls of one poller, or with `None` all of the bucket.
+    pub fn take_polls(&mut self, bucket: u32, poller: Option<u64>) -> Vec<Read> {
+        let is_wanted = |number: &u64| match &self.reads[number].operation.kind {
+            Some(Kind::AwaitKeys(request)) => poller.is_none_or(|own| own == request.poller),
+            _ => false,
+        };
+        let all = self.polls.range((bucket, 0)..=(bucket, u64::MAX)).map(|&(_, number)| number);
+        let numbers: Vec<_> = all.filter(is_wanted).collect();
+        numbers.into_iter().filter_map(|number| self.take(number)).collect()
+    }
+
+    fn take(&mut self, number: u64) -> Option<Read> {
+        let mut read = self.reads.remove(&number)?;
+        self.bytes -= read.operation.encoded_len();
+        match &mut read.operation.kind {
+            Some(Kind::ReadChanges(request)) => {
                 self.watchers.remove(number, &request.filters);
                 request.after_position = Some(self.position);
             }
+            Some(Kind::AwaitKeys(request)) => {
+                self.watchers.remove(number, &filters_of(request));
+                self.polls.remove(&(request.bucket, number));
+            }
+            _ => {}
         }
-        self.position = shard.latest_position();
-        reads
+        Some(read)
     }
 
     pub fn take_all(&mut self) -> Vec<Read> {
@@ -101,4 +129,15 @@ impl Parked {
         }
         reads
     }
+}
+
+fn filters_of(request: &AwaitKeysRequest) -> Vec<Filter> {
+    let lines = request.lines.iter().filter(|line| !line.is_trying);
+    lines
+        .map(|line| Filter {
+            namespace: line.namespace.clone(),
+            key: line.key.clone(),
+            prefix: false,
+        })
+        .collect()
 }

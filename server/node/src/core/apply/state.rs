@@ -12,11 +12,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_commands::leader::Setting;
-use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome, operation};
+use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome, operation, outcome};
+use ringkeep_routing::work::extra_items;
 use ringkeep_shard::{Command, Eviction, Evictor, Fault, Purpose, Shard, ShardEvent, Size};
 use ringkeep_storage::{Cache, Frozen, Generation, Store};
 
 use super::hints::EngineReads;
+use super::lines::Lines;
 use super::parked::Parked;
 use super::recency::Recency;
 use super::table::StoreTable;
@@ -30,6 +32,8 @@ use crate::wire::{Checkpoint, ConfigChange, Hints, Pair};
 const MAX_RUN_BYTES: usize = 4 << 20;
 /// On the core's thread it ends short of this many, since heartbeats wait for it.
 const MAX_INLINE_BYTES: usize = 1 << 20;
+/// A larger entry or prepared transaction may be of many keys, which take too long for that thread.
+const MAX_INLINE_ENTRY_BYTES: usize = 192 << 10;
 
 pub struct ShardState {
     pub shard: Shard,
@@ -39,6 +43,7 @@ pub struct ShardState {
     pub size: Size,
     pub store: Store,
     pub parked: Parked,
+    lines: Lines,
     evictor: Evictor,
     recency: Recency,
     engine_reads: EngineReads,
@@ -148,6 +153,7 @@ impl ShardState {
             applied,
             store,
             parked,
+            lines: Lines::default(),
             evictor: Evictor::default(),
             recency: Recency::default(),
             engine_reads: EngineReads::default(),
@@ -179,7 +185,20 @@ impl ShardState {
         while let Some(task) = tasks.front_mut() {
             let next_bytes = match task {
                 Task::Apply(_) if !permits.apply => return Ok(false),
+                Task::Apply(apply)
+                    if !permits.disk
+                        && apply.data.len().max(self.shard.prepared_bytes())
+                            > MAX_INLINE_ENTRY_BYTES =>
+                {
+                    return Ok(true);
+                }
                 Task::Apply(apply) => apply.data.len(),
+                Task::Read(read) if !permits.disk && extra_items(&read.operation) > 0 => {
+                    return Ok(true);
+                }
+                Task::RunUnits(batch) if !permits.disk && batch.has_large_script() => {
+                    return Ok(true);
+                }
                 Task::Read(_) | Task::RunUnits(_) => 0,
                 Task::ChooseEvictions(_) if !permits.disk => return Ok(true),
                 Task::ChooseEvictions(_) => 0,
@@ -202,7 +221,7 @@ impl ShardState {
             table.engine_reads = is_leaders_write.then_some(&mut self.engine_reads);
             table.is_for_reader = matches!(task, Task::Read(_));
             table.recency = Some(&mut self.recency);
-            let (answer, work_bytes) =
+            let (mut answer, work_bytes) =
                 match task.step(&mut self.shard, &mut table, context, permits.disk) {
                     Err(Fault::WouldBlock) => return Ok(true),
                     stepped => stepped?,
@@ -211,7 +230,12 @@ impl ShardState {
             if is_leaders_write {
                 output.hints.extend(self.engine_reads.take(context.group, self.applied.index));
             }
-            match (tasks.pop_front().expect("the task just run"), answer) {
+            let task = tasks.pop_front().expect("the task just run");
+            if let (Task::Read(read), Some(found)) = (&task, &mut answer) {
+                let others = self.take_turns(read, found, context.now);
+                others.into_iter().for_each(|read| tasks.push_front(Task::Read(read)));
+            }
+            match (task, answer) {
                 (Task::Apply(apply), _) => {
                     (self.applied.index, self.applied.term) = (apply.index, apply.term);
                     bytes += self.shard.written_bytes().saturating_sub(next_bytes);
@@ -264,6 +288,30 @@ impl ShardState {
             }
         }
         Ok(false)
+    }
+
+    /// For a poll of blocked clients: leaves in its answer what it is their turn for. Returns the
+    /// parked polls that must be looked at again.
+    fn take_turns(
+        &mut self,
+        read: &Read,
+        found: &mut ringkeep_shard::Read,
+        now: Duration,
+    ) -> Vec<Read> {
+        let (Some(operation::Kind::AwaitKeys(request)), Some(outcome::Kind::AwaitKeys(changed))) =
+            (&read.operation.kind, &mut found.outcome.kind)
+        else {
+            return Vec::new();
+        };
+        if self.lines.is_replaced(request) {
+            changed.versions.clear();
+            return Vec::new();
+        }
+        let has_given_up = self.lines.note(request, now);
+        self.lines.keep_turns(request, changed);
+        found.quiet = changed.versions.is_empty() && !request.lines.is_empty();
+        let Some(has_given_up) = has_given_up else { return Vec::new() };
+        self.parked.take_polls(request.bucket, (!has_given_up).then_some(request.poller))
     }
 }
 

@@ -22,6 +22,9 @@ pub struct Unit {
     pub awaited: Option<u32>,
 }
 
+/// Of the scripts that a batch runs, each counted as often as it does.
+const MAX_INLINE_SCRIPT_BYTES: usize = 256 << 10;
+
 /// Units that run back to back. Each sees the writes of those before it.
 pub struct Batch {
     /// Of the leader that began it.
@@ -44,6 +47,12 @@ pub enum Decision {
 }
 
 impl Batch {
+    /// It would likely prove too heavy for the core's thread, and be run twice.
+    pub fn has_large_script(&self) -> bool {
+        self.units.iter().map(|unit| unit.commands.script_bytes()).sum::<usize>()
+            > MAX_INLINE_SCRIPT_BYTES
+    }
+
     /// Decides at least one unit. Returns the work, which passes `max_work_bytes` by at most one's.
     pub fn run(
         &mut self,

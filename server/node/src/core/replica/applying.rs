@@ -23,6 +23,8 @@ use crate::wire::Hints;
 /// A follower puts off applying until it has this part of a full entry, or until the next tick.
 /// A run of entries costs less than each alone, and does not delay its answer to the leader.
 const BATCH_DIVISOR: usize = 16;
+/// Of an entry of many small keys, on a busy machine.
+const APPLIED_BYTES_PER_TICK: usize = 64 << 10;
 
 pub struct Applier {
     /// `None` while it is lent.
@@ -42,6 +44,8 @@ pub struct Applier {
     is_holding_due: bool,
     /// For how long the shard state has been lent.
     lent_ticks: u32,
+    /// How much longer than others that loan may take, for its size.
+    allowed_ticks: u32,
     pub digest: Option<Digest>,
     digesting: bool,
     pub key_scans: KeyScans,
@@ -103,6 +107,7 @@ impl Applier {
             holding_index: None,
             is_holding_due: true,
             lent_ticks: 0,
+            allowed_ticks: 0,
             queued_index: shard_state.applied.index,
             seen: Seen::of(&shard_state, replica_id),
             shard_state: Some(shard_state),
@@ -262,7 +267,7 @@ impl Replica {
     }
 
     pub fn is_shard_stuck(&self) -> bool {
-        self.applier.lent_ticks >= STALL_TICKS
+        self.applier.lent_ticks >= STALL_TICKS + self.applier.allowed_ticks
     }
 
     pub fn take_hints(&mut self, hints: Hints, env: &mut Env) {
@@ -339,6 +344,11 @@ impl Replica {
         applier.note(&shard_state, self.raw.raft.id);
         if lend {
             let tasks = std::mem::take(&mut applier.tasks);
+            let size =
+                |task: &Task| if let Task::Apply(apply) = task { apply.data.len() } else { 0 };
+            let bytes =
+                tasks.iter().map(size).max().unwrap_or(0).max(shard_state.shard.prepared_bytes());
+            applier.allowed_ticks = (bytes / APPLIED_BYTES_PER_TICK) as u32;
             let permits = Permits { disk: true, ..permits };
             let loan = Loan { shard_state, tasks, permits, output: Output::default() };
             env.start_job(Work::RunShard { context, loan });

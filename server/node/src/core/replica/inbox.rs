@@ -9,7 +9,7 @@ use crate::wire::{Kind, RaftMessage};
 const TRANSFER_CONTEXT: &[u8] = raft::CAMPAIGN_TRANSFER;
 
 impl Replica {
-    pub fn receive(&mut self, from_node_id: u64, message: RaftMessage, env: &mut Env) {
+    pub fn receive(&mut self, from_node_id: u64, mut message: RaftMessage, env: &mut Env) {
         let now = env.now.mono;
         let sound =
             message.to == self.raw.raft.id && message.is_well_formed() && self.fits_log(&message);
@@ -37,7 +37,7 @@ impl Replica {
             Kind::PreVote | Kind::Vote => !stalled && !self.election.is_paused(now),
             Kind::TimeoutNow => !env.stopping && self.is_fit_to_lead(env),
             Kind::Append => {
-                !stalled && (message.entries.is_empty() || self.make_room(&message, env))
+                !stalled && (message.entries.is_empty() || self.make_room(&mut message, env))
             }
             Kind::Snapshot => return self.consider_offer(message, env),
             _ => true,
@@ -82,17 +82,25 @@ impl Replica {
 
     /// A follower whose disk cannot keep up drops entries, and the leader sends them again. It
     /// does so only while waiting will free memory, since a commit may need those very entries.
-    fn make_room(&mut self, append: &RaftMessage, env: &mut Env) -> bool {
+    fn make_room(&mut self, append: &mut RaftMessage, env: &mut Env) -> bool {
         // A node that was paused finds all that it has missed in one turn.
         let (backlog, taken) = (env.backlog_bytes(), env.appended_bytes);
         let full = env.usage.unsaved + taken >= backlog * 3 / 2
             || env.log_buffer.unsynced_bytes() + taken >= backlog;
         // Groups come in a fixed order, so the first could take all the room for good. One that holds
-        // less than its share therefore gets an append in each turn.
+        // less than its share therefore gets that much of an append in each turn.
         let share = backlog / 2 / (env.map.shard_count() as usize + 1);
         let is_starved = self.usage.unsaved < share
             && self.usage.uncommitted < share
             && !std::mem::replace(&mut self.has_taken_append, true);
+        if full && is_starved {
+            let mut bytes = 0;
+            append.entries.retain(|entry| {
+                let is_within = bytes < share;
+                bytes += bytes_of(entry);
+                is_within
+            });
+        }
         let full = full && !is_starved;
         match full {
             true => env.count("appends_dropped"),

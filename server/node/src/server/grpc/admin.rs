@@ -28,6 +28,7 @@ pub struct AdminService {
     member: Member,
     engine: EngineKind,
     resp_address: String,
+    resp_cluster_port: u16,
     certificates: Option<Arc<Certificates>>,
     started_at: Instant,
     exports: Arc<Semaphore>,
@@ -39,7 +40,7 @@ impl AdminService {
         dialer: Dialer,
         member: Member,
         engine: EngineKind,
-        resp_address: String,
+        (resp_address, resp_cluster_port): (String, u16),
         certificates: Option<Arc<Certificates>>,
     ) -> Self {
         let exports = Arc::new(Semaphore::new(MAX_EXPORTS));
@@ -49,6 +50,7 @@ impl AdminService {
             member,
             engine,
             resp_address,
+            resp_cluster_port,
             certificates,
             started_at: Instant::now(),
             exports,
@@ -82,6 +84,7 @@ impl AdminService {
             feature_level: FEATURE_LEVEL,
             engine: self.engine.to_string(),
             resp_address: self.resp_address.clone(),
+            resp_cluster_port: self.resp_cluster_port.into(),
             certificate_expires_at_s: self
                 .certificates
                 .as_ref()

@@ -126,6 +126,7 @@ fn shed_error(reply: &Reply) -> Error {
                 | Kind::ScanShard(_)
                 | Kind::GetElements(_)
                 | Kind::GetMany(_)
+                | Kind::AwaitKeys(_)
                 | Kind::Peek(_)
                 | Kind::AwaitGrants(_)
                 | Kind::DescribeLock(_)

@@ -1,30 +1,38 @@
-//! Carries a published message to every node, at most once. A peer that has failed is left out
-//! until it answers again, so it holds up no later message.
+//! Carries a published message, or a question of the Redis port, to every node, at most once. A peer
+//! that has failed is left out until it answers again, so it holds up no later message.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::join_all;
-use ringkeep_proto::v1::{Error, Member};
+use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
+use ringkeep_proto::v1::{ClusterMap, Error, Member};
 use ringkeep_routing::dial::Dialer;
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
+use tonic::{Code, Response, Status};
 
 use crate::server::driver::Handle;
 use crate::wire::peer_client::PeerClient;
-use crate::wire::{Publication, PublishRequest};
+use crate::wire::{AskRequest, Publication, PublishRequest};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Hands a message to this node's subscribers, and says how many there were.
-pub type Receiver = Box<dyn Fn(&Publication) -> u64 + Send + Sync>;
+/// A node's Redis port.
+pub trait Receiver: Send + Sync {
+    /// Hands a message to this node's subscribers, and says how many there were.
+    fn deliver(&self, publication: &Publication) -> u64;
+
+    fn answer(&self, question: &[Bytes]) -> Vec<Bytes>;
+}
 
 pub struct Broadcast {
     node: Handle,
     dialer: Dialer,
-    pub receiver: OnceLock<Receiver>,
+    pub receiver: OnceLock<Box<dyn Receiver>>,
     /// By node id. `None` while it is probed.
     peers: Mutex<BTreeMap<u64, Option<Channel>>>,
 }
@@ -35,28 +43,72 @@ impl Broadcast {
     }
 
     pub fn receive(&self, publication: &Publication) -> u64 {
-        self.receiver.get().map_or(0, |receiver| receiver(publication))
+        self.receiver.get().map_or(0, |receiver| receiver.deliver(publication))
+    }
+
+    pub fn answer(&self, question: &[Bytes]) -> Vec<Bytes> {
+        self.receiver.get().map(|receiver| receiver.answer(question)).unwrap_or_default()
     }
 
     /// Returns how many subscribers are known to have been sent it.
     pub async fn publish(self: &Arc<Self>, publication: Publication) -> Result<u64, Error> {
         let map = self.node.member_of()?.map;
-        self.peers().retain(|&node_id, _| map.member(node_id).is_some());
         let here = self.receive(&publication);
         let request = PublishRequest { cluster_id: map.cluster_id, publication: Some(publication) };
-        let others = map.members.iter().filter(|member| member.node_id != self.node.id);
-        let sent = join_all(others.map(|member| self.send(member, request.clone()))).await;
-        Ok(sent.into_iter().flatten().fold(here, u64::saturating_add))
+        let publish = |mut peer: PeerClient<Channel>| {
+            let request = request.clone();
+            async move { peer.publish(request).await }
+        };
+        let sent = self.call_others(&map, publish).await;
+        Ok(sent.iter().map(|response| response.receivers).fold(here, u64::saturating_add))
     }
 
-    async fn send(self: &Arc<Self>, member: &Member, request: PublishRequest) -> Option<u64> {
-        let channel =
-            self.peers().entry(member.node_id).or_insert_with(|| self.dial(member)).clone()?;
-        let receivers = call(channel, request).await;
-        if receivers.is_none() && self.peers().insert(member.node_id, None).flatten().is_some() {
-            tokio::spawn(self.clone().probe(member.clone()));
+    /// The answers of the nodes that can be reached, this one's first.
+    pub async fn ask(self: &Arc<Self>, question: Vec<Bytes>) -> Result<Vec<Vec<Bytes>>, Error> {
+        let map = self.node.member_of()?.map;
+        let here = self.answer(&question);
+        let request = AskRequest { cluster_id: map.cluster_id, question };
+        let ask = |peer: PeerClient<Channel>| {
+            let request = request.clone();
+            async move { peer.max_decoding_message_size(MAX_MESSAGE_BYTES).ask(request).await }
+        };
+        let others = self.call_others(&map, ask).await.into_iter().map(|response| response.answer);
+        Ok([here].into_iter().chain(others).collect())
+    }
+
+    async fn call_others<T, F: Future<Output = Result<Response<T>, Status>>>(
+        self: &Arc<Self>,
+        map: &ClusterMap,
+        call: impl Fn(PeerClient<Channel>) -> F,
+    ) -> Vec<T> {
+        self.peers().retain(|&node_id, _| map.member(node_id).is_some());
+        let mut calls = Vec::new();
+        for member in map.members.iter().filter(|member| member.node_id != self.node.id) {
+            let channel =
+                self.peers().entry(member.node_id).or_insert_with(|| self.dial(member)).clone();
+            calls.extend(
+                channel.map(|channel| self.await_peer(member, call(PeerClient::new(channel)))),
+            );
         }
-        receivers
+        join_all(calls).await.into_iter().flatten().collect()
+    }
+
+    async fn await_peer<T>(
+        self: &Arc<Self>,
+        member: &Member,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Option<T> {
+        match timeout(CALL_TIMEOUT, call).await {
+            Ok(Ok(response)) => return Some(response.into_inner()),
+            // Its release is older.
+            Ok(Err(status)) if status.code() == Code::Unimplemented => {}
+            _ => {
+                if self.peers().insert(member.node_id, None).flatten().is_some() {
+                    tokio::spawn(self.clone().probe(member.clone()));
+                }
+            }
+        }
+        None
     }
 
     async fn probe(self: Arc<Self>, member: Member) {
@@ -66,9 +118,7 @@ impl Broadcast {
         };
         while let Ok(Some((cluster_id, true))) = self.node.visit(is_member).await {
             if let Some(channel) = self.dial(&member)
-                && call(channel.clone(), PublishRequest { cluster_id, publication: None })
-                    .await
-                    .is_some()
+                && answers(channel.clone(), cluster_id).await
             {
                 self.peers().insert(member.node_id, Some(channel));
                 return;
@@ -86,7 +136,7 @@ impl Broadcast {
     }
 }
 
-async fn call(channel: Channel, request: PublishRequest) -> Option<u64> {
-    let answer = timeout(CALL_TIMEOUT, PeerClient::new(channel).publish(request)).await;
-    Some(answer.ok()?.ok()?.into_inner().receivers)
+async fn answers(channel: Channel, cluster_id: u64) -> bool {
+    let request = PublishRequest { cluster_id, publication: None };
+    matches!(timeout(CALL_TIMEOUT, PeerClient::new(channel).publish(request)).await, Ok(Ok(_)))
 }

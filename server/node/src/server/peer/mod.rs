@@ -25,8 +25,8 @@ use super::driver::{Handle, Input};
 use super::forwarder::Answer;
 use crate::core::Edit;
 use crate::wire::{
-    EditRequest, EditResponse, PeerBatch, PublishRequest, PublishResponse, SendResponse,
-    peer_server::Peer,
+    AskRequest, AskResponse, EditRequest, EditResponse, PeerBatch, PublishRequest, PublishResponse,
+    SendResponse, peer_server::Peer,
 };
 
 /// Passes one connection's batches to the core. Dropping it, as a broken connection does, tells
@@ -74,6 +74,15 @@ pub struct PeerService {
     pub broadcast: Arc<Broadcast>,
 }
 
+impl PeerService {
+    fn check_cluster(&self, cluster_id: u64) -> Result<(), Error> {
+        match self.node.member_of()?.map.cluster_id == cluster_id {
+            true => Ok(()),
+            false => Err(Error::new(ErrorCode::WrongNode, "this node is of another cluster")),
+        }
+    }
+}
+
 #[tonic::async_trait]
 impl Peer for PeerService {
     async fn send(&self, request: Request<Streaming<PeerBatch>>) -> Answer<SendResponse> {
@@ -94,11 +103,15 @@ impl Peer for PeerService {
 
     async fn publish(&self, request: Request<PublishRequest>) -> Answer<PublishResponse> {
         let PublishRequest { cluster_id, publication } = request.into_inner();
-        if self.node.member_of()?.map.cluster_id != cluster_id {
-            return Err(Error::new(ErrorCode::WrongNode, "this node is of another cluster").into());
-        }
+        self.check_cluster(cluster_id)?;
         let receivers = publication.map_or(0, |publication| self.broadcast.receive(&publication));
         Ok(Response::new(PublishResponse { receivers }))
+    }
+
+    async fn ask(&self, request: Request<AskRequest>) -> Answer<AskResponse> {
+        let AskRequest { cluster_id, question } = request.into_inner();
+        self.check_cluster(cluster_id)?;
+        Ok(Response::new(AskResponse { answer: self.broadcast.answer(&question) }))
     }
 
     async fn edit(&self, request: Request<EditRequest>) -> Answer<EditResponse> {

@@ -216,7 +216,9 @@ impl Connection {
                 self.process.count_path("redis_unknown");
                 return Fate::Unknown;
             }
-            Some("CLUSTERDOWN" | "TRYAGAIN" | "OOM") => {}
+            Some("CLUSTERDOWN" | "TRYAGAIN" | "OOM" | "NOGROUP" | "BUSYGROUP") => {}
+            // A leader may not have heard yet that the level has risen.
+            Some(_) if text.contains("finish the upgrade") => {}
             _ => self.fail(format!("a Redis command ended as it never should: {text}")),
         }
         Fate::Refused

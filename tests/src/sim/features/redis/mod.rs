@@ -4,13 +4,15 @@
 //! Clients play the nodes that Redis clients reach, with the shipped `dispatch`. [`logs`] works on
 //! several keys at once. [`registers`] races commands with what a log cannot have: blind writes,
 //! deletions, TTLs and flushes. [`claims`] catches a repeat that finds nothing left to write.
-//! [`pairs`] overwrites keys of two shards in shared rounds.
+//! [`pairs`] overwrites keys of two shards in shared rounds. [`queues`] has clients that block.
 
+mod blocked;
 mod claims;
 mod connection;
 mod lanes;
 mod logs;
 mod pairs;
+mod queues;
 mod registers;
 mod value;
 
@@ -24,6 +26,7 @@ use ringkeep_proto::v1::{Outcome, operation, outcome};
 use self::connection::Connection;
 use self::lanes::Turn;
 use self::pairs::Pairs;
+use self::queues::Queues;
 use self::registers::Registers;
 use super::Feature;
 use super::runtime::Runtimes;
@@ -53,6 +56,7 @@ struct Shared {
     appends: Appends,
     registers: Registers,
     pairs: Pairs,
+    queues: Queues,
     ended_units: Vec<(HandedOver, Outcome)>,
     /// Each way of appending has succeeded since the faults ended.
     has_recovered: bool,
@@ -87,17 +91,21 @@ impl Feature for Redis {
         if scene.phase == Phase::Working && shared.appends.begun() < MAX_UNITS {
             // In bursts, which reach a leader together.
             let burst = if self.rng.u8(..5) == 0 { self.rng.usize(1..=4) } else { 0 };
-            let workload = self.rng.u8(..9);
+            let workload = self.rng.u8(..if shared.feature_level < 2 { 9 } else { 12 });
             for _ in 0..burst.min(self.connections_per_client.saturating_sub(runtime.tasks.len())) {
                 runtime.tasks.push(match workload {
                     0..4 => Box::pin(logs::work(connect())),
                     4..6 => Box::pin(registers::work(connect())),
                     6..8 => Box::pin(claims::work(connect())),
-                    _ => Box::pin(pairs::work(connect())),
+                    8 => Box::pin(pairs::work(connect())),
+                    _ => Box::pin(queues::work(connect())),
                 });
             }
         } else if scene.phase == Phase::Settling && is_quiet && shared.last_logs.is_none() {
             runtime.tasks.push(match shared.has_recovered {
+                true if shared.feature_level >= 2 && !shared.queues.is_checked => {
+                    Box::pin(queues::settle(connect()))
+                }
                 true => Box::pin(logs::read_last(connect())),
                 false => Box::pin(logs::recover(connect())),
             });

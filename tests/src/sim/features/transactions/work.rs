@@ -184,7 +184,7 @@ impl Teller {
             request.success.push(put(account(n), new.to_bytes()).into());
         }
         if id.is_multiple_of(JOURNAL_PERIOD) {
-            let elements = vec![Element { name: id.to_string().into(), value: Some(Bytes::new()) }];
+            let elements = vec![Element::new(id.to_string().into(), Some(Bytes::new()))];
             let (namespace, kind) = (BANK.into(), CollectionKind::Set.into());
             request.success.push(
                 PutElementsRequest {
