@@ -60,7 +60,8 @@ def limits_counts_hits_from_every_node():
 
 def a_cluster_client_finds_the_leaders():
     cluster = redis.RedisCluster.from_url(f"redis://{ADDRESSES[0]}")
-    assert {node.name for node in cluster.get_primaries()} <= set(ADDRESSES)
+    # The others are named with their cluster ports.
+    assert len({node.name for node in cluster.get_primaries()} & set(ADDRESSES)) == 1
     pipeline = cluster.pipeline()
     for n in range(40):
         pipeline.hset(f"user:{n}", "n", n)

@@ -123,6 +123,9 @@ fn writing_commands(cluster: &Cluster, ca: &str, login: &[&str]) -> Vec<Vec<Stri
     let call = |command: &serde_json::Value| {
         let mut args = vec!["a".to_owned(); command[1].as_i64().unwrap().unsigned_abs() as usize];
         args[0] = command[0].as_str().unwrap().into();
+        if args[0] == "xgroup" {
+            args.splice(1..1, ["destroy", "a"].map(String::from));
+        }
         args
     };
     let calls: Vec<_> = writes.map(call).collect();

@@ -87,8 +87,11 @@ fn items_of(draft: &mut Draft, key: Key) -> Answer<(Vec<Bytes>, bool)> {
 fn sort_by(items: &mut Vec<Bytes>, weights: Vec<Option<Bytes>>, is_alpha: bool) -> Answer<()> {
     let mut all = Vec::with_capacity(items.len());
     for (item, weight) in items.drain(..).zip(weights) {
-        let number =
-            weight.as_ref().filter(|_| !is_alpha).map_or(Some(0.0), |text| float::double(text));
+        // As in C, a number ends at a zero byte.
+        let number = weight
+            .as_ref()
+            .filter(|_| !is_alpha)
+            .map_or(Some(0.0), |text| float::double(text.split(|&byte| byte == 0).next()?));
         let number =
             number.ok_or_else(|| error("One or more scores can't be converted into double"))?;
         all.push((number, weight.filter(|_| is_alpha), item));

@@ -31,7 +31,7 @@ const TEMPLATES: &str = "
     blpop|brpop $l* $w; blmove $l $l left|right left|right $w; brpoplpush $l $l $w; blmpop $w 2|2|1 $l $l left|right count,$i?
     setbit $s $b 0|1|1|2; getbit $s $b; bitcount $s $i,$i|$b,$b? bit|byte??; bitpos $s 0|1|1|2 $i|$i,$i|$b,$b,bit|$b,$b,byte?
     bitop and|or|xor $s $s*; bitop not $s $s; bitfield_ro $s get,$bt,$bo*
-    bitfield $s overflow,wrap|overflow,sat|overflow,fail? get,$bt,$bo|set,$bt,$bo,$i|incrby,$bt,$bo,$i*
+    bitfield $s overflow,wrap|overflow,sat|overflow,fail? get,$bt,$bo|set,$bt,$bo,$bi|incrby,$bt,$bo,$bi*
     pfadd $hll $r*; pfadd $hll $m?; pfcount $hll*; pfmerge $hll $hll*; move $k $db; object refcount $k
     sort $l|$e|$z by,s*|by,h*->1? limit,$i,$i? get,#|get,s*|get,h*->a? asc|desc? store,sorted?; lrange sorted 0 -1
     sort_ro $l|$e|$z alpha limit,$n,$n? desc?; sort $y by nosort limit,$n,$n? desc?
@@ -132,6 +132,8 @@ fn hole(rng: &mut Rng, name: &str, Scope { other_database, has_large_keys }: Sco
         "w" => pick("0.001;0.001;0.001;-1;x"),
         "b" => pick("0;1;7;8;13;100;-1;x;32767;32768;40000;4294967296"),
         "bt" => pick("u1;u8;i8;i5;u13;i32;u63;i64;i64;u64;i0"),
+        // Near the least integer, Valkey's own check for overflow overflows.
+        "bi" => pick("0;1;-1;7;-9;200;-200;10000000000;-10000000000;4000000000000000000;x"),
         "bo" => pick("0;3;8;#1;#3;100;32760;-1"),
         "sc" => pick("0;1;1;2;2.5;-1;-3.25;0.1;7;1e20;1e-7;123456789012345678;inf;-inf;nan;x"),
         "sb" => pick("-inf;-inf;+inf;+inf;0;1;(1;2.5;(2.5;-1;(-3;7;(inf;x;("),
