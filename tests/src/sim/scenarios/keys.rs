@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ringkeep_node::core::READ_LEASE;
+use ringkeep_proto::internal::{UnitRequest, UnitResponse};
 use ringkeep_proto::v1::{condition::Test, put_request::Expiry, *};
 
 use super::{LONG, response, stage};
@@ -315,6 +316,27 @@ fn a_leader_whose_disk_stalls_gives_way_and_is_seldom_asked_back() {
             (0..3).for_each(|host| sim.collect_paths(host));
             let handovers = sim.paths.get("handovers").copied().unwrap_or(0);
             assert!(handovers <= 12, "{handovers} handovers in 90 s");
+            Ok(())
+        },
+    );
+}
+
+/// Slow syncs make a new leader wait long to learn what the old one has committed.
+#[test]
+fn a_redis_command_sees_what_an_earlier_leader_has_acknowledged() {
+    // One unit of one call, as `server/commands/src/wire.rs` has it.
+    const INCR: &[u8] = b"\x0a\x0b\x0a\x09\x12\x04INCR\x12\x01n";
+    stage(
+        |plan| plan.sync_time = ms(150),
+        |sim| {
+            for count in 1..=4 {
+                let unit = UnitRequest { key: "n".into(), body: INCR.into(), ..Default::default() };
+                let reply = response::<UnitResponse>(sim.call(unit)?)?.body;
+                assert!(reply.ends_with(format!(":{count}\r\n").as_bytes()), "{count}: {reply:?}");
+                let leader = sim.shard_leader();
+                sim.kill(leader);
+                sim.restart_after(leader, ms(1_500));
+            }
             Ok(())
         },
     );
