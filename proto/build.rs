@@ -29,6 +29,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed("fence")
         .boxed("collection")
         .boxed("cache_info")
+        .boxed("key_events")
         // It holds a password.
         .skip_debug([".ringkeep.v1.PutUserRequest"])
         .codec_path("crate::BoundedCodec")
@@ -53,18 +54,24 @@ fn internal_fields(message: &str) -> Vec<FieldDescriptorProto> {
         };
         INTERNAL_KINDS.map(kind).to_vec()
     };
+    let scalar = |name, number, kind: Type| FieldDescriptorProto {
+        r#type: Some(kind.into()),
+        type_name: None,
+        ..field(name, number, "")
+    };
     match message {
-        "Operation" => kinds("Request"),
+        "Operation" => [kinds("Request"), vec![field("key_events", 101, "KeyEvents")]].concat(),
         "Outcome" => kinds("Response"),
         "DecideRequest" => {
             let label = Some(Label::Repeated.into());
             vec![FieldDescriptorProto { label, ..field("replies", 10, "UnitReply") }]
         }
         "Element" => vec![field("splice", 4, "Splice")],
-        // All elements of a small one, in the answer to a read of its key. See `collection.rs`.
+        "ShardChange" => vec![field("key_events", 4, "KeyEvents")],
+        // In the answer to a read of its key: all elements of a small one, as in `collection.rs`, and
+        // what its elements count for in a budget.
         "Collection" => {
-            let bytes = Some(Type::Bytes.into());
-            vec![FieldDescriptorProto { r#type: bytes, type_name: None, ..field("packed", 4, "") }]
+            vec![scalar("packed", 4, Type::Bytes), scalar("element_bytes", 5, Type::Uint64)]
         }
         _ => Vec::new(),
     }

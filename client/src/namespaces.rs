@@ -60,7 +60,7 @@ impl Client {
 
     /// Lists, by name, `default`, `cache`, and every namespace that has keys or settings.
     pub async fn list_namespaces(&self) -> Result<Vec<NamespaceInfo>> {
-        let show = |v1::Namespace { name, settings, keys, bytes }| {
+        let show = |v1::Namespace { name, settings, keys, bytes, .. }| {
             let settings = settings.unwrap_or_default();
             let policy =
                 if settings.policy() == v1::Policy::Cache { Policy::Cache } else { Policy::Store };

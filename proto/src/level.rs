@@ -134,7 +134,7 @@ levels! {
 }
 
 levels! {
-    message Operation { kind user_id };
+    message Operation { kind user_id } key_events: 2;
     message WriteId { client sequence floor expires_at_us predecessor };
     message Condition { test };
     message Fence { namespace name token };
@@ -215,7 +215,7 @@ levels! {
     message Member { node_id address zone weight state: MemberState };
     message ChangeRequest { add remove_node_ids weights replication rebuild_after_ms dry_run };
     message Right { namespaces level: Level };
-    message User { name rights password_hash };
+    message User { name rights password_hash } default_namespace: 2;
 }
 
 #[test]

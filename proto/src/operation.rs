@@ -245,7 +245,7 @@ macro_rules! conversions {
     $(
         impl From<$request> for Operation {
             fn from(request: $request) -> Self {
-                Self { kind: Some(Kind::$variant(request)), user_id: 0 }
+                Self { kind: Some(Kind::$variant(request)), user_id: 0, key_events: None }
             }
         }
 

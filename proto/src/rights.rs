@@ -71,6 +71,7 @@ impl Guarded for Operation {
     fn check(&self, user: &User) -> Result<(), Error> {
         use Level::{Admin, Read, Write};
         self.fence().map_or(Ok(()), |fence| user.needs(Read, &fence.namespace))?;
+        self.key_events.as_ref().map_or(Ok(()), |_| user.needs(Admin, EVERYTHING))?;
         // Validation refuses it.
         let Some(kind) = &self.kind else { return Ok(()) };
         match kind {

@@ -39,7 +39,10 @@ impl Operation {
             use v1::condition::Test;
             !matches!(condition.test, Some(Test::Present(false) | Test::Version(0)))
         });
-        (v1::Operation { kind: Some(self.kind), user_id: 0 }, Expected { needs_key, needs_value })
+        (
+            v1::Operation { kind: Some(self.kind), ..Default::default() },
+            Expected { needs_key, needs_value },
+        )
     }
 }
 

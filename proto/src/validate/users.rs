@@ -21,6 +21,7 @@ impl PutUserRequest {
         {
             return Err(Error::invalid("a password must have from 8 to 1,024 bytes"));
         }
+        namespace(&self.default_namespace)?;
         within("request", self.rights.len(), MAX_RIGHTS, "rights", "use a * pattern")?;
         self.rights.iter().try_for_each(Right::validate)
     }

@@ -41,7 +41,7 @@ impl WireClient {
             let settings = Some(NamespaceSettings::initial(name));
             all.insert(
                 name.to_owned(),
-                (0, v1::Namespace { name: name.into(), settings, keys: 0, bytes: 0 }),
+                (0, v1::Namespace { name: name.into(), settings, ..Default::default() }),
             );
         }
         for usage in reports.into_iter().flat_map(|report| report.namespaces) {
@@ -54,6 +54,7 @@ impl WireClient {
                 settings,
                 keys: sum.keys + part.keys,
                 bytes: sum.bytes + part.bytes,
+                expiring_keys: sum.expiring_keys + part.expiring_keys,
             };
         }
         Ok(v1::ListNamespacesResponse {

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::args::{Caution, Read};
 use crate::confirm::{confirm, dry_run};
-use crate::failure::{Exit, Result};
+use crate::failure::{Exit, Failure, Result};
 use crate::keys::Pages;
 use crate::output::{Output, counted, printable};
 
@@ -89,4 +89,22 @@ pub async fn review_import(
         client.namespace()
     );
     confirm(caution, &plan, "Import them?", out)
+}
+
+/// Comes before a namespace is made equal to a Redis. Returns whether it has keys. Even a script must
+/// say that those may go, since they may be an application's that has already moved.
+pub async fn review_mirror(client: &Client, caution: Caution, out: Output) -> Result<bool> {
+    let count = Count::of(client, Bytes::new()).await?;
+    if count.keys == 0 {
+        return Ok(false);
+    }
+    let plan = format!(
+        "Plan: make namespace {}, which holds {count}, equal to Redis. Each of them is replaced, or \
+         deleted if Redis lacks it.",
+        client.namespace()
+    );
+    if !caution.yes && !caution.asks() {
+        return Err(Failure::refused("not_confirmed", format!("{plan} Give --yes for that")));
+    }
+    confirm(caution, &plan, "Go on?", out).map(|()| true)
 }

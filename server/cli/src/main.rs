@@ -139,9 +139,7 @@ async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
         Command::Supervise(args) => lock::supervisor::run(args, out).await,
         Command::Follow(args) => follow::run(args, &settings, &target, out).await,
         Command::Import(args) => transfer::import(args, &target, out).await,
-        Command::Export { file, prefix, read } => {
-            transfer::export::run(&file, prefix, &read, &target, out).await
-        }
+        Command::Export(args) => transfer::export(args, &target, out).await,
         Command::Bench(args) => bench::run(args, &target, out).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -95,10 +95,14 @@ async fn set(
         name: args.name,
         secret: password.clone().map(Secret::Password),
         rights: args.right,
+        default_namespace: args.default_namespace.unwrap_or_default(),
     };
     let user = put(admin, found, request).await?;
     let mut json = show(&user);
     let mut text = format!("User {} has {}.", user.name, rights_in_words(&user));
+    if !user.default_namespace.is_empty() {
+        text += &format!(" Its Redis database 0 is the namespace {}.", user.default_namespace);
+    }
     if let Some(password) = password.filter(|_| is_drawn) {
         text += &format!("\nIts password, which is not shown again: {password}");
         json["password"] = password.into();
@@ -125,7 +129,11 @@ fn rights_in_words(user: &User) -> String {
 }
 
 fn show(user: &User) -> Value {
-    json!({ "name": user.name, "rights": rights_of(user) })
+    let mut json = json!({ "name": user.name, "rights": rights_of(user) });
+    if !user.default_namespace.is_empty() {
+        json["default_namespace"] = user.default_namespace.clone().into();
+    }
+    json
 }
 
 pub async fn list(admin: &Admin, found: &Found, with_password_hashes: bool) -> Result<Vec<User>> {

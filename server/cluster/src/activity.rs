@@ -26,6 +26,15 @@ pub struct Activity {
     pub reads: BTreeMap<String, Reads>,
     pub hot_keys: Vec<HotKey>,
     pub slow_operations: Vec<SlowOperation>,
+    /// By name.
+    pub redis_commands: BTreeMap<String, RedisCommand>,
+}
+
+#[derive(Default, Serialize)]
+pub struct RedisCommand {
+    pub calls: u64,
+    pub total_us: u64,
+    pub errors: u64,
 }
 
 #[derive(Default, Serialize)]
@@ -81,6 +90,12 @@ impl Activity {
             for (namespace, reads) in &traffic.reads {
                 let sum = all.reads.entry(namespace.clone()).or_default();
                 (sum.hits, sum.misses) = (sum.hits + reads.hits, sum.misses + reads.misses);
+            }
+            for stats in &traffic.redis_commands {
+                let sum = all.redis_commands.entry(stats.name.clone()).or_default();
+                sum.calls += stats.calls;
+                sum.total_us += stats.total_us;
+                sum.errors += stats.failed + stats.rejected;
             }
             for key in &traffic.hot_keys {
                 let shown = key_as_text(&key.namespace, &key.key);

@@ -8,6 +8,7 @@ use ringkeep_proto::v1::{Error, ErrorCode, Level};
 
 use crate::dispatch::waiters::Blocking;
 use crate::draft::{Key, Namespace};
+use crate::events::Classes;
 use crate::reply::Reply;
 use crate::table::{self, Command};
 
@@ -21,6 +22,9 @@ pub trait Connection: Send + Sync {
 
     /// How many of that node's connections would get a message on the channel.
     fn receivers(&self, channel: &Bytes, is_sharded: bool) -> u64;
+
+    /// The namespace that is its database 0.
+    fn home(&self) -> Namespace;
 }
 
 /// Its client has the right that the command needs in the namespace.
@@ -34,6 +38,8 @@ pub struct Call {
     pub script: Option<Bytes>,
     /// `None` on a leader, which declines a unit that needs it.
     pub connection: Option<Arc<dyn Connection>>,
+    /// The keyspace notifications that were on when it arrived.
+    pub classes: Classes,
 }
 
 #[derive(Debug)]
@@ -152,7 +158,7 @@ impl Call {
             error(format_args!("unknown command '{}', or one not allowed from script", quote(name)))
         })?;
         command.check(&args)?;
-        Ok(Self { command, args, namespace, script: None, connection })
+        Ok(Self { command, args, namespace, script: None, connection, classes: Classes::default() })
     }
 
     pub fn key(&self, at: usize) -> Key {
@@ -174,6 +180,7 @@ impl Call {
 
     pub(crate) fn is_plain(&self) -> bool {
         (self.command.is_plain)(&self.args)
+            && !self.classes.need_presence(self.command.level == Level::Write)
     }
 
     pub(crate) fn connection(&self) -> Answer<&dyn Connection> {

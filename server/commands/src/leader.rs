@@ -64,6 +64,14 @@ impl Forwarded {
         self.units.iter().flat_map(Unit::keys).map(|(_, name)| name)
     }
 
+    /// Of the first unit's command.
+    pub fn name(&self) -> &'static str {
+        match self.units.first() {
+            Some(Unit::Single(call)) => call.command.name,
+            _ => "exec",
+        }
+    }
+
     pub fn script_bytes(&self) -> usize {
         self.units
             .iter()

@@ -20,6 +20,7 @@
 pub mod call;
 pub mod dispatch;
 pub mod draft;
+pub mod events;
 pub mod families;
 pub mod float;
 pub mod glob;

@@ -11,8 +11,8 @@ use ringkeep_routing::panics::contain;
 use crate::call::{Answer, Call, Stop, error, every, past_limit};
 use crate::draft::{Draft, Key, Namespace, Pace, Source};
 use crate::reply::Reply;
-use crate::script;
-use crate::table::Run;
+use crate::table::{OnDraft, Run};
+use crate::{events, script};
 
 /// What each part of a reply counts for in its limit, beyond its bytes.
 const PART_BYTES: usize = 16;
@@ -195,11 +195,29 @@ fn run_unit(draft: &mut Draft, unit: &Unit, mut source: MaybeSource, bytes: &mut
 pub fn run_call(draft: &mut Draft, call: &Call, source: MaybeSource) -> Answer {
     draft.afford(call.args.len())?;
     let answer = match call.command.run {
+        Run::Draft(run) if call.classes.are_on() => {
+            with_source(draft, source, |draft| run_with_events(draft, call, run))
+        }
         Run::Draft(run) => with_source(draft, source, |draft| run(draft, call)),
         Run::Script(_) => script::eval(draft, call, source),
         Run::Port => Err(error(format_args!("'{}' cannot run here", call.command.name))),
     };
     draft.end_command().and(answer)
+}
+
+fn run_with_events(draft: &mut Draft, call: &Call, run: OnDraft) -> Answer {
+    let writes = call.command.level == Level::Write;
+    let needs_presence = call.classes.need_presence(writes);
+    if needs_presence {
+        every(call.command.keys(&call.args).map(|at| draft.head(&call.key(at))))?;
+    }
+    draft.start_events();
+    let (before, answer) = (draft.writes(), run(draft, call));
+    draft.end_events(call, draft.writes() > before);
+    if needs_presence && !writes && answer.is_ok() {
+        events::publish_misses(draft, call)?;
+    }
+    answer
 }
 
 /// Repeats `read` after each miss, for as long as there is a source to fetch from.

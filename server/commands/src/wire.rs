@@ -7,6 +7,7 @@ use ringkeep_proto::internal::UnitRequest;
 
 use crate::call::Call;
 use crate::draft::Key;
+use crate::events::Classes;
 use crate::reply::Reply;
 use crate::table::{Named, Run};
 use crate::{Unit, Watched};
@@ -41,6 +42,8 @@ struct WireCall {
     /// Its place among the scripts.
     #[prost(uint32, optional, tag = "3")]
     script: Option<u32>,
+    #[prost(uint32, tag = "4")]
+    classes: u32,
 }
 
 #[derive(Message)]
@@ -80,7 +83,12 @@ pub fn encode_units(units: &[Unit], key: Key, is_resp3: bool) -> UnitRequest {
             scripts.extend(known.is_none().then(|| script.clone()));
             known.unwrap_or(scripts.len() - 1) as u32
         });
-        WireCall { namespace: call.namespace(), args: call.args.clone(), script }
+        WireCall {
+            namespace: call.namespace(),
+            args: call.args.clone(),
+            script,
+            classes: call.classes.0,
+        }
     };
     let watched = |Watched { key, version, .. }: &Watched| WireWatched {
         namespace: key.namespace.to_string(),
@@ -105,8 +113,9 @@ pub fn encode_units(units: &[Unit], key: Key, is_resp3: bool) -> UnitRequest {
 /// The units, and whether their replies are for RESP3. `None` if this release cannot run them.
 pub fn decode_units(body: Bytes) -> Option<(Vec<Unit>, bool)> {
     let Units { units, is_resp3, scripts } = Units::decode(body).ok()?;
-    let call = |WireCall { namespace, args, script }| {
+    let call = |WireCall { namespace, args, script, classes }| {
         let mut call = Call::new(args, namespace.into(), None).ok()?;
+        call.classes = Classes(classes);
         call.script = match call.command.run {
             Run::Script(Named::Source) => Some(call.args[1].clone()),
             _ => script.and_then(|at| scripts.get(at as usize).cloned()),

@@ -77,4 +77,11 @@ export function showTraffic(now, previous) {
   }));
   const header = ["When", "Operation", "Shard", "Namespace", "Key", "Took"];
   fill("slow", table(header, slow, `No call has been slow${where}.`));
+  const commands = Object.entries(now.activity.redis_commands)
+    .sort(([, a], [, b]) => b.calls - a.calls)
+    .map(([command, { calls, total_us: us, errors }]) => ({
+      key: command,
+      cells: [command.toUpperCase(), count(calls), calls > 0 ? duration(Math.round(us / calls)) : "–", count(errors)],
+    }));
+  fill("redis-commands", table(["Command", "Calls", "Mean time", "Errors"], commands, `None has been sent${where}.`));
 }

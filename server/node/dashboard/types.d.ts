@@ -55,6 +55,7 @@ interface Overview {
     buckets: number[];
     reads: Record<string, { hits: number; misses: number }>;
     hot_keys: { namespace: string; key: string; calls_per_second: number }[];
+    redis_commands: Record<string, { calls: number; total_us: number; errors: number }>;
     slow_operations: {
       operation: string;
       shard: number;

@@ -11,11 +11,14 @@ pub use ringkeep_commands::call::{
 use ringkeep_commands::draft::Namespace;
 use ringkeep_commands::reply::Reply;
 use ringkeep_node::Caller;
-use ringkeep_proto::v1::{Error, Level, Operation, Outcome};
+use ringkeep_proto::DEFAULT_NAMESPACE;
+use ringkeep_proto::rights::EVERYTHING;
+use ringkeep_proto::v1::{Error, GetRequest, Level, Operation, Outcome};
 use ringkeep_routing::WireClient;
 use ringkeep_routing::router::Patience;
 
 use crate::Shared;
+use crate::clients::Client;
 use crate::table::Row;
 
 /// A connection, as its commands see it.
@@ -24,6 +27,8 @@ pub struct Origin {
     pub shared: Arc<Shared>,
     /// `None` until it has logged in.
     pub caller: Option<Caller>,
+    /// Its database 0.
+    pub home: Namespace,
     pub namespace: Namespace,
 }
 
@@ -36,7 +41,22 @@ pub struct Call {
     pub patience: Option<Patience>,
 }
 
+/// Checks a namespace's name, and gives it the one spelling that the port compares.
+pub fn namespace_named(name: &[u8]) -> Answer<Namespace> {
+    let namespace = String::from_utf8_lossy(name).into_owned();
+    let get = GetRequest { namespace: namespace.clone(), ..Default::default() };
+    Operation::from(get).validate().map_err(error)?;
+    Ok(if namespace == DEFAULT_NAMESPACE { Namespace::default() } else { namespace.into() })
+}
+
 impl Origin {
+    /// Whether another connection is its own user's, or it administers the whole cluster.
+    pub fn may_control(&self, other: &Client) -> bool {
+        let user_id = |caller: &Option<Caller>| caller.as_ref().map(Caller::user_id);
+        self.permit(Level::Admin, EVERYTHING).is_ok()
+            || user_id(&self.caller) == user_id(&other.state().caller)
+    }
+
     pub fn permit(&self, level: Level, namespace: &str) -> Answer<()> {
         let Some(caller) = &self.caller else {
             return Err(Stop::Refused("NOAUTH Authentication required.".into()));
@@ -55,6 +75,10 @@ impl ringkeep_commands::call::Connection for Origin {
 
     fn receivers(&self, channel: &Bytes, is_sharded: bool) -> u64 {
         self.shared.hub.receivers(channel, is_sharded)
+    }
+
+    fn home(&self) -> Namespace {
+        self.home.clone()
     }
 }
 

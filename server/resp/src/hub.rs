@@ -1,22 +1,20 @@
-//! This node's subscribers, and the messages on their way to them.
+//! This node's subscribers.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use ringkeep_node::wire::Publication;
-use ringkeep_node::{Caller, Host};
-use ringkeep_proto::v1::Level;
-use tokio::sync::mpsc;
-
-use crate::Shared;
 use ringkeep_commands::glob::Glob;
 use ringkeep_commands::reply::Reply;
+use ringkeep_node::Host;
+use ringkeep_node::wire::Publication;
+use ringkeep_proto::v1::Level;
 
-/// A subscriber with more than this waiting for it is closed, as it is by Redis.
-const MAX_QUEUED_BYTES: usize = 32 << 20;
+use crate::changes::Interest;
+use crate::clients::Client;
+use crate::{Shared, lock};
+
 /// What a subscription counts for in the budget, beyond its name.
 const SUBSCRIPTION_BYTES: usize = 256;
 
@@ -29,31 +27,24 @@ pub enum By {
 }
 
 /// By name, and then by connection.
-type Table = HashMap<Bytes, HashMap<u64, Arc<Inbox>>>;
+type Table = HashMap<Bytes, HashMap<u64, Arc<Client>>>;
 
 #[derive(Default)]
 pub struct Hub(Mutex<[Table; 3]>);
 
-struct Inbox {
-    caller: Mutex<Caller>,
-    /// `None` ends the connection.
-    sender: mpsc::UnboundedSender<Option<Reply>>,
-    queued_bytes: AtomicUsize,
-}
-
 /// One connection's subscriptions, which end with this.
 pub struct Subscriber {
     shared: Arc<Shared>,
-    id: u64,
-    inbox: Arc<Inbox>,
-    messages: mpsc::UnboundedReceiver<Option<Reply>>,
+    pub client: Arc<Client>,
     names: [BTreeSet<Bytes>; 3],
     held_bytes: usize,
+    /// Once it has subscribed to what may be keyspace notifications.
+    pub interest: Option<Interest>,
 }
 
 impl Hub {
     fn tables(&self) -> MutexGuard<'_, [Table; 3]> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// Visits each subscription to a channel, with its pattern if it has one.
@@ -61,34 +52,46 @@ impl Hub {
         &self,
         channel: &Bytes,
         is_sharded: bool,
-        mut visit: impl FnMut(Option<&Bytes>, &Inbox) -> bool,
+        mut visit: impl FnMut(Option<&Bytes>, &Client) -> bool,
     ) -> u64 {
         let [channels, patterns, sharded] = &*self.tables();
         let direct = if is_sharded { sharded } else { channels }.get(channel);
-        let direct = direct.map(|inboxes| (None, inboxes));
+        let direct = direct.map(|clients| (None, clients));
         let patterns = patterns.iter().take_while(|_| !is_sharded);
         let matching = patterns.filter(|(pattern, _)| Glob(Bytes::clone(pattern)).matches(channel));
         let all =
-            direct.into_iter().chain(matching.map(|(pattern, inboxes)| (Some(pattern), inboxes)));
-        all.map(|(pattern, inboxes)| {
-            inboxes.values().filter(|inbox| visit(pattern, inbox)).count() as u64
+            direct.into_iter().chain(matching.map(|(pattern, clients)| (Some(pattern), clients)));
+        all.map(|(pattern, clients)| {
+            clients.values().filter(|client| visit(pattern, client)).count() as u64
         })
         .sum()
     }
 
     pub fn deliver(&self, host: &Host, publication: &Publication) -> u64 {
-        // Copied, so that a message which waits keeps no larger buffer alive.
-        let [channel, payload] =
-            [&publication.channel, &publication.payload].map(|b| Bytes::copy_from_slice(b));
-        self.each(&channel, publication.is_sharded, |pattern, inbox| {
+        let Publication { namespace, channel, payload, is_sharded } = publication;
+        self.send((channel, payload), *is_sharded, |client| {
+            client.may(host, Level::Read, namespace)
+        })
+    }
+
+    /// Sends a message to those of this node's subscribers that it `is_for`.
+    pub fn send(
+        &self,
+        (channel, payload): (&Bytes, &Bytes),
+        is_sharded: bool,
+        is_for: impl Fn(&Client) -> bool,
+    ) -> u64 {
+        let mut copies = None;
+        self.each(channel, is_sharded, |pattern, client| {
             let mut message = match pattern {
-                None if publication.is_sharded => vec!["smessage".into()],
+                None if is_sharded => vec!["smessage".into()],
                 None => vec!["message".into()],
                 Some(pattern) => vec!["pmessage".into(), pattern.clone().into()],
             };
-            message.extend([channel.clone().into(), payload.clone().into()]);
-            host.permit(&inbox.caller(), Level::Read, &publication.namespace).is_ok()
-                && inbox.send(Reply::Push(message))
+            // So that a message which waits keeps no larger buffer alive.
+            let copy = || [channel, payload].map(|bytes| Bytes::copy_from_slice(bytes));
+            message.extend(copies.get_or_insert_with(copy).clone().map(Reply::from));
+            is_for(client) && client.send(Reply::Push(message))
         })
     }
 
@@ -101,36 +104,23 @@ impl Hub {
         self.tables()[by as usize].keys().filter(|name| pattern.matches(name)).cloned().collect()
     }
 
+    /// Of the names that have subscribers, for each [`By`].
+    pub fn counts(&self) -> [usize; 3] {
+        self.tables().each_ref().map(Table::len)
+    }
+
     pub fn subscribers(&self, by: By, name: &Bytes) -> usize {
         self.tables()[by as usize].get(name).map_or(0, HashMap::len)
     }
 }
 
-impl Inbox {
-    fn caller(&self) -> MutexGuard<'_, Caller> {
-        self.caller.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn send(&self, message: Reply) -> bool {
-        if self.queued_bytes.load(Relaxed) > MAX_QUEUED_BYTES {
-            return false;
-        }
-        let bytes = message.size();
-        let fits = self.queued_bytes.fetch_add(bytes, Relaxed) + bytes <= MAX_QUEUED_BYTES;
-        self.sender.send(fits.then_some(message)).is_ok() && fits
-    }
-}
-
 impl Subscriber {
-    pub fn new(shared: Arc<Shared>, id: u64, caller: Caller) -> Self {
-        let (sender, messages) = mpsc::unbounded_channel();
-        let inbox = Arc::new(Inbox { caller: caller.into(), sender, queued_bytes: 0.into() });
-        Self { shared, id, inbox, messages, names: Default::default(), held_bytes: 0 }
+    pub fn new(shared: Arc<Shared>, client: Arc<Client>) -> Self {
+        Self { shared, client, names: Default::default(), held_bytes: 0, interest: None }
     }
 
-    /// The same user has logged in again, perhaps with a new password.
-    pub fn renew(&self, caller: Caller) {
-        *self.inbox.caller() = caller;
+    pub fn counts(&self) -> [usize; 3] {
+        self.names.each_ref().map(BTreeSet::len)
     }
 
     pub fn count(&self) -> usize {
@@ -158,40 +148,21 @@ impl Subscriber {
             self.shared.hub.tables()[by as usize]
                 .entry(name)
                 .or_default()
-                .insert(self.id, self.inbox.clone());
+                .insert(self.client.id, self.client.clone());
         }
     }
 
     pub fn remove(&mut self, by: By, name: &Bytes) {
         let table = &mut self.shared.hub.tables()[by as usize];
-        if let Some(inboxes) = table.get_mut(name).filter(|_| self.names[by as usize].remove(name))
+        if let Some(clients) = table.get_mut(name).filter(|_| self.names[by as usize].remove(name))
         {
             self.held_bytes -= SUBSCRIPTION_BYTES + name.len();
-            inboxes.remove(&self.id);
-            if inboxes.is_empty() {
+            clients.remove(&self.client.id);
+            if clients.is_empty() {
                 table.remove(name);
             }
         }
-    }
-
-    /// The messages that have come, which must not follow the reply to an unsubscribe.
-    pub fn take_messages(&mut self) -> Vec<Reply> {
-        std::iter::from_fn(|| self.messages.try_recv().ok().and_then(|next| self.taken(next)))
-            .collect()
-    }
-
-    pub async fn next_message(&mut self) -> Option<Reply> {
-        let next = self.messages.recv().await?;
-        self.taken(next)
-    }
-
-    fn taken(&self, next: Option<Reply>) -> Option<Reply> {
-        match &next {
-            Some(message) => _ = self.inbox.queued_bytes.fetch_sub(message.size(), Relaxed),
-            // It stays closed.
-            None => _ = self.inbox.sender.send(None),
-        }
-        next
+        self.interest.take_if(|_| self.names.iter().all(BTreeSet::is_empty));
     }
 }
 

@@ -5,7 +5,7 @@
 //! leader could run them. A job that would wait long leaves, so that a stalled turn holds up no one.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -42,7 +42,7 @@ pub struct Lanes(Mutex<HashMap<Key, VecDeque<Waiting>>>);
 
 impl Lanes {
     fn lock(&self) -> MutexGuard<'_, HashMap<Key, VecDeque<Waiting>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 
     /// Closes the lane if none waits.

@@ -9,33 +9,39 @@
 mod blocked;
 mod budget;
 mod call;
+mod changes;
+mod clients;
 mod commands;
 mod connection;
 mod hub;
 mod lanes;
+mod notifications;
 mod pauses;
 mod questions;
 mod read_rounds;
 mod request;
 mod session;
+mod stats;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tracking;
 mod units;
 mod write_rounds;
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::time::Instant;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use ringkeep_commands::draft::Publication;
 use ringkeep_node::{Host, Port, wire};
-use ringkeep_proto::v1::{Error, ErrorCode};
+use ringkeep_proto::v1::{Error, ErrorCode, GetRequest, GetResponse, Record};
 use ringkeep_routing::commit::ReadMemory;
 use ringkeep_routing::panics::contain_async;
 use tokio::sync::Semaphore;
 
+/// Where the ports keep what they must agree on.
+const OWN_NAMESPACE: &str = "_redis";
 /// Threads that run scripts and other long commands. More wait their turn.
 const MAX_THREADS: usize = 16;
 
@@ -43,7 +49,7 @@ const MAX_THREADS: usize = 16;
 struct Shared {
     host: Host,
     started_at: Instant,
-    last_connection_id: AtomicU64,
+    clients: clients::Clients,
     blocked: blocked::Blocked,
     budget: budget::Budget,
     lanes: lanes::Lanes,
@@ -58,9 +64,39 @@ struct Shared {
     functions: commands::functions::Functions,
     hub: hub::Hub,
     topology: commands::cluster::Cached,
+    changes: changes::Changes,
+    notifications: notifications::Notifications,
+    tracking: tracking::Tracking,
+    sentinel: commands::sentinel::Sentinel,
+    stats: stats::Stats,
+    slow_log: commands::slowlog::SlowLog,
+    monitors: commands::monitor::Monitors,
+}
+
+/// Nothing that is done under one of the port's locks leaves its data half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Shared {
+    fn needs_level_2(&self, what: &str) -> Result<(), Error> {
+        if self.host.feature_level() >= 2 {
+            return Ok(());
+        }
+        let message = format!(
+            "{what} needs feature level 2; finish the upgrade first, as `ringkeep cluster status` says"
+        );
+        Err(Error::new(ErrorCode::UpgradeUnfinished, message))
+    }
+
+    /// A key of [`OWN_NAMESPACE`]. One that is absent is empty, with version 0.
+    async fn read_own(&self, key: &'static str, timeout: Duration) -> Result<Record, Error> {
+        let get =
+            GetRequest { namespace: OWN_NAMESPACE.into(), key: key.into(), ..Default::default() };
+        let outcome = self.host.client()?.with_timeout(timeout).forward(get.into()).await;
+        Ok(GetResponse::try_from(outcome)?.record.unwrap_or_default())
+    }
+
     async fn on_thread<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,
@@ -75,12 +111,18 @@ impl Shared {
         Publication { namespace, channel, payload, is_sharded }: Publication,
     ) -> Result<u64, Error> {
         // An older node would hand it to the subscribers of the plain channel.
-        if is_sharded && self.host.feature_level() < 2 {
-            let message = "SPUBLISH needs feature level 2; finish the upgrade first, as `ringkeep cluster status` says";
-            return Err(Error::new(ErrorCode::UpgradeUnfinished, message));
+        if is_sharded {
+            self.needs_level_2("SPUBLISH")?;
         }
         self.host.publish(wire::Publication { namespace, channel, payload, is_sharded }).await
     }
+}
+
+/// Whether the port has a command, and its subcommand if one is given. Both are in lower case.
+pub fn has_command(name: &str, subcommand: Option<&str>) -> bool {
+    let Some(row) = table::find(name.as_bytes()) else { return false };
+    let mut words = row.command.syntax.split(|letter: char| " |[]".contains(letter));
+    subcommand.is_none_or(|own| words.any(|word| word == own.to_uppercase()))
 }
 
 /// Serves until the node closes its ports.
@@ -88,7 +130,7 @@ pub async fn serve(Port { connections, cluster_connections, mut units, host }: P
     let shared = Arc::new(Shared {
         host,
         started_at: Instant::now(),
-        last_connection_id: 0.into(),
+        clients: Default::default(),
         blocked: Default::default(),
         budget: Default::default(),
         lanes: Default::default(),
@@ -102,6 +144,13 @@ pub async fn serve(Port { connections, cluster_connections, mut units, host }: P
         functions: Default::default(),
         hub: Default::default(),
         topology: Default::default(),
+        changes: Default::default(),
+        notifications: Default::default(),
+        tracking: Default::default(),
+        sentinel: Default::default(),
+        stats: Default::default(),
+        slow_log: Default::default(),
+        monitors: Default::default(),
     });
     shared.host.receive_with(Box::new(questions::Answering(Arc::downgrade(&shared))));
     let accept = async {
@@ -124,7 +173,15 @@ pub async fn serve(Port { connections, cluster_connections, mut units, host }: P
             );
         }
     };
-    tokio::select! { () = accept => {}, () = run_forwarded => {}, () = shared.pauses.keep_ticking() => {} }
+    tokio::select! {
+        () = accept => {}
+        () = run_forwarded => {}
+        () = shared.pauses.keep_ticking() => {}
+        () = shared.stats.keep_sampling() => {}
+        () = changes::keep_following(&shared) => {}
+        () = notifications::keep_refreshing(&shared) => {}
+        () = commands::sentinel::keep_watching(&shared) => {}
+    }
 }
 
 /// `FUZZ_SCALE=100` runs the seeded tests a hundred times as long.

@@ -3,7 +3,7 @@
 //! What clients sent meanwhile has stalled in the kernel, where no one could see it. A client that
 //! has hung up since has probably sent it again.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -26,7 +26,7 @@ impl Pauses {
 
     /// When the last pause ended, if that was a moment ago.
     pub fn just_ended(&self, now: Instant) -> Option<Instant> {
-        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = crate::lock(&self.0);
         if now >= state.ran_at + MIN_PAUSE {
             state.resumed_at = Some(now);
         }

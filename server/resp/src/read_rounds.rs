@@ -1,7 +1,7 @@
 //! Gathers the pipelines of `GET`s that arrive in one turn of the runtime, to be read in one round.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use ringkeep_commands::dispatch::together::{Strings, Values, read_together};
@@ -35,7 +35,7 @@ struct Round {
 
 impl ReadRounds {
     fn lock(&self) -> MutexGuard<'_, Gathered> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 }
 

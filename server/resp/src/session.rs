@@ -1,7 +1,7 @@
 //! What a connection remembers between commands, and what becomes of each request.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use bytes::Bytes;
 use ringkeep_node::InboundConnection;
@@ -10,14 +10,16 @@ use ringkeep_routing::panics::contain_async;
 
 use crate::Shared;
 use crate::call::{Answer, Call, Origin, Stop, error};
+use crate::clients::{Client, Mailbox};
 use crate::commands::multi::Queue;
 use crate::hub::Subscriber;
 use crate::table::{self, InMulti, Row, Run};
+use crate::tracking::Tracker;
 use ringkeep_commands::Watched;
 use ringkeep_commands::reply::Reply;
 
 pub struct Session {
-    pub id: u64,
+    pub mailbox: Mailbox,
     pub visitor: Arc<InboundConnection>,
     pub origin: Arc<Origin>,
     /// See [`cluster`](crate::commands::cluster).
@@ -33,6 +35,15 @@ pub struct Session {
     pub watched: Vec<Watched>,
     pub watched_bytes: usize,
     pub subscriber: Option<Subscriber>,
+    pub tracker: Option<Tracker>,
+    pub silence: Silence,
+}
+
+/// The replies that `CLIENT REPLY` has turned off.
+#[derive(Clone, Copy)]
+pub enum Silence {
+    For(u8),
+    Lasting,
 }
 
 pub enum Turn {
@@ -50,16 +61,11 @@ impl Session {
         visitor: Arc<InboundConnection>,
         is_on_cluster_port: bool,
     ) -> Result<Self, Reply> {
-        let caller = match shared.host.admit(&visitor, None).await {
-            Err(error) if error.code() == ErrorCode::Busy => {
-                return Err(Reply::Error(format!("ERR max number of clients reached: {error}")));
-            }
-            admitted => admitted.ok(),
-        };
-        Ok(Self {
-            id: shared.last_connection_id.fetch_add(1, Relaxed) + 1,
+        let origin = first_origin(shared.clone(), &visitor).await?;
+        let session = Self {
+            mailbox: Mailbox::open(shared, visitor.addresses),
             visitor,
-            origin: Arc::new(Origin { shared, caller, namespace: Default::default() }),
+            origin,
             is_on_cluster_port,
             is_resp3: false,
             has_quit: false,
@@ -70,7 +76,56 @@ impl Session {
             watched: Vec::new(),
             watched_bytes: 0,
             subscriber: None,
-        })
+            tracker: None,
+            silence: Silence::For(0),
+        };
+        session.show();
+        Ok(session)
+    }
+
+    pub async fn reset(&mut self) -> Result<(), Reply> {
+        self.origin = first_origin(self.origin.shared.clone(), &self.visitor).await?;
+        (self.is_resp3, self.name, self.subscriber, self.tracker) = Default::default();
+        (self.queue, self.watched, self.watched_bytes) = Default::default();
+        (self.user, self.silence) = ("default".into(), Silence::For(0));
+        self.client().state().is_monitor = false;
+        self.mailbox.take_messages();
+        Ok(())
+    }
+
+    pub fn client(&self) -> &Arc<Client> {
+        &self.mailbox.client
+    }
+
+    /// Lets other connections see what this one has become.
+    pub fn show(&self) {
+        let (mut state, Origin { caller, home, namespace, .. }) =
+            (self.client().state(), &*self.origin);
+        (state.caller, state.home, state.namespace) =
+            (caller.clone(), home.clone(), namespace.clone());
+        state.user.clone_from(&self.user);
+        (state.name, state.library) = (self.name.clone(), self.library.clone());
+        (state.is_resp3, state.is_tracking) = (self.is_resp3, self.tracker.is_some());
+        state.subscriptions = self.subscriber.as_ref().map(Subscriber::counts).unwrap_or_default();
+        (state.queued, state.watched) = (self.queue.as_ref().map(Queue::len), self.watched.len());
+    }
+
+    pub fn show_command(&self, row: &'static Row, at: Instant) {
+        self.client().state().last_command = Some((row.command.name, at));
+    }
+
+    /// Whether the next reply is to be sent.
+    pub fn takes_reply(&mut self) -> bool {
+        match &mut self.silence {
+            Silence::For(left) => std::mem::replace(left, left.saturating_sub(1)) == 0,
+            Silence::Lasting => false,
+        }
+    }
+
+    /// Comes just before a command runs.
+    pub fn begin(&mut self, call: &Call) -> Answer<()> {
+        call.origin.shared.monitors.show(&self.mailbox.client, call);
+        self.tracker.iter_mut().try_for_each(|tracker| tracker.before(call))
     }
 
     pub fn is_stranger(&self) -> bool {
@@ -87,20 +142,15 @@ impl Session {
         queued + self.watched_bytes + self.subscriber.as_ref().map_or(0, Subscriber::held_bytes)
     }
 
-    /// `None` if it has fallen too far behind.
-    pub async fn next_message(&mut self) -> Option<Reply> {
-        match &mut self.subscriber {
-            Some(subscriber) => subscriber.next_message().await,
-            None => std::future::pending().await,
-        }
-    }
-
     pub fn take(&mut self, args: Vec<Bytes>) -> Turn {
         // A web page can make a browser send HTTP to this port, with commands in its body.
         if args[0].eq_ignore_ascii_case(b"POST") || args[0].eq_ignore_ascii_case(b"Host:") {
             return Turn::HangUp;
         }
         let is_exec = args[0].eq_ignore_ascii_case(b"EXEC");
+        if let Some(tracker) = self.tracker.as_mut().filter(|_| self.queue.is_none()) {
+            tracker.has_opted = [false, tracker.has_opted[0]];
+        }
         let call = match self.check(args) {
             Ok(call) => call,
             Err(Stop::Refused(cause)) if is_exec => {
@@ -116,7 +166,12 @@ impl Session {
             }
         };
         if let Some(queue) = self.queue.as_mut().filter(|_| call.row.in_multi != InMulti::Control) {
-            return Turn::Answer(queue.push(call));
+            let reply = queue.push(call);
+            self.mailbox.client.state().queued = Some(queue.len());
+            return Turn::Answer(reply);
+        }
+        if let Err(stop) = self.begin(&call) {
+            return Turn::Answer(stop.into());
         }
         match call.row.run {
             Run::Draft if call.blocking().is_none() => Turn::Batch(call),
@@ -146,7 +201,9 @@ impl Session {
                 Run::Draft | Run::Waiting(_) => unreachable!("those have ways of their own"),
             }
         };
-        reply_to(row, answer).await
+        let reply = reply_to(row, answer).await;
+        self.show();
+        reply
     }
 
     /// For a command that does not get to run. An `EXEC` ends its transaction all the same.
@@ -156,6 +213,21 @@ impl Session {
         }
         refusal.into()
     }
+}
+
+/// That of a connection which has not logged in, but may have shown a certificate.
+async fn first_origin(
+    shared: Arc<Shared>,
+    visitor: &InboundConnection,
+) -> Result<Arc<Origin>, Reply> {
+    let caller = match shared.host.admit(visitor, None).await {
+        Err(error) if error.code() == ErrorCode::Busy => {
+            return Err(Reply::Error(format!("ERR max number of clients reached: {error}")));
+        }
+        admitted => admitted.ok(),
+    };
+    let (home, namespace) = Default::default();
+    Ok(Arc::new(Origin { shared, caller, home, namespace }))
 }
 
 /// A panic fails only this command.

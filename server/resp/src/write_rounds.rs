@@ -1,7 +1,7 @@
 //! Gathers the pipelines that only overwrite strings, to be committed in one
 //! [round](ringkeep_commands::dispatch::overwrites).
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use ringkeep_commands::dispatch::overwrites::{Overwrites, TIMEOUT, Writers};
 use ringkeep_proto::v1::Error;
@@ -31,7 +31,7 @@ struct Writer {
 
 impl WriteRounds {
     fn lock(&self) -> MutexGuard<'_, Gathered> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 }
 

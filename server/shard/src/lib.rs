@@ -151,6 +151,9 @@ impl Shard {
         command: &Command,
         outcomes: &mut Vec<Outcome>,
     ) -> Result<(), Fault> {
+        if self.summary.is_level_1() && command.feature_level > 1 {
+            namespaces::count_expiring(&mut self.summary, table)?;
+        }
         self.summary.time_us = self.summary.time_us.max(command.time_us);
         self.summary.feature_level = self.summary.feature_level.max(command.feature_level);
         if outcomes.is_empty() {
@@ -269,6 +272,8 @@ impl Shard {
                 ReadUsageResponse {
                     namespaces: namespaces::usage(&self.summary, with_locks, request, now_us),
                     revision: self.summary.revision,
+                    expired_keys: self.summary.expired_keys,
+                    evicted_keys: self.summary.evicted_keys,
                     unfinished_revision: prepared
                         .filter(|&revision| revision > 0)
                         .min()

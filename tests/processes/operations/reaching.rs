@@ -71,15 +71,20 @@ fn with_tools_haproxy_is_the_only_way_in_while_nodes_restart() {
     run(async {
         let mut cluster = Cluster::start(Spec { secure: true, ..Spec::small(Fjall) }).await;
         let user = User::set(&cluster, "app", "write:default").await;
-        let port = reserve_port();
-        let front = port.local_addr().unwrap().to_string();
+        let ports = [reserve_port(), reserve_port()];
+        let [front, redis_front] =
+            ports.each_ref().map(|port| port.local_addr().unwrap().to_string());
         let mut config = fs::read_to_string(deployed("haproxy.cfg")).unwrap();
         config = config.replace("bind :7400", &format!("bind {front}"));
-        config = config.replace("/etc/ringkeep/ca.pem", &cluster.path("certs/client/ca.pem"));
+        config = config.replace("bind :7500", &format!("bind {redis_front}"));
+        let ca = cluster.path("certs/client/ca.pem");
+        config = config.replace("/etc/ringkeep/ca.pem", &ca);
         for (n, node) in (1..).zip(&cluster.nodes) {
             let http_port = node.http_address().replace("127.0.0.1:", "");
             let server = format!("{} port {http_port}", node.listen_address());
             config = config.replace(&format!("10.0.0.{n}:7400 port 7600"), &server);
+            let server = format!("{} port {http_port}", node.resp_address());
+            config = config.replace(&format!("10.0.0.{n}:7500 port 7600"), &server);
         }
         fs::write(cluster.scratch("haproxy.cfg"), config).unwrap();
         let mut haproxy = tokio::process::Command::new("haproxy");
@@ -113,6 +118,13 @@ fn with_tools_haproxy_is_the_only_way_in_while_nodes_restart() {
                 _ => cluster.nodes[node].terminate().await,
             }
             ledger.write(&client, 100, 100).await;
+            // One connection for each node that the proxy might choose.
+            for _ in 0..3 {
+                let url = format!("rediss://app:{}@{redis_front}", user.password);
+                let mut set = Command::new("valkey-cli");
+                set.args(["-u", &url, "--cacert", &ca, "SET", "by-redis", "v"]);
+                assert_eq!(output_of(&mut set).succeeded().stdout, "OK\n");
+            }
             cluster.nodes[node].start();
             until("health, as seen through the proxy", async || ringkeep(&status).code == Some(0))
                 .await;

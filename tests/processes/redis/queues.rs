@@ -1,7 +1,7 @@
 //! Celery, RQ and BullMQ, unchanged. Their programs are in `tests/clients`, and each prints how many
 //! jobs were acknowledged, and how many of those never ran.
 
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,20 +10,18 @@ use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 
-use super::start;
 use super::valkey::Valkey;
 use super::wire::Wire;
+use super::{client_program, start};
 use crate::harness::{run, until};
 
-const PROGRAMS: [[&str; 2]; 3] =
-    [["node", "bullmq_jobs.cjs"], ["python3", "celery_jobs.py"], ["python3", "rq_jobs.py"]];
+const PROGRAMS: [&str; 3] = ["bullmq_jobs.cjs", "celery_jobs.py", "rq_jobs.py"];
 const MANY_JOBS: u64 = 20_000;
 /// They arrive over this time, so that every kill meets some.
 const SPAN: Duration = Duration::from_secs(40);
 
-async fn run_jobs([runner, file]: [&str; 2], address: String, jobs: u64, span: Duration) -> Value {
-    let mut command = Command::new(runner);
-    command.arg(format!("{}/../../tests/clients/{file}", env!("CARGO_MANIFEST_DIR")));
+async fn run_jobs(file: &str, address: String, jobs: u64, span: Duration) -> Value {
+    let mut command = client_program(file);
     command.args([address, jobs.to_string(), span.as_secs().to_string()]).stderr(Stdio::inherit());
     let output = tokio::process::Command::from(command).kill_on_drop(true).output().await.unwrap();
     assert!(output.status.success(), "{file}: {}", String::from_utf8_lossy(&output.stderr));
@@ -62,11 +60,23 @@ fn with_tools_job_queues_run_every_job() {
     });
 }
 
-/// The clients' own node is the one that is killed, each time.
-async fn on_ringkeep(program: [&str; 2]) -> Value {
+#[derive(Clone, Copy, PartialEq, Debug)]
+enum Victim {
+    /// The node that the clients are connected to.
+    Theirs,
+    /// The three others, of four.
+    Others,
+}
+
+async fn on_ringkeep(program: &str, victim: Victim) -> Value {
     let mut cluster = start().await;
-    let servers =
-        Arc::new(Mutex::new(cluster.nodes.iter().map(|n| n.resp_address()).collect::<Vec<_>>()));
+    let mut addresses = Vec::from_iter(cluster.nodes.iter().map(|n| n.resp_address()));
+    if victim == Victim::Others {
+        let address = cluster.start_node().await;
+        cluster.change(&["add", &address, "--yes"]).await;
+        addresses = vec![cluster.nodes[3].resp_address()];
+    }
+    let servers = Arc::new(Mutex::new(addresses));
     let faults = async {
         for node in 0..3 {
             sleep(SPAN / 5).await;
@@ -80,7 +90,7 @@ async fn on_ringkeep(program: [&str; 2]) -> Value {
 }
 
 /// A replica is promoted at once, and a new one joins.
-async fn on_valkey(program: [&str; 2]) -> Value {
+async fn on_valkey(program: &str) -> Value {
     let flags = "--port {port} --appendonly yes --appendfsync always --repl-diskless-sync-delay 0";
     let mut all = Vec::new();
     let fill_up = async |all: &mut Vec<Valkey>| {
@@ -116,10 +126,13 @@ fn at_full_size_no_acknowledged_job_is_lost_while_each_node_is_killed() {
     run(async {
         let mut lost = 0;
         for &program in &PROGRAMS[..2] {
-            let (ours, theirs) = (on_ringkeep(program).await, on_valkey(program).await);
-            println!("{}: Ringkeep {ours}, Valkey {theirs}", program[1]);
-            assert!(ours["acknowledged"].as_u64() > Some(MANY_JOBS * 9 / 10));
-            lost += ours["lost"].as_u64().unwrap();
+            for victim in [Victim::Others, Victim::Theirs] {
+                let ours = on_ringkeep(program, victim).await;
+                println!("{program} on Ringkeep, killing {victim:?}: {ours}");
+                assert!(ours["acknowledged"].as_u64() > Some(MANY_JOBS * 9 / 10));
+                lost += ours["lost"].as_u64().unwrap();
+            }
+            println!("{program} on Valkey: {}", on_valkey(program).await);
         }
         assert_eq!(lost, 0);
     });

@@ -8,21 +8,14 @@ use ringkeep_storage::EngineKind::Fjall;
 use tokio::time::sleep;
 
 use super::stalls::{pause_majority, resume};
-use super::{connect, start};
-use crate::harness::{Cluster, Output, Spec, output_of, run};
+use super::{cli, client_program, connect, start};
+use crate::harness::{Cluster, Spec, output_of, run};
 use crate::operations::User;
 
 fn python(script: &str, cluster: &Cluster) -> Command {
-    let mut command = Command::new("python3");
-    command.arg("-B").arg(format!("{}/../../tests/clients/{script}", env!("CARGO_MANIFEST_DIR")));
+    let mut command = client_program(script);
     command.args(cluster.nodes.iter().map(|node| node.resp_address()));
     command
-}
-
-fn cli(cluster: &Cluster, args: &[&str]) -> Output {
-    let address = cluster.nodes[0].resp_address();
-    let (host, port) = address.split_once(':').unwrap();
-    output_of(Command::new("valkey-cli").args(["-h", host, "-p", port]).args(args))
 }
 
 #[test]

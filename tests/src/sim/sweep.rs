@@ -85,6 +85,7 @@ pub const RARE_PATHS: &[&str] = &[
     "redis_before_the_upgrade",
     "redis_unknown",
     "redis_watches_held",
+    "redis_events_checked",
     "redis_watches_spoiled",
     "renewals_ambushed",
     "replicas_removed",

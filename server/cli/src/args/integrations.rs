@@ -1,11 +1,12 @@
-//! Commands that read other systems.
+//! Commands that read or write other systems.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Args;
 use tracing::level_filters::LevelFilter;
 
-use super::Caution;
+use super::{Caution, Read};
 use crate::parse;
 
 #[derive(Args)]
@@ -32,6 +33,35 @@ pub struct Import {
     pub source: PathBuf,
     #[command(flatten)]
     pub caution: Caution,
+    /// Keep the namespace equal to Redis while that is written to; Ctrl-C drains the last changes
+    #[arg(long, conflicts_with = "dry_run")]
+    pub follow: bool,
+    /// Compare both sides key by key, and exit 1 on a difference; alone, it copies nothing
+    #[arg(long, conflicts_with = "dry_run")]
+    pub verify: bool,
+    #[command(flatten)]
+    pub redis: RedisAccess,
+}
+
+#[derive(Args)]
+pub struct Export {
+    /// A file, which is replaced only once the export is complete, or - for standard output; or
+    /// redis://[USER:PASSWORD@]HOST:PORT/DB, with rediss:// for TLS
+    #[arg(value_name = "FILE|URL")]
+    pub file: PathBuf,
+    /// Only the keys that start with this
+    #[arg(long, default_value = "", hide_default_value = true)]
+    pub prefix: OsString,
+    #[command(flatten)]
+    pub read: Read,
+    #[command(flatten)]
+    pub caution: Caution,
+    #[command(flatten)]
+    pub redis: RedisAccess,
+}
+
+#[derive(Args)]
+pub struct RedisAccess {
     /// A file that holds the password of the URL
     #[arg(long, value_name = "FILE")]
     pub redis_password_file: Option<PathBuf>,

@@ -7,7 +7,6 @@ mod namespaces;
 mod nodes;
 mod security;
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -110,16 +109,8 @@ pub enum Command {
     Follow(Follow),
     /// Write the records of a JSON Lines file, or copy a live Redis or Valkey; safe to repeat
     Import(Import),
-    /// Save a namespace's records as JSON Lines
-    Export {
-        /// Replaced only once the export is complete; - is standard output
-        file: PathBuf,
-        /// Only the keys that start with this
-        #[arg(long, default_value = "", hide_default_value = true)]
-        prefix: OsString,
-        #[command(flatten)]
-        read: Read,
-    },
+    /// Save a namespace's records as JSON Lines, or copy them into a Redis or Valkey
+    Export(Export),
     /// Save the whole cluster to one file, while it serves
     ///
     /// It keeps keys with their deadlines, Bloom filters, namespace settings and users. It leaves

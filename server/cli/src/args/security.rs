@@ -52,6 +52,9 @@ pub struct SetUser {
     /// read, write, admin or none, and a namespace or a pattern such as 'shop*' or '*'
     #[arg(long, value_name = "LEVEL:NAMESPACES", value_delimiter = ',', value_parser = parse::right)]
     pub right: Vec<Right>,
+    /// The namespace that is its database 0 on the Redis port [default: default]
+    #[arg(long, value_name = "NAME")]
+    pub default_namespace: Option<String>,
     /// Read the password from standard input
     #[arg(long, conflicts_with = "new_password")]
     pub password_stdin: bool,

@@ -273,10 +273,15 @@ async fn add_users(
     saved: Vec<v1::User>,
     existing: &[v1::User],
 ) -> Result<()> {
-    for v1::User { name, rights, password_hash } in saved {
+    for v1::User { name, rights, password_hash, default_namespace } in saved {
         if existing.iter().all(|user| user.name != name) {
             let secret = Some(Secret::PasswordHash(password_hash));
-            users::put(admin, found, v1::PutUserRequest { name, rights, secret }).await?;
+            users::put(
+                admin,
+                found,
+                v1::PutUserRequest { name, rights, secret, default_namespace },
+            )
+            .await?;
         }
     }
     Ok(())

@@ -3,7 +3,7 @@
 mod commands;
 mod elements;
 pub mod entry;
-pub mod export;
+mod export;
 mod file;
 pub mod line;
 mod part;
@@ -14,18 +14,39 @@ pub mod writer;
 
 use std::path::Path;
 
-use crate::args::Import;
+use crate::args::{Export, Import, RedisAccess};
 use crate::failure::{Exit, Failure, Result};
 use crate::output::Output;
 use crate::target::Target;
 
 pub async fn import(args: Import, target: &Target, out: Output) -> Result<Exit> {
     match args.source.to_str().filter(|source| is_url(source)) {
-        Some(url) => redis::run(url, &args, target, out).await,
-        None if args.redis_password_file.is_some() || args.redis_ca.is_some() => {
-            Err(Failure::usage("--redis-password-file and --redis-ca need a redis:// URL"))
+        Some(url) => redis::import(url, &args, target, out).await,
+        None if args.follow || args.verify => {
+            Err(Failure::usage("--follow and --verify need a redis:// URL"))
         }
-        None => file::run(&args.source, args.caution, target, out).await,
+        None => {
+            refuse_access(&args.redis)?;
+            file::run(&args.source, args.caution, target, out).await
+        }
+    }
+}
+
+pub async fn export(args: Export, target: &Target, out: Output) -> Result<Exit> {
+    match args.file.to_str().filter(|file| is_url(file)) {
+        Some(url) => redis::export::run(url, &args, target, out).await,
+        None if args.caution.dry_run => Err(Failure::usage("--dry-run needs a redis:// URL")),
+        None => {
+            refuse_access(&args.redis)?;
+            export::run(&args.file, args.prefix, &args.read, target, out).await
+        }
+    }
+}
+
+fn refuse_access(access: &RedisAccess) -> Result<()> {
+    match access.redis_password_file.is_some() || access.redis_ca.is_some() {
+        true => Err(Failure::usage("--redis-password-file and --redis-ca need a redis:// URL")),
+        false => Ok(()),
     }
 }
 

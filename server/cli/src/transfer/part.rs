@@ -5,7 +5,7 @@ use redis::{Cmd, cmd};
 use serde::{Deserialize, Serialize};
 
 /// In JSON it is a string, or `{"base64": "…"}` if it is not UTF-8.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(into = "Spelled", try_from = "Spelled")]
 pub struct Text(pub Vec<u8>);
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ringkeep_proto::collection::unpack;
-use ringkeep_proto::internal::Splice;
+use ringkeep_proto::internal::{KeyEvents, Splice};
 use ringkeep_proto::v1::{self, Collection, Element, Operation, condition::Test, put_request};
 
 use super::{
@@ -37,8 +37,15 @@ impl Draft {
             }
             .into()
         }));
-        for (key, written) in std::mem::take(&mut pass.written) {
+        for (key, mut written) in std::mem::take(&mut pass.written) {
+            let (names, before) = (written.key_events.take(), writes.len());
+            let is_present = written.head.is_some();
             push_writes(writes, &key, written, self.reads.known.get(&key));
+            let implied: &[_] = if is_present { &["set"] } else { &["del", ""] };
+            let names = names.filter(|names| !implied.contains(&&names[..]));
+            if let Some((last, names)) = writes[before..].last_mut().zip(names) {
+                last.key_events = Some(Box::new(KeyEvents { names }));
+            }
         }
         let Reads { known, listed, .. } = std::mem::take(&mut self.reads);
         request.guards.extend(known.into_iter().map(|(key, known)| v1::Guard {

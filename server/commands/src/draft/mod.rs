@@ -5,6 +5,7 @@
 
 mod commit;
 mod elements;
+mod events;
 mod fetch;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,6 +20,7 @@ use ringkeep_proto::v1::{CacheInfo, Collection, CollectionKind, Fence};
 pub use self::elements::{MAX_ORDERED_ELEMENTS, Page};
 pub use self::fetch::{Fetched, Source, Wants};
 use crate::call::{Answer, Stop, past_limit};
+use crate::events::Changed;
 use crate::families::bitmap::Bitmap;
 
 /// What a brief pass may read and compute, and how many arguments and elements it may handle. Each
@@ -116,6 +118,7 @@ struct Written {
     bytes: usize,
     /// The unit that made it fresh.
     unit: usize,
+    key_events: Option<String>,
 }
 
 #[derive(Default)]
@@ -156,6 +159,8 @@ struct Pass {
     commands: u64,
     unit: usize,
     hides_a_write: bool,
+    /// By the command that runs, if it has events.
+    changed: Option<BTreeMap<Key, Changed>>,
 }
 
 pub struct Draft {
@@ -360,7 +365,11 @@ impl Draft {
         self.put(key, Written { has_new_expiry: true, ..Default::default() });
     }
 
-    fn put(&mut self, key: Key, written: Written) {
+    fn put(&mut self, key: Key, mut written: Written) {
+        if let Some(changed) = self.note_change(&key) {
+            changed.has_new_ttl = written.head.as_ref().is_some_and(|head| head.expiry.is_some());
+            written.key_events = self.pass.written.get_mut(&key).and_then(|w| w.key_events.take());
+        }
         let bytes = written.bytes + key.name.len() + OVERHEAD_BYTES;
         let (unit, deletes) = (self.pass.unit, written.head.is_none());
         let old = self.pass.written.insert(key, Written { is_fresh: true, bytes, unit, ..written });
@@ -376,6 +385,7 @@ impl Draft {
     /// how many bytes the change has grown.
     fn edit(&mut self, key: &Key, change: impl FnOnce(&mut Written, &mut Head) -> isize) {
         let head = self.look(key).expect("a command reads a key before it changes it").cloned();
+        self.note_change(key);
         if head.is_none() {
             self.delete(key.clone());
         }
@@ -402,6 +412,7 @@ impl Draft {
             (head.expiry, written.has_new_expiry) = (expiry, true);
             0
         });
+        self.note_change(key).into_iter().for_each(|own| own.has_new_ttl = expiry.is_some());
     }
 
     pub fn clear(&mut self, namespace: Namespace) {

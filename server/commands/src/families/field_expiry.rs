@@ -62,7 +62,14 @@ impl<'a> Fields<'a> {
         }
     }
 
-    fn save(self, draft: &mut Draft) -> Answer<()> {
+    /// `life` is what the command has given them.
+    fn save(self, draft: &mut Draft, life: Life) -> Answer<()> {
+        match life {
+            Life::Kept => {}
+            Life::Until(0) => draft.announce(&self.key, "hpersist"),
+            Life::Until(_) => draft.announce(&self.key, "hexpire"),
+            Life::Over => draft.announce(&self.key, "hexpired"),
+        }
         unordered::change(draft, &self.key, Hash, self.changes).map(drop)
     }
 }
@@ -108,7 +115,7 @@ pub fn expire(draft: &mut Draft, call: &Call, form: Form) -> Answer {
         }
     };
     let reply = Reply::bulks(names.iter().map(expire));
-    fields.save(draft).map(|()| reply)
+    fields.save(draft, life).map(|()| reply)
 }
 
 /// For the commands that take no option.
@@ -144,7 +151,7 @@ pub fn hpersist(draft: &mut Draft, call: &Call) -> Answer {
         }
     };
     let reply = Reply::bulks(names.iter().map(persist));
-    fields.save(draft).map(|()| reply)
+    fields.save(draft, Life::Until(0)).map(|()| reply)
 }
 
 /// The options of `HSETEX` and `HGETEX`.
@@ -216,7 +223,8 @@ pub fn hsetex(draft: &mut Draft, call: &Call) -> Answer {
     for [name, value] in pairs {
         fields.set(name, value.clone(), life);
     }
-    fields.save(draft).map(|()| true.into())
+    // A new value loses its TTL without an event for that.
+    fields.save(draft, if life == Life::Until(0) { Life::Kept } else { life }).map(|()| true.into())
 }
 
 pub fn hgetex(draft: &mut Draft, call: &Call) -> Answer {
@@ -228,5 +236,5 @@ pub fn hgetex(draft: &mut Draft, call: &Call) -> Answer {
         fields.get(name).map(|(value, _)| value).inspect(|v| fields.set(name, v.clone(), life))
     };
     let reply = Reply::bulks(names.iter().map(get));
-    fields.save(draft).map(|()| reply)
+    fields.save(draft, life).map(|()| reply)
 }

@@ -80,7 +80,10 @@ pub fn copy(draft: &mut Draft, call: &Call) -> Answer {
     while let Some(option) = args.next() {
         match &word(option)[..] {
             b"REPLACE" => replaces = true,
-            b"DB" => to.namespace = database(args.next().ok_or_else(syntax_error)?)?,
+            b"DB" => {
+                let number = args.next().ok_or_else(syntax_error)?;
+                to.namespace = database(number, &call.connection()?.home())?;
+            }
             _ => return Err(unknown_option(option)),
         }
     }
@@ -97,7 +100,8 @@ pub fn copy(draft: &mut Draft, call: &Call) -> Answer {
 }
 
 pub fn move_to_database(draft: &mut Draft, call: &Call) -> Answer {
-    let (from, to) = (call.key(1), Key { namespace: database(&call.args[2])?, ..call.key(1) });
+    let namespace = database(&call.args[2], &call.connection()?.home())?;
+    let (from, to) = (call.key(1), Key { namespace, ..call.key(1) });
     call.permit(Level::Write, &to.namespace)?;
     if from == to {
         return Err(error("source and destination objects are the same"));

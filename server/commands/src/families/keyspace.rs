@@ -8,7 +8,7 @@ use ringkeep_proto::limits::MAX_PAGE_ITEMS;
 use ringkeep_proto::v1::{CollectionKind, Level};
 
 use crate::call::{
-    Answer, Call, error, every, parse_integer, quote, syntax_error, unknown_option, word,
+    Answer, Call, error, every, integer, parse_integer, quote, syntax_error, unknown_option, word,
 };
 use crate::draft::{Draft, Key, Namespace};
 use crate::glob::Glob;
@@ -18,13 +18,19 @@ pub const DATABASES: i64 = 16;
 /// `COUNT` is only a hint, and each page costs a call to every shard.
 pub const MIN_PAGE: usize = 256;
 
-pub fn namespace_of(database: i64) -> Namespace {
-    if database == 0 { Namespace::default() } else { format!("db{database}").into() }
+/// `home` is the connection's database 0.
+pub fn namespace_of(database: i64, home: &Namespace) -> Namespace {
+    if database == 0 { home.clone() } else { format!("db{database}").into() }
 }
 
-pub fn database(text: &[u8]) -> Answer<Namespace> {
+pub fn number_of(namespace: &Namespace, home: &Namespace) -> Option<i64> {
+    let number = namespace.strip_prefix("db").and_then(|digits| integer(digits.as_bytes()));
+    if namespace == home { Some(0) } else { number.filter(|n| (1..DATABASES).contains(n)) }
+}
+
+pub fn database(text: &[u8], home: &Namespace) -> Answer<Namespace> {
     let number = Some(parse_integer(text)?).filter(|number| (0..DATABASES).contains(number));
-    number.map(namespace_of).ok_or_else(|| error("DB index is out of range"))
+    number.map(|n| namespace_of(n, home)).ok_or_else(|| error("DB index is out of range"))
 }
 
 /// The arguments of `SCAN` and its like.
@@ -150,7 +156,8 @@ pub(crate) fn flushdb(draft: &mut Draft, call: &Call) -> Answer {
 }
 
 pub(crate) fn flushall(draft: &mut Draft, call: &Call) -> Answer {
-    flush(draft, call, (0..DATABASES).map(namespace_of).collect())
+    let home = call.connection()?.home();
+    flush(draft, call, (0..DATABASES).map(|number| namespace_of(number, &home)).collect())
 }
 
 /// Empties the connection's namespace, and these.

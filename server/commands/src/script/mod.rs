@@ -111,6 +111,7 @@ pub(crate) fn eval(draft: &mut Draft, call: &Call, mut source: MaybeSource) -> A
 
 fn call_from_script(args: Vec<Bytes>, script: &Call, may_write: bool) -> Answer<Call> {
     let call = Call::new(args, script.namespace.clone(), script.connection.clone())?;
+    let call = Call { classes: script.classes, ..call };
     let command = call.command;
     script.permit(command.level, &call.namespace)?;
     if !matches!(command.run, Run::Draft(_)) {

@@ -14,6 +14,7 @@ use ringkeep_proto::v1::Level;
 use crate::call::{Answer, Call, Stop, error, integer, quote, wrong_arity};
 use crate::dispatch::waiters::Blocking;
 use crate::draft::Draft;
+use crate::events::Announces;
 
 const MAX_NAME_BYTES: usize = 24;
 
@@ -37,6 +38,8 @@ pub struct Command {
     pub writes_no_key: bool,
     /// What it waits for when its reply would be nil, outside `MULTI` and scripts.
     pub blocks: Option<Blocks>,
+    /// Its keyspace events. Most have one, which is their name.
+    pub announces: Announces,
     /// Each with its arity. Empty if the command checks its own.
     pub subcommands: &'static [(&'static str, i32)],
 }
@@ -127,6 +130,7 @@ impl Command {
             is_plain: |_| false,
             writes_no_key: false,
             blocks: None,
+            announces: Announces::Edit(name),
             subcommands: &[],
         }
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use ringkeep_cluster::activity::MAX_SHOWN_KEY_BYTES;
 use ringkeep_cluster::redact;
+use ringkeep_commands::leader::Forwarded;
 use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome, operation, outcome};
 use ringkeep_proto::{KeyRef, PROBE_NAMESPACE, follower, namespace_or_default};
 
@@ -21,8 +22,8 @@ const OTHER_NAMESPACES: &str = "(other)";
 const MAX_SLOW_OPERATIONS: usize = 32;
 const SLOW_LOG_INTERVAL: Duration = Duration::from_secs(1);
 /// Where Ringkeep keeps its own keys.
-const OWN_NAMESPACES: [&str; 5] =
-    [PROBE_NAMESPACE, follower::NAMESPACE, "_cursors", "_functions", "_restore"];
+const OWN_NAMESPACES: [&str; 6] =
+    [PROBE_NAMESPACE, follower::NAMESPACE, "_cursors", "_functions", "_redis", "_restore"];
 
 /// One use of a key in this many counts toward the hot keys.
 const SAMPLE_PERIOD: u64 = 32;
@@ -133,7 +134,10 @@ impl Traffic {
         }
         self.slow.truncate(MAX_SLOW_OPERATIONS - 1);
         self.slow.push_front(v1::SlowOperation {
-            name: name.into(),
+            name: match kind {
+                operation::Kind::Unit(unit) => Forwarded::decode(unit).name().to_uppercase(),
+                _ => name.into(),
+            },
             shard,
             namespace: namespace.into(),
             key: redact(namespace, key, MAX_SHOWN_KEY_BYTES).into_owned().into(),
@@ -195,6 +199,7 @@ impl Traffic {
             reads: self.reads.clone(),
             hot_keys,
             slow_operations: self.slow.iter().cloned().collect(),
+            redis_commands: Vec::new(),
         }
     }
 }

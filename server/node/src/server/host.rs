@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use ringkeep_cluster::Survey;
 use ringkeep_proto::rights::Needs;
-use ringkeep_proto::v1::{ClusterMap, Error, Level, Outcome, StatusRequest};
+use ringkeep_proto::v1::{ClusterMap, Error, Level, MemberState, Outcome, StatusRequest};
 use ringkeep_routing::WireClient;
 use tokio::sync::{SemaphorePermit, mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
@@ -62,6 +62,29 @@ impl Host {
         }
     }
 
+    pub fn default_namespace(&self, caller: &Caller) -> String {
+        caller.default_namespace(self.0.node.meta().as_ref())
+    }
+
+    /// What clients should dial to reach this node's Redis port.
+    pub fn resp_address(&self) -> &str {
+        &self.0.admin.resp_address
+    }
+
+    /// Whether new clients should come here: it is ready, and neither away nor leaving.
+    pub async fn wants_clients(&self) -> bool {
+        let is_active = |map: Arc<ClusterMap>| {
+            map.member(self.node_id()).is_some_and(|own| own.state() == MemberState::Active)
+        };
+        self.0.node.map().is_some_and(is_active)
+            && self.0.listener.readiness().is_ok()
+            && self.0.node.visit(|core, _| Ok(core.readiness().is_ok())).await == Ok(true)
+    }
+
+    pub fn map(&self) -> Result<Arc<ClusterMap>, Error> {
+        Ok(self.0.node.member_of()?.map)
+    }
+
     /// It has every right, so [`Self::permit`] comes first.
     pub fn client(&self) -> Result<&WireClient, Error> {
         self.0.forwarder.own_client()
@@ -87,7 +110,7 @@ impl Host {
     }
 
     pub async fn survey(&self) -> Result<(Arc<ClusterMap>, Survey), Error> {
-        let (map, request) = (self.0.node.member_of()?.map, StatusRequest::default());
+        let (map, request) = (self.map()?, StatusRequest::default());
         let survey = super::survey(&self.0.dialer, &map, request, SURVEY_TIMEOUT).await?;
         Ok((map, survey))
     }

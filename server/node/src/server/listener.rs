@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll};
@@ -66,6 +67,8 @@ pub struct InboundConnection {
     listener: Arc<Listener>,
     number: u64,
     pub bearer: Option<Bearer>,
+    /// The client's, and this node's. The system may not know them once the client has gone.
+    pub addresses: Option<(SocketAddr, SocketAddr)>,
     admitted: OnceLock<Option<OwnedSemaphorePermit>>,
     last_caller: LastCaller,
     at_gate: Semaphore,
@@ -202,6 +205,7 @@ impl Listener {
             listener: self.clone(),
             number,
             bearer: None,
+            addresses: tcp.peer_addr().ok().zip(tcp.local_addr().ok()),
             admitted: OnceLock::new(),
             last_caller: LastCaller::default(),
             at_gate: Semaphore::new(MAX_REQUESTS_AT_GATE),

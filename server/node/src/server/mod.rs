@@ -131,6 +131,7 @@ impl Server {
                 tokio::select! { () = certificates.keep_fresh(&node) => {}, () = node.stopped() => {} }
             });
         }
+        let broadcast = Broadcast::new(node.clone(), dialer.clone());
         let services = Services {
             gate: Gate::new(node.clone(), certificates.is_some()),
             listener: Listener::new(certificates.clone(), options.max_connections),
@@ -141,8 +142,9 @@ impl Server {
                 options.engine,
                 (resp_address.unwrap_or_default(), resp_cluster_port),
                 certificates.clone(),
+                broadcast.clone(),
             )),
-            broadcast: Broadcast::new(node.clone(), dialer.clone()),
+            broadcast,
             forwarder: forwarder.clone(),
             node: node.clone(),
             dialer,

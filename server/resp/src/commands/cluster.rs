@@ -51,6 +51,12 @@ pub fn long_id(node_id: u64) -> String {
     format!("{:0>40}", HexId(node_id).to_string())
 }
 
+/// A host and a port.
+pub fn split_address(address: &str) -> Option<(String, u32)> {
+    let (host, port) = address.rsplit_once(':')?;
+    Some((host.trim_matches(['[', ']']).into(), port.parse().ok()?))
+}
+
 impl Cached {
     async fn get(&self, host: &Host) -> Answer<Arc<Topology>> {
         let mut cached = self.0.lock().await;
@@ -59,8 +65,7 @@ impl Cached {
         }
         let (map, survey) = host.survey().await?;
         let node = |status: &ringkeep_proto::v1::StatusResponse| {
-            let (host, port) = status.resp_address.rsplit_once(':').filter(|_| !status.stopping)?;
-            let (host, port) = (host.trim_matches(['[', ']']).into(), port.parse().ok()?);
+            let (host, port) = split_address(&status.resp_address).filter(|_| !status.stopping)?;
             let node = Node { node_id: status.node_id, host, port, slots: Vec::new() };
             Some((node, status.resp_cluster_port))
         };

@@ -2,30 +2,25 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use ringkeep_proto::v1::{self, ErrorCode, Level, Operation};
-use ringkeep_proto::{DEFAULT_NAMESPACE, namespace_or_default};
-
-use crate::call::{Answer, Call, Origin, Stop, error, integer, quote, syntax_error, word};
-use crate::session::Session;
 use ringkeep_commands::draft::Namespace;
-use ringkeep_commands::families::keyspace::{DATABASES, namespace_of};
 use ringkeep_commands::families::others::{VALKEY_VERSION, pong};
 use ringkeep_commands::reply::{OK, Reply};
+use ringkeep_proto::v1::{ErrorCode, Level};
 
-const MAX_NAME_BYTES: usize = 256;
+use super::client::name;
+use crate::call::{
+    Answer, Call, Origin, Stop, error, integer, namespace_named, quote, syntax_error, word,
+};
+use crate::session::Session;
 
-pub fn namespace(name: &[u8]) -> Answer<Namespace> {
-    let namespace = String::from_utf8_lossy(name).into_owned();
-    let get = v1::GetRequest { namespace: namespace.clone(), ..Default::default() };
-    Operation::from(get).validate().map_err(error)?;
-    Ok(if namespace == DEFAULT_NAMESPACE { Namespace::default() } else { namespace.into() })
-}
+/// In a login, it is followed by the namespace to take for database 0. No user's name has it, and no
+/// client's parser of URLs changes it.
+const HOME_MARK: char = '~';
 
 /// The namespace that a call selects, if it is such a call.
 pub fn selected(call: &Call) -> Option<Answer<Namespace>> {
-    call.row.selects.map(|selects| selects(&call.args[1]))
+    call.row.selects.map(|selects| selects(&call.args[1], &call.origin.home))
 }
 
 pub fn select(session: &mut Session, call: &Call) -> Answer {
@@ -49,41 +44,33 @@ pub fn quit(session: &mut Session, _: &Call) -> Answer {
     Ok(OK)
 }
 
-pub fn reset(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
-    Box::pin(async move {
-        match Session::open(
-            call.origin.shared.clone(),
-            session.visitor.clone(),
-            session.is_on_cluster_port,
-        )
-        .await
-        {
-            Ok(fresh) => {
-                *session = Session { id: session.id, library: session.library.clone(), ..fresh }
-            }
-            Err(refusal) => return Ok(refusal),
-        }
-        Ok(Reply::status("RESET"))
-    })
+pub fn reset(session: &mut Session, _: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move { Ok(session.reset().await.err().unwrap_or(Reply::status("RESET"))) })
 }
 
 async fn log_in(session: &mut Session, user: &[u8], password: &[u8]) -> Answer<()> {
     let wrong =
         || Stop::Refused("WRONGPASS invalid username-password pair or user is disabled.".into());
-    let (host, login) =
-        (&session.origin.shared.host, str::from_utf8(user).ok().zip(str::from_utf8(password).ok()));
-    let login =
-        login.filter(|&(user, _)| host.checks_callers() || user == "default").ok_or_else(wrong)?;
-    let caller = match host.admit(&session.visitor, Some(login)).await {
+    let (old, host) = (session.origin.clone(), &session.origin.shared.host);
+    let (user, password) =
+        str::from_utf8(user).ok().zip(str::from_utf8(password).ok()).ok_or_else(wrong)?;
+    let (user, home) = user.split_once(HOME_MARK).map_or((user, None), |(u, home)| (u, Some(home)));
+    if !host.checks_callers() && user != "default" {
+        return Err(wrong());
+    }
+    let caller = match host.admit(&session.visitor, Some((user, password))).await {
         Err(error) if error.code() == ErrorCode::Unauthenticated => return Err(wrong()),
         admitted => admitted?,
     };
-    // Its subscriptions were made with the last user's rights.
-    if *session.user != *login.0 {
-        (session.user, session.subscriber) = (login.0.into(), None);
+    let home = home.map_or_else(|| host.default_namespace(&caller), Into::into);
+    let home = namespace_named(home.as_bytes())?;
+    // Its subscriptions were made with the last user's rights, and named databases by the last home.
+    if session.user != user || home != old.home {
+        (session.user, session.subscriber) = (user.into(), None);
     }
-    session.subscriber.iter().for_each(|subscriber| subscriber.renew(caller.clone()));
-    session.origin = Arc::new(Origin { caller: Some(caller), ..Origin::clone(&session.origin) });
+    let namespace = if old.namespace == old.home { &home } else { &old.namespace }.clone();
+    let (shared, caller) = (old.shared.clone(), Some(caller));
+    session.origin = Arc::new(Origin { shared, caller, home, namespace });
     Ok(())
 }
 
@@ -101,16 +88,6 @@ pub fn auth(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         }
         Ok(OK)
     })
-}
-
-/// One word, so that it stays one field of `CLIENT INFO`.
-fn name(what: &str, text: &[u8]) -> Answer<Bytes> {
-    match text.len() <= MAX_NAME_BYTES && text.iter().all(u8::is_ascii_graphic) {
-        true => Ok(Bytes::copy_from_slice(text)),
-        false => Err(error(format_args!(
-            "{what} cannot contain spaces, newlines or special characters, or pass 256 bytes."
-        ))),
-    }
 }
 
 pub fn hello(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
@@ -148,45 +125,10 @@ pub fn hello(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
             ("server", "ringkeep".into()),
             ("version", VALKEY_VERSION.into()),
             ("proto", (2 + u32::from(is_resp3)).into()),
-            ("id", session.id.into()),
+            ("id", session.client().id.into()),
             ("mode", "standalone".into()),
             ("role", "master".into()),
             ("modules", Reply::Array(Vec::new())),
         ]))
     })
-}
-
-pub fn client(session: &mut Session, call: &Call) -> Answer {
-    match (&word(&call.args[1])[..], &call.args[2..]) {
-        (b"ID", []) => return Ok(session.id.into()),
-        (b"GETNAME", []) => {
-            return Ok(Some(session.name.clone()).filter(|name| !name.is_empty()).into());
-        }
-        (b"INFO", []) => return Ok(Reply::Text(describe(session))),
-        (b"SETNAME", [text]) => session.name = name("Client names", text)?,
-        (b"SETINFO", [field, text]) => match &word(field)[..] {
-            b"LIB-NAME" => session.library[0] = name("lib-name", text)?,
-            b"LIB-VER" => session.library[1] = name("lib-ver", text)?,
-            _ => return Err(error(format_args!("Unrecognized option '{}'", quote(field)))),
-        },
-        // No client is ever evicted or redirected, so these hold already.
-        (b"NO-EVICT", [mode]) if matches!(&word(mode)[..], b"ON" | b"OFF") => {}
-        (b"CAPA", [_, ..]) => {}
-        _ => return Err(call.unknown_subcommand()),
-    }
-    Ok(OK)
-}
-
-fn describe(session: &Session) -> String {
-    let Session { id, user, origin, .. } = session;
-    let [name, library, version] =
-        [&session.name, &session.library[0], &session.library[1]].map(|text| quote(text));
-    let database =
-        (0..DATABASES).find(|&number| namespace_of(number) == origin.namespace).unwrap_or(-1);
-    format!(
-        "id={id} name={name} db={database} namespace={} watch={} user={user} resp={} lib-name={library} lib-ver={version}\n",
-        namespace_or_default(&origin.namespace),
-        session.watched.len(),
-        2 + u8::from(session.is_resp3),
-    )
 }

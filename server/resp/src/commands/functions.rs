@@ -2,7 +2,7 @@
 //! change as one. Each node keeps them loaded, and checks that value's version before each use.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -40,7 +40,7 @@ type Libraries = BTreeMap<Bytes, Arc<Library>>;
 
 impl Functions {
     fn loaded(&self) -> Arc<Loaded> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        crate::lock(&self.0).clone()
     }
 
     /// A function's library, and the command that lets it do only what it has declared.
@@ -110,7 +110,7 @@ pub async fn refresh(shared: &Shared) -> Answer<Arc<Loaded>> {
     let v1::Record { version, value, .. } = get(false).await?;
     let loaded =
         Arc::new(Loaded { version, libraries: load_all(shared, &value, &known.libraries).await? });
-    let mut kept = shared.functions.0.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut kept = crate::lock(&shared.functions.0);
     // Another connection may have loaded a later one meanwhile.
     if version > kept.version || Arc::ptr_eq(&kept, &known) {
         *kept = loaded.clone();

@@ -17,7 +17,7 @@ use ringkeep_routing::WireClient;
 use ringkeep_routing::commit::Shards;
 use ringkeep_routing::router::PATIENCE;
 
-use crate::call::{Answer, Call, error, past_limit};
+use crate::call::{Answer, Call, at_least, error, past_limit, syntax_error, word};
 use crate::session::Session;
 
 /// A cursor must be a number, and a scan's place is a key. So the place is stored under a number,
@@ -186,7 +186,7 @@ async fn settled_usage(client: &WireClient, shard: u32) -> Answer<v1::ReadUsageR
 }
 
 /// A shard's own count has the keys of a flush until they are swept, so it is then counted anew.
-async fn count_keys(client: &WireClient, shard: u32, namespace: &str) -> Answer<u64> {
+pub async fn count_keys(client: &WireClient, shard: u32, namespace: &str) -> Answer<u64> {
     let usage = settled_usage(client, shard).await?;
     let name = namespace_or_default(namespace);
     let own = usage
@@ -210,5 +210,26 @@ pub fn dbsize(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         let shards = if session.is_on_cluster_port { 0 } else { client.count() };
         let counts = (0..shards).map(|shard| count_keys(&client, shard, &call.namespace));
         Ok(try_join_all(counts).await?.into_iter().sum::<u64>().into())
+    })
+}
+
+/// `MEMORY USAGE`: what one copy of a key counts for in a budget. It is exact, so it takes no samples.
+pub fn memory(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        match &call.args[3..] {
+            [] => {}
+            [option, count] if word(option) == b"SAMPLES" => {
+                _ = at_least(0, count, "syntax error")?
+            }
+            _ => return Err(syntax_error()),
+        }
+        call.origin.shared.needs_level_2("MEMORY USAGE")?;
+        let (namespace, key) = (call.namespace(), call.args[2].clone());
+        let get = v1::GetRequest { namespace, key, ..Default::default() };
+        let size = |record: v1::Record| {
+            let elements = record.collection.map_or(0, |own| own.element_bytes);
+            (call.args[2].len() + record.value.len()) as u64 + elements
+        };
+        Ok(call.send::<v1::GetResponse>(get).await?.record.map(size).into())
     })
 }

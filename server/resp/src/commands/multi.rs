@@ -2,6 +2,7 @@
 //! `PUBLISH` and `SELECT`, run once that has committed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, try_join_all};
@@ -35,6 +36,10 @@ pub struct Queue {
 }
 
 impl Queue {
+    pub fn len(&self) -> usize {
+        self.calls.as_ref().map_or(0, Vec::len)
+    }
+
     pub fn spoil(&mut self) {
         (self.calls, self.bytes) = (None, 0);
     }
@@ -42,12 +47,11 @@ impl Queue {
     pub fn push(&mut self, mut call: Call) -> Reply {
         self.bytes += OVERHEAD_BYTES + size_of_all(&call.args);
         self.argument_bytes += call.args.iter().map(Bytes::len).sum::<usize>();
-        let count = self.calls.as_ref().map_or(0, Vec::len);
         let refusal = if call.row.in_multi == InMulti::Solo {
             format!("Command '{}' not allowed inside a transaction", call.command.name)
         } else if self.argument_bytes > MAX_REQUEST_BYTES
             || self.bytes > MAX_QUEUED_BYTES
-            || count >= MAX_UNIT_ITEMS
+            || self.len() >= MAX_UNIT_ITEMS
         {
             "the transaction is past the limit of a million commands or 64 MiB".into()
         } else {
@@ -117,8 +121,8 @@ pub fn exec(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         queued
             .iter()
             .try_for_each(|call| call.origin.permit(call.command.level, &call.namespace))?;
-        let is_within: Vec<_> =
-            queued.iter().map(|call| call.row.in_multi == InMulti::Within).collect();
+        queued.iter().try_for_each(|call| session.begin(call))?;
+        let rows: Vec<_> = queued.iter().map(|call| call.row).collect();
         let (calls, later): (Vec<_>, Vec<_>) =
             queued.into_iter().partition(|call| call.row.in_multi == InMulti::Within);
         let patience = call.patience.clone().unwrap_or_else(Patience::endless);
@@ -132,8 +136,8 @@ pub fn exec(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         let (mut within, mut later, mut replies) =
             (within.into_iter(), later.into_iter(), Vec::new());
         let mut bytes = 0;
-        for is_within in is_within {
-            let call = if is_within { None } else { later.next() };
+        for row in &rows {
+            let call = if row.in_multi == InMulti::Within { None } else { later.next() };
             match call {
                 Some(_) if bytes > MAX_REQUEST_BYTES => {
                     replies.push(error("the reply is past the limit of 64 MiB").into())
@@ -145,6 +149,8 @@ pub fn exec(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
                 None => replies.extend(within.next()),
             }
         }
+        // Their time is the `EXEC`'s.
+        call.origin.shared.stats.count(&rows, &replies, Duration::ZERO);
         Ok(Reply::Array(replies))
     })
 }

@@ -8,6 +8,7 @@ use ringkeep_commands::families::others::{check_channel, publication};
 
 use crate::call::{Answer, Call, error, integer, word};
 use crate::hub::{By, Subscriber};
+use crate::notifications;
 use crate::questions::Question;
 use crate::session::Session;
 use ringkeep_commands::glob::Glob;
@@ -61,23 +62,30 @@ fn confirmation(call: &Call, name: impl Into<Reply>, count: usize) -> Reply {
     Reply::Push(vec![call.command.name.into(), name.into(), count.into()])
 }
 
-pub fn subscribe(session: &mut Session, call: &Call, by: By) -> Answer {
-    let (names, caller) =
-        (&call.args[1..], call.origin.caller.clone().ok_or_else(|| error("log in first"))?);
-    for name in names {
-        if by == By::Pattern { Glob::new(name).map(drop) } else { check_channel(name) }?;
-    }
-    let own = session
-        .subscriber
-        .get_or_insert_with(|| Subscriber::new(call.origin.shared.clone(), session.id, caller));
-    if own.count() + names.len() > MAX_SUBSCRIPTIONS {
-        return Err(error("the connection is at the limit of 100,000 subscriptions"));
-    }
-    let add = |name: &Bytes| {
-        own.add(by, name);
-        confirmation(call, name.clone(), own.count_like(by))
-    };
-    Ok(Reply::Each(names.iter().map(add).collect()))
+pub fn subscribe(session: &mut Session, call: Call, by: By) -> BoxFuture<'_, Answer> {
+    Box::pin(async move {
+        let (names, shared) = (&call.args[1..], &call.origin.shared);
+        for name in names {
+            if by == By::Pattern { Glob::new(name).map(drop) } else { check_channel(name) }?;
+        }
+        let new = || Subscriber::new(shared.clone(), session.mailbox.client.clone());
+        let own = session.subscriber.get_or_insert_with(new);
+        if own.count() + names.len() > MAX_SUBSCRIPTIONS {
+            return Err(error("the connection is at the limit of 100,000 subscriptions"));
+        }
+        let mut listens = false;
+        for name in names {
+            listens |= notifications::listen(own, &call.origin, by, name)?;
+        }
+        if listens {
+            shared.changes.until_placed().await;
+        }
+        let add = |name: &Bytes| {
+            own.add(by, name);
+            confirmation(&call, name.clone(), own.count_like(by))
+        };
+        Ok(Reply::Each(names.iter().map(add).collect()))
+    })
 }
 
 pub fn unsubscribe(session: &mut Session, call: &Call, by: By) -> Answer {
@@ -98,7 +106,6 @@ pub fn unsubscribe(session: &mut Session, call: &Call, by: By) -> Answer {
             own.as_ref().map_or(0, |own| own.count_like(by)),
         ));
     }
-    Ok(Reply::Each(
-        own.map(Subscriber::take_messages).into_iter().flatten().chain(confirmations).collect(),
-    ))
+    // Messages that have come must not follow the confirmations.
+    Ok(Reply::Each([session.mailbox.take_messages(), confirmations].concat()))
 }

@@ -31,10 +31,11 @@ use crate::budget::Share;
 use crate::call::Call;
 use crate::commands::multi::Queue;
 use crate::commands::scripts;
+use crate::commands::slowlog::Running;
 use crate::request::{Parser, size_of_all};
 use crate::session::{Session, Turn};
-use crate::table::{InMulti, Run};
-use crate::{Shared, blocked, units};
+use crate::table::{InMulti, Row, Run};
+use crate::{Shared, blocked, notifications, units};
 use ringkeep_commands::Unit;
 use ringkeep_commands::dispatch::Ran;
 use ringkeep_commands::reply::Reply;
@@ -77,6 +78,7 @@ struct Batch {
     units: Vec<Unit>,
     /// Of each unit.
     arrivals: Vec<Instant>,
+    rows: Vec<&'static Row>,
     bytes: usize,
     scripts: usize,
 }
@@ -93,11 +95,16 @@ struct Io<'a, 'b> {
 }
 
 pub async fn serve(shared: Arc<Shared>, socket: Socket, is_on_cluster_port: bool) {
+    notifications::until_known(&shared).await;
     let opened = Session::open(shared.clone(), socket.inbound(), is_on_cluster_port).await;
     let mut wire = Wire::new(socket);
     match opened {
-        Err(refusal) => refusal.encode(&mut wire.output, false),
+        Err(refusal) => {
+            shared.stats.rejected_connections.add(1);
+            refusal.encode(&mut wire.output, false);
+        }
         Ok(session) => {
+            shared.stats.connections.add(1);
             let mut connection = Connection {
                 shared: &shared,
                 wire,
@@ -111,6 +118,7 @@ pub async fn serve(shared: Arc<Shared>, socket: Socket, is_on_cluster_port: bool
             };
             let Err(Closed) = connection.run().await;
             wire = connection.wire;
+            wire.count_bytes(&shared.stats);
         }
     }
     let _ = timeout(FAREWELL_TIMEOUT, wire.close()).await;
@@ -125,6 +133,7 @@ impl<'a> Connection<'a> {
             let is_starved = self.take_requests().await?;
             let read_bytes = self.wire.input.len();
             self.run_batch().await?;
+            self.send_invalidations();
             drop(work);
             // A slow batch has read ahead.
             let is_starved = is_starved && self.wire.input.len() == read_bytes;
@@ -179,6 +188,9 @@ impl<'a> Connection<'a> {
     }
 
     async fn take(&mut self, Request { args, arrived_at }: Request) -> Result<(), Closed> {
+        if self.session.client().is_closed() {
+            return Box::pin(self.run_batch()).await.and(Err(Closed));
+        }
         let bytes = size_of_all(&args);
         if let Some(finding) = scripts::find_code(&self.session.origin, &args)
             && let Err(refusal) = Box::pin(self.io().during(None, finding)).await
@@ -200,6 +212,7 @@ impl<'a> Connection<'a> {
                 batch.scripts += usize::from(call.script.is_some());
                 batch.units.push(Unit::Single(call.bare));
                 batch.arrivals.push(arrived_at);
+                batch.rows.push(call.row);
                 batch.bytes += bytes;
                 if batch.units.len() >= MAX_BATCH_COMMANDS
                     || batch.bytes >= MAX_BATCH_BYTES
@@ -223,10 +236,16 @@ impl<'a> Connection<'a> {
     }
 
     async fn run_batch(&mut self) -> Result<(), Closed> {
-        let Batch { mut units, mut arrivals, .. } = std::mem::take(&mut self.batch);
+        let Batch { mut units, mut arrivals, mut rows, .. } = std::mem::take(&mut self.batch);
         while !units.is_empty() {
+            let (running, began) = (Running::new(rows[0], &units[0].calls()[0]), Instant::now());
             let Ran { replies, rest, reserved, .. } = self.run_units(units, &arrivals).await;
-            arrivals.drain(..replies.len());
+            let (took, count) = (began.elapsed(), replies.len());
+            self.session.show_command(rows[count - 1], began.into_std());
+            self.shared.stats.count(&rows[..count], &replies, took);
+            running.end(&self.session, took, count - 1);
+            arrivals.drain(..count);
+            rows.drain(..count);
             self.deliver(replies).await?;
             drop(reserved);
             units = rest;
@@ -242,6 +261,15 @@ impl<'a> Connection<'a> {
             }
         }
         Ok(())
+    }
+
+    /// A client that has written a key must hear of that before it looks in its cache again. All
+    /// commands that were taken are answered, so no invalidation passes the value that it is about.
+    fn send_invalidations(&mut self) {
+        if let Some(tracker) = &mut self.session.tracker {
+            tracker.after();
+            self.session.mailbox.take_messages().iter().for_each(|message| self.push(message));
+        }
     }
 
     /// Answers at least the first unit.
@@ -275,14 +303,18 @@ impl<'a> Connection<'a> {
             }
         };
         call.patience = Some(patience.clone());
+        let (row, began) = (call.row, Instant::now());
+        self.session.show_command(row, began.into_std());
         match call.row.run {
             Run::Waiting(run) => return self.run_waiting(run, call, &patience).await,
             Run::Draft => return self.run_waiting(blocked::run, call, &patience).await,
             _ => {}
         }
-        let (io, session, _) = self.parts();
+        let (running, (io, session, _)) = (Running::new(row, &call), self.parts());
         let reply = io.during(Some(&patience), pin!(session.run(call))).await;
         self.stalls.learn_from(&patience);
+        self.shared.stats.count(&[row], std::slice::from_ref(&reply), began.elapsed());
+        running.end(&self.session, began.elapsed(), 0);
         self.deliver(vec![reply]).await?;
         if self.session.has_quit { Err(Closed) } else { Ok(()) }
     }
@@ -333,8 +365,16 @@ impl<'a> Connection<'a> {
     }
 
     fn send(&mut self, reply: &Reply) {
+        reply.error_code().inspect(|code| self.shared.stats.count_error(code));
+        if self.session.takes_reply() {
+            self.push(reply);
+        }
+    }
+
+    /// Sends what may be no reply to any command.
+    fn push(&mut self, message: &Reply) {
         if !self.wire.is_deaf {
-            reply.encode(&mut self.wire.output, self.session.is_resp3);
+            message.encode(&mut self.wire.output, self.session.is_resp3);
         }
     }
 
@@ -384,6 +424,7 @@ impl<'a> Connection<'a> {
     ) -> Result<(), Closed> {
         let mut moved_at = Instant::now();
         loop {
+            self.wire.count_bytes(&self.shared.stats);
             let fits = self.fits();
             let may_read = fits && self.wire.output.len() < MAX_UNSENT_BYTES;
             let is_holding = !self.share.is_empty()
@@ -411,7 +452,7 @@ impl<'a> Connection<'a> {
             tokio::select! {
                 biased;
                 _ = &mut closing => return Err(Closed),
-                message = self.session.next_message(), if may_read => self.send(&message.ok_or(Closed)?),
+                message = self.session.mailbox.next_message(), if may_read => self.push(&message.ok_or(Closed)?),
                 has_read = self.wire.exchange(awaited) => match (has_read, may_read) {
                     (true, true) => return Ok(()),
                     (true, false) => is_starved = false,

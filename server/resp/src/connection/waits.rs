@@ -9,6 +9,7 @@
 //!   because that may be the delete which voids its ticket. A wait for its key then ends instead.
 
 use std::pin::pin;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -18,7 +19,7 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use super::backlog::Request;
-use super::{Closed, Connection, READ_AHEAD_AFTER, behind_stall};
+use super::{Closed, Connection, MAX_UNSENT_BYTES, READ_AHEAD_AFTER, behind_stall};
 use crate::call::Call;
 use crate::session::{Turn, reply_to};
 use crate::table::{Run, Waiting};
@@ -49,7 +50,11 @@ impl Connection<'_> {
         patience: &Patience,
     ) -> Result<(), Closed> {
         let ((begun, has_begun), (cut, cut_short)) = (oneshot::channel(), oneshot::channel());
-        let row = call.row;
+        let (row, (unblock, unblocked)) = (call.row, oneshot::channel());
+        let (mut unblock, mut unblocked, mut is_unblocked_with_error) =
+            (Some(unblock), unblocked.fuse(), false);
+        // Invalidations go on leaving during the wait, so a read's keys are noted again after it.
+        let read = self.session.tracker.as_ref().map(|_| call.bare.clone());
         let mut waiting = pin!(reply_to(row, run(&self.session, call, Wait { begun, cut_short })));
         let (mut has_begun, mut cut) = (has_begun.fuse(), Some(cut));
         let mut is_slow = pin!(sleep(READ_AHEAD_AFTER).fuse());
@@ -70,6 +75,8 @@ impl Connection<'_> {
             {
                 drop(cut.take());
             }
+            let takes_messages =
+                !self.session.client().is_closed() && self.wire.output.len() < MAX_UNSENT_BYTES;
             tokio::select! {
                 biased;
                 reply = &mut waiting => break reply,
@@ -77,13 +84,33 @@ impl Connection<'_> {
                     passing = None;
                     self.end_passing(passed);
                 }
-                Ok(key) = &mut has_begun => (is_waiting, reads_ahead, loading) = (true, true, key),
+                Ok(key) = &mut has_begun => {
+                    (is_waiting, reads_ahead, loading) = (true, true, key);
+                    self.session.client().state().unblock = unblock.take();
+                }
+                Ok(with_error) = &mut unblocked => (cut, is_unblocked_with_error) = (None, with_error),
+                message = self.session.mailbox.next_message(), if is_waiting && takes_messages => {
+                    message.inspect(|message| self.push(message));
+                }
                 () = &mut is_slow => reads_ahead = true,
                 _ = self.wire.exchange(may_read.then_some(0)) => {}
             }
         };
         self.stalls.learn_from(patience);
+        self.session.client().state().unblock = None;
+        let reply = match reply.is_nil() {
+            true if self.session.client().is_closed() => return Err(Closed),
+            true if is_unblocked_with_error => {
+                Reply::Error("UNBLOCKED client unblocked via CLIENT UNBLOCK".into())
+            }
+            _ => reply,
+        };
+        // Its time says how long nothing came.
+        self.shared.stats.count(&[row], std::slice::from_ref(&reply), Duration::ZERO);
         self.deliver(vec![reply]).await?;
+        if let Some((tracker, read)) = self.session.tracker.as_mut().zip(read) {
+            tracker.before(&read).map_err(|_| Closed)?;
+        }
         if let Some(passing) = passing {
             let passed = self.io().during(None, passing).await;
             self.end_passing(passed);
@@ -93,6 +120,7 @@ impl Connection<'_> {
 
     fn must_end_wait(&self, loading: Option<&Bytes>) -> bool {
         self.wire.has_hung_up()
+            || self.session.client().is_closed()
             || self.backlog.has_command_that_ends_waits()
             || loading.is_some_and(|key| self.backlog.has_passing_for(key))
     }

@@ -9,6 +9,8 @@ use ringkeep_node::Socket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::time::Instant;
 
+use crate::stats::Stats;
+
 pub const READ_BYTES: usize = 16 << 10;
 /// Reads this close together count as one arrival.
 const ARRIVAL_GRAIN: Duration = Duration::from_millis(20);
@@ -25,6 +27,8 @@ pub struct Wire {
     /// The client takes no more replies. What it sent before it closed may still be unread.
     pub is_deaf: bool,
     read_bytes: u64,
+    /// Read, and written, since they were last counted.
+    uncounted_bytes: [u64; 2],
     /// When each part of `input` was read, with the value of `read_bytes` at its end.
     arrivals: VecDeque<(Instant, u64)>,
 }
@@ -41,8 +45,15 @@ impl Wire {
             has_ended: false,
             is_deaf: false,
             read_bytes: 0,
+            uncounted_bytes: [0; 2],
             arrivals: VecDeque::new(),
         }
+    }
+
+    pub fn count_bytes(&mut self, stats: &Stats) {
+        let [read, written] = std::mem::take(&mut self.uncounted_bytes);
+        stats.input_bytes.add(read);
+        stats.output_bytes.add(written);
     }
 
     pub fn has_unsent(&self) -> bool {
@@ -71,10 +82,11 @@ impl Wire {
     pub async fn exchange(&mut self, awaited: Option<usize>) -> bool {
         let (has_unsent, may_read) = (self.has_unsent(), awaited.is_some() && !self.has_ended);
         let missing = awaited.unwrap_or(0).saturating_sub(self.input.len());
-        let Self { reader, writer, input, output, needs_flush, .. } = self;
+        let Self { reader, writer, input, output, needs_flush, uncounted_bytes: [_, sent], .. } =
+            self;
         tokio::select! {
             biased;
-            written = write_some(writer, output, needs_flush), if has_unsent => {
+            written = write_some(writer, output, needs_flush, sent), if has_unsent => {
                 if written.is_none() {
                     (self.is_deaf, self.needs_flush, self.output) = (true, false, BytesMut::new());
                 }
@@ -98,6 +110,7 @@ impl Wire {
     fn note_read(&mut self, bytes: usize) {
         self.has_ended = bytes == 0;
         self.read_bytes += bytes as u64;
+        self.uncounted_bytes[0] += bytes as u64;
         let now = Instant::now();
         match self.arrivals.back_mut().filter(|(at, _)| now < *at + ARRIVAL_GRAIN) {
             Some((_, end)) => *end = self.read_bytes,
@@ -134,9 +147,10 @@ async fn write_some(
     writer: &mut WriteHalf<Socket>,
     output: &mut BytesMut,
     needs_flush: &mut bool,
+    sent_bytes: &mut u64,
 ) -> Option<()> {
     if !output.is_empty() {
-        writer.write_buf(output).await.ok().filter(|&written| written > 0)?;
+        *sent_bytes += writer.write_buf(output).await.ok().filter(|&written| written > 0)? as u64;
         *needs_flush = true;
     }
     if output.is_empty() {

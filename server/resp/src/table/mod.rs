@@ -3,6 +3,7 @@
 
 mod rows;
 
+use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
@@ -19,10 +20,12 @@ type OnSession = fn(&mut Session, &Call) -> Answer;
 type OnSessionLater = fn(&mut Session, Call) -> BoxFuture<'_, Answer>;
 pub type Waiting = fn(&Session, Call, Wait) -> BoxFuture<'static, Answer>;
 type Passing = fn(Call) -> BoxFuture<'static, Answer>;
-pub type Selects = fn(&[u8]) -> Answer<Namespace>;
+pub type Selects = fn(&[u8], &Namespace) -> Answer<Namespace>;
 
 #[derive(Clone, Copy)]
 pub struct Row {
+    /// Its place in the table.
+    pub number: usize,
     pub family: &'static str,
     pub command: Command,
     /// Outside `MULTI` and scripts.
@@ -35,8 +38,20 @@ pub struct Row {
     pub needs_login: bool,
     /// A RESP2 connection that has subscribed may still send it.
     pub is_for_listeners: bool,
-    /// It changes the connection's namespace to the one that this finds.
+    /// It changes the connection's namespace to the one that this finds, given its database 0.
     pub selects: Option<Selects>,
+    /// Its arguments may hold a password.
+    pub has_secrets: bool,
+}
+
+impl Row {
+    /// The arguments as others may see them.
+    pub fn without_secrets<'a>(&self, args: &'a [Bytes]) -> Cow<'a, [Bytes]> {
+        match self.has_secrets && args.len() > 1 {
+            true => vec![args[0].clone(), "(redacted)".into()].into(),
+            false => args.into(),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -88,10 +103,9 @@ pub fn call(args: Vec<Bytes>, origin: Arc<Origin>) -> Answer<Call> {
         ))
     })?;
     let (mut command, namespace) = (&row.command, origin.namespace.clone());
-    command.check(&args)?;
-    if row.needs_login {
-        origin.permit(command.level, &namespace)?;
-    }
+    let permit = || if row.needs_login { origin.permit(command.level, &namespace) } else { Ok(()) };
+    let checked = command.check(&args).and_then(|()| permit());
+    checked.inspect_err(|_| origin.shared.stats.count_rejected(row))?;
     let script = match command.run {
         table::Run::Script(Named::Sha1) => origin.shared.scripts.get(&args[1]),
         table::Run::Script(Named::Source) => {
@@ -107,8 +121,9 @@ pub fn call(args: Vec<Bytes>, origin: Arc<Origin>) -> Answer<Call> {
         }
         table::Run::Draft(_) | table::Run::Port => None,
     };
-    let connection = Some(origin.clone() as _);
-    let bare = ringkeep_commands::call::Call { command, args, namespace, script, connection };
+    let (connection, classes) = (Some(origin.clone() as _), origin.shared.notifications.classes());
+    let bare =
+        ringkeep_commands::call::Call { command, args, namespace, script, connection, classes };
     Ok(Call { row, bare, origin, patience: None })
 }
 

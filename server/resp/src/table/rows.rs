@@ -7,11 +7,13 @@ use ringkeep_proto::v1::Level;
 use super::InMulti::{self, After, Control, Solo, Within};
 use super::Run::{self, Later, Now, Passing, Waiting};
 use super::{Row, Selects};
+use crate::call::namespace_named;
 use crate::commands::*;
 use crate::hub::By;
 
 const NO_KEYS: Keys = Keys::None;
 const ONE: Keys = Keys::ONE;
+const SECOND: Keys = Keys::Range { first: 2, last: 2, step: 1 };
 const ALL: Keys = Keys::ALL;
 
 /// A row of the port's takes the place of one with its name.
@@ -26,11 +28,12 @@ pub fn all() -> Vec<Row> {
     rows.extend(own);
     let place = |row: &Row| FAMILIES.iter().position(|&family| family == row.family);
     rows.sort_by_key(|row| (place(row).expect("each family is listed"), row.command.name));
+    rows.iter_mut().enumerate().for_each(|(number, row)| row.number = number);
     rows
 }
 
 /// In the manual's order.
-const FAMILIES: [&str; 17] = [
+const FAMILIES: [&str; 18] = [
     "Strings",
     "Bitmaps",
     "HyperLogLogs",
@@ -48,11 +51,13 @@ const FAMILIES: [&str; 17] = [
     "Locks",
     "Caching",
     "Connection",
+    "Server",
 ];
 
 fn row(command: Command, run: Run) -> Row {
     let is_on_draft = !matches!(command.run, table::Run::Port);
     Row {
+        number: 0,
         family: "",
         command,
         run,
@@ -62,6 +67,7 @@ fn row(command: Command, run: Run) -> Row {
         needs_login: true,
         is_for_listeners: false,
         selects: None,
+        has_secrets: false,
     }
 }
 
@@ -85,6 +91,14 @@ fn by_itself(name: &str, run: Run) -> Row {
 impl Row {
     fn on_shards(self) -> Self {
         Self { needs_shards: true, ..self }
+    }
+
+    fn off_shards(self) -> Self {
+        Self { needs_shards: false, ..self }
+    }
+
+    fn with_secrets(self) -> Self {
+        Self { has_secrets: true, ..self }
     }
 
     fn ending_waits(self) -> Self {
@@ -132,14 +146,14 @@ fn families() -> Vec<(&'static str, Vec<Row>)> { vec![
         read("script", -2, NO_KEYS, Later(scripts::script), "LOAD script|EXISTS sha1 ...|FLUSH|KILL"),
     ]),
     ("Pub/sub", vec![
-        read("psubscribe", -2, NO_KEYS, Now(|s, c| pubsub::subscribe(s, c, By::Pattern)), "pattern ...").at(Solo).for_listeners(),
+        read("psubscribe", -2, NO_KEYS, Later(|s, c| pubsub::subscribe(s, c, By::Pattern)), "pattern ...").at(Solo).for_listeners().off_shards(),
         by_itself("publish", Later(|_, c| pubsub::publish(c, false))).at(After),
         read("pubsub", -2, NO_KEYS, Later(pubsub::pubsub), "CHANNELS [pattern]|NUMSUB [channel ...]|NUMPAT|SHARDCHANNELS [pattern]|SHARDNUMSUB [channel ...]").with_subcommands(&[("channels", -2), ("numpat", 2), ("numsub", -2), ("shardchannels", -2), ("shardnumsub", -2)]),
         by_itself("spublish", Later(|_, c| pubsub::publish(c, true))).at(After),
-        read("ssubscribe", -2, ALL, Now(|s, c| pubsub::subscribe(s, c, By::Shard)), "channel ...").at(Solo).for_listeners(),
+        read("ssubscribe", -2, ALL, Later(|s, c| pubsub::subscribe(s, c, By::Shard)), "channel ...").at(Solo).for_listeners().off_shards(),
         any("sunsubscribe", -1, NO_KEYS, Now(|s, c| pubsub::unsubscribe(s, c, By::Shard)), "[channel ...]").at(Solo).for_listeners(),
         any("punsubscribe", -1, NO_KEYS, Now(|s, c| pubsub::unsubscribe(s, c, By::Pattern)), "[pattern ...]").at(Solo).for_listeners(),
-        read("subscribe", -2, NO_KEYS, Now(|s, c| pubsub::subscribe(s, c, By::Channel)), "channel ...").at(Solo).for_listeners(),
+        read("subscribe", -2, NO_KEYS, Later(|s, c| pubsub::subscribe(s, c, By::Channel)), "channel ...").at(Solo).for_listeners().off_shards(),
         any("unsubscribe", -1, NO_KEYS, Now(|s, c| pubsub::unsubscribe(s, c, By::Channel)), "[channel ...]").at(Solo).for_listeners(),
     ]),
     ("Filters", vec![
@@ -169,19 +183,28 @@ fn families() -> Vec<(&'static str, Vec<Row>)> { vec![
     ]),
     ("Connection", vec![
         any("asking", 1, NO_KEYS, Now(connection::ok), ""),
-        any("auth", -2, NO_KEYS, Later(connection::auth), "[user] password").at(Solo).without_login(),
-        any("client", -2, NO_KEYS, Now(connection::client), "ID|INFO|GETNAME|SETNAME name|SETINFO field value|NO-EVICT mode|CAPA name"),
+        any("auth", -2, NO_KEYS, Later(connection::auth), "[user] password").at(Solo).without_login().with_secrets(),
+        any("client", -2, NO_KEYS, Later(client::client), "ID|INFO|GETNAME|SETNAME name|SETINFO field value|LIST [filter ...]|KILL filter ...|UNBLOCK id [TIMEOUT|ERROR]|REPLY mode|TRACKING mode [option ...]|CACHING choice|TRACKINGINFO|GETREDIR|NO-EVICT mode|CAPA name"),
         any("cluster", -2, NO_KEYS, Later(cluster::cluster), "SLOTS|SHARDS|NODES|INFO|MYID|KEYSLOT key"),
-        any("command", -1, NO_KEYS, Now(server::command), "[COUNT|LIST|INFO name ...|DOCS name ...|GETKEYS command ...]"),
-        any("config", -2, NO_KEYS, Now(server::config), "GET pattern ..."),
-        any("hello", -1, NO_KEYS, Later(connection::hello), "[2|3 [AUTH user password] [SETNAME name]]").at(Solo).without_login(),
-        by_itself("info", Later(server::info)).at(After),
+        any("hello", -1, NO_KEYS, Later(connection::hello), "[2|3 [AUTH user password] [SETNAME name]]").at(Solo).without_login().with_secrets(),
         by_itself("ping", Now(connection::ping)).at(After).for_listeners(),
         any("quit", -1, NO_KEYS, Now(connection::quit), "").at(Control).without_login().for_listeners(),
         any("readonly", 1, NO_KEYS, Now(connection::ok), ""),
         any("readwrite", 1, NO_KEYS, Now(connection::ok), ""),
         any("reset", 1, NO_KEYS, Later(connection::reset), "").at(Control).without_login().for_listeners(),
-        any("rk.select", 2, NO_KEYS, Now(connection::select), "namespace").selecting(connection::namespace),
+        any("rk.select", 2, NO_KEYS, Now(connection::select), "namespace").selecting(|name, _| namespace_named(name)),
         any("select", 2, NO_KEYS, Now(connection::select), "database").selecting(database),
+    ]),
+    ("Server", vec![
+        any("command", -1, NO_KEYS, Now(command::command), "[COUNT|LIST|INFO name ...|DOCS name ...|GETKEYS command ...]"),
+        any("config", -2, NO_KEYS, Later(config::config), "GET pattern ...|SET notify-keyspace-events classes").with_secrets(),
+        by_itself("info", Later(info::info)).at(After),
+        read("memory", -2, SECOND, Later(keyspace::memory), "USAGE key [SAMPLES count]").with_subcommands(&[("usage", -3)]),
+        row(Command::new(Level::Admin, "monitor", 1, NO_KEYS, table::Run::Port, ""), Now(monitor::monitor)).at(Solo),
+        any("role", 1, NO_KEYS, Now(sentinel::role), ""),
+        any("sentinel", -2, NO_KEYS, Later(sentinel::sentinel), "GET-MASTER-ADDR-BY-NAME name|MASTER name|MASTERS|REPLICAS name|SLAVES name|SENTINELS name|MYID|MONITOR name|REMOVE name").with_secrets(),
+        any("slowlog", -2, NO_KEYS, Now(slowlog::slowlog), "GET [count]|LEN|RESET"),
+        any("wait", 3, NO_KEYS, Waiting(replication::wait), "replicas timeout-ms").at(Solo),
+        any("waitaof", 4, NO_KEYS, Waiting(replication::waitaof), "local replicas timeout-ms").at(Solo),
     ]),
 ]}

@@ -92,7 +92,13 @@ impl Shard {
                 && !matches!(record.life, Life::Lease(_))
             {
                 let dead = vec![(record_key.clone(), Footprint::of(&record))];
-                sweep::expire(&mut self.summary, &mut self.history, table, dead);
+                sweep::expire(
+                    &mut self.summary,
+                    &mut self.history,
+                    table,
+                    dead,
+                    sweep::Death::Evicted,
+                );
             }
         }
         Ok(())

@@ -8,7 +8,8 @@ use prost::Message;
 use ringkeep_proto::namespace_or_default;
 use ringkeep_proto::v1::{self, Error, ErrorCode, NamespaceSettings, Outcome, Policy, WriteId};
 
-use crate::format::layout::{Summary, namespace_of};
+use crate::format::layout::{DEADLINES, Summary, namespace_of, numbered_key, split_numbered};
+use crate::{Fault, Table};
 
 // Changing one of these changes what a log means.
 const MAX_NAMESPACES: usize = 4_096;
@@ -135,6 +136,27 @@ pub fn recount(summary: &mut Summary, record_key: &[u8], old: Option<u64>, new: 
     if size.keys == 0 {
         summary.sizes.remove(name);
     }
+}
+
+/// Counts a key that gets a TTL, or loses it.
+pub fn recount_expiring(summary: &mut Summary, record_key: &[u8], has_ttl: bool) {
+    let (counts, name) = (&mut summary.expiring_keys, namespace_of(record_key));
+    match counts.get_mut(name) {
+        Some(count) if has_ttl => *count = count.saturating_add(1),
+        Some(count @ 2..) => *count -= 1,
+        None if has_ttl => _ = counts.insert(name.to_owned(), 1),
+        _ => _ = counts.remove(name),
+    }
+}
+
+/// Level 1 keeps no such count, so it is made once, as a shard leaves that level.
+pub fn count_expiring(summary: &mut Summary, table: &mut impl Table) -> Result<(), Fault> {
+    let Some(from_us) = summary.next_deadline_us else { return Ok(()) };
+    table.await_disk()?;
+    for pair in table.range(&numbered_key(DEADLINES, from_us, &[]), &[DEADLINES + 1])? {
+        recount_expiring(summary, &split_numbered(pair?.0)?.1, true);
+    }
+    Ok(())
 }
 
 /// False if [`admit`] would take any write, which spares counting its bytes.
@@ -265,6 +287,7 @@ pub fn usage<'a>(
                 settings: Some(budget.settings),
                 keys,
                 bytes,
+                expiring_keys: summary.expiring_keys.get(name).copied().unwrap_or(0),
             }),
             version: budget.version,
             share_bytes: budget.share_bytes,

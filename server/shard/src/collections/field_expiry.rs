@@ -14,6 +14,7 @@ use ringkeep_proto::v1::ChangeKind;
 use super::{ElementKey, key_of, split, stored, table_key};
 use crate::format::layout::{FIELD_DEADLINES, Header, Record, numbered_key, split_numbered};
 use crate::kv::records::{self, Footprint, View};
+use crate::watch::history::Change;
 use crate::{Fault, Shard, ShardEvent, Table};
 
 /// Deadlines are between [`CURSORS`] and this, and are cursors themselves.
@@ -123,8 +124,13 @@ impl Shard {
         let is_empty = header.collection.length == 0;
         if !expired.is_empty() {
             record.version = self.summary.take_revision();
-            let kind = if is_empty { ChangeKind::Expire } else { ChangeKind::Put };
-            self.history.push(kind, record.version, &key, &[]);
+            self.history.push_change(Change {
+                kind: if is_empty { ChangeKind::Expire } else { ChangeKind::Put },
+                revision: record.version,
+                key: &key,
+                value: Some(&[]),
+                key_events: Some(if is_empty { "hexpired del" } else { "hexpired" }),
+            });
         }
         records::replace(&mut self.summary, table, key, Some(old), (!is_empty).then_some(&record));
         Ok(())

@@ -130,6 +130,14 @@ pub struct Summary {
     /// As `next_deadline_us`, for hashes' fields.
     #[prost(uint64, optional, tag = "22")]
     pub next_field_deadline_us: Option<u64>,
+    // These three count from level 2.
+    /// Of the namespaces that have keys with a TTL.
+    #[prost(btree_map = "string, uint64", tag = "23")]
+    pub expiring_keys: BTreeMap<String, u64>,
+    #[prost(uint64, tag = "24")]
+    pub expired_keys: u64,
+    #[prost(uint64, tag = "25")]
+    pub evicted_keys: u64,
 }
 
 /// A bulk delete that is not swept yet. Records under `prefix` older than `revision` are dead.

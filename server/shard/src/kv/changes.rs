@@ -8,10 +8,10 @@ use ringkeep_proto::collection::CURSORS;
 use ringkeep_proto::v1::ChangeKind;
 
 use super::records::{self, Footprint};
-use super::sweep;
+use super::sweep::{self, Death};
 use crate::format::layout::{Life, Record, Summary, namespace_of};
 use crate::locks::coordination::Coordination;
-use crate::watch::history::History;
+use crate::watch::history::{self, History};
 use crate::{Table, collections};
 
 #[derive(Default)]
@@ -32,6 +32,7 @@ pub struct Change {
     pub new: Option<Record>,
     /// Of the collection in `new`, by cursor and name.
     pub elements: BTreeMap<(u64, Bytes), ElementChange>,
+    pub key_events: Option<String>,
 }
 
 pub struct ElementChange {
@@ -57,6 +58,8 @@ pub struct Effect {
     pub record: Option<Bytes>,
     #[prost(message, repeated, tag = "3")]
     pub elements: Vec<ElementEffect>,
+    #[prost(string, optional, tag = "4")]
+    pub key_events: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -101,6 +104,13 @@ impl Changes {
         &mut self.latest.insert((key, change)).1
     }
 
+    pub fn get_mut(&mut self, key: &[u8]) -> Option<&mut Change> {
+        match &mut self.latest {
+            Some((latest, change)) if latest == key => Some(change),
+            _ => self.earlier.get_mut(key),
+        }
+    }
+
     pub fn clear(&mut self, prefix: Bytes) {
         self.earlier.extend(self.latest.take());
         self.earlier.retain(|key, _| !key.starts_with(&prefix));
@@ -140,6 +150,7 @@ impl Changes {
         let effect = |(key, change): (Vec<u8>, Change)| Effect {
             key: key.into(),
             record: change.new.as_ref().map(Record::to_bytes),
+            key_events: change.key_events,
             elements: (change.elements.into_iter())
                 .map(|((cursor, name), ElementChange { new: value, .. })| ElementEffect {
                     name,
@@ -165,17 +176,23 @@ impl Changes {
             sweep::delete_later(summary, history, prefix, revision);
         }
         for (key, change) in self.earlier.into_iter().chain(self.latest) {
-            let Change { stored, was_alive, mut new, elements } = change;
+            let Change { stored, was_alive, mut new, elements, key_events } = change;
             // The sweep will not find it now, and a watch must still hear that it expired.
             if !was_alive
                 && stored.as_ref().is_some_and(|old| !summary.has_deleted(&key, old.version))
             {
-                history.push(ChangeKind::Expire, revision, &key, &[]);
+                sweep::tell(summary, history, revision, &key, Death::Expired);
             }
-            match new.as_ref().filter(|new| !new.is_not_found()) {
-                Some(new) => history.push(ChangeKind::Put, revision, &key, &new.value),
-                None if was_alive => history.push(ChangeKind::Delete, revision, &key, &[]),
-                None => {}
+            let value = new.as_ref().filter(|new| !new.is_not_found()).map(|new| &new.value[..]);
+            // A key that has come and gone in one transaction still has events.
+            if value.is_some() || was_alive || key_events.is_some() {
+                history.push_change(history::Change {
+                    kind: if value.is_some() { ChangeKind::Put } else { ChangeKind::Delete },
+                    revision,
+                    key: &key,
+                    value: Some(value.unwrap_or_default()),
+                    key_events: key_events.as_deref(),
+                });
             }
             match &mut new {
                 Some(Record { life: Life::Lease(id), .. }) => coordination.leases.note_key(*id),

@@ -63,6 +63,23 @@ impl<'a, T: Table> Step<'a, T> {
     }
 
     pub fn run(&mut self, operation: &Operation) -> Result<Outcome, Fault> {
+        let outcome = self.carry_out(operation)?;
+        if let Some((events, (namespace, key))) = operation.key_events.as_ref().zip(operation.key())
+            && operation.read_consistency().is_none()
+            && outcome.error().is_none()
+        {
+            let found = self.find(namespace, key)?;
+            let change = match self.changes.get_mut(&found.key) {
+                Some(change) => change,
+                None if found.live.is_none() => self.change(found, None),
+                None => return Ok(outcome),
+            };
+            change.key_events = Some(events.names.clone());
+        }
+        Ok(outcome)
+    }
+
+    fn carry_out(&mut self, operation: &Operation) -> Result<Outcome, Fault> {
         if let Some(Err(stale)) = operation.fence().map(|f| self.view.coordination.check_fence(f)) {
             return Ok(stale.into());
         }
@@ -216,7 +233,8 @@ impl<'a, T: Table> Step<'a, T> {
                 new.filter(|new| !matches!(new.life, Life::Lease(id) if leases.live(id).is_none()));
             let id = new.as_ref().and_then(|new| new.header.as_ref()).map_or(0, |header| header.id);
             let elements = collections::changes_of(self.table, id, &effect.elements)?;
-            self.change(found, new).elements = elements;
+            let change = self.change(found, new);
+            (change.elements, change.key_events) = (elements, effect.key_events.clone());
         }
         Ok(())
     }
@@ -308,7 +326,8 @@ impl<'a, T: Table> Step<'a, T> {
 
     pub fn change(&mut self, found: Found, new: Option<Record>) -> &mut Change {
         let Found { key, stored, was_alive, .. } = found;
-        self.changes.insert(key, Change { stored, was_alive, new, elements: Default::default() })
+        let (elements, key_events) = Default::default();
+        self.changes.insert(key, Change { stored, was_alive, new, elements, key_events })
     }
 }
 

@@ -81,9 +81,10 @@ impl<'a> View<'a> {
         !has_ended
     }
 
-    /// As [`Self::show`], with the elements of a small collection.
+    /// As [`Self::show`], with a collection's size, and the elements of a small one.
     pub fn show_whole(&self, mut record: Record, omit_value: bool) -> v1::Record {
-        if let Some(header) = &mut record.header {
+        if let Some(header) = record.header.as_mut().filter(|_| !self.summary.is_level_1()) {
+            header.collection.element_bytes = header.bytes;
             header.collection.packed = std::mem::take(&mut header.packed);
         }
         self.show(record, omit_value)
@@ -173,6 +174,10 @@ pub fn replace(
 
     let [old_life, new_life] = both.map(|f| f.map_or(Life::Endless, |f| f.life));
     if old_life != new_life {
+        let has_ttl = new_life.deadline_us().is_some();
+        if has_ttl != old_life.deadline_us().is_some() && !summary.is_level_1() {
+            namespaces::recount_expiring(summary, &key, has_ttl);
+        }
         if let Some(indexed) = old_life.index_key(&key) {
             table.delete(indexed);
         }

@@ -14,7 +14,7 @@ use crate::format::layout::{
 };
 use crate::locks::coordination::Coordination;
 use crate::txn::pins::Pins;
-use crate::watch::history::History;
+use crate::watch::history::{Change, History};
 use crate::{Fault, Limits, Table};
 
 // Changing one of these changes what a log means.
@@ -29,6 +29,13 @@ const BYTES_PER_KEY: usize = 4 << 10;
 
 pub type Dead = Vec<(Bytes, Footprint)>;
 
+#[derive(Clone, Copy)]
+pub enum Death {
+    /// By its TTL, its lease or a tag.
+    Expired,
+    Evicted,
+}
+
 pub fn run(
     summary: &mut Summary,
     Coordination { leases, attempts, .. }: &mut Coordination,
@@ -40,14 +47,14 @@ pub fn run(
         let (dead, next_deadline_us) =
             find_indexed(table, &attempts.pins, DEADLINES, from_us..=summary.time_us, max_keys)?;
         summary.next_deadline_us = next_deadline_us;
-        expire(summary, history, table, dead);
+        expire(summary, history, table, dead, Death::Expired);
     }
     let mut keys_left = max_keys;
     while let Some(id) = leases.next_unswept().filter(|_| keys_left > 0) {
         let (dead, next_id) = find_indexed(table, &attempts.pins, LEASE_KEYS, id..=id, keys_left)?;
         keys_left =
             if next_id == Some(id) { 0 } else { keys_left.saturating_sub(dead.len().max(1)) };
-        expire(summary, history, table, dead);
+        expire(summary, history, table, dead, Death::Expired);
         if next_id != Some(id) {
             leases.forget(id);
         }
@@ -145,7 +152,7 @@ fn reclaim(
 ) {
     match tombstone.tag.is_empty() {
         true => remove(summary, table, dead),
-        false => expire(summary, history, table, dead),
+        false => expire(summary, history, table, dead, Death::Expired),
     }
 }
 
@@ -214,10 +221,30 @@ fn find_deleted(
     Ok((dead, None))
 }
 
-pub fn expire(summary: &mut Summary, history: &mut History, table: &mut impl Table, dead: Dead) {
+/// Counts a key's death, and has watches hear of it.
+pub fn tell(summary: &mut Summary, history: &mut History, revision: u64, key: &[u8], death: Death) {
+    let (count, key_events) = match death {
+        _ if summary.is_level_1() => (&mut 0, None),
+        Death::Expired => (&mut summary.expired_keys, None),
+        Death::Evicted => (&mut summary.evicted_keys, Some("evicted")),
+    };
+    *count = count.saturating_add(1);
+    let (kind, value) = (ChangeKind::Expire, Some(&[][..]));
+    history.push_change(Change { kind, revision, key, value, key_events });
+}
+
+pub fn expire(
+    summary: &mut Summary,
+    history: &mut History,
+    table: &mut impl Table,
+    dead: Dead,
+    death: Death,
+) {
     let revision = summary.revision.max(summary.time_us);
-    for (key, _) in dead.iter().filter(|(key, old)| !summary.has_deleted(key, old.version)) {
-        history.push(ChangeKind::Expire, revision, key, &[]);
+    for (key, old) in &dead {
+        if !summary.has_deleted(key, old.version) {
+            tell(summary, history, revision, key, death);
+        }
     }
     remove(summary, table, dead);
 }

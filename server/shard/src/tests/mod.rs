@@ -126,6 +126,11 @@ impl Replica {
             .filter_map(|(key, record)| Some((record.life.deadline_us()?, key)))
             .collect();
         deadlines.sort();
+        let mut expiring = BTreeMap::new();
+        for (_, key) in deadlines.iter().filter(|_| !summary.is_level_1()) {
+            *expiring.entry(namespace_of(key).to_owned()).or_default() += 1;
+        }
+        assert_eq!(summary.expiring_keys, expiring);
         let index = self.records().filter_map(|(key, record)| record.life.index_key(key));
         let stored = self.tagged(DEADLINES).chain(self.tagged(LEASE_KEYS));
         assert!(stored.map(|(key, _)| key.clone()).eq(BTreeSet::from_iter(index)));

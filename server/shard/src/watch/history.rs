@@ -4,6 +4,7 @@
 //! Changes are packed into chunks, and the oldest chunks are dropped. Where a chunk ends depends
 //! only on the log, never on when a replica saved. A change is stored as its kind (a byte), its
 //! revision (u64), the lengths of its record key and value (u32 each), and those two.
+//! From level 2, the length (u32) and names of its keyspace events may follow.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -19,6 +20,7 @@ const MAX_CHUNK_BYTES: usize = 16 << 10;
 const PARTS: usize = 64;
 /// Set in a put's kind when its value was not kept.
 const VALUE_OMITTED: u8 = 0x80;
+const HAS_KEY_EVENTS: u8 = 0x40;
 
 #[derive(Clone, Copy)]
 pub struct Change<'a> {
@@ -28,6 +30,7 @@ pub struct Change<'a> {
     pub key: &'a [u8],
     /// `None` if it was too large to keep.
     pub value: Option<&'a [u8]>,
+    pub key_events: Option<&'a str>,
 }
 
 impl Change<'_> {
@@ -112,14 +115,25 @@ impl History {
     }
 
     pub fn push(&mut self, kind: ChangeKind, revision: u64, key: &[u8], value: &[u8]) {
+        self.push_change(Change { kind, revision, key, value: Some(value), key_events: None });
+    }
+
+    pub fn push_change(&mut self, Change { kind, revision, key, value, key_events }: Change) {
         let part = self.max_bytes / PARTS;
-        let (flag, value) = if value.len() > part { (VALUE_OMITTED, &[][..]) } else { (0, value) };
-        self.open.put_u8(kind as u8 | flag);
+        let (omitted, value) = match value.filter(|value| value.len() <= part) {
+            Some(value) => (0, value),
+            None => (VALUE_OMITTED, &[][..]),
+        };
+        self.open.put_u8(kind as u8 | omitted | key_events.map_or(0, |_| HAS_KEY_EVENTS));
         self.open.put_u64_le(revision);
         self.open.put_u32_le(key.len() as u32);
         self.open.put_u32_le(value.len() as u32);
         self.open.put_slice(key);
         self.open.put_slice(value);
+        if let Some(names) = key_events {
+            self.open.put_u32_le(names.len() as u32);
+            self.open.put_slice(names.as_bytes());
+        }
         self.latest = self.latest.saturating_add(1);
         if self.open.len() >= part.min(MAX_CHUNK_BYTES) {
             self.close();
@@ -166,6 +180,12 @@ fn take_change<'a>(bytes: &mut &'a [u8]) -> Option<Change<'a>> {
     let (key_len, value_len) = (bytes.try_get_u32_le().ok()?, bytes.try_get_u32_le().ok()?);
     let (key, value) =
         (bytes.split_off(..key_len as usize)?, bytes.split_off(..value_len as usize)?);
-    let kind = ChangeKind::try_from(i32::from(flagged & !VALUE_OMITTED)).ok()?;
-    Some(Change { kind, revision, key, value: (flagged & VALUE_OMITTED == 0).then_some(value) })
+    let kind = ChangeKind::try_from(i32::from(flagged & !(VALUE_OMITTED | HAS_KEY_EVENTS))).ok()?;
+    let mut key_events = None;
+    if flagged & HAS_KEY_EVENTS != 0 {
+        let length = bytes.try_get_u32_le().ok()?;
+        key_events = Some(str::from_utf8(bytes.split_off(..length as usize)?).ok()?);
+    }
+    let value = (flagged & VALUE_OMITTED == 0).then_some(value);
+    Some(Change { kind, revision, key, value, key_events })
 }

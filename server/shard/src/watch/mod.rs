@@ -13,6 +13,7 @@ pub mod history;
 pub mod watchers;
 
 use bytes::Bytes;
+use ringkeep_proto::internal::KeyEvents;
 use ringkeep_proto::v1::{self, ChangeKind, ReadChangesRequest, ReadChangesResponse, ShardChange};
 
 use self::history::{Change, History};
@@ -93,6 +94,8 @@ pub fn read(
                 .map(|record| record.value),
         };
         bytes += CHANGE_OVERHEAD_BYTES + change.key.len() + value.as_ref().map_or(0, Bytes::len);
+        bytes += change.key_events.map_or(0, str::len);
+        let key_events = change.key_events.map(|names| Box::new(KeyEvents { names: names.into() }));
         let (namespace, key) = split_record_key(change.key)?;
         let change = v1::Change {
             kind: change.kind.into(),
@@ -103,7 +106,12 @@ pub fn read(
             shard: 0,
         };
         let namespace = namespace.to_owned();
-        response.changes.push(ShardChange { position, namespace, change: Some(change) });
+        response.changes.push(ShardChange {
+            position,
+            namespace,
+            change: Some(change),
+            key_events,
+        });
         if bytes >= MAX_RESPONSE_BYTES {
             response.position = position;
             break;

@@ -1,6 +1,7 @@
 //! Sends the same seeded commands to Ringkeep and to a real Valkey, and compares every reply.
 //! Errors must have the same prefix. `FAULTS_SEED` repeats a run.
 
+mod events;
 mod templates;
 
 use std::collections::BTreeMap;

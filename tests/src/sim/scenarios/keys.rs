@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ringkeep_node::core::READ_LEASE;
+use ringkeep_node::core::{Core, READ_LEASE};
 use ringkeep_proto::internal::{UnitRequest, UnitResponse};
 use ringkeep_proto::v1::{condition::Test, put_request::Expiry, *};
 
@@ -331,11 +331,23 @@ fn a_redis_command_sees_what_an_earlier_leader_has_acknowledged() {
         |sim| {
             for count in 1..=4 {
                 let unit = UnitRequest { key: "n".into(), body: INCR.into(), ..Default::default() };
-                let reply = response::<UnitResponse>(sim.call(unit)?)?.body;
+                let [leader, followers @ ..] = sim.roles();
+                sim.submit(0, unit.into(), LONG, None);
+                // The followers get the entry, and never hear that it is committed.
+                sim.run_for(ms(100))?;
+                for follower in followers {
+                    sim.cut(End::Host(leader), End::Host(follower), ms(1_000));
+                }
+                let reply = response::<UnitResponse>(sim.await_outcome(0)?)?.body;
                 assert!(reply.ends_with(format!(":{count}\r\n").as_bytes()), "{count}: {reply:?}");
-                let leader = sim.shard_leader();
                 sim.kill(leader);
                 sim.restart_after(leader, ms(1_500));
+                sim.run_until("a follower is elected", LONG, |sim| {
+                    followers.iter().map(|&at| &sim.hosts[at]).any(|host| {
+                        let mut replicas = host.core().into_iter().flat_map(Core::replicas);
+                        replicas.any(|own| (own.group, own.leader_node_id) == (0, host.node_id))
+                    })
+                })?;
             }
             Ok(())
         },

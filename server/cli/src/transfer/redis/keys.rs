@@ -1,8 +1,9 @@
 //! Copies one server's keys. Each is read as it is at that moment, so the whole is no snapshot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 use indicatif::ProgressBar;
 use redis::{Cmd, Value, cmd, pipe};
 use ringkeep_proto::limits::MAX_VALUE_BYTES;
@@ -12,10 +13,13 @@ use super::source::Server;
 use crate::failure::Result;
 use crate::transfer::elements::Piece;
 use crate::transfer::entry::{Content, Entry, Item, pieces};
+use crate::transfer::part::Part;
 use crate::transfer::part_reader::PartReader;
 use crate::transfer::writer::Writer;
 
-const SCANNED_KEYS: usize = 1_000;
+/// Keys that come in parts take several calls each, so this many are begun at once, up to this size.
+const KEYS_BEGUN_TOGETHER: usize = 64;
+const BEGUN_BYTES: usize = 64 << 10;
 const MAX_PAGE_ITEMS: u64 = 500;
 /// A list's pages go by index, so they fit together only if it does not shift. Most need just one.
 const MAX_LIST_PAGE_ITEMS: u64 = 100_000;
@@ -25,21 +29,46 @@ const ITEM_OVERHEAD_BYTES: u64 = 64;
 const ASKED_BYTES: usize = 8 << 20;
 /// For a user who may not ask for that estimate.
 const GUESSED_ITEM_BYTES: u64 = 4 << 10;
-const TOO_LARGE: &str = "too large";
+pub const TOO_LARGE: &str = "too large";
 
 #[derive(Default)]
 pub struct Tally {
     /// By kind.
     pub copied: BTreeMap<String, u64>,
-    pub skipped: BTreeMap<String, u64>,
+    /// Each key with the reason, until a later copy of it succeeds.
+    pub skipped: HashMap<Bytes, String>,
     pub bytes: u64,
 }
 
 pub struct Copier {
     /// Unset in a dry run.
-    pub writer: Option<Writer>,
+    writer: Option<Writer>,
     pub bar: ProgressBar,
     pub tally: Tally,
+    /// While changed keys are copied: those that have not been written.
+    unwritten: HashSet<Bytes>,
+    /// The cluster, and not Redis, was the cause of an error.
+    pub has_failed_to_write: bool,
+}
+
+/// A key that comes in parts, with the first of them.
+struct Begun {
+    absent: Entry,
+    kind: CollectionKind,
+    reader: PartReader,
+    parts: VecDeque<Part>,
+}
+
+/// `None` if the key has gone.
+async fn begin(mut server: Server, key: Bytes, kind: CollectionKind) -> Result<Option<Begun>> {
+    let Some(ttl_ms) = ttl_of(server.ask(&Cmd::pttl(&key[..])).await?) else { return Ok(None) };
+    let (mut reader, mut parts) = (PartReader::new(&key, kind), VecDeque::new());
+    while parts.iter().map(Part::size).sum::<usize>() < BEGUN_BYTES
+        && let Some(part) = reader.next(&mut server).await?
+    {
+        parts.push_back(part);
+    }
+    Ok(Some(Begun { absent: Entry { key, content: Content::Absent, ttl_ms }, kind, reader, parts }))
 }
 
 /// How a collection is read.
@@ -147,30 +176,67 @@ fn page(
 }
 
 impl Copier {
+    pub fn new(writer: Option<Writer>, bar: ProgressBar) -> Self {
+        let (tally, unwritten) = Default::default();
+        Self { writer, bar, tally, unwritten, has_failed_to_write: false }
+    }
+
     pub async fn copy(&mut self, server: &mut Server) -> Result<()> {
-        let (checks_fields, mut cursor) = (server.has_expiring_fields().await?, 0u64);
+        let (checks_fields, mut cursor) = (server.has_expiring_fields().await?, 0);
         loop {
-            let keys: Vec<Vec<u8>>;
-            (cursor, keys) =
-                server.ask(cmd("SCAN").arg(cursor).arg("COUNT").arg(SCANNED_KEYS)).await?;
+            let keys;
+            (cursor, keys) = server.scan(cursor).await?;
             self.bar.inc(keys.len() as u64);
-            let (mut wanted, mut bytes) = (Vec::new(), 0);
-            for (next, more) in self.size_keys(server, keys).await? {
-                wanted.push(next);
-                bytes += more;
-                if bytes >= ASKED_BYTES {
-                    self.copy_keys(server, std::mem::take(&mut wanted), checks_fields).await?;
-                    bytes = 0;
-                }
-            }
-            self.copy_keys(server, wanted, checks_fields).await?;
+            self.copy_page(server, keys, checks_fields).await?;
             // After every page, since a replica may lose its primary and be emptied at any time.
             server.check_fitness().await?;
             if cursor == 0 {
-                break;
+                return self.flush().await;
             }
         }
-        if let Some(writer) = &mut self.writer { writer.flush().await } else { Ok(()) }
+    }
+
+    /// Copies these keys, and deletes those of them that are gone or cannot be copied.
+    pub async fn copy_changed(&mut self, server: &mut Server, keys: Vec<Vec<u8>>) -> Result<()> {
+        self.unwritten = keys.iter().cloned().map(Bytes::from).collect();
+        self.tally.skipped.retain(|key, _| !self.unwritten.contains(key));
+        let checks_fields = server.has_expiring_fields().await?;
+        self.copy_page(server, keys, checks_fields).await?;
+        // One that has been emptied would pass for one whose keys were deleted.
+        server.check_fitness().await?;
+        for key in std::mem::take(&mut self.unwritten) {
+            self.delete(key).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn delete(&mut self, key: Bytes) -> Result<()> {
+        let absent = Entry { key, content: Content::Absent, ttl_ms: None };
+        // A key that is too long was never copied.
+        if absent.check().is_ok() { self.write(absent).await } else { Ok(()) }
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        let Some(writer) = &mut self.writer else { return Ok(()) };
+        writer.flush().await.inspect_err(|_| self.has_failed_to_write = true)
+    }
+
+    async fn copy_page(
+        &mut self,
+        server: &mut Server,
+        keys: Vec<Vec<u8>>,
+        checks_fields: bool,
+    ) -> Result<()> {
+        let (mut wanted, mut bytes) = (Vec::new(), 0);
+        for (next, more) in self.size_keys(server, keys).await? {
+            wanted.push(next);
+            bytes += more;
+            if bytes >= ASKED_BYTES {
+                self.copy_keys(server, std::mem::take(&mut wanted), checks_fields).await?;
+                bytes = 0;
+            }
+        }
+        self.copy_keys(server, wanted, checks_fields).await
     }
 
     /// The keys that can be read together, each with the bytes of its first read. It copies those that
@@ -183,7 +249,7 @@ impl Copier {
         let mut sizing = pipe();
         keys.iter().for_each(|key| _ = sizing.cmd("TYPE").arg(key).cmd("STRLEN").arg(key));
         let mut replies = server.ask_all(&sizing).await?.into_iter();
-        let (mut sized, mut collections) = (Vec::new(), Vec::new());
+        let (mut sized, mut collections, mut in_parts) = (Vec::new(), Vec::new(), Vec::new());
         for key in keys {
             let (kind, length) = replies.next().zip(replies.next()).ok_or_else(|| server.odd())?;
             let length = if let Value::Int(length) = length { length as usize } else { 0 };
@@ -192,14 +258,19 @@ impl Copier {
                 .into_iter()
                 .find(|known| known.word() == kind)
             {
-                Some(kind) if kind.is_paged() => self.copy_parts(server, key.into(), kind).await?,
+                Some(kind) if kind.is_paged() => in_parts.push((key, kind)),
                 Some(kind) => collections.push((key.into(), kind)),
                 None if kind == "none" => {}
-                None if kind != "string" => self.skip(&kind),
-                None if length > MAX_VALUE_BYTES => {
-                    self.copy_parts(server, key.into(), Bitmap).await?
-                }
+                None if kind != "string" => self.skip(key.into(), &kind),
+                None if length > MAX_VALUE_BYTES => in_parts.push((key, Bitmap)),
                 None => sized.push(((key.into(), None), length)),
+            }
+        }
+        for some in in_parts.chunks(KEYS_BEGUN_TOGETHER) {
+            let begin =
+                |(key, kind): &(Vec<u8>, _)| begin(server.clone(), key.clone().into(), *kind);
+            for begun in try_join_all(some.iter().map(begin)).await?.into_iter().flatten() {
+                self.copy_parts(server, begun).await?;
             }
         }
         sized.extend(size_pages(server, collections).await?);
@@ -232,7 +303,7 @@ impl Copier {
                         ..entry
                     };
                     if entry.check().is_err() {
-                        self.skip(TOO_LARGE);
+                        self.skip(entry.key, TOO_LARGE);
                         continue;
                     }
                     self.count("string", entry.size());
@@ -243,16 +314,12 @@ impl Copier {
         Ok(())
     }
 
-    async fn copy_parts(
-        &mut self,
-        server: &mut Server,
-        key: Bytes,
-        kind: CollectionKind,
-    ) -> Result<()> {
-        let Some(ttl_ms) = ttl_of(server.ask(&Cmd::pttl(&key[..])).await?) else { return Ok(()) };
-        let (mut reader, mut bytes) = (PartReader::new(&key, kind), None);
-        let absent = Entry { key, content: Content::Absent, ttl_ms };
-        while let Some(part) = reader.next(server).await? {
+    async fn copy_parts(&mut self, server: &mut Server, begun: Begun) -> Result<()> {
+        let (Begun { absent, kind, mut reader, mut parts }, mut bytes) = (begun, None);
+        while let Some(part) = match parts.pop_front() {
+            None => reader.next(server).await?,
+            known => known,
+        } {
             let content = Content::Part { part, is_first: bytes.is_none() };
             let entry = Entry { content, ..absent.clone() };
             if entry.check().is_err() {
@@ -267,7 +334,7 @@ impl Copier {
 
     /// Half a collection is worse than none.
     async fn give_up(&mut self, absent: Entry, has_begun: bool) -> Result<()> {
-        self.skip(TOO_LARGE);
+        self.skip(absent.key.clone(), TOO_LARGE);
         if has_begun { self.write(absent).await } else { Ok(()) }
     }
 
@@ -318,7 +385,7 @@ impl Copier {
             reply = replies.next().ok_or_else(|| server.odd())?;
             // Unless the last page still ends where it did, this one loses or repeats items.
             if kind == List && replies.next() != last_item {
-                self.skip("list that shifted");
+                self.skip(absent.key.clone(), "list that shifted");
                 return self.write(absent).await;
             }
         }
@@ -329,7 +396,9 @@ impl Copier {
     }
 
     async fn write(&mut self, entry: Entry) -> Result<()> {
-        if let Some(writer) = &mut self.writer { writer.push(entry).await } else { Ok(()) }
+        self.unwritten.remove(&entry.key);
+        let Some(writer) = &mut self.writer else { return Ok(()) };
+        writer.push(entry).await.inspect_err(|_| self.has_failed_to_write = true)
     }
 
     fn count(&mut self, kind: &str, bytes: usize) {
@@ -337,7 +406,15 @@ impl Copier {
         self.tally.bytes += bytes as u64;
     }
 
-    fn skip(&mut self, kind: &str) {
-        *self.tally.skipped.entry(kind.into()).or_default() += 1;
+    fn skip(&mut self, key: Bytes, reason: &str) {
+        self.tally.skipped.insert(key, reason.into());
+    }
+}
+
+impl Tally {
+    pub fn skipped_by_reason(&self) -> BTreeMap<String, u64> {
+        let mut counts = BTreeMap::new();
+        self.skipped.values().for_each(|reason| *counts.entry(reason.clone()).or_default() += 1);
+        counts
     }
 }

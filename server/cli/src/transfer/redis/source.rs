@@ -1,4 +1,4 @@
-//! Connections to the Redis that is copied. No message quotes its URL, which may hold a password.
+//! Connections to the Redis that is copied from or to. No message quotes its URL, which may hold a password.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -6,19 +6,23 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use redis::aio::{ConnectionLike, MultiplexedConnection};
+use redis::aio::{AsyncPushSender, ConnectionLike, MultiplexedConnection};
 use redis::{AsyncConnectionConfig, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, InfoDict};
-use redis::{IntoConnectionInfo, Pipeline, RedisError, TlsCertificates, Value, cmd};
+use redis::{
+    IntoConnectionInfo, Pipeline, ProtocolVersion, RedisError, TlsCertificates, Value, cmd,
+};
 use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use super::fitness::{check_server, check_slots};
-use crate::args::Import;
+use crate::args::RedisAccess;
 use crate::failure::{Failure, Result};
 use crate::settings::{read_password, read_text};
+use crate::target::Target;
 use crate::transfer::part_reader::{Ask, unless_gone};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+pub const SCANNED_KEYS: usize = 1_000;
 
 /// A host and a port.
 pub type Address = (String, u16);
@@ -29,14 +33,22 @@ pub struct Source {
     authority: Option<Vec<u8>>,
 }
 
+#[derive(Clone)]
 pub struct Server {
     connection: MultiplexedConnection,
     address: Address,
 }
 
+/// Every primary, each with its ranges of slots, of which a standalone server has none.
+#[derive(Clone)]
+pub struct Primaries {
+    pub servers: Vec<Server>,
+    slots: BTreeMap<Address, Vec<(u16, u16)>>,
+}
+
 fn failed((host, port): &Address, error: RedisError) -> Failure {
     let hint = if error.code() == Some("NOAUTH") { " Give --redis-password-file." } else { "" };
-    Failure::unavailable(format!("cannot read Redis at {host}:{port}: {error}{hint}"))
+    Failure::unavailable(format!("cannot use Redis at {host}:{port}: {error}{hint}"))
 }
 
 /// Without a byte-order mark, after which a certificate would be skipped.
@@ -48,14 +60,13 @@ fn read_authority(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 impl Source {
-    pub fn new(url: &str, args: &Import) -> Result<Self> {
+    pub fn new(url: &str, args: &RedisAccess) -> Result<Self> {
         let misspelled = || {
             Failure::usage(
                 "write the URL as redis://[USER:PASSWORD@]HOST:PORT/DB, or with rediss:// for TLS, and percent-encode its password",
             )
         };
         let mut info = url.into_connection_info().map_err(|_| misspelled())?;
-        info.redis.protocol = redis::ProtocolVersion::RESP2;
         let given = match &info.addr {
             ConnectionAddr::Tcp(..) if args.redis_ca.is_some() => {
                 return Err(Failure::usage("--redis-ca needs a rediss:// URL"));
@@ -83,8 +94,73 @@ impl Source {
         self.info.redis.db
     }
 
-    pub async fn connect(&self, address: &Address) -> Result<Server> {
+    /// Where the Redis port has that database, so that an application changes only its host.
+    pub fn namespace(&self, target: &Target) -> String {
+        match (target.namespace(), self.database()) {
+            (Some(name), _) => name.into(),
+            (None, 0) => ringkeep_proto::DEFAULT_NAMESPACE.into(),
+            (None, number) => format!("db{number}"),
+        }
+    }
+
+    pub fn has_password(&self) -> bool {
+        self.info.redis.password.is_some()
+    }
+
+    /// Without its password.
+    pub fn url(&self) -> String {
+        let scheme =
+            if matches!(self.info.addr, ConnectionAddr::Tcp(..)) { "redis" } else { "rediss" };
+        let user = self.info.redis.username.as_ref().map(|name| format!("{name}@"));
+        let (host, port) = &self.given;
+        let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
+        format!("{scheme}://{}{host}:{port}/{}", user.unwrap_or_default(), self.database())
+    }
+
+    /// Fails unless each has all of its keys.
+    pub async fn connect_all(&self) -> Result<Primaries> {
+        let (slots, mut servers) = (self.slots().await?, Vec::new());
+        for address in slots.keys() {
+            let mut server = self.connect(address).await?;
+            server.check_fitness().await?;
+            servers.push(server);
+        }
+        Ok(Primaries { servers, slots })
+    }
+
+    /// Fails if keys may have moved to a primary that was already read.
+    pub async fn check_unchanged(&self, primaries: &mut Primaries) -> Result<()> {
+        for server in &mut primaries.servers {
+            server.check_fitness().await?;
+        }
+        match !primaries.is_cluster() || self.slots().await? == primaries.slots {
+            true => Ok(()),
+            false => {
+                Err(Failure::other("the Redis cluster moved slots or failed over during the copy"))
+            }
+        }
+    }
+
+    /// A connection that is told the name of every key that changes at `server`, in any database.
+    pub async fn track(&self, server: &Server, told: impl AsyncPushSender) -> Result<Server> {
+        let config = AsyncConnectionConfig::new().set_push_sender(told);
+        let mut own = self.connect_with(&server.address, ProtocolVersion::RESP3, config).await?;
+        let tracking = own.ask::<()>(cmd("CLIENT").arg(("TRACKING", "ON", "BCAST"))).await;
+        tracking.map_err(|failure| failure.and("--follow needs CLIENT TRACKING.")).map(|()| own)
+    }
+
+    async fn connect(&self, address: &Address) -> Result<Server> {
+        self.connect_with(address, ProtocolVersion::RESP2, AsyncConnectionConfig::new()).await
+    }
+
+    async fn connect_with(
+        &self,
+        address: &Address,
+        protocol: ProtocolVersion,
+        config: AsyncConnectionConfig,
+    ) -> Result<Server> {
         let mut info = self.info.clone();
+        info.redis.protocol = protocol;
         if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
             &mut info.addr
         {
@@ -98,7 +174,7 @@ impl Source {
                 ),
                 None => redis::Client::open(info),
             };
-            let config = AsyncConnectionConfig::new()
+            let config = config
                 .set_tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true))
                 .set_connection_timeout(CONNECT_TIMEOUT)
                 .set_response_timeout(REPLY_TIMEOUT);
@@ -110,11 +186,9 @@ impl Source {
         })
     }
 
-    /// Each with its ranges of slots, of which a standalone server has none.
-    pub async fn primaries(&self) -> Result<BTreeMap<Address, Vec<(u16, u16)>>> {
+    async fn slots(&self) -> Result<BTreeMap<Address, Vec<(u16, u16)>>> {
         let mut server = self.connect(&self.given).await?;
-        let info: InfoDict = server.ask(&cmd("INFO")).await?;
-        if info.get("cluster_enabled") != Some(1) {
+        if server.info("default").await?.get("cluster_enabled") != Some(1) {
             return Ok([(self.given.clone(), Vec::new())].into());
         }
         let mut primaries = BTreeMap::<_, Vec<(u16, u16)>>::new();
@@ -140,6 +214,32 @@ impl Source {
             true => Ok(primaries),
             false => Err(Failure::unavailable("some slots of the Redis cluster have no primary")),
         }
+    }
+}
+
+impl Primaries {
+    pub fn is_cluster(&self) -> bool {
+        self.slots.values().any(|ranges| !ranges.is_empty())
+    }
+
+    /// The place in `servers` of the one that has the key.
+    pub fn place_of(&self, key: &[u8]) -> usize {
+        let slot = ringkeep_proto::slot::slot_of(key) as u16;
+        let has_it =
+            |ranges: &Vec<_>| ranges.iter().any(|&(first, last)| (first..=last).contains(&slot));
+        self.slots.values().position(has_it).unwrap_or(0)
+    }
+
+    pub fn server_of(&self, key: &[u8]) -> Server {
+        self.servers[self.place_of(key)].clone()
+    }
+
+    pub async fn count_keys(&mut self) -> Result<u64> {
+        let mut total = 0;
+        for server in &mut self.servers {
+            total += server.ask::<u64>(&cmd("DBSIZE")).await?;
+        }
+        Ok(total)
     }
 }
 
@@ -180,7 +280,7 @@ impl Server {
 
     /// Fails unless it has all of its keys to give.
     pub async fn check_fitness(&mut self) -> Result<()> {
-        let info: InfoDict = self.ask(&cmd("INFO")).await?;
+        let info = self.info("default").await?;
         let mut verdict = check_server(&info);
         if verdict.is_ok() && info.get("cluster_enabled") == Some(1) {
             verdict = check_slots(&self.ask::<String>(cmd("CLUSTER").arg("NODES")).await?);
@@ -196,8 +296,13 @@ impl Server {
         Ok(info.lines().filter_map(number).collect())
     }
 
-    pub async fn count_keys(&mut self) -> Result<u64> {
-        self.ask(&cmd("DBSIZE")).await
+    pub async fn info(&mut self, section: &str) -> Result<InfoDict> {
+        self.ask(cmd("INFO").arg(section)).await
+    }
+
+    /// The next cursor, which is 0 at the end, and some keys.
+    pub async fn scan(&mut self, cursor: u64) -> Result<(u64, Vec<Vec<u8>>)> {
+        self.ask(cmd("SCAN").arg((cursor, "COUNT", SCANNED_KEYS))).await
     }
 
     /// Whether any hash has fields with deadlines of their own, in Redis's words or in Valkey's.

@@ -65,7 +65,7 @@ pub fn xgroup(draft: &mut Draft, call: &Call) -> Answer {
         (_, Some(group)) => {
             let is_new = stream.consumer(draft, &group, &call.args[4])?.is_none();
             if is_new {
-                let consumer = stream.new_consumer(draft.now_ms());
+                let consumer = stream.new_consumer(draft);
                 stream.put_consumer(draft, &group, &call.args[4], &consumer)?;
             }
             is_new.into()

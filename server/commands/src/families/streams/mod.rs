@@ -145,7 +145,9 @@ pub fn xadd(draft: &mut Draft, call: &Call) -> Answer {
         ));
     }
     stream.append(draft, id, parts)?;
-    options.trim(draft, &mut stream)?;
+    if options.trim(draft, &mut stream)? > 0 {
+        draft.announce(stream.key(), "xtrim");
+    }
     stream.save(draft).map(|()| id.into())
 }
 

@@ -113,7 +113,7 @@ impl<'a> Claiming<'a> {
         let ((mut stream, group), name, now_ms) =
             (load_group(draft, call)?, &call.args[3], draft.now_ms());
         let mut consumer =
-            stream.consumer(draft, &group, name)?.unwrap_or_else(|| stream.new_consumer(now_ms));
+            stream.consumer(draft, &group, name)?.unwrap_or_else(|| stream.new_consumer(draft));
         consumer.seen_ms = now_ms;
         let (min_idle_ms, count, gives_only_ids, claimed) =
             (parse_ms(&call.args[4])?, None, false, Vec::new());

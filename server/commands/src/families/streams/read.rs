@@ -150,7 +150,7 @@ impl<'a> Request<'a> {
                 Ok(known)
             }
             known => {
-                let mut consumer = known.unwrap_or_else(|| stream.new_consumer(now_ms));
+                let mut consumer = known.unwrap_or_else(|| stream.new_consumer(draft));
                 consumer.seen_ms = now_ms;
                 consumer.active_ms = if is_active { Some(now_ms) } else { consumer.active_ms };
                 stream.put_consumer(draft, group, name, &consumer).map(|()| consumer)

@@ -342,8 +342,9 @@ impl Stream {
             .transpose()
     }
 
-    pub fn new_consumer(&mut self, now_ms: u64) -> Consumer {
-        Consumer { number: self.summary.take_number(), seen_ms: now_ms, active_ms: None }
+    pub fn new_consumer(&mut self, draft: &mut Draft) -> Consumer {
+        draft.announce(self.key(), "xgroup-createconsumer");
+        Consumer { number: self.summary.take_number(), seen_ms: draft.now_ms(), active_ms: None }
     }
 
     pub fn put_consumer(

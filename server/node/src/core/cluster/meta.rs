@@ -8,7 +8,7 @@ use bytes::Bytes;
 use prost::{Message, Oneof};
 use ringkeep_proto::limits::{MAX_RIGHTS, MAX_USERS};
 use ringkeep_proto::v1::{ChangeRequest, ClusterMap, Error, ErrorCode, Level, User};
-use ringkeep_proto::{NeedsLevel, levels};
+use ringkeep_proto::{DEFAULT_NAMESPACE, NeedsLevel, levels};
 
 use crate::core::checksum;
 
@@ -33,7 +33,7 @@ struct Stored {
 pub enum Edit {
     #[prost(message, tag = "1")]
     Change(ChangeRequest),
-    /// With an empty hash, the user keeps its own.
+    /// With an empty hash or namespace, the user keeps its own.
     #[prost(message, tag = "2")]
     PutUser(User),
     #[prost(string, tag = "3")]
@@ -119,6 +119,11 @@ impl Meta {
 fn merge(user: &mut User, given: &User) -> Result<(), Error> {
     if !given.password_hash.is_empty() {
         user.password_hash.clone_from(&given.password_hash);
+    }
+    match &given.default_namespace[..] {
+        "" => {}
+        DEFAULT_NAMESPACE => user.default_namespace.clear(),
+        name => name.clone_into(&mut user.default_namespace),
     }
     for right in &given.rights {
         user.rights.retain(|old| old.namespaces != right.namespaces);

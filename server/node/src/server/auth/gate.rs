@@ -103,6 +103,15 @@ impl Caller {
         self.permit(meta, operation)
     }
 
+    /// Empty unless it is a user that has been given one.
+    pub fn default_namespace(&self, meta: Option<&Meta>) -> String {
+        self.user(meta)
+            .ok()
+            .flatten()
+            .map(|user| user.default_namespace.clone())
+            .unwrap_or_default()
+    }
+
     pub fn user_id(&self) -> u64 {
         if let Self::User(login) = self { login.id } else { 0 }
     }

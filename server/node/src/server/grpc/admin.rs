@@ -15,6 +15,7 @@ use crate::core::{Edit, TICK};
 use crate::server::auth::tls::Certificates;
 use crate::server::driver::Handle;
 use crate::server::forwarder::Answer;
+use crate::server::peer::broadcast::Broadcast;
 use crate::server::peer::edits;
 
 /// Shorter than the idle timeouts that proxies come with.
@@ -27,11 +28,12 @@ pub struct AdminService {
     dialer: Dialer,
     member: Member,
     engine: EngineKind,
-    resp_address: String,
+    pub resp_address: String,
     resp_cluster_port: u16,
     certificates: Option<Arc<Certificates>>,
     started_at: Instant,
     exports: Arc<Semaphore>,
+    broadcast: Arc<Broadcast>,
 }
 
 impl AdminService {
@@ -42,6 +44,7 @@ impl AdminService {
         engine: EngineKind,
         (resp_address, resp_cluster_port): (String, u16),
         certificates: Option<Arc<Certificates>>,
+        broadcast: Arc<Broadcast>,
     ) -> Self {
         let exports = Arc::new(Semaphore::new(MAX_EXPORTS));
         Self {
@@ -54,6 +57,7 @@ impl AdminService {
             certificates,
             started_at: Instant::now(),
             exports,
+            broadcast,
         }
     }
 
@@ -78,6 +82,11 @@ impl AdminService {
                 ..Default::default()
             })
         });
+        let mut from_core = from_core.await?;
+        if let Some((traffic, port)) = from_core.traffic.as_mut().zip(self.broadcast.receiver.get())
+        {
+            traffic.redis_commands = port.command_stats();
+        }
         Ok(StatusResponse {
             node_id: self.member.node_id,
             version: env!("CARGO_PKG_VERSION").into(),
@@ -90,7 +99,7 @@ impl AdminService {
                 .as_ref()
                 .map_or(0, |c| c.expiry().first_s()),
             uptime_ms: self.started_at.elapsed().as_millis() as u64,
-            ..from_core.await?
+            ..from_core
         })
     }
 

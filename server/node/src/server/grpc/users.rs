@@ -23,7 +23,7 @@ fn without_hash(user: &User) -> User {
 impl Users for UsersService {
     async fn put(&self, request: Request<PutUserRequest>) -> Answer<PutUserResponse> {
         request.get_ref().validate()?;
-        let PutUserRequest { name, secret, rights } = request.into_inner();
+        let PutUserRequest { name, secret, rights, default_namespace } = request.into_inner();
         let password_hash = match secret {
             Some(Secret::Password(_)) if self.dialer.tls.is_none() => {
                 let message = "this cluster runs without TLS, so it checks no passwords; start its \
@@ -38,7 +38,7 @@ impl Users for UsersService {
             Some(Secret::PasswordHash(hash)) => passwords::validate_hash(&hash).map(|()| hash)?,
             None => String::new(),
         };
-        let user = User { name: name.clone(), rights, password_hash };
+        let user = User { name: name.clone(), rights, password_hash, default_namespace };
         let meta = edits::edit(&self.node, &self.dialer, Edit::PutUser(user)).await?;
         tracing::info!(user = name, "changed a user");
         self.node.catch_up_with(&meta).await;

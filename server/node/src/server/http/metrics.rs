@@ -8,7 +8,9 @@ use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use ringkeep_proto::META_GROUP;
-use ringkeep_proto::v1::{Error, ErrorCode, FollowerStatus, ReplicaStatus, StatusResponse};
+use ringkeep_proto::v1::{
+    CommandStats, Error, ErrorCode, FollowerStatus, ReplicaStatus, StatusResponse,
+};
 
 use crate::server::Services;
 
@@ -183,7 +185,19 @@ impl Scrape {
                 (vec![("namespace", namespace.clone()), ("result", result.into())], count)
             })
         });
-        counters(encoder, ("reads", "Gets and cache lookups."), reads)
+        counters(encoder, ("reads", "Gets and cache lookups."), reads)?;
+        type Reading = fn(&CommandStats) -> u64;
+        let of_commands: [(&str, &str, Reading); 3] = [
+            ("redis_commands", "Commands that the Redis port has run.", |c| c.calls),
+            ("redis_command_errors", "Those that failed or were refused.", |c| {
+                c.failed + c.rejected
+            }),
+            ("redis_command_microseconds", "The time that they have taken.", |c| c.total_us),
+        ];
+        of_commands.into_iter().try_for_each(|(name, help, read)| {
+            let series = |c: &CommandStats| (vec![("command", c.name.clone())], read(c));
+            counters(encoder, (name, help), traffic.redis_commands.iter().map(series))
+        })
     }
 }
 

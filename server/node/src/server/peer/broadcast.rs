@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, OptionFuture, join_all};
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
-use ringkeep_proto::v1::{ClusterMap, Error, Member};
+use ringkeep_proto::v1::{ClusterMap, CommandStats, Error, Member};
 use ringkeep_routing::dial::Dialer;
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
@@ -26,7 +26,10 @@ pub trait Receiver: Send + Sync {
     /// Hands a message to this node's subscribers, and says how many there were.
     fn deliver(&self, publication: &Publication) -> u64;
 
-    fn answer(&self, question: &[Bytes]) -> Vec<Bytes>;
+    fn answer(&self, question: &[Bytes]) -> BoxFuture<'static, Vec<Bytes>>;
+
+    /// Of the commands that it has been sent.
+    fn command_stats(&self) -> Vec<CommandStats>;
 }
 
 pub struct Broadcast {
@@ -46,8 +49,9 @@ impl Broadcast {
         self.receiver.get().map_or(0, |receiver| receiver.deliver(publication))
     }
 
-    pub fn answer(&self, question: &[Bytes]) -> Vec<Bytes> {
-        self.receiver.get().map(|receiver| receiver.answer(question)).unwrap_or_default()
+    pub async fn answer(&self, question: &[Bytes]) -> Vec<Bytes> {
+        let answer = self.receiver.get().map(|receiver| receiver.answer(question));
+        OptionFuture::from(answer).await.unwrap_or_default()
     }
 
     /// Returns how many subscribers are known to have been sent it.
@@ -66,7 +70,7 @@ impl Broadcast {
     /// The answers of the nodes that can be reached, this one's first.
     pub async fn ask(self: &Arc<Self>, question: Vec<Bytes>) -> Result<Vec<Vec<Bytes>>, Error> {
         let map = self.node.member_of()?.map;
-        let here = self.answer(&question);
+        let here = self.answer(&question).await;
         let request = AskRequest { cluster_id: map.cluster_id, question };
         let ask = |peer: PeerClient<Channel>| {
             let request = request.clone();

@@ -111,7 +111,7 @@ impl Peer for PeerService {
     async fn ask(&self, request: Request<AskRequest>) -> Answer<AskResponse> {
         let AskRequest { cluster_id, question } = request.into_inner();
         self.check_cluster(cluster_id)?;
-        Ok(Response::new(AskResponse { answer: self.broadcast.answer(&question) }))
+        Ok(Response::new(AskResponse { answer: self.broadcast.answer(&question).await }))
     }
 
     async fn edit(&self, request: Request<EditRequest>) -> Answer<EditResponse> {

@@ -9,6 +9,7 @@ use ringkeep_commands::call::Call;
 use ringkeep_commands::dispatch::together::{self, Strings};
 use ringkeep_commands::dispatch::{self, Node, Ran};
 use ringkeep_commands::draft::{Key, Publication};
+use ringkeep_commands::events::Classes;
 use ringkeep_commands::reply::Reply;
 use ringkeep_commands::{Unit, Watched};
 use ringkeep_proto::slot::shard_of;
@@ -33,6 +34,8 @@ return replies";
 pub struct Connection {
     pub process: Process,
     pub shared: Rc<RefCell<Shared>>,
+    /// The keyspace notifications that are on.
+    pub classes: Classes,
     timeout: Duration,
 }
 
@@ -105,7 +108,7 @@ pub fn unit(form: Form, commands: &[String]) -> Unit {
 impl Connection {
     pub fn new(process: Process, shared: Rc<RefCell<Shared>>) -> Self {
         let timeout = if process.below(10) == 0 { ms(300) } else { ms(4_000) };
-        Self { process, shared, timeout }
+        Self { process, shared, classes: Classes::default(), timeout }
     }
 
     pub fn any_form(&self, commands: usize) -> Form {
@@ -141,6 +144,13 @@ impl Connection {
     pub async fn run(&self, pipeline: Vec<(Form, Vec<String>)>) -> Vec<Ended> {
         let singles: Vec<_> = pipeline.iter().map(|(f, _)| matches!(f, Form::Single)).collect();
         let mut units: Vec<_> = pipeline.into_iter().map(|(form, c)| unit(form, &c)).collect();
+        for unit in &mut units {
+            let calls = match unit {
+                Unit::Single(call) => std::slice::from_mut(call),
+                Unit::Exec { calls, .. } => calls,
+            };
+            calls.iter_mut().for_each(|call| call.classes = self.classes);
+        }
         let mut ended: Vec<Ended> = Vec::new();
         while !units.is_empty() && ended.iter().all(|(fate, _)| *fate != Fate::Unknown) {
             let replies = match self.read_in_a_shared_round(&units).await {

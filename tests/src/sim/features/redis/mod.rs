@@ -5,10 +5,12 @@
 //! several keys at once. [`registers`] races commands with what a log cannot have: blind writes,
 //! deletions, TTLs and flushes. [`claims`] catches a repeat that finds nothing left to write.
 //! [`pairs`] overwrites keys of two shards in shared rounds. [`queues`] has clients that block.
+//! [`events`] checks what keyspace notifications are made from.
 
 mod blocked;
 mod claims;
 mod connection;
+mod events;
 mod lanes;
 mod logs;
 mod pairs;
@@ -91,13 +93,14 @@ impl Feature for Redis {
         if scene.phase == Phase::Working && shared.appends.begun() < MAX_UNITS {
             // In bursts, which reach a leader together.
             let burst = if self.rng.u8(..5) == 0 { self.rng.usize(1..=4) } else { 0 };
-            let workload = self.rng.u8(..if shared.feature_level < 2 { 9 } else { 12 });
+            let workload = self.rng.u8(..if shared.feature_level < 2 { 9 } else { 13 });
             for _ in 0..burst.min(self.connections_per_client.saturating_sub(runtime.tasks.len())) {
                 runtime.tasks.push(match workload {
                     0..4 => Box::pin(logs::work(connect())),
                     4..6 => Box::pin(registers::work(connect())),
                     6..8 => Box::pin(claims::work(connect())),
                     8 => Box::pin(pairs::work(connect())),
+                    9 => Box::pin(events::work(connect())),
                     _ => Box::pin(queues::work(connect())),
                 });
             }
