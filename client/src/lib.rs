@@ -88,7 +88,7 @@ pub use ringkeep_macros::{cached, locked};
 pub use ringkeep_routing::{Balance, DEFAULT_TIMEOUT, keeper::Loss};
 
 pub use cache::bloom::{BloomBuild, BloomFilter, BloomInfo};
-pub use cache::{Cache, LoadError, UpdateError};
+pub use cache::{Cache, Codec, CodecError, Encoder, Json, LoadError, Raw, UpdateError};
 pub use client::Client;
 pub use connect::ClientBuilder;
 pub use error::{Error, ErrorCode, Result};

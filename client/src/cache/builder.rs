@@ -110,6 +110,6 @@ impl CacheBuilder {
             ticket_ttl,
             hold_ttl,
         };
-        Cache { shared: Arc::new(shared), options: Arc::default() }
+        Cache { shared: Arc::new(shared), options: Arc::default(), codec: Arc::default() }
     }
 }

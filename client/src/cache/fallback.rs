@@ -8,12 +8,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ringkeep_proto::v1::{self, CacheEntry, Error, ErrorCode, Operation, Outcome, operation::Kind};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::codec::{decode, encode_and_compare};
+use super::codec::{Codec, decode};
 use super::read::CacheRead;
 use super::{Cache, Shared};
 
@@ -80,7 +78,7 @@ impl Fallback {
     }
 }
 
-impl Cache {
+impl<C: Send + Sync + 'static> Cache<C> {
     /// A call on the read path, which gives up soon, or at once if its shard is known to be down.
     pub(super) async fn call<R: TryFrom<Outcome, Error = Error>>(
         &self,
@@ -121,12 +119,15 @@ impl Cache {
     }
 
     /// Shares one load among the callers in this process whose calls began before it did.
-    pub(super) async fn load_unstored<T: Serialize + DeserializeOwned, E>(
+    pub(super) async fn load_unstored<T, E>(
         &self,
         cache_read: &CacheRead,
         is_outage: bool,
         load: impl Future<Output = Result<Option<T>, E>>,
-    ) -> Result<Option<T>, E> {
+    ) -> Result<Option<T>, E>
+    where
+        C: Codec<T>,
+    {
         let (fallback, key) = (&self.shared.fallback, &cache_read.key);
         // The key's flight may be waiting for this loader's room.
         if IS_ADMITTED.try_with(|()| ()).is_ok() {
@@ -139,15 +140,16 @@ impl Cache {
         if let Some((began, entry)) = &*last
             && *began >= cache_read.began
             && (cache_read.may_be_absent || !entry.not_found)
-            && let Ok(found) = decode(entry)
+            && let Ok(found) = decode(&*self.codec, entry)
         {
             self.shared.counters.waits.add();
             return Ok(found);
         }
         let timed = async { Ok((Instant::now(), load.await?)) };
         let (began, loaded) = fallback.capped(is_outage, timed).await?;
-        let value =
-            loaded.as_ref().map_or(Some(Bytes::new()), |value| encode_and_compare(value).ok());
+        let value = loaded
+            .as_ref()
+            .map_or(Some(Bytes::new()), |value| self.codec.encode_for_reading(value).ok());
         *last = value.map(|value| {
             (began, CacheEntry { value, not_found: loaded.is_none(), ..Default::default() })
         });

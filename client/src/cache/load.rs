@@ -4,18 +4,16 @@ use std::fmt::Display;
 
 use bytes::Bytes;
 use ringkeep_proto::v1;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
-use super::codec::{Encode, encode_and_compare};
+use super::codec::{Codec, Encode};
 use super::options::is_within;
 use super::read::{CacheRead, Turn};
 use super::tickets::Ticket;
 use super::{Cache, LoadError};
 use crate::{Error, IntoBytes, Result};
 
-impl Cache {
+impl<C: Send + Sync + 'static> Cache<C> {
     /// Returns the key's value, or `None` if the loader finds no row, which is cached too.
     ///
     /// On a miss, one caller in the whole cluster runs its loader, and the others wait for that
@@ -31,7 +29,7 @@ impl Cache {
         loader: impl FnOnce() -> F,
     ) -> Result<Option<T>, LoadError<E>>
     where
-        T: Serialize + DeserializeOwned,
+        C: Codec<T>,
         F: IntoFuture<Output = Result<Option<T>, E>>,
     {
         self.read(self.new_read(key.into_bytes(), true), loader, None).await
@@ -44,7 +42,7 @@ impl Cache {
         compute: impl FnOnce() -> F,
     ) -> Result<T, LoadError<E>>
     where
-        T: Serialize + DeserializeOwned,
+        C: Codec<T>,
         F: IntoFuture<Output = Result<T, E>>,
     {
         let loader = || async { compute().await.map(Some) };
@@ -60,7 +58,8 @@ impl Cache {
         loader: L,
     ) -> Result<Option<T>, LoadError<E>>
     where
-        T: Serialize + DeserializeOwned + Send + 'static,
+        C: Codec<T>,
+        T: Send + 'static,
         E: Display + Send + 'static,
         F: Future<Output = Result<Option<T>, E>> + Send + 'static,
         L: FnOnce() -> F + Send + 'static,
@@ -69,7 +68,7 @@ impl Cache {
             tokio::spawn(async move {
                 let deadline = cache.new_read(key.clone(), true).deadline;
                 if let Err(error) =
-                    cache.load_and_fill(ticket, deadline, loader, encode_and_compare).await
+                    cache.load_and_fill(ticket, deadline, loader, C::encode_for_reading).await
                 {
                     tracing::warn!(key = %key.escape_ascii(), error = ?error.to_string(), "a refresh failed");
                 }
@@ -79,7 +78,10 @@ impl Cache {
     }
 
     /// The key's value if it is cached and fresh. It asks the cluster, and loads nothing.
-    pub async fn get<T: DeserializeOwned>(&self, key: impl IntoBytes) -> Result<Option<T>> {
+    pub async fn get<T>(&self, key: impl IntoBytes) -> Result<Option<T>>
+    where
+        C: Codec<T>,
+    {
         let key = key.into_bytes();
         let entry =
             self.entry(key.clone()).await?.filter(|entry| is_within(entry, Default::default()));
@@ -101,7 +103,7 @@ impl Cache {
         in_background: Option<fn(Self, Ticket, Bytes, L)>,
     ) -> Result<Option<T>, LoadError<E>>
     where
-        T: Serialize + DeserializeOwned,
+        C: Codec<T>,
         F: IntoFuture<Output = Result<Option<T>, E>>,
         L: FnOnce() -> F,
     {
@@ -120,7 +122,7 @@ impl Cache {
         in_background: Option<fn(Self, Ticket, Bytes, L)>,
     ) -> Result<Option<T>, LoadError<E>>
     where
-        T: Serialize + DeserializeOwned,
+        C: Codec<T>,
         F: IntoFuture<Output = Result<Option<T>, E>>,
         L: FnOnce() -> F,
     {
@@ -137,7 +139,7 @@ impl Cache {
                         old
                     }
                     (Some(ticket), None) => self
-                        .load_and_fill(ticket, deadline, loader, encode_and_compare)
+                        .load_and_fill(ticket, deadline, loader, C::encode_for_reading)
                         .await
                         .unwrap_or_else(|_| {
                             tracing::warn!(key = %key.escape_ascii(), "a refresh failed");
@@ -146,7 +148,7 @@ impl Cache {
                 });
             }
             Ok(Turn::Load(ticket)) => {
-                self.load_and_fill(ticket, deadline, loader, encode_and_compare).await
+                self.load_and_fill(ticket, deadline, loader, C::encode_for_reading).await
             }
             Ok(Turn::LoadUnstored { is_outage }) => {
                 self.by_deadline(
@@ -165,7 +167,7 @@ impl Cache {
         ticket: Ticket,
         deadline: Instant,
         loader: impl FnOnce() -> F,
-        encode: Encode<T>,
+        encode: Encode<C, T>,
     ) -> Result<Option<T>, LoadError<E>>
     where
         F: IntoFuture<Output = Result<Option<T>, E>>,

@@ -7,11 +7,9 @@ use std::hash::Hash;
 
 use futures_util::future::join_all;
 use ringkeep_routing::cache_read::ReadStage;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::time::timeout_at;
 
-use super::codec::encode_and_compare;
+use super::codec::Codec;
 use super::read::{CacheRead, Turn};
 use super::tickets::Ticket;
 use super::{Cache, LoadError};
@@ -23,7 +21,7 @@ struct Misses<I> {
     is_outage: bool,
 }
 
-impl Cache {
+impl<C: Send + Sync + 'static> Cache<C> {
     /// As [`get_or_load`](Self::get_or_load) for each id, whose key is `key_of` it. The loader gets
     /// all the ids that are missing, and returns the rows that it finds. So does this.
     ///
@@ -38,7 +36,7 @@ impl Cache {
     where
         I: Clone + Eq + Hash,
         K: IntoBytes,
-        T: Serialize + DeserializeOwned,
+        C: Codec<T>,
         F: IntoFuture<Output = Result<R, E>>,
         R: IntoIterator<Item = (I, T)>,
     {
@@ -101,7 +99,7 @@ impl Cache {
     ) -> Result<(), LoadError<E>>
     where
         I: Clone + Eq + Hash,
-        T: Serialize + DeserializeOwned,
+        C: Codec<T>,
         F: IntoFuture<Output = Result<R, E>>,
         R: IntoIterator<Item = (I, T)>,
     {
@@ -128,7 +126,9 @@ impl Cache {
         for (id, _, ticket) in misses {
             let row = rows.remove(&id);
             found.remove(&id);
-            fills.extend(ticket.map(|ticket| ticket.fill(self, row.as_ref(), encode_and_compare)));
+            fills.extend(
+                ticket.map(|ticket| ticket.fill(self, row.as_ref(), C::encode_for_reading)),
+            );
             found.extend(row.map(|row| (id, row)));
         }
         let _ = timeout_at(deadline, join_all(fills)).await;

@@ -31,6 +31,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use self::builder::CacheBuilder;
+pub use self::codec::{Codec, CodecError, Encoder, Json, Raw};
 pub use self::error::{LoadError, UpdateError};
 use self::fallback::Fallback;
 use self::near::NearCache;
@@ -42,7 +43,7 @@ pub use self::stats::Stats;
 use crate::{BloomFilter, Client, IntoBytes};
 
 /// Typed values in front of a database, shared by every process that uses the cluster. Values are
-/// stored as JSON, and one that would not come back the same is not cached. It is cheap to clone.
+/// stored as JSON by default, and one that would not come back the same is not cached. It is cheap to clone.
 ///
 /// ```
 /// # #[tokio::main]
@@ -59,10 +60,20 @@ use crate::{BloomFilter, Client, IntoBytes};
 /// # Ok(())
 /// # }
 /// ```
-#[derive(Clone)]
-pub struct Cache {
+pub struct Cache<C = Json> {
     shared: Arc<Shared>,
     options: Arc<Options>,
+    codec: Arc<C>,
+}
+
+impl<C> Clone for Cache<C> {
+    fn clone(&self) -> Self {
+        Self {
+            shared: self.shared.clone(),
+            options: self.options.clone(),
+            codec: self.codec.clone(),
+        }
+    }
 }
 
 struct Shared {
@@ -87,7 +98,7 @@ impl Client {
 }
 
 /// Each `with_` method returns a clone that differs in one setting.
-impl Cache {
+impl<C: Send + Sync + 'static> Cache<C> {
     /// How long loaded values stay fresh, before jitter; 5 minutes unless set.
     #[must_use]
     pub fn with_ttl(&self, ttl: Duration) -> Self {
@@ -160,10 +171,17 @@ impl Cache {
         self.with(|options| options.filter = Some(filter))
     }
 
+    /// Stores values in another way than as [`Json`], such as [`Raw`]. Every caller that shares a key
+    /// must use the same.
+    #[must_use]
+    pub fn with_codec<Other>(&self, codec: Other) -> Cache<Other> {
+        Cache { shared: self.shared.clone(), options: self.options.clone(), codec: Arc::new(codec) }
+    }
+
     fn with(&self, change: impl FnOnce(&mut Options)) -> Self {
         let mut options = Options::clone(&self.options);
         change(&mut options);
-        Self { shared: self.shared.clone(), options: Arc::new(options) }
+        Self { shared: self.shared.clone(), options: Arc::new(options), codec: self.codec.clone() }
     }
 
     /// The namespace of its keys.
@@ -177,7 +195,7 @@ impl Cache {
     }
 }
 
-impl fmt::Debug for Cache {
+impl<C: Send + Sync + 'static> fmt::Debug for Cache<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut debug = f.debug_struct("Cache");
         debug

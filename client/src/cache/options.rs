@@ -7,7 +7,7 @@ use ringkeep_proto::limits::{MAX_TTL_MS, MAX_VALUE_BYTES};
 use ringkeep_proto::v1::{CacheEntry, Error, NewEntry};
 use ringkeep_routing::clock::millis;
 
-use super::codec::Encode;
+use super::codec::CodecError;
 use crate::BloomFilter;
 
 #[derive(Clone, Debug)]
@@ -77,10 +77,10 @@ impl Options {
         &self,
         key: &[u8],
         loaded: Option<&T>,
-        encode: Encode<T>,
+        encode: impl FnOnce(&T) -> Result<Bytes, CodecError>,
     ) -> Option<NewEntry> {
-        let warn = |reason: &String| {
-            tracing::warn!(key = %key.escape_ascii(), reason = ?reason, "a value is not cached");
+        let warn = |reason: &CodecError| {
+            tracing::warn!(key = %key.escape_ascii(), reason = ?reason.to_string(), "a value is not cached");
         };
         let (value, ttl, stale_ms) = match loaded {
             Some(value) => (encode(value).inspect_err(warn).ok()?, self.ttl, self.stale_ms()),

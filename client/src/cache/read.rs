@@ -8,11 +8,10 @@ use ringkeep_proto::v1::{self, CacheEntry};
 use ringkeep_routing::MAX_TIMEOUT;
 use ringkeep_routing::cache_read::{ReadProgress, ReadStage};
 use ringkeep_routing::clock::millis;
-use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::Cache;
-use super::codec::decode;
+use super::codec::{Codec, CodecError, decode};
 use super::options::is_within;
 use super::tickets::Ticket;
 use crate::{Error, ErrorCode, Result};
@@ -43,7 +42,7 @@ pub enum Turn<T> {
     LoadUnstored { is_outage: bool },
 }
 
-impl Cache {
+impl<C: Send + Sync + 'static> Cache<C> {
     pub(super) fn new_read(&self, key: Bytes, may_be_absent: bool) -> CacheRead {
         let began = Instant::now();
         CacheRead {
@@ -62,11 +61,14 @@ impl Cache {
     }
 
     /// Goes on until it is the caller's turn, or with `None` until a step that it `pauses` before.
-    pub(super) async fn advance<T: DeserializeOwned>(
+    pub(super) async fn advance<T>(
         &self,
         cache_read: &mut CacheRead,
         pauses: fn(ReadStage) -> bool,
-    ) -> Result<Option<Turn<T>>> {
+    ) -> Result<Option<Turn<T>>>
+    where
+        C: Codec<T>,
+    {
         loop {
             let turn = match cache_read.progress.stage {
                 ReadStage::Load { ticket } => Ok(Some(Turn::Load(Ticket::keep(
@@ -112,13 +114,13 @@ impl Cache {
         }
     }
 
-    pub(super) fn look_near<T: DeserializeOwned>(
-        &self,
-        cache_read: &mut CacheRead,
-    ) -> Option<Option<T>> {
+    pub(super) fn look_near<T>(&self, cache_read: &mut CacheRead) -> Option<Option<T>>
+    where
+        C: Codec<T>,
+    {
         let entry = self.shared.near.as_ref()?.get(&cache_read.key)?;
         let is_wanted = self.can_answer(cache_read, &entry) && !self.options.wants_refresh(&entry);
-        let found = decode(&entry).ok().filter(|_| is_wanted)?;
+        let found = decode(&*self.codec, &entry).ok().filter(|_| is_wanted)?;
         if !cache_read.is_counted {
             self.shared.counters.near_hits.add();
         }
@@ -139,10 +141,10 @@ impl Cache {
             .unwrap_or_default()
     }
 
-    async fn look<T: DeserializeOwned>(
-        &self,
-        cache_read: &mut CacheRead,
-    ) -> Result<Option<Turn<T>>, v1::Error> {
+    async fn look<T>(&self, cache_read: &mut CacheRead) -> Result<Option<Turn<T>>, v1::Error>
+    where
+        C: Codec<T>,
+    {
         let stamp = self.shared.near.as_ref().map(|near| (near, near.stamp(&cache_read.key)));
         let response: v1::LookupResponse = self.call(self.request(cache_read)).await?;
         cache_read.has_old_entry = response.entry.is_some();
@@ -211,12 +213,11 @@ impl Cache {
         Ok((ticket != 0).then(|| Ticket::keep(self, cache_read.key, ticket, replace_version != 0)))
     }
 
-    pub(super) fn decode<T: DeserializeOwned>(
-        &self,
-        key: &[u8],
-        entry: &CacheEntry,
-    ) -> Option<Option<T>> {
-        let warn = |error: &serde_json::Error| {
+    pub(super) fn decode<T>(&self, key: &[u8], entry: &CacheEntry) -> Option<Option<T>>
+    where
+        C: Codec<T>,
+    {
+        let warn = |error: &CodecError| {
             self.shared.counters.undecodable.add();
             tracing::warn!(
                 key = %key.escape_ascii(),
@@ -225,11 +226,14 @@ impl Cache {
                 std::any::type_name::<T>()
             );
         };
-        decode(entry).inspect_err(warn).ok()
+        decode(&*self.codec, entry).inspect_err(warn).ok()
     }
 
     /// What may be served in place of an error.
-    pub(super) fn stale_value<T: DeserializeOwned>(&self, cache_read: &CacheRead) -> Option<T> {
+    pub(super) fn stale_value<T>(&self, cache_read: &CacheRead) -> Option<T>
+    where
+        C: Codec<T>,
+    {
         let (entry, read_at) =
             cache_read.stale.as_ref().filter(|_| !self.options.stale_if_error.is_zero())?;
         let fresh_ms = entry
@@ -237,7 +241,7 @@ impl Cache {
             .map(|fresh_ms| fresh_ms.saturating_sub_unsigned(millis(read_at.elapsed())));
         let is_usable =
             is_within(&CacheEntry { fresh_ms, ..entry.clone() }, self.options.stale_if_error);
-        let value = decode(entry).ok().flatten().filter(|_| is_usable)?;
+        let value = decode(&*self.codec, entry).ok().flatten().filter(|_| is_usable)?;
         self.shared.counters.stale_served.add();
         Some(value)
     }

@@ -43,7 +43,7 @@ impl ReadersByNamespace {
     }
 }
 
-impl Cache {
+impl<C: Send + Sync + 'static> Cache<C> {
     pub(super) fn readers(&self) -> MutexGuard<'_, Readers> {
         self.shared.readers.lock().unwrap_or_else(PoisonError::into_inner)
     }

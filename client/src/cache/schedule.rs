@@ -7,10 +7,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use ringkeep_proto::v1;
 use ringkeep_routing::{MAX_TIMEOUT, WireClient};
-use serde::Serialize;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use super::codec::encode;
+use super::codec::Encoder;
 use super::{Cache, LoadError};
 use crate::{Error, ErrorCode, IntoBytes};
 
@@ -19,7 +18,7 @@ const PERIODS_PER_TTL: u32 = 3;
 /// Before standing for election again. A refusal, as of a user without the right, comes at once.
 const STAND_BY_PAUSE: Duration = Duration::from_secs(1);
 
-impl Cache {
+impl<C: Send + Sync + 'static> Cache<C> {
     /// Loads the key now, and again every `period`, for as long as this future runs. Of all the
     /// instances that run it, one is elected to load, by the lock `fill:KEY`. If that one dies,
     /// another takes over within about 10 s. A loader's error is logged.
@@ -32,7 +31,7 @@ impl Cache {
         mut loader: impl FnMut() -> F,
     ) -> Error
     where
-        T: Serialize,
+        C: Encoder<T>,
         E: Display,
         F: IntoFuture<Output = Result<Option<T>, E>>,
     {
@@ -58,13 +57,14 @@ impl Cache {
         WireClient::stopped(true).into()
     }
 
-    async fn fill_every<T: Serialize, E: Display, F>(
+    async fn fill_every<T, E: Display, F>(
         &self,
         key: &Bytes,
         period: Duration,
         loader: &mut impl FnMut() -> F,
     ) -> Result<Infallible, Error>
     where
+        C: Encoder<T>,
         F: IntoFuture<Output = Result<Option<T>, E>>,
     {
         let mut ticks = interval(period);
@@ -83,20 +83,22 @@ impl Cache {
 
     /// Loads the key again now, while readers go on getting the old value. Returns false, without
     /// loading, if another caller is loading it or changing its row.
-    pub async fn refresh<T: Serialize, E, F>(
+    pub async fn refresh<T, E, F>(
         &self,
         key: impl IntoBytes,
         loader: impl FnOnce() -> F,
     ) -> Result<bool, LoadError<E>>
     where
+        C: Encoder<T>,
         F: IntoFuture<Output = Result<Option<T>, E>>,
     {
         let cache_read = self.new_read(key.into_bytes(), true);
         let version = self.entry(cache_read.key.clone()).await?.map_or(0, |entry| entry.version);
         match self.take_to_refresh(&cache_read.key, version).await.map_err(Error::from)? {
-            Some(ticket) => {
-                self.load_and_fill(ticket, cache_read.deadline, loader, encode).await.map(|_| true)
-            }
+            Some(ticket) => self
+                .load_and_fill(ticket, cache_read.deadline, loader, C::encode)
+                .await
+                .map(|_| true),
             None => Ok(false),
         }
     }

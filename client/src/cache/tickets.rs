@@ -69,7 +69,12 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    pub fn keep(cache: &Cache, key: Bytes, ticket: u64, has_old_entry: bool) -> Self {
+    pub fn keep<C: Send + Sync + 'static>(
+        cache: &Cache<C>,
+        key: Bytes,
+        ticket: u64,
+        has_old_entry: bool,
+    ) -> Self {
         let (client, ttl) = (&cache.shared.client, cache.shared.ticket_ttl);
         let request = v1::FillRequest {
             namespace: client.wire_namespace(),
@@ -83,13 +88,14 @@ impl Ticket {
     }
 
     /// Stores what was loaded, if it can. Its loader has the value either way.
-    pub fn fill<'a, T>(
+    pub fn fill<'a, C: Send + Sync + 'static, T>(
         self,
-        cache: &'a Cache,
+        cache: &'a Cache<C>,
         loaded: Option<&T>,
-        encode: Encode<T>,
-    ) -> impl Future<Output = ()> + use<'a, T> {
-        let mut entry = cache.options.new_entry(&self.request.key, loaded, encode);
+        encode: Encode<C, T>,
+    ) -> impl Future<Output = ()> + use<'a, C, T> {
+        let mut entry =
+            cache.options.new_entry(&self.request.key, loaded, |value| encode(&cache.codec, value));
         if let (Some(entry), Some(max_ms)) = (&mut entry, self.max_lifetime.map(millis)) {
             entry.ttl_ms = entry.ttl_ms.min(max_ms.max(1));
             entry.stale_ms = entry.stale_ms.min(max_ms.saturating_sub(entry.ttl_ms));
@@ -110,7 +116,11 @@ impl Ticket {
         }
     }
 
-    async fn store(self, cache: &Cache, entry: v1::NewEntry) -> Result<(), v1::Error> {
+    async fn store<C: Send + Sync + 'static>(
+        self,
+        cache: &Cache<C>,
+        entry: v1::NewEntry,
+    ) -> Result<(), v1::Error> {
         let request = v1::FillRequest { entry: Some(entry), ..self.request };
         let v1::FillResponse { stored } = cache.call(request.into()).await?;
         self.extender.finish();
@@ -121,7 +131,10 @@ impl Ticket {
     }
 
     /// Otherwise readers would go on getting it, though a newer value has been loaded.
-    async fn delete_old_entry(self, cache: &Cache) -> Result<(), v1::Error> {
+    async fn delete_old_entry<C: Send + Sync + 'static>(
+        self,
+        cache: &Cache<C>,
+    ) -> Result<(), v1::Error> {
         let v1::FillRequest { namespace, key, .. } = self.request;
         let request =
             v1::InvalidateRequest { namespace, target: Some(Target::Key(key)), repeat_after_ms: 0 };

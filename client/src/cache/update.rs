@@ -9,9 +9,8 @@ use futures_util::future::join_all;
 use ringkeep_proto::limits::MAX_REPEAT_AFTER_MS;
 use ringkeep_proto::v1::{self, NewEntry, invalidate_request::Target};
 use ringkeep_routing::clock::{millis, monotonic};
-use serde::Serialize;
 
-use super::codec::encode;
+use super::codec::Encoder;
 use super::tickets::Extender;
 use super::{Cache, UpdateError};
 use crate::{IntoBytes, Result};
@@ -23,7 +22,7 @@ struct Hold {
     _extender: Extender,
 }
 
-impl Cache {
+impl<C: Send + Sync + 'static> Cache<C> {
     /// Runs `write`, which changes the rows behind `keys`. From before it starts until after it
     /// ends, those keys are not cached. So nothing is stale once it has committed, even if this
     /// process then dies.
@@ -45,26 +44,34 @@ impl Cache {
 
     /// As [`update`](Self::update), and caches the row that `write` returns, unless another update
     /// or invalidation of the key overlapped with it.
-    pub async fn update_and_fill<T: Serialize, E, F>(
+    pub async fn update_and_fill<T, E, F>(
         &self,
         key: impl IntoBytes,
         write: impl FnOnce() -> F,
     ) -> Result<T, UpdateError<T, E>>
     where
+        C: Encoder<T>,
         F: IntoFuture<Output = Result<T, E>>,
     {
         self.options.validate().map_err(|error| UpdateError::NotStarted(error.into()))?;
         let key = key.into_bytes();
         self.write_under_holds([key.clone()].into(), write, |row| {
-            self.options.new_entry(&key, Some(row), encode)
+            self.options.new_entry(&key, Some(row), |row| self.codec.encode(row))
         })
         .await
     }
 
     /// Caches a value that has no row behind it, such as one to warm the cache with. A value that
     /// was read from the database may be stale by now: use [`refresh`](Self::refresh) for that.
-    pub async fn set<T: Serialize>(&self, key: impl IntoBytes, value: &T) -> Result<()> {
-        match self.update_and_fill(key, || std::future::ready(Ok::<_, Infallible>(value))).await {
+    pub async fn set<T>(&self, key: impl IntoBytes, value: &T) -> Result<()>
+    where
+        C: Encoder<T>,
+    {
+        self.options.validate()?;
+        let (key, write) = (key.into_bytes(), || std::future::ready(Ok::<_, Infallible>(())));
+        let entry =
+            |_: &()| self.options.new_entry(&key, Some(value), |value| self.codec.encode(value));
+        match self.write_under_holds([key.clone()].into(), write, entry).await {
             Ok(_) => Ok(()),
             Err(UpdateError::NotStarted(error) | UpdateError::NotInvalidated { error, .. }) => {
                 Err(error)

@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
-use ringkeep_client::{Cache, Client, ErrorCode, LoadError};
+use ringkeep_client::{Cache, Client, Codec, CodecError, Encoder, ErrorCode, LoadError, Raw};
 use ringkeep_node::LocalCluster;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -377,5 +378,31 @@ async fn a_value_that_json_would_change_is_returned_and_never_cached() -> Result
     // A loader's own `Some` is not part of the JSON.
     cache.get_or_load("row", || ready(anyhow::Ok(Some(None::<u8>)))).await?;
     assert_eq!(cache.get("row").await?, Some(None::<u8>));
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn values_are_stored_as_their_codec_has_them() -> Result<()> {
+    struct Decimal;
+    impl Encoder<u64> for Decimal {
+        fn encode(&self, value: &u64) -> Result<Bytes, CodecError> {
+            Ok(format!("#{value}").into())
+        }
+    }
+    impl Codec<u64> for Decimal {
+        fn decode(&self, bytes: &Bytes) -> Result<u64, CodecError> {
+            Ok(str::from_utf8(bytes)?.trim_start_matches('#').parse()?)
+        }
+    }
+
+    let cluster = LocalCluster::start(1).await?;
+    let cache = cache_of(&cluster).await;
+    let (raw, decimal) = (cache.with_codec(Raw), cache.with_codec(Decimal));
+    raw.set("k", &Bytes::from_static(b"\xff")).await?;
+    assert_eq!(raw.get("k").await?.unwrap(), &b"\xff"[..]);
+    // What a codec cannot read is a miss.
+    assert_eq!(decimal.get_or_compute("k", || ready(anyhow::Ok(7))).await?, 7);
+    assert_eq!(decimal.get_or_compute("k", || ready(anyhow::Ok(8))).await?, 7);
+    assert_eq!(raw.get("k").await?.unwrap(), "#7");
     Ok(())
 }

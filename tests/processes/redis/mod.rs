@@ -10,6 +10,7 @@ mod differential;
 mod heavy;
 mod import;
 mod introspection;
+mod library_commands;
 mod moving;
 mod notifications;
 mod queues;

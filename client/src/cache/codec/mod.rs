@@ -1,4 +1,4 @@
-//! Values as JSON, and the check that a hit will equal what was loaded.
+//! Values as bytes: as JSON by default, with the check that a hit will equal what was loaded.
 //!
 //! JSON writes infinity, NaN, `Some(None)` and `Some(())` as `null`, which reads back as `None`. A
 //! type's own attributes can lose more, as `untagged` does. Such a value is not cached.
@@ -12,11 +12,66 @@ use serde::de::DeserializeOwned;
 
 use self::fingerprint::Fingerprint;
 
-/// A value's JSON, or why it must not be cached.
-pub type Encode<T> = fn(&T) -> Result<Bytes, String>;
+/// Why a value is not cached, or why a cached one counts as a miss. It is logged.
+pub type CodecError = Box<dyn std::error::Error + Send + Sync>;
+
+pub type Encode<C, T> = fn(&C, &T) -> Result<Bytes, CodecError>;
+
+/// Turns values into bytes. See [`Cache::with_codec`](super::Cache::with_codec).
+pub trait Encoder<T> {
+    /// After an error the value is still returned to its caller, and is not cached.
+    fn encode(&self, value: &T) -> Result<Bytes, CodecError>;
+}
+
+/// Turns them back too.
+pub trait Codec<T>: Encoder<T> {
+    /// An error counts as a miss.
+    fn decode(&self, bytes: &Bytes) -> Result<T, CodecError>;
+
+    /// For a value that a read has loaded, where a codec can check that it comes back the same.
+    fn encode_for_reading(&self, value: &T) -> Result<Bytes, CodecError> {
+        self.encode(value)
+    }
+}
+
+/// The default codec, for any serde type. The Python and Node libraries share it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Json;
+
+/// The codec for [`Bytes`], which are stored as they are.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Raw;
+
+impl<T: Serialize> Encoder<T> for Json {
+    fn encode(&self, value: &T) -> Result<Bytes, CodecError> {
+        Ok(encode(value)?)
+    }
+}
+
+impl<T: Serialize + DeserializeOwned> Codec<T> for Json {
+    fn decode(&self, bytes: &Bytes) -> Result<T, CodecError> {
+        Ok(serde_json::from_slice(bytes)?)
+    }
+
+    fn encode_for_reading(&self, value: &T) -> Result<Bytes, CodecError> {
+        Ok(encode_and_compare(value)?)
+    }
+}
+
+impl Encoder<Bytes> for Raw {
+    fn encode(&self, value: &Bytes) -> Result<Bytes, CodecError> {
+        Ok(value.clone())
+    }
+}
+
+impl Codec<Bytes> for Raw {
+    fn decode(&self, bytes: &Bytes) -> Result<Bytes, CodecError> {
+        Ok(bytes.clone())
+    }
+}
 
 /// For the methods whose values need not be readable. It refuses what JSON itself loses.
-pub fn encode<T: Serialize>(value: &T) -> Result<Bytes, String> {
+fn encode<T: Serialize>(value: &T) -> Result<Bytes, String> {
     let (json, fingerprint) = write(value)?;
     if fingerprint.has_false_null {
         return Err("it holds infinity, NaN, or a `Some` that JSON writes as null".into());
@@ -25,7 +80,7 @@ pub fn encode<T: Serialize>(value: &T) -> Result<Bytes, String> {
 }
 
 /// Reads the JSON back, and refuses it unless serde sees the same value.
-pub fn encode_and_compare<T: Serialize + DeserializeOwned>(value: &T) -> Result<Bytes, String> {
+fn encode_and_compare<T: Serialize + DeserializeOwned>(value: &T) -> Result<Bytes, String> {
     let (json, original) = write(value)?;
     // The parser's own message could quote the value.
     let copy: T = serde_json::from_slice(&json).map_err(|_| "its JSON cannot be read back")?;
@@ -46,8 +101,8 @@ fn write<T: Serialize>(value: &T) -> Result<(Bytes, Fingerprint), String> {
 }
 
 /// `Ok(None)` for "not found".
-pub fn decode<T: DeserializeOwned>(entry: &CacheEntry) -> serde_json::Result<Option<T>> {
-    (!entry.not_found).then(|| serde_json::from_slice(&entry.value)).transpose()
+pub fn decode<T>(codec: &impl Codec<T>, entry: &CacheEntry) -> Result<Option<T>, CodecError> {
+    (!entry.not_found).then(|| codec.decode(&entry.value)).transpose()
 }
 
 #[cfg(test)]

@@ -144,3 +144,47 @@ pub fn delete(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         .await
     })
 }
+
+/// `RK.FILTER`: a filter of the gRPC API that guards a database. It calls nothing absent until it is built.
+pub fn guard(call: Call) -> BoxFuture<'static, Answer> {
+    Box::pin(async move {
+        let (namespace, name) = (call.namespace(), call.args[2].clone());
+        let build_of = |text: &[u8]| {
+            let build = str::from_utf8(text).ok().and_then(|text| text.parse().ok());
+            build
+                .ok_or_else(|| error("that is no build; give the first item of the reply to START"))
+        };
+        match (&word(&call.args[1])[..], &call.args[3..]) {
+            (b"START", [capacity, rate]) => {
+                let (capacity, error_rate) =
+                    (at_least(1, capacity, "bad capacity")?, parse_error_rate(rate)?);
+                let start = v1::StartBloomBuildRequest {
+                    namespace,
+                    name,
+                    capacity,
+                    error_rate,
+                    needs_vouching: false,
+                };
+                let v1::StartBloomBuildResponse { build, quiet_ms } = call.send(start).await?;
+                let quiet_ms = quiet_ms.min(u32::MAX.into());
+                Ok(Reply::Array(vec![build.to_string().into(), quiet_ms.into()]))
+            }
+            (b"ADD", [build, items @ ..]) => {
+                let (build, items) = (build_of(build)?, items.to_vec());
+                let add =
+                    v1::AddToBloomRequest { namespace, name, items, build, ..Default::default() };
+                call.send::<v1::AddToBloomResponse>(add).await.map(|_| OK)
+            }
+            (b"FINISH", [build]) => {
+                let finish =
+                    v1::FinishBloomBuildRequest { namespace, name, build: build_of(build)? };
+                call.send::<v1::FinishBloomBuildResponse>(finish).await.map(|_| OK)
+            }
+            (b"TEST", items @ [_]) => {
+                let test = v1::TestBloomRequest { namespace, name, items: items.to_vec() };
+                Ok((call.send::<v1::TestBloomResponse>(test).await?.absent != [true]).into())
+            }
+            _ => Err(call.unknown_subcommand()),
+        }
+    })
+}

@@ -1,5 +1,6 @@
 //! The commands that concern a connection, a node or the whole cluster. [`crate::table`] lists them.
 
+pub mod batch;
 pub mod client;
 pub mod cluster;
 pub mod command;

@@ -4,11 +4,12 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
-use ringkeep_proto::v1::{self, invalidate_request::Target};
+use futures_util::future::{BoxFuture, OptionFuture};
+use ringkeep_proto::v1::{self, Level, invalidate_request::Target};
+use ringkeep_routing::WireClient;
 use tokio::time::timeout;
 
-use crate::call::{Answer, Call, number, syntax_error, unknown_option, word};
+use crate::call::{Answer, Call, namespace_named, number, syntax_error, unknown_option, word};
 use crate::connection::Wait;
 use crate::session::Session;
 use ringkeep_commands::reply::{OK, Reply};
@@ -17,87 +18,204 @@ fn subject(call: &Call) -> (String, Bytes) {
     (call.namespace(), call.args[1].clone())
 }
 
-pub fn get(_: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
-    Box::pin(async move {
-        let (ttl_ms, mut tags, mut args) =
-            (number("TTL", &call.args[2])?, Vec::new(), call.args[3..].iter());
-        let (mut wait_ms, began, mut wait_while_loading) =
-            (ttl_ms.saturating_mul(2), Instant::now(), 0);
+/// A filter that is out of reach guards nothing, and must not use up the reader's time.
+const FILTER_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// The options of `RK.GET`.
+#[derive(Default)]
+struct Read {
+    ttl_ms: u64,
+    wait_ms: u64,
+    tags: Vec<Bytes>,
+    stale_ms: u64,
+    ahead_ms: u64,
+    filter: Option<v1::TestBloomRequest>,
+    replaces: bool,
+}
+
+fn verdict(word: &'static str, detail: impl Into<Reply>) -> Answer {
+    Ok(Reply::Array(vec![Reply::status(word), detail.into()]))
+}
+
+impl Read {
+    fn parse(call: &Call) -> Answer<Self> {
+        let (ttl_ms, mut args) = (number("TTL", &call.args[2])?, call.args[3..].iter());
+        let mut read = Self { ttl_ms, wait_ms: ttl_ms.saturating_mul(2), ..Self::default() };
         while let Some(option) = args.next() {
+            let mut value = || args.next().ok_or_else(syntax_error);
             match &word(option)[..] {
-                b"WAIT" => wait_ms = number("wait", args.next().ok_or_else(syntax_error)?)?,
-                b"TAG" => tags.push(args.next().ok_or_else(syntax_error)?.clone()),
+                b"WAIT" => read.wait_ms = number("wait", value()?)?,
+                b"TAG" => read.tags.push(value()?.clone()),
+                b"STALE" => read.stale_ms = number("stale period", value()?)?,
+                b"AHEAD" => read.ahead_ms = number("time ahead", value()?)?,
+                b"REPLACE" => read.replaces = true,
+                b"FILTER" => {
+                    let (namespace, name) =
+                        (namespace_named(value()?)?.to_string(), value()?.clone());
+                    call.origin.permit(Level::Read, &namespace)?;
+                    let items = vec![call.args[1].clone()];
+                    read.filter = Some(v1::TestBloomRequest { namespace, name, items });
+                }
                 _ => return Err(unknown_option(option)),
             }
         }
-        let answer =
-            |verdict, detail: Reply| Ok(Reply::Array(vec![Reply::status(verdict), detail]));
-        let (mut client, mut may_wait) = (call.client()?, wait_ms > 0);
-        let mut wait_ends = pin!(async {
-            let left = Duration::from_millis(wait_ms).saturating_sub(began.elapsed());
-            let _ = timeout(left, wait.until_cut_short(Some(call.args[1].clone()))).await;
-        });
-        loop {
+        Ok(read)
+    }
+
+    fn can_use(&self, entry: &v1::CacheEntry) -> bool {
+        let is_in_time =
+            entry.fresh_ms.is_none_or(|ms| ms.saturating_add_unsigned(self.stale_ms) > 0);
+        is_in_time && !self.replaces && entry.has_tags(&self.tags)
+    }
+
+    fn wants_refresh(&self, entry: &v1::CacheEntry) -> bool {
+        entry.fresh_ms.is_some_and(|ms| ms.saturating_sub_unsigned(self.ahead_ms) <= 0)
+    }
+
+    /// 0 if another caller is first.
+    async fn take_ticket(
+        &self,
+        call: &Call,
+        client: &WireClient,
+        replace_version: u64,
+    ) -> Answer<u64> {
+        let ((namespace, key), ttl_ms, tags) = (subject(call), self.ttl_ms, self.tags.clone());
+        let take = v1::TakeTicketRequest { namespace, key, ttl_ms, tags, replace_version };
+        Ok(v1::TakeTicketResponse::try_from(client.forward(take.into()).await)?.ticket)
+    }
+
+    async fn is_filtered_out(&mut self, client: &WireClient) -> Answer<bool> {
+        let Some(test) = self.filter.take() else { return Ok(false) };
+        let outcome = client.with_timeout(FILTER_TIMEOUT).forward(test.into()).await;
+        match v1::TestBloomResponse::try_from(outcome) {
+            Err(error) if error.code().is_final() => Err(error.into()),
+            tested => Ok(tested.is_ok_and(|tested| tested.absent == [true])),
+        }
+    }
+}
+
+pub fn get(_: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
+    Box::pin(read(call, Some(wait)))
+}
+
+pub fn get_without_waiting(call: Call) -> BoxFuture<'static, Answer> {
+    Box::pin(read(call, None))
+}
+
+async fn read(call: Call, wait: Option<Wait>) -> Answer {
+    let (mut read, began, mut wait_while_loading) = (Read::parse(&call)?, Instant::now(), 0);
+    let (mut client, wait_ms) = (call.client()?, read.wait_ms);
+    let mut may_wait = wait_ms > 0 && wait.is_some();
+    let mut wait_ends = pin!(async {
+        let left = Duration::from_millis(wait_ms).saturating_sub(began.elapsed());
+        let cut_short = wait.map(|wait| wait.until_cut_short(Some(call.args[1].clone())));
+        let _ = timeout(left, OptionFuture::from(cut_short)).await;
+    });
+    loop {
+        let (namespace, key) = subject(&call);
+        let lookup = v1::LookupRequest { namespace, key, wait_while_loading };
+        let outcome = tokio::select! {
+            biased;
+            outcome = client.forward(lookup.into()) => outcome,
+            () = &mut wait_ends, if wait_while_loading != 0 => {
+                // It looks once more, since a fill may just have passed it.
+                (may_wait, wait_while_loading) = (false, 0);
+                continue;
+            }
+        };
+        let v1::LookupResponse { entry, loading, held } = outcome.try_into()?;
+        let version = entry.as_ref().map_or(0, |entry| entry.version);
+        match entry.filter(|entry| read.can_use(entry)) {
+            Some(entry) if entry.not_found => return verdict("ABSENT", Reply::Nil),
+            Some(entry) => {
+                if read.wants_refresh(&entry)
+                    && (loading, held) == (0, false)
+                    && let Ok(ticket @ 1..) = read.take_ticket(&call, &client, version).await
+                {
+                    return verdict(
+                        "REFRESH",
+                        Reply::Array(vec![ticket.into(), entry.value.into()]),
+                    );
+                }
+                return verdict("HIT", entry.value);
+            }
+            None if held => return verdict("BYPASS", Reply::Nil),
+            // Others would wait for a load that no one makes.
+            None if call.has_hung_up() => return verdict("BUSY", Reply::Nil),
+            None if loading == 0 => {
+                if read.is_filtered_out(&client).await? {
+                    return verdict("ABSENT", Reply::Nil);
+                }
+                if let ticket @ 1.. = read.take_ticket(&call, &client, version).await? {
+                    return verdict("LOAD", ticket);
+                }
+                read.replaces = false;
+            }
+            None if !may_wait => return verdict("BUSY", Reply::Nil),
+            None => {
+                (client, wait_while_loading) = (client.with_renewed_patience(), loading);
+                read.replaces = false;
+            }
+        }
+    }
+}
+
+/// Whether the key's present load has ended within half a second. It takes no ticket, so many callers
+/// can share one wait.
+pub fn await_load(_: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
+    Box::pin(async move {
+        let loading = async |wait_while_loading| {
             let (namespace, key) = subject(&call);
             let lookup = v1::LookupRequest { namespace, key, wait_while_loading };
-            let outcome = tokio::select! {
-                biased;
-                outcome = client.forward(lookup.into()) => outcome,
-                () = &mut wait_ends, if wait_while_loading != 0 => {
-                    // It looks once more, since a fill may just have passed it.
-                    (may_wait, wait_while_loading) = (false, 0);
-                    continue;
-                }
-            };
-            let v1::LookupResponse { entry, loading, held } = outcome.try_into()?;
-            let ((namespace, key), replace_version) =
-                (subject(&call), entry.as_ref().map_or(0, |entry| entry.version));
-            let fresh = entry.filter(|entry| entry.fresh_ms.is_none_or(|ms| ms > 0));
-            match fresh.filter(|entry| entry.has_tags(&tags)) {
-                Some(entry) if entry.not_found => return answer("ABSENT", Reply::Nil),
-                Some(entry) => return answer("HIT", entry.value.into()),
-                None if held => return answer("BYPASS", Reply::Nil),
-                // Others would wait for a load that no one makes.
-                None if call.has_hung_up() => return answer("BUSY", Reply::Nil),
-                None if loading == 0 => {
-                    let take = v1::TakeTicketRequest {
-                        namespace,
-                        key,
-                        ttl_ms,
-                        tags: tags.clone(),
-                        replace_version,
-                    };
-                    if let v1::TakeTicketResponse { ticket: ticket @ 1.., .. } =
-                        client.forward(take.into()).await.try_into()?
-                    {
-                        return answer("LOAD", ticket.into());
-                    }
-                }
-                None if !may_wait => return answer("BUSY", Reply::Nil),
-                None => (client, wait_while_loading) = (client.with_renewed_patience(), loading),
-            }
+            call.send::<v1::LookupResponse>(lookup).await.map(|found| found.loading)
+        };
+        let first @ 1.. = loading(0).await? else { return Ok(true.into()) };
+        tokio::select! {
+            now = loading(first) => Ok((now? != first).into()),
+            () = wait.until_cut_short(Some(call.args[1].clone())) => Ok(false.into()),
         }
     })
 }
 
-/// With a TTL and no value, it stores that the row does not exist. With neither, it gives up.
+/// With a TTL and no value, it says that the row does not exist.
+fn new_entry(call: &Call, args: &[Bytes]) -> Answer<Option<v1::NewEntry>> {
+    let (ttl, value, stale_ms) = match args {
+        [] => return Ok(None),
+        [ttl] => (ttl, None, 0),
+        [ttl, value] => (ttl, Some(value), 0),
+        [ttl, value, option, ms] if word(option) == b"STALE" => {
+            (ttl, Some(value), number("stale period", ms)?)
+        }
+        _ => return Err(call.wrong_arity()),
+    };
+    let (ttl_ms, not_found) = (number("TTL", ttl)?, value.is_none());
+    Ok(Some(v1::NewEntry {
+        value: value.cloned().unwrap_or_default(),
+        not_found,
+        ttl_ms,
+        stale_ms,
+    }))
+}
+
+/// Takes `REPEAT ms` off the front of the options, if it is there.
+fn take_repeat(args: &mut &[Bytes]) -> Answer<u64> {
+    match *args {
+        [option, ms, rest @ ..] if word(option) == b"REPEAT" => {
+            *args = rest;
+            number("delay", ms)
+        }
+        _ => Ok(0),
+    }
+}
+
+fn refuse_more(args: &[Bytes]) -> Answer<()> {
+    args.first().map_or(Ok(()), |option| Err(unknown_option(option)))
+}
+
+/// With no entry, it gives the ticket up.
 pub fn fill(call: Call) -> BoxFuture<'static, Answer> {
     Box::pin(async move {
-        let entry = |ttl: &Bytes, value: Option<&Bytes>| {
-            let (ttl_ms, not_found) = (number("TTL", ttl)?, value.is_none());
-            Answer::Ok(v1::NewEntry {
-                value: value.cloned().unwrap_or_default(),
-                not_found,
-                ttl_ms,
-                stale_ms: 0,
-            })
-        };
-        let entry = match &call.args[3..] {
-            [] => None,
-            [ttl] => Some(entry(ttl, None)?),
-            [ttl, value] => Some(entry(ttl, Some(value))?),
-            _ => return Err(call.wrong_arity()),
-        };
+        let entry = new_entry(&call, &call.args[3..])?;
         let ((namespace, key), ticket) = (subject(&call), number("ticket", &call.args[2])?);
         let v1::FillResponse { stored } =
             call.send(v1::FillRequest { namespace, key, ticket, entry }).await?;
@@ -118,32 +236,51 @@ pub fn extend(call: Call) -> BoxFuture<'static, Answer> {
     })
 }
 
-pub fn hold(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn hold(call: Call) -> BoxFuture<'static, Answer> {
     Box::pin(async move {
         let ((namespace, key), ttl_ms) = (subject(&call), number("TTL", &call.args[2])?);
+        let (mut tags, mut args) = (Vec::new(), &call.args[3..]);
+        while let [option, tag, rest @ ..] = args
+            && word(option) == b"TAG"
+        {
+            tags.push(tag.clone());
+            args = rest;
+        }
+        let repeat_after_ms = take_repeat(&mut args)?;
+        refuse_more(args)?;
         let v1::HoldResponse { hold } =
-            call.send(v1::HoldRequest { namespace, key, ttl_ms, ..Default::default() }).await?;
+            call.send(v1::HoldRequest { namespace, key, ttl_ms, tags, repeat_after_ms }).await?;
         Ok(hold.into())
     })
 }
 
-pub fn release(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn release(call: Call) -> BoxFuture<'static, Answer> {
     Box::pin(async move {
         let ((namespace, key), hold) = (subject(&call), number("hold", &call.args[2])?);
-        let release = v1::ReleaseHoldRequest { namespace, key, hold, ..Default::default() };
+        let mut args = &call.args[3..];
+        let repeat_after_ms = take_repeat(&mut args)?;
+        let entry = match args {
+            [option, entry @ ..] if word(option) == b"FILL" => new_entry(&call, entry)?,
+            _ => refuse_more(args).map(|()| None)?,
+        };
+        let release = v1::ReleaseHoldRequest { namespace, key, hold, entry, repeat_after_ms };
         call.send::<v1::ReleaseHoldResponse>(release).await.map(|_| OK)
     })
 }
 
-pub fn invalidate(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn invalidate(call: Call) -> BoxFuture<'static, Answer> {
     Box::pin(async move {
-        let target = Some(match &word(&call.args[1])[..] {
-            b"TAG" => Target::Tag(call.args[2].clone()),
-            b"PREFIX" => Target::Prefix(call.args[2].clone()),
+        let (target, mut args) = match (&word(&call.args[1])[..], &call.args[2..]) {
+            (b"KEY", [key, rest @ ..]) => (Target::Key(key.clone()), rest),
+            (b"TAG", [tag, rest @ ..]) => (Target::Tag(tag.clone()), rest),
+            (b"PREFIX", [prefix, rest @ ..]) => (Target::Prefix(prefix.clone()), rest),
+            (b"ALL", rest) => (Target::WholeNamespace(true), rest),
+            (_, []) => return Err(call.wrong_arity()),
             _ => return Err(unknown_option(&call.args[1])),
-        });
-        let request =
-            v1::InvalidateRequest { namespace: call.namespace(), target, repeat_after_ms: 0 };
+        };
+        let (namespace, repeat_after_ms) = (call.namespace(), take_repeat(&mut args)?);
+        refuse_more(args)?;
+        let request = v1::InvalidateRequest { namespace, target: Some(target), repeat_after_ms };
         call.client()?.forward_invalidate(request).await?;
         Ok(OK)
     })

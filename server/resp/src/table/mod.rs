@@ -19,7 +19,7 @@ use crate::session::Session;
 type OnSession = fn(&mut Session, &Call) -> Answer;
 type OnSessionLater = fn(&mut Session, Call) -> BoxFuture<'_, Answer>;
 pub type Waiting = fn(&Session, Call, Wait) -> BoxFuture<'static, Answer>;
-type Passing = fn(Call) -> BoxFuture<'static, Answer>;
+type OnCall = fn(Call) -> BoxFuture<'static, Answer>;
 pub type Selects = fn(&[u8], &Namespace) -> Answer<Namespace>;
 
 #[derive(Clone, Copy)]
@@ -31,6 +31,8 @@ pub struct Row {
     /// Outside `MULTI` and scripts.
     pub run: Run,
     pub in_multi: InMulti,
+    /// How it runs in `RK.BATCH`, if it may.
+    pub in_batch: Option<OnCall>,
     /// It reads or writes what shards store, so it can stall, and must keep its place among writes.
     pub needs_shards: bool,
     /// A lock depends on it, so it ends any wait that is ahead of it on its connection.
@@ -62,7 +64,7 @@ pub enum Run {
     /// It may wait for other clients.
     Waiting(Waiting),
     /// A wait may depend on it, so it runs ahead of its turn if only waits are before it.
-    Passing(Passing),
+    Passing(OnCall),
 }
 
 /// What becomes of a command after `MULTI`.

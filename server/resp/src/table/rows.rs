@@ -6,7 +6,7 @@ use ringkeep_proto::v1::Level;
 
 use super::InMulti::{self, After, Control, Solo, Within};
 use super::Run::{self, Later, Now, Passing, Waiting};
-use super::{Row, Selects};
+use super::{OnCall, Row, Selects};
 use crate::call::namespace_named;
 use crate::commands::*;
 use crate::hub::By;
@@ -62,6 +62,7 @@ fn row(command: Command, run: Run) -> Row {
         command,
         run,
         in_multi: if is_on_draft { Within } else { After },
+        in_batch: None,
         needs_shards: command.level > Level::None && !matches!(run, Now(_)),
         ends_waits: false,
         needs_login: true,
@@ -89,6 +90,10 @@ fn by_itself(name: &str, run: Run) -> Row {
 }
 
 impl Row {
+    fn batching(self, run: OnCall) -> Self {
+        Self { in_batch: Some(run), ..self.at(Solo) }
+    }
+
     fn on_shards(self) -> Self {
         Self { needs_shards: true, ..self }
     }
@@ -168,18 +173,25 @@ fn families() -> Vec<(&'static str, Vec<Row>)> { vec![
     ]),
     ("Locks", vec![
         by_itself("rk.fence", Now(locks::fence_alone)),
+        write("rk.claim", -3, ONE, Later(|_, c| locks::claim(c)), "name lease [QUEUE] [SHARED] [SIZE n [PERMITS n]] [VALUE value]").batching(locks::claim),
+        write("rk.granted", 3, ONE, Waiting(locks::granted), "lease wait-ms").at(Solo),
+        write("rk.lease", -3, ONE, Later(|_, c| locks::lease(c)), "name ttl-ms [LABEL label]").batching(locks::lease),
         write("rk.lock", -3, ONE, Waiting(locks::lock), "name ttl-ms [WAIT ms] [SHARED] [SIZE n [PERMITS n]] [VALUE value]").at(Solo),
-        read("rk.lockinfo", 2, ONE, Later(locks::describe), "name").at(Solo),
-        write("rk.renew", 2, ONE, Later(locks::renew), "lease").at(Solo).ending_waits(),
-        write("rk.unlock", 2, ONE, Later(locks::unlock), "lease").at(Solo).ending_waits(),
+        read("rk.lockinfo", -2, ONE, Waiting(|_, c, _| locks::describe(c)), "name [WHILE token]").batching(locks::describe),
+        write("rk.renew", 2, ONE, Later(|_, c| locks::renew(c)), "lease").batching(locks::renew).ending_waits(),
+        write("rk.revoke", 2, ONE, Later(|_, c| locks::revoke(c)), "lease").batching(locks::revoke).ending_waits(),
+        write("rk.unlock", 2, ONE, Later(|_, c| locks::unlock(c)), "lease").batching(locks::unlock).ending_waits(),
     ]),
     ("Caching", vec![
-        write("rk.extend", 4, ONE, Passing(tickets::extend), "key ticket-or-hold ttl-ms").at(Solo),
-        write("rk.fill", -3, ONE, Passing(tickets::fill), "key ticket [ttl-ms [value]]").at(Solo),
-        write("rk.get", -3, ONE, Waiting(tickets::get), "key ticket-ttl-ms [WAIT ms] [TAG tag] ...").at(Solo),
-        write("rk.hold", 3, ONE, Later(tickets::hold), "key ttl-ms").at(Solo),
-        write("rk.invalidate", 3, NO_KEYS, Later(tickets::invalidate), "TAG tag|PREFIX prefix").at(Solo),
-        write("rk.release", 3, ONE, Later(tickets::release), "key hold").at(Solo),
+        read("rk.await", 2, ONE, Waiting(tickets::await_load), "key").at(Solo),
+        any("rk.batch", -2, NO_KEYS, Later(batch::batch), "timeout-ms [count word ...] ...").at(Solo),
+        write("rk.extend", 4, ONE, Passing(tickets::extend), "key ticket-or-hold ttl-ms").batching(tickets::extend),
+        write("rk.fill", -3, ONE, Passing(tickets::fill), "key ticket [ttl-ms [value [STALE ms]]]").batching(tickets::fill),
+        write("rk.filter", -4, SECOND, Later(|_, c| filters::guard(c)), "START name capacity error-rate|ADD name build item ...|FINISH name build|TEST name item").batching(filters::guard),
+        write("rk.get", -3, ONE, Waiting(tickets::get), "key ticket-ttl-ms [WAIT ms] [TAG tag] ... [STALE ms] [AHEAD ms] [FILTER namespace name] [REPLACE]").batching(tickets::get_without_waiting),
+        write("rk.hold", -3, ONE, Later(|_, c| tickets::hold(c)), "key ttl-ms [TAG tag] ... [REPEAT ms]").batching(tickets::hold),
+        write("rk.invalidate", -2, NO_KEYS, Later(|_, c| tickets::invalidate(c)), "KEY key|TAG tag|PREFIX prefix|ALL [REPEAT ms]").batching(tickets::invalidate),
+        write("rk.release", -3, ONE, Later(|_, c| tickets::release(c)), "key hold [REPEAT ms] [FILL ttl-ms [value [STALE ms]]]").batching(tickets::release),
     ]),
     ("Connection", vec![
         any("asking", 1, NO_KEYS, Now(connection::ok), ""),

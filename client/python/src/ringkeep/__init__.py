@@ -1,0 +1,36 @@
+"""Safe caching and locks on a Ringkeep cluster. `ringkeep.asyncio` has the same, with await."""
+
+from . import asyncio as asyncio
+from .blocking import BloomFilter, Cache, Client, Election, Guard, Lock, connect
+from .codecs import JSON, RAW, Codec
+from .errors import (
+    Error,
+    LockLost,
+    NotAcquired,
+    NotInvalidated,
+    OutcomeUnknown,
+    Refused,
+    TimedOut,
+    Unavailable,
+)
+
+__all__ = [
+    "JSON",
+    "RAW",
+    "BloomFilter",
+    "Cache",
+    "Client",
+    "Codec",
+    "Election",
+    "Error",
+    "Guard",
+    "Lock",
+    "LockLost",
+    "NotAcquired",
+    "NotInvalidated",
+    "OutcomeUnknown",
+    "Refused",
+    "TimedOut",
+    "Unavailable",
+    "connect",
+]
