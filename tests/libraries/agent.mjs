@@ -161,9 +161,7 @@ async function serve(line) {
   try {
     say({ at: id, result: (await steps[step](given)) ?? null });
   } catch (error) {
-    // The library's own kinds of these two say how a connection failed.
-    const names = { NoLink: "Unavailable", LinkFailed: "OutcomeUnknown" };
-    say({ at: id, error: names[error.name] ?? error.name, message: error.message });
+    say({ at: id, error: error.name, message: error.message });
   }
 }
 

@@ -64,3 +64,17 @@ def test_a_holder_hears_of_a_break_before_the_next_grant(cluster, namespace, age
     with pytest.raises(Failed, match="^LockLost"):
         finish()
     assert other.do("execute", command=["GET", "k"]) is None
+
+
+def test_a_command_that_may_have_written_is_no_refusal_and_none_changes_a_connection(agent):
+    with pytest.raises(Failed, match="^CommandFailed"):
+        agent.do("execute", command=["EVAL", "redis.call('incr', 'n') error('late')", 0])
+    for command in (
+        ["select", 1],
+        ["MULTI"],
+        ["BLPOP", "k", 0],
+        ["XREAD", "BLOCK", 0, "STREAMS", "k", "$"],
+    ):
+        with pytest.raises(Failed, match="a connection of its own"):
+            agent.do("execute", command=command)
+    assert agent.do("execute", command=["GET", "n"]) == "1"

@@ -2,7 +2,11 @@
 
 import asyncio
 import os
+import subprocess
+import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import until
@@ -126,3 +130,53 @@ def test_a_blocked_loop_keeps_its_lock_and_a_loss_cancels_the_body(ark, cluster,
 def test_a_slow_async_loader_times_out(ark):
     with pytest.raises(ringkeep.TimedOut):
         asyncio.run(ark.cache().get_or_load("k", lambda: asyncio.sleep(60), timeout=0.1))
+
+
+def test_a_generator_may_leave_its_lock_from_another_thread(rk):
+    def steps():
+        with rk.lock("k", ttl=3_600) as guard:
+            yield guard
+
+    generator = steps()
+    with ThreadPoolExecutor() as pool:
+        guard = pool.submit(next, generator).result()
+    with pytest.raises(ringkeep.CommandFailed, match="command 1"):
+        guard.fenced(("INCR", "n"), ("LPUSH", "n", "x"))
+    assert list(generator) == [] and rk.execute("RK.LOCKINFO", "k") is None
+
+
+def test_a_coroutine_behind_a_plain_function_is_refused(rk):
+    with pytest.raises(TypeError, match="coroutine"):
+        rk.locked("k")(lambda: asyncio.sleep(0))()
+
+
+def test_a_waiter_that_gives_up_and_exits_leaves_the_queue(cluster, namespace, rk, waiters):
+    program = f"import ringkeep; ringkeep.connect({cluster.endpoints}, namespace={namespace!r}).lock('k', ttl=3600, wait=0.1).acquire()"
+    with rk.lock("k"):
+        ended = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+        assert b"NotAcquired" in ended.stderr and waiters("k") == 0
+
+
+def test_the_keys_of_a_cancelled_update_stay_held(ark):
+    async def main():
+        cache = ark.cache()
+        with pytest.raises(asyncio.CancelledError):
+            async with cache.update(["k"]):
+                raise asyncio.CancelledError
+        assert [
+            await cache.get_or_load("k", lambda: 1),
+            await cache.get_or_load("k", lambda: 2),
+        ] == [1, 2]
+
+    asyncio.run(main())
+
+
+def test_renewals_go_on_after_a_thread_could_not_start(rk, monkeypatch):
+    def refuse(_):
+        monkeypatch.undo()
+        raise RuntimeError("can't start new thread")
+
+    with rk.lock("k", ttl=2) as guard:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        time.sleep(2.5)
+        guard.set("k", "held")

@@ -43,7 +43,7 @@ export class Cache {
     keyOf: (id: Id) => string,
     loader: (ids: Id[], signal: AbortSignal) => Awaitable<Iterable<readonly [Id, T]>>,
     options?: ReadOptions,
-  ): Promise<Map<Id, T>> {
+  ): Promise<Map<Id, NonNullable<T>>> {
     const pairs = Array.from(ids, (id) => [checkKey(keyOf(id)), id] as const);
     const byKey = new Map(pairs);
     const load = async (keys: string[], signal: AbortSignal) => {
@@ -54,7 +54,7 @@ export class Cache {
       return new Map(Array.from(rows, ([id, row]) => [keyOf(id), row]));
     };
     const found = await new Read(this.#namespace, this.#options.with(options), load).run([...byKey.keys()]);
-    return new Map(pairs.filter(([key]) => found.has(key)).map(([key, id]) => [id, found.get(key) as T]));
+    return new Map(pairs.filter(([key]) => found.has(key)).map(([key, id]) => [id, found.get(key) as NonNullable<T>]));
   }
 
   /** Wraps a function, so that what it returns is cached under the key of its arguments. */

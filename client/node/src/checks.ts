@@ -33,3 +33,18 @@ export function checkNames(given: object, known: readonly string[]): void {
 export function warn(message: string): void {
   process.emitWarning(message, "RingkeepWarning");
 }
+
+/** These would change or hold up a connection that locks rely on. */
+const FOR_OWN_CONNECTIONS =
+  /^((RK\.)?SELECT|MULTI|EXEC|DISCARD|WATCH|AUTH|HELLO|RESET|QUIT|CLIENT|MONITOR|.?(UN)?SUBSCRIBE|B[LRZ].*(POP|MOVE).*|WAIT.*|RK\.(LOCK|GET))$/i;
+
+export function checkCommand<T>(command: T[]): T[] {
+  const name = String(command[0]);
+  if (
+    FOR_OWN_CONNECTIONS.test(name) ||
+    (/^XREAD/i.test(name) && command.some((word) => /^BLOCK$/i.test(String(word))))
+  ) {
+    throw new TypeError(`${name} needs a connection of its own, so send it with a Redis client`);
+  }
+  return command;
+}

@@ -1,7 +1,8 @@
 import { Cache } from "./cache.js";
-import { checkKey, checkMs } from "./checks.js";
+import { checkCommand, checkKey, checkMs } from "./checks.js";
 import { Cluster, type Settings } from "./cluster.js";
 import { Election } from "./election.js";
+import { CommandFailed, Refused } from "./errors.js";
 import { BloomFilter } from "./filter.js";
 import type { Word } from "./link.js";
 import { acquire, type Guard, holding, type LockOptions } from "./locks.js";
@@ -79,12 +80,15 @@ export class Client {
   }
 
   /** Runs a Redis command on keys, at most once. Strings come back as Buffers. */
-  execute<T = unknown>(...command: Word[]): Promise<T> {
-    return this.cluster.execute(this.cluster.namespace, [command]);
+  async execute<T = unknown>(...command: Word[]): Promise<T> {
+    return this.cluster.execute<T>(this.cluster.namespace, [checkCommand(command)]).catch((error) => {
+      const isOfScript = error.constructor === Refused && /^(EVAL|FCALL)/i.test(String(command[0]));
+      throw isOfScript ? new CommandFailed(error.message) : error;
+    });
   }
 
   /** Locks that are still held count as lost, and run out. */
   async close(): Promise<void> {
-    this.cluster.close();
+    await this.cluster.close();
   }
 }

@@ -47,8 +47,6 @@ export function checked<T>(reply: unknown): T {
   return reply as T;
 }
 
-export const checkedAll = (replies: unknown[]): unknown[] => replies.map((reply) => checked(translated(reply)));
-
 function parseEndpoint(text: string): Endpoint {
   const url = URL.canParse(`tcp://${text.trim()}`) ? new URL(`tcp://${text.trim()}`) : undefined;
   if (!url?.hostname || url.pathname || url.username || url.password) {
@@ -61,7 +59,7 @@ function parseEndpoint(text: string): Endpoint {
 export class Cluster {
   readonly namespace: string;
   readonly timeoutMs: number;
-  readonly onClose = new Set<() => void>();
+  readonly onClose = new Set<() => unknown>();
   /** Until a node answers again, cache reads go straight to their loaders. */
   isAway = false;
   isClosed = false;
@@ -218,8 +216,8 @@ export class Cluster {
     }
   }
 
-  close(): void {
-    for (const end of this.onClose) end();
+  async close(): Promise<void> {
+    await Promise.all(Array.from(this.onClose, (end) => end()));
     this.isClosed = true;
     for (const link of [...this.#idle.values()].flat()) link.close();
     for (const link of this.#shared.values()) link.close();

@@ -31,3 +31,6 @@ export class NotInvalidated extends RingkeepError {
     super(`the write ran, but the cluster was not told: ${cause}`, { cause });
   }
 }
+
+/** A script, or a command of a transaction, failed. What else it wrote has taken effect. */
+export class CommandFailed extends RingkeepError {}

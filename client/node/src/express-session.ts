@@ -20,14 +20,22 @@ type Done<T = void> = (error?: unknown, result?: T) => void;
 
 /** It outlasts a first save that is still on its way. */
 const ENDED_FOR_MS = 300_000;
-/** An ended session is a string, so that no field's name is special. An empty value deletes its field. */
+/**
+ * An ended session is a string, so that no field's name is special. Each change is a name, a value or "" to delete it,
+ * and whether the field had a value when it was loaded. One that has lost that since stays so, as a user's does.
+ */
 const SAVE = `
-local kind = redis.call('type', KEYS[1]).ok
+local key, kind = KEYS[1], redis.call('type', KEYS[1]).ok
 if kind ~= 'hash' and (kind ~= 'none' or ARGV[1] == 'old') then return 0 end
-for at = 3, #ARGV, 2 do
-  if ARGV[at + 1] == '' then redis.call('hdel', KEYS[1], ARGV[at]) else redis.call('hset', KEYS[1], ARGV[at], ARGV[at + 1]) end
+if ARGV[1] == 'new' then redis.call('del', key) end
+for at = 3, #ARGV, 3 do
+  if ARGV[at + 1] == '' then
+    redis.call('hdel', key, ARGV[at])
+  elseif ARGV[at + 2] == 'false' or (redis.call('hget', key, ARGV[at]) or 'null') ~= 'null' then
+    redis.call('hset', key, ARGV[at], ARGV[at + 1])
+  end
 end
-return redis.call('pexpire', KEYS[1], ARGV[2])`;
+return redis.call('pexpire', key, ARGV[2])`;
 const LOAD = "return redis.call('type', KEYS[1]).ok == 'hash' and redis.call('hgetall', KEYS[1])";
 
 const keyOf = (id: string) => `express:${id}`;
@@ -70,7 +78,10 @@ export class RingkeepStore extends session.Store {
     settle(async () => {
       const words = await this.#run<Buffer[] | null>(["EVAL_RO", LOAD, 1, keyOf(id)]);
       const pairs = words?.flatMap((name, at) => (at % 2 ? [] : [[String(name), JSON.parse(String(words[at + 1]))]]));
-      return pairs ? (Object.fromEntries(pairs) as session.SessionData) : null;
+      if (!pairs) return null;
+      const data: session.SessionData = Object.fromEntries(pairs);
+      this.#stored.set(data, fieldsOf(data));
+      return data;
     }, done);
   }
 
@@ -83,14 +94,14 @@ export class RingkeepStore extends session.Store {
         id,
         data,
         old !== undefined,
-        changed.flatMap((name) => [name, fields.get(name) ?? ""]),
+        changed.flatMap((name) => [name, fields.get(name) ?? "", String((old?.get(name) ?? "null") !== "null")]),
       );
       this.#stored.set(data, fields);
     }, done);
   }
 
   override touch(id: string, data: session.SessionData, done?: Done): void {
-    settle(() => this.#save(id, data, true, ["cookie", JSON.stringify(data.cookie)]), done);
+    settle(() => this.#save(id, data, true, ["cookie", JSON.stringify(data.cookie), "false"]), done);
   }
 
   override destroy(id: string, done?: Done): void {

@@ -19,10 +19,14 @@ export interface Credentials {
 }
 
 /** The connection ended, or fell silent, after the commands were sent. */
-export class LinkFailed extends OutcomeUnknown {}
+export class LinkFailed extends OutcomeUnknown {
+  override name = "OutcomeUnknown";
+}
 
 /** Nothing was sent. */
-export class NoLink extends Unavailable {}
+export class NoLink extends Unavailable {
+  override name = "Unavailable";
+}
 
 const AS_BUFFERS = { typeMapping: { [RESP_TYPES.BLOB_STRING]: Buffer }, timeout: 0 };
 

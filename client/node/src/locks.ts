@@ -5,9 +5,9 @@
 // was sent, and once that time has passed it is lost for good.
 
 import { hostname } from "node:os";
-import { checkKey, checkMs, checkNames, warn } from "./checks.js";
-import { ATTEMPT_MS, type Cluster, checkedAll, isPassing, now, RENEWALS_PER_TTL, RETRY_PAUSE_MS } from "./cluster.js";
-import { LockLost, NotAcquired, OutcomeUnknown, Unavailable } from "./errors.js";
+import { checkCommand, checkKey, checkMs, checkNames, warn } from "./checks.js";
+import { ATTEMPT_MS, type Cluster, isPassing, now, RENEWALS_PER_TTL, RETRY_PAUSE_MS } from "./cluster.js";
+import { CommandFailed, LockLost, NotAcquired, OutcomeUnknown, Unavailable } from "./errors.js";
 import type { Command, Word } from "./link.js";
 
 const LONGEST_POLL_MS = 500;
@@ -48,6 +48,8 @@ export interface Guard {
 class Lease {
   readonly control = new AbortController();
   #hasEnded = false;
+  #isInUse = false;
+  #revoking: Promise<void> | undefined;
   #renewal: NodeJS.Timeout | undefined;
   #expiry: NodeJS.Timeout | undefined;
   #validUntil = 0;
@@ -58,7 +60,7 @@ class Lease {
     readonly ttlMs: number,
     readonly id: Buffer,
   ) {
-    cluster.onClose.add(this.lose);
+    cluster.onClose.add(this.#close);
   }
 
   renewed(sentAt: number, validMs: number): void {
@@ -90,20 +92,28 @@ class Lease {
     this.#hasEnded = true;
     clearTimeout(this.#renewal);
     clearTimeout(this.#expiry);
-    this.cluster.onClose.delete(this.lose);
   }
 
   /** The lock is left to run out, since its holder may not have stopped yet. */
   readonly lose = (): void => {
     if (this.#hasEnded) return;
     this.#end();
+    this.cluster.onClose.delete(this.#close);
     this.control.abort(new LockLost(`the lock ${JSON.stringify(this.name)} was lost while it was in use`));
   };
 
-  async revoke(): Promise<void> {
+  readonly #close = () => this.#revoking ?? (this.#isInUse ? this.lose() : this.revoke());
+
+  revoke(): Promise<void> {
+    this.#revoking ??= this.#sendRevoke();
+    return this.#revoking;
+  }
+
+  async #sendRevoke(): Promise<void> {
     this.isHeld();
     this.#end();
     const reply = await this.cluster.ask(this.cluster.namespace, ["RK.REVOKE", this.id]);
+    this.cluster.onClose.delete(this.#close);
     if (reply instanceof Error && !(reply instanceof LockLost)) {
       warn(`the lock ${JSON.stringify(this.name)} is left to run out: ${reply}`);
     }
@@ -111,9 +121,14 @@ class Lease {
 
   guard(token: number): Guard {
     const { cluster, name, control } = this;
+    this.#isInUse = true;
     const fenced = async (...commands: Command[]) => {
-      const all = [["MULTI"], ["RK.FENCE", name, token], ...commands, ["EXEC"]];
-      return checkedAll((await cluster.execute<unknown[]>(cluster.namespace, all)).slice(1));
+      const all = [["MULTI"], ["RK.FENCE", name, token], ...commands.map(checkCommand), ["EXEC"]];
+      const replies = (await cluster.execute<unknown[]>(cluster.namespace, all)).slice(1);
+      const at = replies.findIndex((reply) => reply instanceof Error);
+      if (at >= 0)
+        throw new CommandFailed(`command ${at} failed, and the others ran: ${(replies[at] as Error).message}`);
+      return replies;
     };
     return {
       token,
@@ -136,7 +151,7 @@ async function claim(lease: Lease, terms: Command, deadline: number, signal?: Ab
     if (token || leftMs <= 0) return token;
     token = await cluster.poll(cluster.namespace, ["RK.GRANTED", id, Math.min(leftMs, LONGEST_POLL_MS)]);
   }
-  throw lease.control.signal.reason;
+  throw new LockLost("the lease has ended");
 }
 
 export async function acquire(cluster: Cluster, name: string, options: LockOptions = {}): Promise<Guard> {

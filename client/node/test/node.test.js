@@ -45,6 +45,19 @@ test("a slow loader is aborted, and so is a wait for a lock", async () => {
   await rk.withLock("k", () => {}, { waitMs: 30_000 });
 });
 
+test("a client that is closed leaves the queue", async () => {
+  const [guard, own] = [
+    await rk.lock("closing"),
+    await connect(process.env.NODES, { namespace: `node${process.pid}` }),
+  ];
+  const waiters = async () => (await rk.execute("RK.LOCKINFO", "closing")).at(-1);
+  const waiting = assert.rejects(own.lock("closing", { ttlMs: 3_600_000 }), /closed/);
+  while ((await waiters()) === 0) await sleep(10);
+  await own.close();
+  assert.equal(await waiters(), 0);
+  await Promise.all([waiting, guard.release()]);
+});
+
 test("a holder that blocks its event loop knows that it has lost its lock", async () => {
   const work = ({ isHeld, signal }) => {
     Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1100);
@@ -59,8 +72,8 @@ test("no request in flight undoes a logout", async (context) => {
   );
   const actions = {
     show() {},
-    login: (own) => Object.assign(own, { user: "ada" }),
-    cart: (own) => Object.assign(own, { cart: [7] }),
+    login: (own) => Object.assign(own, { user: { name: "ada" } }),
+    cart: (own) => Object.assign(own, { cart: [7], user: { ...own.user, seen: true } }),
     forget: (own) => delete own.user,
     destroy: (own) => new Promise((resolve) => own.destroy(resolve)),
     regenerate: (own) => new Promise((resolve) => own.regenerate(resolve)),
@@ -83,7 +96,7 @@ test("no request in flight undoes a logout", async (context) => {
     ["forget", { cart: [7] }],
   ]) {
     const [, cookie] = await ask("login");
-    assert.deepEqual((await ask("show", cookie))[0], { user: "ada" });
+    assert.deepEqual((await ask("show", cookie))[0], { user: { name: "ada" } });
     const [[resume], inFlight] = await Promise.all([once(app, "loaded"), { done: ask("cart?slow=1", cookie) }]);
     await ask(logout, cookie);
     resume();

@@ -1,9 +1,11 @@
 """Safe caching and locks on a Ringkeep cluster. `ringkeep.asyncio` has the same, with await."""
 
 from . import asyncio as asyncio
+from ._locks import Leader
 from .blocking import BloomFilter, Cache, Client, Election, Guard, Lock, connect
 from .codecs import JSON, RAW, Codec
 from .errors import (
+    CommandFailed,
     Error,
     LockLost,
     NotAcquired,
@@ -21,9 +23,11 @@ __all__ = [
     "Cache",
     "Client",
     "Codec",
+    "CommandFailed",
     "Election",
     "Error",
     "Guard",
+    "Leader",
     "Lock",
     "LockLost",
     "NotAcquired",

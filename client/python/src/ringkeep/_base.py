@@ -7,7 +7,7 @@ import inspect
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Self, TypeVar, Unpack, cast
+from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
 from ._cluster import Cluster, Session
 from ._filters import Filter
@@ -31,7 +31,9 @@ async def called(function: Callable[..., T], *args: Any) -> T:
     result = function(*args)
     if inspect.iscoroutine(result):
         result.close()
-        raise TypeError("an async loader needs ringkeep.asyncio")
+        raise TypeError(
+            "a plain function gave a coroutine; use ringkeep.asyncio, or put the decorator right on the `async def`"
+        )
     return result
 
 
@@ -60,6 +62,23 @@ async def holding(session: Session, terms: Terms) -> AsyncIterator[Lease]:
     await lease.release(session)
 
 
+class Entries(Generic[T]):
+    """The `with` blocks that are inside one lock object. A generator may leave its own from elsewhere."""
+
+    def __init__(self) -> None:
+        self._all: list[tuple[object, T]] = []
+        self._changing = threading.Lock()
+
+    def add(self, owner: object, entry: T) -> None:
+        with self._changing:
+            self._all.append((owner, entry))
+
+    def take(self, owner: object) -> T:
+        with self._changing:
+            own = [at for at, (other, _) in enumerate(self._all) if other == owner]
+            return self._all.pop(own[-1] if own else 0)[1]
+
+
 class BaseClient:
     def __init__(self, endpoints: str | Iterable[str], **settings: Unpack[Settings]) -> None:
         """It connects at its first use."""
@@ -85,7 +104,7 @@ class BaseClient:
             def blocking(*args: Any, **kwargs: Any) -> Any:
                 lease = run(acquire(cluster.blocking, terms_of(args, kwargs)))
                 try:
-                    result = function(*args, **with_token(kwargs, lease.token))
+                    result = run(called(lambda: function(*args, **with_token(kwargs, lease.token))))
                 except BaseException:
                     with suppress(LockLost):
                         run(lease.release(cluster.blocking))

@@ -5,6 +5,7 @@ that are safe to repeat. `execute` never repeats one that may have arrived.
 """
 
 import asyncio
+import atexit
 import os
 import random
 import time
@@ -12,14 +13,23 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import redis
 
 from ._keeper import RETRY_PAUSE, Keeper
 from ._runtime import Async, Blocking, Link, Runtime, run
-from ._settings import Command, Settings, connection_options, millis, parse_endpoints
-from .errors import Error, LockLost, OutcomeUnknown, Refused, Unavailable
+from ._settings import (
+    Command,
+    Key,
+    Settings,
+    check_command,
+    connection_options,
+    millis,
+    parse_endpoints,
+    to_bytes,
+)
+from .errors import CommandFailed, Error, LockLost, OutcomeUnknown, Refused, Unavailable
 
 ATTEMPT = 1.5
 """Outlasts a failover."""
@@ -94,6 +104,7 @@ class Cluster:
         self.keeper = Keeper()
         self.blocking = Session(self, Blocking())
         self.on_close: set[Callable[[], None]] = set()
+        self.on_exit: set[Callable[[], None]] = set()
         self._by_loop: dict[asyncio.AbstractEventLoop, Session] = {}
 
     def in_loop(self) -> "Session":
@@ -118,17 +129,26 @@ class Cluster:
             self.keeper.start(RETRY_PAUSE, probe)
 
     def close(self) -> None:
-        for release in list(self.on_close):
-            release()
+        for end in [*self.on_exit, *self.on_close]:
+            end()
         self.is_closed = True
         run(self.blocking.drop_links())
 
 
 def _after_fork() -> None:
     for cluster in _clusters:
+        # Closing them would take the parent's sockets out of the epoll that both share.
+        _inherited.append(cluster._by_loop)
         cluster.reset()
 
 
+@atexit.register
+def _at_exit() -> None:
+    for end in [end for cluster in _clusters for end in list(cluster.on_exit)]:
+        end()
+
+
+_inherited: list[object] = []
 _clusters: weakref.WeakSet[Cluster] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
@@ -191,7 +211,9 @@ class Session:
             self._turn_from(node)
             await self.drop_links(node)
             kind = LinkFailed if is_sent else NoLink
-            raise kind(f"{self.cluster.endpoints[node]}: {error or 'it did not answer'}") from error
+            raise kind(
+                f"{self.cluster.endpoints[node]}: {str(error) or 'it did not answer'}"
+            ) from error
         idle = self._idle[node, namespace]
         if len(idle) < MAX_IDLE_LINKS and not self.cluster.is_closed:
             idle.append(link)
@@ -261,19 +283,36 @@ class Session:
         self, namespace: str, commands: Sequence[Command], *, only_reads: bool = False
     ) -> Any:
         """For one command or transaction. Returns the last reply. A write is repeated only if refused."""
-        deadline = time.monotonic() + self.cluster.timeout
+        deadline, refusals = time.monotonic() + self.cluster.timeout, 0
+        if only_reads and self.cluster.is_away:
+            raise NoLink("no node answers")
         while True:
             node = self.cluster.preferred
             try:
                 replies = await self.exchange(namespace, commands, LONGEST_STALL + SLACK, once=True)
                 return [checked(reply) for reply in replies][-1]
             except (Unavailable, OutcomeUnknown) as error:
+                if only_reads and isinstance(error, NoLink):
+                    refusals += 1
+                    if refusals == len(self.cluster.endpoints):
+                        self.cluster.note_away()
+                        raise
                 if time.monotonic() >= deadline or not (
                     only_reads or isinstance(error, Unavailable)
                 ):
                     raise
                 self._turn_from(node)
                 await self.runtime.sleep(RETRY_PAUSE)
+
+    async def run_command(self, command: Command) -> Any:
+        """For a user's own."""
+        try:
+            return await self.execute(self.cluster.namespace, [check_command(command)])
+        except Refused as error:
+            is_script = to_bytes(cast(Key, command[0])).upper().startswith((b"EVAL", b"FCALL"))
+            if is_script and type(error) is Refused:
+                raise CommandFailed(*error.args) from None
+            raise
 
 
 class LoopSession(Session):

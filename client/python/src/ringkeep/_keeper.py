@@ -41,8 +41,8 @@ class Keeper:
         with self._changed:
             heapq.heappush(self._due, (time.monotonic() + delay, next(self._order), job))
             if not self._is_running:
-                self._is_running = True
                 threading.Thread(target=self._keep_time, name="ringkeep", daemon=True).start()
+                self._is_running = True
             elif self._due[0][2] is job:
                 self._changed.notify()
 
@@ -53,7 +53,11 @@ class Keeper:
                 if left > 0:
                     self._changed.wait(left)
                 elif (job := heapq.heappop(self._due)[2]).step:
-                    threading.Thread(target=self._run, args=[job], daemon=True).start()
+                    try:
+                        threading.Thread(target=self._run, args=[job], daemon=True).start()
+                    except RuntimeError:
+                        # The process has no thread to spare just now.
+                        self._schedule(RETRY_PAUSE, job)
             self._is_running = False
 
     def _run(self, job: Job) -> None:

@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypedDict
 
-from ._cluster import ATTEMPT, Cluster, Session, checked, is_passing
+from ._cluster import ATTEMPT, Cluster, Session, is_passing
 from ._keeper import RENEWALS_PER_TTL, RETRY_PAUSE, log
 from ._runtime import run
-from ._settings import Command, Key, check_seconds, millis, to_bytes
-from .errors import Error, LockLost, NotAcquired, OutcomeUnknown, Unavailable
+from ._settings import Command, Key, check_command, check_seconds, millis, to_bytes
+from .errors import CommandFailed, LockLost, NotAcquired, OutcomeUnknown, Unavailable
 
 LONGEST_POLL = 0.5
 
@@ -59,6 +59,8 @@ class Lease:
             cluster.keeper.start(left, self._watch),
         ]
         cluster.on_close.add(self.lose)
+        # Until it is given to a caller, no one is at work under it.
+        cluster.on_exit.add(self.give_up)
 
     def is_held(self) -> bool:
         # A forked child holds nothing, and its copy of `_state` may be locked for ever.
@@ -115,9 +117,15 @@ class Lease:
                 except Exception:  # noqa: BLE001
                     log.exception("a callback for a lost lock failed")
 
-    def abandon(self) -> None:
-        """For a caller that never had the lock, and may be cancelled."""
+    def give_up(self) -> None:
+        """Ends it at once, on this thread."""
         self._end(is_lost=False)
+        run(self._revoke(self.cluster.blocking, ATTEMPT))
+
+    def abandon(self) -> None:
+        """For a caller that is done with the lock, and cannot wait."""
+        self._end(is_lost=False)
+        self.cluster.on_exit.add(self.give_up)
         self.cluster.keeper.start(0, lambda: run(self._revoke(self.cluster.blocking)))
 
     async def release(self, session: Session) -> None:
@@ -135,19 +143,21 @@ class Lease:
         if self.lost.is_set():
             raise LockLost(f"the lock {self.terms.name!r} was lost while it was in use")
 
-    async def _revoke(self, session: Session) -> None:
-        try:
-            with suppress(LockLost):
-                await session.call(self.cluster.namespace, ("RK.REVOKE", self.id))
-        except Error as error:
-            log.warning("the lock %r is left to run out: %s", self.terms.name, error)
+    async def _revoke(self, session: Session, timeout: float | None = None) -> None:
+        [reply] = await session.call_all(self.cluster.namespace, [("RK.REVOKE", self.id)], timeout)
+        self.cluster.on_exit.discard(self.give_up)
+        if is_passing(reply):
+            log.warning("the lock %r is left to run out: %s", self.terms.name, reply)
 
     async def fenced(self, session: Session, commands: Sequence[Command]) -> list[Any]:
         fence = ("RK.FENCE", self.terms.name, self.token)
         replies = await session.execute(
-            self.cluster.namespace, [("MULTI",), fence, *commands, ("EXEC",)]
+            self.cluster.namespace, [("MULTI",), fence, *map(check_command, commands), ("EXEC",)]
         )
-        return [checked(reply) for reply in replies[1:]]
+        for at, reply in enumerate(replies[1:]):
+            if isinstance(reply, Exception):
+                raise CommandFailed(f"command {at} failed, and the others ran: {reply}")
+        return list(replies[1:])
 
 
 async def _claim(session: Session, lease: Lease, deadline: float) -> int | None:
@@ -188,6 +198,7 @@ async def acquire(session: Session, terms: Terms) -> Lease:
         if not (lease and token):
             raise NotAcquired(f"the lock {terms.name!r} was not free within {terms.wait} s")
         lease.token = token
+        session.cluster.on_exit.discard(lease.give_up)
         return lease
 
 

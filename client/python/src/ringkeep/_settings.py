@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypedDict, TypeVar
 from urllib.parse import urlsplit
@@ -11,6 +12,11 @@ Key = str | bytes
 Command = tuple[str | bytes | int | float, ...]
 
 DEFAULT_PORT = 7500
+# These would change or hold up a connection that locks rely on.
+_FOR_OWN_CONNECTIONS = re.compile(
+    rb"(RK\.)?SELECT|MULTI|EXEC|DISCARD|WATCH|AUTH|HELLO|RESET|QUIT|CLIENT|MONITOR|.?(UN)?SUBSCRIBE"
+    rb"|B[LRZ].*(POP|MOVE).*|WAIT.*|RK\.(LOCK|GET)"
+)
 
 
 class Settings(TypedDict, total=False):
@@ -86,3 +92,12 @@ def to_bytes(key: Key) -> bytes:
     if isinstance(key, bytes):
         return key
     raise TypeError(f"a key, a tag or a name is a str or bytes, not {type(key).__name__}")
+
+
+def check_command(command: Command) -> Command:
+    name, *rest = (
+        to_bytes(word[:16]).upper() for word in command[:9] if isinstance(word, str | bytes)
+    )
+    if _FOR_OWN_CONNECTIONS.fullmatch(name) or (name.startswith(b"XREAD") and b"BLOCK" in rest):
+        raise ValueError(f"{name.decode()} needs a connection of its own, so send it with redis-py")
+    return command

@@ -37,8 +37,10 @@ class Template:
             value = _formatter.get_field(field, (), bound.arguments)[0]
             shown = format(_formatter.convert_field(value, conversion), spec or "")
             text += shown
-            # An object's address is soon another's.
-            is_unique &= " object at 0x" not in shown
+            if type(value) is not str and " object at 0x" in shown:
+                raise TypeError(
+                    f"{{{field}}} would be an object's address, so name one of its fields"
+                )
             if conversion != "r" and any(later[1] is not None for later in self._parts[at + 1 :]):
                 separator = self._parts[at + 1][0]
                 is_unique &= (shown + separator).find(separator) == len(shown)

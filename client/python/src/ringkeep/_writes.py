@@ -109,6 +109,12 @@ class Update:
         except Error as error:
             log.warning("the keys of a failed write stay held for their TTL: %s", error)
 
+    def let_run_out(self) -> None:
+        """For a write that was interrupted, and may still be on its way to its commit."""
+        self._namespace.updates.discard(self)
+        if self._extending:
+            self._extending.cancel()
+
     def abandon(self, cluster: Cluster) -> None:
         cluster.keeper.start(0, lambda: run(self.fail(cluster.blocking)))
 
@@ -123,6 +129,4 @@ class Update:
             for reply in await session.call_all(namespace.name, releases):
                 checked(reply)
         finally:
-            namespace.updates.discard(self)
-            if self._extending:
-                self._extending.cancel()
+            self.let_run_out()

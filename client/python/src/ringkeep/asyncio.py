@@ -5,9 +5,9 @@ import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from types import TracebackType
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, overload
 
-from ._base import BaseCache, BaseClient, BaseFilter, BaseGuard, holding
+from ._base import BaseCache, BaseClient, BaseFilter, BaseGuard, Entries, holding
 from ._cluster import Cluster
 from ._locks import Leader, Lease, LockOptions, Terms, acquire, leader_in, next_leader
 from ._options import ReadOptions
@@ -59,10 +59,10 @@ class Client(BaseClient):
         return BloomFilter(self._cluster, name)
 
     async def execute(self, *command: str | bytes | float) -> Any:
-        return await self._cluster.in_loop().execute(self._cluster.namespace, [command])
+        return await self._cluster.in_loop().run_command(command)
 
     async def close(self) -> None:
-        self._cluster.close()
+        await asyncio.to_thread(self._cluster.close)
         await self._cluster.in_loop().drop_links()
 
     async def __aenter__(self) -> Self:
@@ -73,19 +73,28 @@ class Client(BaseClient):
 
 
 class Cache(BaseCache):
+    @overload
     async def get_or_load(
-        self, key: Key, loader: Callable[[], Awaitable[T] | T], **options: Unpack[ReadOptions]
-    ) -> T:
-        value: T = await self._get_or_load(
+        self, key: Key, loader: Callable[[], Awaitable[T]], **options: Unpack[ReadOptions]
+    ) -> T: ...
+
+    @overload
+    async def get_or_load(
+        self, key: Key, loader: Callable[[], T], **options: Unpack[ReadOptions]
+    ) -> T: ...
+
+    async def get_or_load(
+        self, key: Key, loader: Callable[[], Any], **options: Unpack[ReadOptions]
+    ) -> Any:
+        return await self._get_or_load(
             self._cluster.in_loop(), key, lambda: _awaited(loader()), options
         )
-        return value
 
     async def get_or_load_many(
         self,
         ids: Iterable[Id],
         key_of: Callable[[Id], Key],
-        loader: Callable[[list[Id]], Awaitable[Mapping[Id, T]]],
+        loader: Callable[[list[Id]], Awaitable[Mapping[Id, T | None]]],
         **options: Unpack[ReadOptions],
     ) -> dict[Id, T]:
         session = self._cluster.in_loop()
@@ -99,8 +108,11 @@ class Cache(BaseCache):
         await update.begin(session)
         try:
             yield
-        except BaseException:
+        except Exception:
             await update.fail(session)
+            raise
+        except BaseException:
+            update.let_run_out()
             raise
         await update.end(session)
 
@@ -155,7 +167,7 @@ class Lock:
 
     def __init__(self, cluster: Cluster, terms: Terms) -> None:
         self._cluster, self._terms = cluster, terms
-        self._by_task: dict[object, list[AbstractAsyncContextManager[Lease]]] = {}
+        self._entries = Entries[AbstractAsyncContextManager[Lease]]()
 
     async def acquire(self) -> Guard:
         return Guard(await acquire(self._cluster.in_loop(), self._terms))
@@ -163,7 +175,7 @@ class Lock:
     async def __aenter__(self) -> Guard:
         context = holding(self._cluster.in_loop(), self._terms)
         guard = Guard(await context.__aenter__())
-        self._by_task.setdefault(asyncio.current_task(), []).append(context)
+        self._entries.add(asyncio.current_task(), context)
         return guard
 
     async def __aexit__(
@@ -172,10 +184,7 @@ class Lock:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        *outer, context = self._by_task.pop(asyncio.current_task())
-        if outer:
-            self._by_task[asyncio.current_task()] = outer
-        await context.__aexit__(kind, error, trace)
+        await self._entries.take(asyncio.current_task()).__aexit__(kind, error, trace)
 
 
 class Election:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
-from ._base import BaseCache, BaseClient, BaseFilter, BaseGuard, called
+from ._base import BaseCache, BaseClient, BaseFilter, BaseGuard, Entries, called
 from ._cluster import Cluster
 from ._locks import Leader, LockOptions, Terms, acquire, leader_in, next_leader
 from ._options import ReadOptions
@@ -59,7 +59,7 @@ class Client(BaseClient):
 
     def execute(self, *command: str | bytes | float) -> Any:
         """Runs a Redis command on keys, at most once."""
-        return run(self._cluster.blocking.execute(self._cluster.namespace, [command]))
+        return run(self._cluster.blocking.run_command(command))
 
     def close(self) -> None:
         """Locks that are still held count as lost, and run out."""
@@ -84,7 +84,7 @@ class Cache(BaseCache):
         self,
         ids: Iterable[Id],
         key_of: Callable[[Id], Key],
-        loader: Callable[[list[Id]], Mapping[Id, T]],
+        loader: Callable[[list[Id]], Mapping[Id, T | None]],
         **options: Unpack[ReadOptions],
     ) -> dict[Id, T]:
         """The loader gets the ids that are missing, and returns the rows that it finds. So does this."""
@@ -100,8 +100,11 @@ class Cache(BaseCache):
         run(update.begin(self._cluster.blocking))
         try:
             yield
-        except BaseException:
+        except Exception:
             run(update.fail(self._cluster.blocking))
+            raise
+        except BaseException:
+            update.let_run_out()
             raise
         run(update.end(self._cluster.blocking))
 
@@ -164,21 +167,21 @@ class Lock:
     """Use it in a `with`, or call `acquire`. It is not reentrant."""
 
     def __init__(self, cluster: Cluster, terms: Terms) -> None:
-        self._cluster, self._terms, self._own = cluster, terms, threading.local()
+        self._cluster, self._terms, self._entries = cluster, terms, Entries[Guard]()
 
     def acquire(self) -> Guard:
         return Guard(run(acquire(self._cluster.blocking, self._terms)))
 
     def __enter__(self) -> Guard:
         guard = self.acquire()
-        vars(self._own).setdefault("guards", []).append(guard)
+        self._entries.add(threading.get_ident(), guard)
         return guard
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         with suppress(*[LockLost] if error else []):
-            self._own.guards.pop().release()
+            self._entries.take(threading.get_ident()).release()
 
 
 class Election:

@@ -1,23 +1,25 @@
 """A Django cache backend whose `get_or_set` neither stampedes nor goes stale, and `atomic`."""
 
 import dataclasses
-import functools
 import pickle
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.core.cache import caches
 from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
+from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
 
+from ._keeper import log
 from ._options import MAX_TTL
 from ._runtime import run
 from ._settings import Command, listed, millis
 from ._writes import Update
 from .blocking import Cache, Client
+from .errors import NotInvalidated
 
 _INCREMENT = "return redis.call('exists', KEYS[1]) == 1 and {redis.call('incrby', KEYS[1], ARGV[1]), redis.call('get', KEYS[1])}"
 
@@ -36,10 +38,13 @@ class _Pickle:
         return pickle.loads(data) if data.startswith(pickle.PROTO) else int(data)
 
 
-@functools.cache
-def _cache_for(location: tuple[str, ...], settings: tuple[tuple[str, Any], ...]) -> Cache:
-    """Django makes a backend for each thread, and all of them share this."""
-    options = dict(settings)
+_caches: dict[str, Cache] = {}
+"""Django makes a backend for each thread, and all of them share these."""
+
+
+def _new_cache(location: str | Iterable[str], options: dict[str, Any]) -> Cache:
+    if "ttl" in options:
+        raise ImproperlyConfigured("give Ringkeep's cache a TIMEOUT, and no ttl in its OPTIONS")
     names = ("user", "password", "tls_ca", "namespace")
     client = Client(location, **{name: options.pop(name) for name in names if name in options})
     cache = client.cache(options.pop("cache_namespace", None), **{"codec": _Pickle(), **options})
@@ -50,8 +55,9 @@ def _cache_for(location: tuple[str, ...], settings: tuple[tuple[str, Any], ...])
 class RingkeepCache(BaseCache):
     def __init__(self, location: str | Iterable[str], params: dict[str, Any]) -> None:
         super().__init__(params)
-        endpoints = location.split(",") if isinstance(location, str) else location
-        self._cache = _cache_for(tuple(endpoints), tuple(params.get("OPTIONS", {}).items()))
+        options = dict(params.get("OPTIONS", {}))
+        name = repr((location, options))
+        self._cache = _caches.get(name) or _caches.setdefault(name, _new_cache(location, options))
         self._codec = self._cache._options.codec
 
     def _key(self, key: Any, version: int | None) -> str:
@@ -108,11 +114,12 @@ class RingkeepCache(BaseCache):
     def get_many(self, keys: Iterable[Any], version: int | None = None) -> dict[Any, Any]:
         keys = list(keys)
         values = self._execute(("MGET", *(self._key(key, version) for key in keys))) if keys else []
-        return {
-            key: self._codec.decode(data)
-            for key, data in zip(keys, values, strict=True)
-            if data is not None
-        }
+        found = {}
+        for key, data in zip(keys, values, strict=True):
+            # What cannot be decoded is a miss.
+            with suppress(Exception):
+                found.update({} if data is None else {key: self._codec.decode(data)})
+        return found
 
     def set(
         self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
@@ -169,6 +176,9 @@ def atomic(
     backend = caches[cache]
     if not isinstance(backend, RingkeepCache):
         raise TypeError(f"the cache {cache!r} is not a ringkeep.django.RingkeepCache")
+    if not (transaction.get_autocommit(using) or transaction.get_connection(using).in_atomic_block):
+        raise ImproperlyConfigured("without AUTOCOMMIT, Django does not tell when it commits")
+    failures: list[NotInvalidated] = []
     own, cluster = backend._cache, backend._cache._cluster
     update = Update(
         own._namespace, [backend._key(key, version) for key in listed("keys", keys)], own._options
@@ -176,7 +186,12 @@ def atomic(
 
     def committed() -> None:
         rolled_back.detach()
-        run(update.end(cluster.blocking))
+        try:
+            run(update.end(cluster.blocking))
+        except NotInvalidated as error:
+            # Raising it here would skip the transaction's other callbacks.
+            log.warning("%s", error)
+            failures.append(error)
 
     run(update.begin(cluster.blocking))
     # Django has no hook for a rollback, but it then drops the callback.
@@ -186,3 +201,5 @@ def atomic(
         transaction.on_commit(committed, using)
         del committed
         yield
+    if failures:
+        raise failures[0]

@@ -31,3 +31,7 @@ class NotInvalidated(Error):
 
 class TimedOut(Error, TimeoutError):
     """A read through the cache took longer than its `timeout`."""
+
+
+class CommandFailed(Error):
+    """A script, or a command of a transaction, failed. What else it wrote has taken effect."""
