@@ -5,6 +5,7 @@
 //! cannot vouch for a shard, it has tracking clients flush.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -35,6 +36,8 @@ pub struct Changes {
     filters: watch::Sender<Vec<Filter>>,
     /// Of the shards, how many have a position, and how many there are.
     placed: watch::Sender<(u32, u32)>,
+    /// Someone has stopped waiting for a shard's first position, and so may miss changes.
+    has_hurried: AtomicBool,
 }
 
 #[derive(Default)]
@@ -84,10 +87,16 @@ impl Changes {
 
     /// Waits until every later change of the wanted namespaces will be seen, or gives up.
     pub async fn until_placed(&self) {
+        self.until_placed_within(START_TIMEOUT).await;
+    }
+
+    pub async fn until_placed_within(&self, longest: Duration) {
         if !self.filters.borrow().is_empty() {
             let mut placed = self.placed.subscribe();
             let all = placed.wait_for(|&(placed, shards)| placed == shards && shards > 0);
-            let _ = timeout(START_TIMEOUT, all).await;
+            if timeout(longest, all).await.is_err() {
+                self.has_hurried.store(true, Relaxed);
+            }
         }
     }
 }
@@ -143,6 +152,7 @@ pub async fn keep_following(shared: &Shared) {
         let all = join_all((0..client.count()).map(|shard| follow(shared, &client, shard)));
         tokio::select! { _ = all => {}, _ = filters.wait_for(Vec::is_empty) => {} }
         shared.changes.placed.send_replace((0, 0));
+        shared.changes.has_hurried.store(false, Relaxed);
     }
 }
 
@@ -163,6 +173,9 @@ async fn follow(shared: &Shared, client: &WireClient, shard: u32) {
             (Ok(response), None) => {
                 shared.tracking.flush_all();
                 after_position = Some(response.latest_position);
+                if shared.changes.has_hurried.load(Relaxed) {
+                    notifications::tell_of_gap(shared);
+                }
                 shared.changes.placed.send_modify(|(placed, _)| *placed += 1);
             }
             // It has passed over the changes of a namespace that is wanted by now.

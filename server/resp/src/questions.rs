@@ -10,7 +10,6 @@ use ringkeep_commands::glob::Glob;
 use ringkeep_node::Receiver;
 use ringkeep_node::wire::Publication;
 use ringkeep_proto::v1::CommandStats;
-use tokio::time::timeout;
 
 use crate::call::integer;
 use crate::commands::client::list::{self, Action};
@@ -101,7 +100,7 @@ impl Question {
                 if version > 0 {
                     notifications::adopt(shared, version, &text);
                 }
-                let _ = timeout(PLACE_TIMEOUT, shared.changes.until_placed()).await;
+                shared.changes.until_placed_within(PLACE_TIMEOUT).await;
             }
             Self::Clients(action, filters) => return list::act(shared, action, &filters),
             Self::Address => return sentinel::own_address(shared).await,

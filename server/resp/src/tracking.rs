@@ -3,13 +3,14 @@
 //! A key is noted before it is read, and a connection sends no message between that and the reply. So
 //! an invalidation that forgets a key reaches its client after the value that it is about.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use ringkeep_commands::draft::{Key, Namespace};
+use ringkeep_commands::families::keyspace::{DATABASES, namespace_of};
 use ringkeep_commands::reply::Reply;
 use ringkeep_commands::table::Run;
 use ringkeep_node::Host;
@@ -36,7 +37,7 @@ struct Table {
     bytes: usize,
     recipients: HashMap<u64, Recipient>,
     /// The namespaces and prefixes of those in broadcast mode.
-    broadcasts: BTreeMap<u64, (Vec<Namespace>, Vec<Bytes>)>,
+    broadcasts: BTreeMap<u64, (BTreeSet<Namespace>, Vec<Bytes>)>,
 }
 
 struct Recipient {
@@ -229,16 +230,29 @@ impl Tracker {
         Ok(Self { shared, id: client.id, options, interest, has_opted, written })
     }
 
-    pub fn set_options(&mut self, call: &Call, client: &Arc<Client>, options: Options) {
+    pub fn set_options(
+        &mut self,
+        call: &Call,
+        client: &Arc<Client>,
+        options: Options,
+    ) -> Answer<()> {
+        // A connection may only listen, for others that read any database.
+        let databases = (0..DATABASES).filter(|_| options.prefixes.is_some());
+        let mut wanted =
+            Vec::from_iter(databases.map(|number| namespace_of(number, &call.origin.home)));
+        wanted.retain(|namespace| call.origin.permit(Level::Read, namespace).is_ok());
+        wanted.push(call.namespace.clone());
+        wanted.iter().try_for_each(|namespace| self.interest.add(namespace).map(drop))?;
         let mut table = lock(&self.shared.tracking.0);
         let recipient = Recipient { client: client.clone(), redirect: options.redirect.clone() };
         table.recipients.insert(self.id, recipient);
         if let Some(prefixes) = &options.prefixes {
             let (namespaces, own) = table.broadcasts.entry(self.id).or_default();
-            namespaces.extend(Some(call.namespace.clone()).filter(|new| !namespaces.contains(new)));
+            namespaces.extend(wanted);
             own.clone_from(prefixes);
         }
         self.options = options;
+        Ok(())
     }
 
     /// Comes before a command runs. It fails if the command's namespace cannot be followed.

@@ -92,6 +92,9 @@ async fn move_live(keys: usize) -> Duration {
     until_it_says(&mut import, "To finish").await;
     println!("{}", until_it_says(&mut import, "To finish").await);
 
+    // Redis names no key for these.
+    theirs.expect("XACK xlarge g 2-1 => :1\nXGROUP CREATE key:6 late 0 MKSTREAM => +OK\nXGROUP DESTROY xempty g => :1");
+    theirs.expect("XGROUP CREATE xempty g2 0 => +OK");
     is_over.store(true, Relaxed);
     let (rate, stopped_at) = (writer.join().unwrap(), Instant::now());
     import.signal(Signal::INT);
@@ -155,6 +158,7 @@ fn with_tools_every_kind_goes_back_and_every_difference_is_found() {
         cluster.command(&["import", &url, "--follow"]).assert_failed(2, "--yes");
         let mut import = cluster.spawn(&["import", &url, "--follow", "--verify", "--yes"]);
         until_it_says(&mut import, "To finish").await;
+        wires[1].expect("SWAPDB 0 1 => +OK\nSET swapped 1 => +OK");
         import.signal(Signal::INT);
         let (code, rest) = import.finish().await;
         assert!(code == Some(0) && rest.contains("no difference"), "{rest}");
@@ -181,11 +185,21 @@ fn with_tools_a_dry_run_says_whether_the_workload_fits() {
         );
 
         theirs.say("DUMP k");
+        theirs.say("CONFIG SET notify-keyspace-events Ex");
+        theirs.call(&[
+            "FUNCTION",
+            "LOAD",
+            "#!lua name=own\nredis.register_function('f', function() end)",
+        ]);
         theirs.call(&["SET", &"k".repeat(9_000), "v"]);
         let fit = &cluster.command(&["import", &url, "--dry-run", "--json"]).json()["fit"];
         let found = ["fits", "missing_commands", "missing_operator_commands", "skipped_count"]
             .map(|name| &fit[name]);
         assert_eq!(json!(found), json!([false, { "DUMP": 1 }, ["SAVE"], 1]));
+        assert_eq!(
+            json!([fit["function_libraries"], fit["notify_keyspace_events"]]),
+            json!([["own"], "xE"])
+        );
         connect(&cluster, 0).expect("DBSIZE => :0");
     });
 }

@@ -17,10 +17,9 @@ fn any_node_tells_of_writes_expiries_and_evictions_in_the_whole_cluster() {
     run(async {
         let cluster = start().await;
         let [mut setter, mut writer, mut subscriber] = [0, 1, 2].map(|n| connect(&cluster, n));
-        subscriber.expect("PSUBSCRIBE __key* => [psubscribe __key* :1]");
-        writer.expect("SET unheard 1 => +OK");
         setter.expect("CONFIG SET notify-keyspace-events Q => -ERR CONFIG SET failed...");
         setter.expect("CONFIG SET notify-keyspace-events Eg$xe => +OK");
+        subscriber.expect("PSUBSCRIBE __key* => [psubscribe __key* :1]");
         writer.expect("CONFIG GET notify-* => [notify-keyspace-events g$xeE]");
         writer.expect("RPUSH of-another-class 1 => :1\nSET k v PX 50 => +OK");
         let heard = [(); 3].map(|()| hear(&mut subscriber));

@@ -41,6 +41,8 @@ fn every_mode_hears_of_writes_through_other_nodes() {
         let mut broadcast = track(&cluster, 2, "BCAST PREFIX user:");
         writer.expect("SET other 1 => +OK\nSET user:7 1 PX 500 => +OK");
         assert_eq!(broadcast.replies(2), [stale("user:7"), stale("user:7")].concat());
+        writer.expect("SELECT 9 => +OK\nSET user:9 1 => +OK\nSELECT 0 => +OK");
+        assert_eq!(broadcast.replies(1), stale("user:9"));
         broadcast.expect("CLIENT TRACKING ON BCAST PREFIX user:7 => -ERR Prefix...");
 
         let mut opting = track(&cluster, 0, "OPTIN");

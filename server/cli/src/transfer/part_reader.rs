@@ -98,6 +98,13 @@ impl PartReader {
         }
     }
 
+    /// All of a stream but its entries.
+    pub async fn groups_of(key: &[u8], server: &mut impl Ask) -> Result<VecDeque<StreamPart>> {
+        let mut reader = Self::new(key, CollectionKind::Stream);
+        reader.start_stream(server).await?;
+        Ok(if let Rest::Entries(.., tail) = reader.rest { tail } else { VecDeque::new() })
+    }
+
     async fn members(&mut self, server: &mut impl Ask, cursor: u64) -> Result<Option<Part>> {
         let scan = cmd("ZSCAN").arg((&self.key, cursor, "COUNT", self.page_items)).clone();
         let (next, members): (u64, Vec<(Text, Text)>) =

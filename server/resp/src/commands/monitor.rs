@@ -27,12 +27,19 @@ impl Monitors {
         let (host, mut all) = (&call.origin.shared.host, lock(&self.all));
         all.retain(|client| !client.is_closed() && client.state().is_monitor);
         self.are_any.store(!all.is_empty(), Relaxed);
+        let allowed = Vec::from_iter(
+            all.iter().filter(|client| client.may(host, Level::Admin, &call.namespace)).cloned(),
+        );
+        drop(all);
+        if allowed.is_empty() {
+            return;
+        }
         let (now_us, mut args) = (host.cluster_time_us(), String::new());
         for arg in call.row.without_secrets(&call.args).iter() {
             let escaped = arg.escape_ascii().to_string().replace("\\'", "'");
             let _ = write!(args, " \"{escaped}\"");
         }
-        for client in all.iter().filter(|client| client.may(host, Level::Admin, &call.namespace)) {
+        for client in allowed {
             let database = database_label(&call.namespace, &client.state().home);
             let (seconds, micros) = (now_us / 1_000_000, now_us % 1_000_000);
             let line = format!("{seconds}.{micros:06} [{database} {}]{args}", from.address());

@@ -228,7 +228,6 @@ pub fn sentinel(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
                     tokio::join!(view(shared), shared.read_own(NAMES_KEY, KEY_TIMEOUT));
                 let (view, mut names) = (view?, split_names(&added.unwrap_or_default().value));
                 names.extend(USUAL_NAMES.map(Bytes::from));
-                names.extend(lock(&shared.sentinel.names).iter().cloned());
                 Ok(Reply::bulks(names.iter().map(|name| view.master(shared, name))))
             }
             // Clients then read from the master, whose reads are never stale.

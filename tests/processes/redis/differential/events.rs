@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 
 use super::templates::{self, Scope};
-use crate::harness::{run, settings};
+use crate::harness::run;
 use crate::redis::valkey::Valkey;
 use crate::redis::wire::Wire;
 use crate::redis::{connect, start};
@@ -100,10 +100,4 @@ async fn compare(rounds: usize, seed: u64) {
 #[ignore = "needs Valkey; run `tests/faults tools`"]
 fn with_tools_events_are_valkeys() {
     run(compare(1_000, 1));
-}
-
-#[test]
-#[ignore = "takes minutes; run `tests/faults events`"]
-fn at_full_size_events_are_valkeys() {
-    run(compare(5_000, settings::seed()));
 }

@@ -8,12 +8,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use redis::{Cmd, cmd, pipe};
+use redis::{Cmd, Value, cmd, pipe};
 use ringkeep_client::Client;
 use ringkeep_proto::v1::CollectionKind::{SortedSet, Stream};
 use serde::Serialize;
 
-use super::source::{Primaries, Source};
+use super::source::{Primaries, SCANNED_KEYS, Server, Source};
 use crate::args::Read;
 use crate::failure::{Exit, Failure, Result};
 use crate::keys::Pages;
@@ -230,6 +230,39 @@ pub async fn some(
     };
     let all: Vec<_> =
         stream::iter(keys).map(compare).buffer_unordered(KEYS_AT_ONCE).try_collect().await?;
+    Ok(all.into_iter().flatten().collect())
+}
+
+/// Those of the server's streams whose groups differ. Each comes with whether its copy has any.
+pub async fn regrouped(
+    server: &mut Server,
+    client: &Client,
+    streams: &[(&Bytes, bool)],
+) -> Result<Vec<Bytes>> {
+    let mut with_groups = Vec::new();
+    for page in streams.chunks(SCANNED_KEYS) {
+        let mut asking = pipe();
+        page.iter().for_each(|(key, _)| _ = asking.cmd("XINFO").arg(("GROUPS", &key[..])));
+        for (&(key, had_any), reply) in page.iter().zip(server.ask_all(&asking).await?) {
+            let has_any = matches!(reply, Value::Array(groups) if !groups.is_empty());
+            with_groups.extend((had_any || has_any).then(|| key.clone()));
+        }
+    }
+    let compare = async |key: Bytes| {
+        let (mut theirs, mut ours) = (server.clone(), Commands(client));
+        let (theirs, ours) = tokio::try_join!(
+            PartReader::groups_of(&key, &mut theirs),
+            PartReader::groups_of(&key, &mut ours)
+        )?;
+        let [theirs, ours] = [theirs, ours].map(|parts| {
+            let mut print = Print::default();
+            parts.into_iter().for_each(|part| print.add_part(Part::Stream(part)));
+            print.elements
+        });
+        Ok::<_, Failure>((theirs != ours).then_some(key))
+    };
+    let all: Vec<_> =
+        stream::iter(with_groups).map(compare).buffer_unordered(KEYS_AT_ONCE).try_collect().await?;
     Ok(all.into_iter().flatten().collect())
 }
 

@@ -1,10 +1,10 @@
 //! The fit report of `import redis:// --dry-run`: whether a server's workload will run here.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 
 use bytesize::ByteSize;
-use redis::cmd;
+use redis::{FromRedisValue, Value, cmd};
 use serde::Serialize;
 
 use super::keys::Tally;
@@ -49,6 +49,9 @@ pub struct Fit {
     skipped_keys: BTreeMap<String, String>,
     skipped_count: usize,
     modules: BTreeSet<String>,
+    /// These two are not copied.
+    function_libraries: BTreeSet<String>,
+    notify_keyspace_events: Option<String>,
     /// `None` if the server evicts nothing.
     eviction_policy: Option<String>,
     max_memory_bytes: u64,
@@ -80,6 +83,17 @@ impl Fit {
             let evicting = policy.filter(|name| name != "noeviction" && max_bytes > 0);
             fit.eviction_policy = evicting.or(fit.eviction_policy);
             fit.other_databases.extend(server.databases().await?);
+            let libraries: Vec<HashMap<String, Value>> =
+                server.ask(cmd("FUNCTION").arg("LIST")).await.unwrap_or_default();
+            let names = libraries
+                .iter()
+                .filter_map(|one| Vec::<u8>::from_redis_value(one.get("library_name")?).ok());
+            fit.function_libraries.extend(names.map(|name| printable(&name)));
+            let setting = server
+                .ask::<(String, String)>(cmd("CONFIG").arg(("GET", "notify-keyspace-events")))
+                .await;
+            fit.notify_keyspace_events =
+                setting.ok().map(|(_, classes)| classes).filter(|classes| !classes.is_empty());
             for section in ["commandstats", "modules"] {
                 let text: String = server.ask(cmd("INFO").arg(section)).await.unwrap_or_default();
                 text.lines().for_each(|line| fit.read_line(line));
@@ -198,6 +212,20 @@ impl fmt::Display for Fit {
                 ByteSize(self.max_memory_bytes)
             ),
         }?;
+        if !self.function_libraries.is_empty() {
+            writeln!(
+                f,
+                "Functions are not copied. Load these with FUNCTION LOAD: {}.",
+                joined(&self.function_libraries)
+            )?;
+        }
+        if let Some(classes) = &self.notify_keyspace_events {
+            writeln!(
+                f,
+                "Notifications are on. Send any node CONFIG SET notify-keyspace-events {}.",
+                quoted(classes)
+            )?;
+        }
         let [stored, disk] = [self.stored_bytes, self.disk_bytes].map(ByteSize);
         writeln!(
             f,

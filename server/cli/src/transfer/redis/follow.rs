@@ -4,6 +4,8 @@
 //! key that changes. Tracking starts before the first copy, and each key that it names is copied afresh
 //! after that. So a key that was read halfway through a change is read again. Whenever a name may have
 //! been missed, everything is copied again.
+//!
+//! Tracking tells nothing of a stream's groups, so the drain compares those. Nor does it tell of [`UNTOLD`].
 
 use std::collections::HashSet;
 use std::pin::pin;
@@ -37,6 +39,8 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const REPORT_EVERY: Duration = Duration::from_secs(2);
 /// A link that is cut may say nothing.
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// The server's counts of these show that they have run.
+const UNTOLD: [&str; 2] = ["swapdb", "xsetid"];
 
 #[derive(Default)]
 struct Changed {
@@ -64,6 +68,16 @@ struct Follower<'a> {
 
 fn lock(changed: &Mutex<Changed>) -> MutexGuard<'_, Changed> {
     changed.lock().expect("nothing panics while it is held")
+}
+
+/// Hosting services may refuse to say.
+async fn count_untold(primaries: &mut Primaries) -> Vec<Option<String>> {
+    let mut counts = Vec::new();
+    for server in &mut primaries.servers {
+        let info = server.info("commandstats").await.ok();
+        counts.extend(UNTOLD.map(|name| info.as_ref()?.get(&format!("cmdstat_{name}"))));
+    }
+    counts
 }
 
 impl Changed {
@@ -145,13 +159,20 @@ impl Follower<'_> {
             tracked.push(Tracked::start(self.source, server).await?);
         }
         self.has_tracked = true;
+        let untold = count_untold(&mut primaries).await;
         self.copy_everything(&mut primaries).await?;
         let mut reported_at = None::<Instant>;
         loop {
             let (began, is_last) = (Instant::now(), *self.stop.borrow());
             self.copy_changes(&mut primaries, &mut tracked).await?;
+            if is_last {
+                self.copy_regrouped(&mut primaries).await?;
+            }
             if is_last || reported_at.is_none_or(|at| at.elapsed() >= REPORT_EVERY) {
                 self.source.check_unchanged(&mut primaries).await?;
+                if count_untold(&mut primaries).await != untold {
+                    return Err(Failure::unavailable("Redis has run SWAPDB or XSETID"));
+                }
                 self.report(began.elapsed(), is_last);
                 reported_at = Some(Instant::now());
             }
@@ -198,9 +219,35 @@ impl Follower<'_> {
         self.copier.flush().await
     }
 
+    /// By server.
+    async fn regrouped(&self, primaries: &Primaries) -> Result<Vec<Vec<Bytes>>> {
+        let mut all = Vec::new();
+        for (place, server) in primaries.servers.iter().enumerate() {
+            let streams =
+                self.copier.tally.streams.iter().map(|(key, &has_groups)| (key, has_groups));
+            let own = Vec::from_iter(streams.filter(|(key, _)| primaries.place_of(key) == place));
+            all.push(compare::regrouped(&mut server.clone(), self.client, &own).await?);
+        }
+        Ok(all)
+    }
+
+    async fn copy_regrouped(&mut self, primaries: &mut Primaries) -> Result<()> {
+        for (keys, server) in
+            self.regrouped(primaries).await?.into_iter().zip(&mut primaries.servers)
+        {
+            self.changes += keys.len() as u64;
+            for page in keys.chunks(SCANNED_KEYS) {
+                self.copier
+                    .copy_changed(server, page.iter().map(|key| key.to_vec()).collect())
+                    .await?;
+            }
+        }
+        self.copier.flush().await
+    }
+
     /// Expiries and other databases' keys are named too, so only a key that differs tells of a writer.
     async fn has_come_to_rest(&self, primaries: &Primaries, all: &mut [Tracked]) -> Result<bool> {
-        let mut keys = Vec::new();
+        let mut keys = self.regrouped(primaries).await?.concat();
         for tracked in all {
             keys.extend(tracked.take().await?.into_iter().map(Bytes::from));
         }

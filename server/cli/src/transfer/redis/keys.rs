@@ -13,7 +13,7 @@ use super::source::Server;
 use crate::failure::Result;
 use crate::transfer::elements::Piece;
 use crate::transfer::entry::{Content, Entry, Item, pieces};
-use crate::transfer::part::Part;
+use crate::transfer::part::{Part, StreamPart};
 use crate::transfer::part_reader::PartReader;
 use crate::transfer::writer::Writer;
 
@@ -38,6 +38,8 @@ pub struct Tally {
     /// Each key with the reason, until a later copy of it succeeds.
     pub skipped: HashMap<Bytes, String>,
     pub bytes: u64,
+    /// Each with whether it had groups.
+    pub streams: HashMap<Bytes, bool>,
 }
 
 pub struct Copier {
@@ -211,6 +213,7 @@ impl Copier {
     }
 
     pub async fn delete(&mut self, key: Bytes) -> Result<()> {
+        self.tally.streams.remove(&key);
         let absent = Entry { key, content: Content::Absent, ttl_ms: None };
         // A key that is too long was never copied.
         if absent.check().is_ok() { self.write(absent).await } else { Ok(()) }
@@ -320,6 +323,9 @@ impl Copier {
             None => reader.next(server).await?,
             known => known,
         } {
+            if let Part::Stream(StreamPart { summary: Some(_), groups, .. }) = &part {
+                self.tally.streams.insert(absent.key.clone(), !groups.is_empty());
+            }
             let content = Content::Part { part, is_first: bytes.is_none() };
             let entry = Entry { content, ..absent.clone() };
             if entry.check().is_err() {

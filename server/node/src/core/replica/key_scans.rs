@@ -32,8 +32,11 @@ impl KeyScans {
 
     pub fn tend(&mut self, group: u32, state: &mut ShardState, env: &mut Env) {
         let (store, size) = (&mut state.store, state.size);
+        // What awaits the sweep is in no size, and a scan would meet it all.
+        let is_sweeping = state.shard.has_bulk_to_sweep();
         if let Some(filter) = self.finished.take() {
-            self.too_many_at_bytes = filter.is_none().then_some(size.bytes);
+            self.too_many_at_bytes =
+                filter.is_none().then_some(if is_sweeping { u64::MAX } else { size.bytes });
             store.end_key_scan(filter);
         }
         if env.now.mono < self.next_at || !store.wants_key_scan() {
@@ -43,7 +46,7 @@ impl KeyScans {
         let filter_bytes = env.config.key_filter_bytes / env.map.shard_count().max(1) as usize;
         if size.keys <= KeyFilter::capacity_of(filter_bytes) as u64 / 2
             && size.bytes <= MAX_SCANNED_BYTES
-            && self.too_many_at_bytes.is_none_or(|bytes| size.bytes <= bytes / 2)
+            && self.too_many_at_bytes.is_none_or(|bytes| !is_sweeping && size.bytes <= bytes / 2)
         {
             env.count("key_scans");
             self.scanned = Some(store.generation());

@@ -107,11 +107,13 @@ pub async fn set(session: &mut Session, call: &Call, mode: &[u8], args: &[Bytes]
     session.tracker.iter().try_for_each(|old| merge(&old.options, &mut options))?;
     check_prefixes(options.prefixes.as_deref().unwrap_or_default())?;
     let client = session.client().clone();
-    let tracker = match session.tracker.take() {
+    let mut tracker = match session.tracker.take() {
         Some(tracker) => tracker,
         None => Tracker::start(call, &client).await?,
     };
-    session.tracker.insert(tracker).set_options(call, &client, options);
+    // If it fails, tracking is off, so the client must not go on with what it has cached.
+    tracker.set_options(call, &client, options).inspect_err(|_| client.close())?;
+    session.tracker = Some(tracker);
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use super::NAMESPACE;
 use super::connection::Connection;
 use crate::history::ledger::Fate;
 
-const EVENTS: &str = "rpush expire";
+const EVENTS: &str = "new rpush expire";
 
 async fn read_changes(
     connection: &Connection,
@@ -39,7 +39,7 @@ async fn events_since(connection: &Connection, key: &str, mut position: u64) -> 
 }
 
 pub async fn work(mut connection: Connection) {
-    connection.classes = Classes::parse(b"KA").expect("these are classes");
+    connection.classes = Classes::parse(b"KAn").expect("these are classes");
     let (mut keys, mut commands) = (Vec::new(), Vec::new());
     for _ in 0..=connection.process.below(2) {
         let key = format!("event/{:x}", connection.process.random());
