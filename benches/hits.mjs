@@ -4,7 +4,7 @@ import { createRequire } from "node:module";
 import { connect } from "../client/node/dist/index.js";
 
 const { createClient } = createRequire(new URL("../client/node/", import.meta.url))("@redis/client");
-const [ROUNDS, MS] = [5, 500];
+const [ROUNDS, MS] = [25, 200];
 const ROW = { name: "Kettle", price: 250, text: "x".repeat(60) };
 const KEYS = Array.from({ length: 100 }, (_, number) => `hit:${number}`);
 

@@ -13,7 +13,7 @@ import redis.asyncio
 
 import ringkeep
 
-ROUNDS, SECONDS = 5, 0.5
+ROUNDS, SECONDS = 25, 0.2
 ROW = {"name": "Kettle", "price": 250, "text": "x" * 60}
 KEYS = [f"hit:{number}" for number in range(100)]
 

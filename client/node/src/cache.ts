@@ -33,8 +33,7 @@ export class Cache {
     options?: ReadOptions,
   ): Promise<Loaded<T>> {
     const load = async (_: string[], signal: AbortSignal) => new Map([[key, await loader(signal)]]);
-    const found = await new Read(this.#namespace, this.#options.with(options), load).run([checkKey(key)]);
-    return (found.get(key) ?? null) as Loaded<T>;
+    return (await new Read(this.#namespace, this.#options.with(options), load).one(checkKey(key))) as Loaded<T>;
   }
 
   /** The loader gets the ids that are missing, and returns the rows that it finds. So does this. */

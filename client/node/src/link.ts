@@ -42,7 +42,6 @@ export class Link {
   readonly #name: string;
   /** Rejects with `NoLink`, or with a refusal of the login. */
   readonly opened: Promise<unknown>;
-  #users = 0;
   #hasEnded = false;
 
   constructor({ host, port }: Endpoint, { user, password, tlsCa }: Credentials, namespace: string, timeoutMs: number) {
@@ -51,6 +50,8 @@ export class Link {
     this.#name = `${host}:${port}`;
     this.#client = createClient({ socket, username: user, password, RESP: 2, disableClientInfo: true });
     this.#client.on("error", () => this.close());
+    // An idle connection does not keep the process running. While it is in use, a timer does.
+    this.#client.unref();
     const open = this.#client.connect().then(() => this.#client.sendCommand(["RK.SELECT", namespace]));
     this.opened = this.#within(timeoutMs, open).catch((error) => {
       throw error instanceof ErrorReply ? errorOf(error) : new NoLink(`${this.#name}: ${error.message}`);
@@ -78,10 +79,8 @@ export class Link {
     }
   }
 
-  /** An idle connection does not keep the process running. */
   async #within<T>(timeoutMs: number, work: Promise<T>): Promise<T> {
     let timer: NodeJS.Timeout | undefined;
-    if (this.#users++ === 0) this.#client.ref();
     try {
       return await new Promise<T>((resolve, reject) => {
         // After this process was busy or paused, an answer that has come meanwhile is read first.
@@ -93,7 +92,6 @@ export class Link {
       throw error;
     } finally {
       clearTimeout(timer);
-      if (--this.#users === 0) this.#client.unref();
     }
   }
 

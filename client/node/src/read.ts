@@ -42,10 +42,18 @@ export class Read {
     return this.#began + this.options.values.timeoutMs - now();
   }
 
-  async run(all: string[]): Promise<Rows> {
+  /** A hit goes no further than this. */
+  async one(key: string): Promise<unknown> {
+    const verdict = await this.#look(key);
+    if (!(Array.isArray(verdict) && verdict[0] === "HIT")) await this.run([key], [verdict]);
+    else if (!this.#take(key, verdict[1])) await this.run([key]);
+    return this.#found.get(key) ?? null;
+  }
+
+  async run(all: string[], first?: (Verdict | Error)[]): Promise<Rows> {
     let fruitless: Map<string, number> | undefined;
     for (let keys = all; keys.length > 0; ) {
-      const verdicts = await Promise.all(keys.map((key) => this.#look(key)));
+      const verdicts = (keys === all && first) || (await Promise.all(keys.map((key) => this.#look(key))));
       const [again, busy, unstored]: [string[], string[], string[]] = [[], [], []];
       let [tickets, isOutage]: [Ids | undefined, boolean] = [undefined, false];
       for (const [at, verdict] of verdicts.entries()) {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::process::Stdio;
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
@@ -45,17 +46,21 @@ impl Background {
     }
 
     pub async fn line(&mut self) -> String {
-        self.next_line().await.expect("the command printed no more")
+        self.line_within(PATIENCE).await
     }
 
-    async fn next_line(&mut self) -> Option<String> {
-        timeout(PATIENCE, self.lines.next_line()).await.expect("the command is silent").unwrap()
+    pub async fn line_within(&mut self, patience: Duration) -> String {
+        self.next_line(patience).await.expect("the command printed no more")
+    }
+
+    async fn next_line(&mut self, patience: Duration) -> Option<String> {
+        timeout(patience, self.lines.next_line()).await.expect("the command is silent").unwrap()
     }
 
     /// Its status and the rest of its output, once it and all that it started have ended.
     pub async fn finish(mut self) -> (Option<i32>, String) {
         let mut rest = String::new();
-        while let Some(line) = self.next_line().await {
+        while let Some(line) = self.next_line(PATIENCE).await {
             rest += &(line + "\n");
         }
         (self.child.wait().await.unwrap().code(), rest)

@@ -12,7 +12,7 @@ use super::collections::{FILL, assert_same_keys};
 use super::valkey::Valkey;
 use super::wire::Wire;
 use super::{connect, start};
-use crate::harness::{Background, run};
+use crate::harness::{Background, PATIENCE, run};
 
 /// As hosting services have it.
 const MANAGED: &str = "user default on nopass ~* &* +@all -config -psync -sync -replconf -debug";
@@ -63,7 +63,8 @@ fn write_until(is_over: &AtomicBool, mut wire: Wire, keys: usize) -> f64 {
 
 async fn until_it_says(import: &mut Background, words: &str) -> String {
     loop {
-        let line = import.line().await;
+        // Without a terminal, it shows no progress during a copy.
+        let line = import.line_within(5 * PATIENCE).await;
         if line.contains(words) {
             return line;
         }
@@ -90,6 +91,7 @@ async fn move_live(keys: usize) -> Duration {
     assert_eq!(theirs.replies(4)[3], "[:1 :1]");
     until_it_says(&mut import, "copied again").await;
     until_it_says(&mut import, "To finish").await;
+    println!("caught up again after {:.1?}", began.elapsed());
     println!("{}", until_it_says(&mut import, "To finish").await);
 
     // Redis names no key for these.
