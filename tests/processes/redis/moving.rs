@@ -157,7 +157,7 @@ fn with_tools_every_kind_goes_back_and_every_difference_is_found() {
         assert_eq!(named, ["has another TTL", "only in Ringkeep", "only in Redis"]);
 
         // It would delete keys, so it needs leave.
-        cluster.command(&["import", &url, "--follow"]).assert_failed(2, "--yes");
+        cluster.command(&["import", &url, "--follow"]).assert_failed(3, "--yes");
         let mut import = cluster.spawn(&["import", &url, "--follow", "--verify", "--yes"]);
         until_it_says(&mut import, "To finish").await;
         wires[1].expect("SWAPDB 0 1 => +OK\nSET swapped 1 => +OK");

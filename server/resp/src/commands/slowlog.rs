@@ -102,3 +102,11 @@ pub fn slowlog(_: &mut Session, call: &Call) -> Answer {
         _ => Err(call.unknown_subcommand()),
     }
 }
+
+/// As Valkey answers while its latency monitor is off, which is its default. Exporters ask at each scrape.
+pub fn latency(_: &mut Session, call: &Call) -> Answer {
+    match (&word(&call.args[1])[..], &call.args[2..]) {
+        (b"LATEST", []) | (b"HISTORY", [_]) => Ok(Reply::Array(Vec::new())),
+        _ => Err(call.unknown_subcommand()),
+    }
+}

@@ -211,6 +211,7 @@ fn families() -> Vec<(&'static str, Vec<Row>)> { vec![
         any("command", -1, NO_KEYS, Now(command::command), "[COUNT|LIST|INFO name ...|DOCS name ...|GETKEYS command ...]"),
         any("config", -2, NO_KEYS, Later(config::config), "GET pattern ...|SET notify-keyspace-events classes").with_secrets(),
         by_itself("info", Later(info::info)).at(After),
+        any("latency", -2, NO_KEYS, Now(slowlog::latency), "LATEST|HISTORY event"),
         read("memory", -2, SECOND, Later(keyspace::memory), "USAGE key [SAMPLES count]").with_subcommands(&[("usage", -3)]),
         row(Command::new(Level::Admin, "monitor", 1, NO_KEYS, table::Run::Port, ""), Now(monitor::monitor)).at(Solo),
         any("role", 1, NO_KEYS, Now(sentinel::role), ""),

@@ -13,7 +13,7 @@ use crate::redis::{connect, start};
 const MARKER_CHANNEL: &str = "__keyspace@9__:";
 
 /// Valkey tells of each step of a command, where Ringkeep tells of its result: a key that one `MSET`
-/// names twice, a key that is deleted to be replaced, and a field's TTL that is over at once.
+/// names twice, a key that is deleted to be replaced, and a field that is set with a TTL that is over.
 fn settle(events: &mut String) {
     let mut words = Vec::from_iter(events.split_whitespace());
     words.dedup_by(|a, b| [*a, *b] == ["set"; 2]);
@@ -22,7 +22,7 @@ fn settle(events: &mut String) {
         pair => pair == ["hexpire", "hexpired"],
     };
     let kept = (0..words.len()).filter(|&at| !words.get(at..at + 2).is_some_and(is_a_step));
-    *events = Vec::from_iter(kept.map(|at| words[at])).join(" ");
+    *events = Vec::from_iter(kept.map(|at| words[at])).join(" ").replace("hset hexpired", "");
 }
 
 struct Side {
@@ -59,6 +59,7 @@ impl Side {
             }
         }
         events.values_mut().for_each(settle);
+        events.retain(|_, names| !names.is_empty());
         events
     }
 }

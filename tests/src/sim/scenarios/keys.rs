@@ -329,17 +329,21 @@ fn a_redis_command_sees_what_an_earlier_leader_has_acknowledged() {
     stage(
         |plan| plan.sync_time = ms(150),
         |sim| {
-            for count in 1..=4 {
-                let unit = UnitRequest { key: "n".into(), body: INCR.into(), ..Default::default() };
+            let incr = || UnitRequest { key: "n".into(), body: INCR.into(), ..Default::default() };
+            let expect = |sim: &mut Sim, count: u32| -> Checked {
+                let reply = response::<UnitResponse>(sim.await_outcome(0)?)?.body;
+                assert!(reply.ends_with(format!(":{count}\r\n").as_bytes()), "{count}: {reply:?}");
+                Ok(())
+            };
+            for round in 0..3 {
                 let [leader, followers @ ..] = sim.roles();
-                sim.submit(0, unit.into(), LONG, None);
+                sim.submit(0, incr().into(), LONG, None);
                 // The followers get the entry, and never hear that it is committed.
                 sim.run_for(ms(100))?;
                 for follower in followers {
                     sim.cut(End::Host(leader), End::Host(follower), ms(1_000));
                 }
-                let reply = response::<UnitResponse>(sim.await_outcome(0)?)?.body;
-                assert!(reply.ends_with(format!(":{count}\r\n").as_bytes()), "{count}: {reply:?}");
+                expect(sim, 2 * round + 1)?;
                 sim.kill(leader);
                 sim.restart_after(leader, ms(1_500));
                 sim.run_until("a follower is elected", LONG, |sim| {
@@ -348,6 +352,10 @@ fn a_redis_command_sees_what_an_earlier_leader_has_acknowledged() {
                         replicas.any(|own| (own.group, own.leader_node_id) == (0, host.node_id))
                     })
                 })?;
+                sim.submit(0, incr().into(), LONG, None);
+                expect(sim, 2 * round + 2)?;
+                sim.run_for(ms(5_000))?;
+                sim.run_until("it serves", LONG, |sim| sim.all_groups_serve())?;
             }
             Ok(())
         },
