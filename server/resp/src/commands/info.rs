@@ -174,13 +174,13 @@ fn stats(lines: &mut Lines, shared: &Shared, usage: &Usage) {
     }
 }
 
+/// Only Linux has this file. It counts in hundredths of a second.
 fn cpu(lines: &mut Lines) {
-    use nix::sys::resource::{UsageWho, getrusage};
-    let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) else { return };
-    for (name, time) in
-        [("used_cpu_sys", usage.system_time()), ("used_cpu_user", usage.user_time())]
-    {
-        lines.add(name, format_args!("{}.{:06}", time.tv_sec(), time.tv_usec()));
+    let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
+    let after_name = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    let times = after_name.skip(11).map_while(|ticks| ticks.parse::<u64>().ok());
+    for (name, ticks) in ["used_cpu_user", "used_cpu_sys"].into_iter().zip(times) {
+        lines.add(name, format_args!("{}.{:02}", ticks / 100, ticks % 100));
     }
 }
 
