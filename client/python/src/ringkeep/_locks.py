@@ -42,6 +42,18 @@ class Terms(NamedTuple):
         check_seconds("wait", wait or 0)
         return cls(to_bytes(name), words, ttl, math.inf if wait is None else wait)
 
+    @classmethod
+    def of_lock(cls, name: Key, shared: bool, options: LockOptions) -> "Terms":
+        return cls.of(name, ("SHARED",) if shared else (), **options)
+
+    @classmethod
+    def of_semaphore(cls, name: Key, size: int, permits: int, options: LockOptions) -> "Terms":
+        return cls.of(name, ("SIZE", int(size), "PERMITS", int(permits)), **options)
+
+    @classmethod
+    def of_campaign(cls, name: Key, value: Key, options: LockOptions) -> "Terms":
+        return cls.of(name, ("VALUE", to_bytes(value)), **options)
+
 
 class Lease:
     """It is renewed until it ends."""

@@ -9,10 +9,9 @@ between. It never waits for others while it has tickets, so two cannot wait for 
 import contextvars
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
-from ._cluster import ATTEMPT, LinkFailed, NoLink, Session, checked, is_passing
+from ._cluster import ATTEMPT, LinkFailed, NoLink, Session, is_passing
 from ._keeper import RENEWALS_PER_TTL, log
 from ._options import TICKET_TTL, Options
 from ._runtime import run, timed_out
@@ -186,10 +185,8 @@ class Read:
                     ("RK.INVALIDATE", "KEY", key) if drops else ("RK.FILL", key, ticket, *entry)
                 )
             for reply in await self.session.call_all(name, fills, ATTEMPT):
-                try:
-                    checked(reply)
-                except Error as error:
-                    log.warning("a loaded value may not be cached: %s", error)
+                if isinstance(reply, Error):
+                    log.warning("a loaded value may not be cached: %s", reply)
         except BaseException as error:
             self._give_up(tickets)
             if not isinstance(error, Exception) or any(key not in self.found for key in keys):
@@ -203,9 +200,8 @@ class Read:
         cluster, name = self.session.cluster, self.namespace.name
 
         def give_up() -> None:
-            with suppress(Error):
-                fills = [("RK.FILL", *pair) for pair in tickets.items()]
-                run(cluster.blocking.call_all(name, fills, TICKET_TTL / RENEWALS_PER_TTL))
+            fills = [("RK.FILL", *pair) for pair in tickets.items()]
+            run(cluster.blocking.call_all(name, fills, TICKET_TTL / RENEWALS_PER_TTL))
 
         if tickets:
             cluster.keeper.start(0, give_up)

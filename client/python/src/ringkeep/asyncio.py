@@ -43,14 +43,12 @@ class Client(BaseClient):
         return Cache(self._cluster, namespace, bloom_filter, repeat_after, options)
 
     def lock(self, name: Key, *, shared: bool = False, **options: Unpack[LockOptions]) -> "Lock":
-        return Lock(self._cluster, Terms.of(name, ("SHARED",) if shared else (), **options))
+        return Lock(self._cluster, Terms.of_lock(name, shared, options))
 
     def semaphore(
         self, name: Key, size: int, *, permits: int = 1, **options: Unpack[LockOptions]
     ) -> "Lock":
-        return Lock(
-            self._cluster, Terms.of(name, ("SIZE", int(size), "PERMITS", int(permits)), **options)
-        )
+        return Lock(self._cluster, Terms.of_semaphore(name, size, permits, options))
 
     def election(self, name: Key) -> "Election":
         return Election(self._cluster, to_bytes(name))
@@ -192,7 +190,7 @@ class Election:
         self._cluster, self._name = cluster, name
 
     def campaign(self, value: Key, **options: Unpack[LockOptions]) -> Lock:
-        return Lock(self._cluster, Terms.of(self._name, ("VALUE", to_bytes(value)), **options))
+        return Lock(self._cluster, Terms.of_campaign(self._name, value, options))
 
     async def leader(self) -> Leader | None:
         return leader_in(

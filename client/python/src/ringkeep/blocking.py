@@ -42,14 +42,12 @@ class Client(BaseClient):
 
     def lock(self, name: Key, *, shared: bool = False, **options: Unpack[LockOptions]) -> "Lock":
         """Shared holders exclude only the others."""
-        return Lock(self._cluster, Terms.of(name, ("SHARED",) if shared else (), **options))
+        return Lock(self._cluster, Terms.of_lock(name, shared, options))
 
     def semaphore(
         self, name: Key, size: int, *, permits: int = 1, **options: Unpack[LockOptions]
     ) -> "Lock":
-        return Lock(
-            self._cluster, Terms.of(name, ("SIZE", int(size), "PERMITS", int(permits)), **options)
-        )
+        return Lock(self._cluster, Terms.of_semaphore(name, size, permits, options))
 
     def election(self, name: Key) -> "Election":
         return Election(self._cluster, to_bytes(name))
@@ -190,7 +188,7 @@ class Election:
 
     def campaign(self, value: Key, **options: Unpack[LockOptions]) -> Lock:
         """Its holder leads, and publishes `value`."""
-        return Lock(self._cluster, Terms.of(self._name, ("VALUE", to_bytes(value)), **options))
+        return Lock(self._cluster, Terms.of_campaign(self._name, value, options))
 
     def leader(self) -> Leader | None:
         return leader_in(
