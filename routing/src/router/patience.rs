@@ -21,6 +21,8 @@ struct State {
     follows_stall: bool,
     has_stalled: bool,
     has_given_up: bool,
+    /// A long read that gets on earns more time.
+    extended_to: Duration,
     unknown_writes: Vec<UnknownWrite>,
 }
 
@@ -79,7 +81,8 @@ impl Patience {
     }
 
     pub fn is_over(&self, now: Duration) -> bool {
-        now >= self.ends_at || self.caller_has_left()
+        let state = self.state();
+        now >= self.ends_at.max(state.extended_to) || state.caller_has_left
     }
 
     /// The caller has hung up, and may be sending the same request again.
@@ -120,6 +123,10 @@ impl Patience {
 
     pub(super) fn follows_stall(&self) -> bool {
         self.state().follows_stall
+    }
+
+    pub(super) fn note_progress(&self, now: Duration) {
+        self.state().extended_to = now + PATIENCE;
     }
 
     pub(super) fn note_stalled(&self) {

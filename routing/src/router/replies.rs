@@ -132,7 +132,10 @@ impl<T> Router<T> {
                 );
             }
             // Any attempt's result will do, even one given up for lost.
-            Ok(outcome) => return self.finish(slot, outcome),
+            Ok(outcome) => {
+                self.note_success(now, slot, &outcome);
+                return self.finish(slot, outcome);
+            }
             Err(error) => error,
         };
         let Some(position) = call.attempts.iter().position(|a| a.id == id && a.node == from) else {

@@ -3,10 +3,12 @@
 
 use std::time::Duration;
 
-use ringkeep_proto::v1::{ErrorCode, operation};
+use prost::Message;
+use ringkeep_proto::v1::{ErrorCode, Outcome, operation};
 
 use super::call::{Call, Kind};
-use super::timers::replication_time;
+use super::node::Fault;
+use super::timers::{MIN_SWEEP_GAP, replication_time};
 use super::{Router, UnknownWrite};
 
 /// Longer than it takes to find a leader that exists.
@@ -15,8 +17,26 @@ pub const MIN_STALL: Duration = Duration::from_millis(200);
 const MAX_COMMIT_WAIT: Duration = Duration::from_secs(3);
 /// For a write that is first sent when little patience is left. It outlasts a failover.
 const MIN_WRITE_ID_LIFE: Duration = Duration::from_secs(2);
+/// An answer of this size is one step of a long read.
+const LARGE_ANSWER_BYTES: usize = 256 << 10;
 
 impl<T> Router<T> {
+    /// Much work that has succeeded explains why the next calls are slow.
+    pub(super) fn note_success(&mut self, now: Duration, slot: usize, outcome: &Outcome) {
+        let call = &self.calls[slot];
+        if call.is_write() && call.work_bytes > call.bytes {
+            let until = &mut self.shards[call.shard].working_until;
+            *until = (*until).max(now + replication_time(call.work_bytes) / 4);
+        }
+        // The time only spares quick calls the cost of measuring.
+        if let Some(patience) = &call.patience
+            && now >= call.submitted_at + MIN_SWEEP_GAP
+            && outcome.encoded_len() >= LARGE_ANSWER_BYTES
+        {
+            patience.note_progress(now);
+        }
+    }
+
     /// Whether some call, of any caller, was stalled when that was last checked.
     pub fn has_stalled_calls(&self) -> bool {
         self.has_stalled_calls
@@ -42,8 +62,15 @@ impl<T> Router<T> {
         must_end
     }
 
+    fn is_connected(&self, node: u64) -> bool {
+        self.nodes.get(&node).is_some_and(|node| matches!(node.fault, None | Some(Fault::Silent)))
+    }
+
     fn is_stalled(&self, now: Duration, call: &Call<T>) -> bool {
         let (shard, waited) = (&self.shards[call.shard], now.saturating_sub(call.submitted_at));
+        if now < shard.working_until && shard.leader.is_some_and(|node| self.is_connected(node)) {
+            return false;
+        }
         if !shard.leader.is_some_and(|leader| self.is_usable(leader)) {
             // A node is silent while it works on very many keys.
             let working = replication_time(call.work_bytes - call.bytes);

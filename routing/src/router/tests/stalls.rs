@@ -86,3 +86,18 @@ fn calls_that_follow_a_stalled_one_end_at_once() {
     b.run(ms(10), leaderless);
     assert_eq!(b.error_of(second).code(), ErrorCode::Unavailable);
 }
+
+#[test]
+fn a_shard_that_has_just_taken_very_many_elements_may_be_silent_for_a_while() {
+    let mut b = Bench::new();
+    let elements = vec![Default::default(); 200_000];
+    let large = ringkeep_proto::v1::PutElementsRequest { elements, ..Default::default() };
+    let large = b.submit(large.into());
+    b.run(ms(100), led_by(1));
+    assert!(b.succeeded(large));
+
+    let read = submit(&mut b, get(), &Patience::until(ms(1_000)));
+    b.run(ms(4_000), |_| None);
+    b.run(ms(1_000), led_by(1));
+    assert!(b.succeeded(read));
+}

@@ -144,10 +144,13 @@ impl Space {
 
     /// A snapshot needs room beside the replica that it replaces, and no leader limits its size.
     /// When that is scarce, one goes on alone, or several could each wait for the others' room.
+    ///
+    /// What this node had and what its leaders have now can each be as much as the capacity, and
+    /// the old goes only once the new is here. Any lower bound could keep a replica behind for good.
     pub fn room_for_snapshot(&mut self, group: u32, now: Duration) -> Room {
         let Limits { data_bytes, engine_capacity_bytes, .. } = self.limits;
         let sole = self.sole_pull.filter(|&(_, at)| now < at + SOLE_PULL_GAP).map(|(sole, _)| sole);
-        if !self.has_free(0) || data_bytes >= engine_capacity_bytes / 2 * 3 {
+        if !self.has_free(0) || data_bytes >= 2 * engine_capacity_bytes {
             let is_passing = self.staged.total() > 0;
             return if sole == Some(group) || is_passing { Room::Later } else { Room::None };
         }
