@@ -49,10 +49,42 @@ tests:
         values: 0x150 1x150
       - series: ringkeep_follower_lag_seconds{instance="a",follower="shop"}
         values: 0x150 60x150
+      - series: ringkeep_log_sync_seconds_bucket{instance="a",le="0.01"}
+        values: 0+100x150 15000x150
+      - series: ringkeep_log_sync_seconds_bucket{instance="a",le="1"}
+        values: 0+100x300
+      - series: ringkeep_log_sync_seconds_bucket{instance="a",le="+Inf"}
+        values: 0+100x300
+      - series: ringkeep_memory_resident_bytes{instance="a"}
+        values: 500000000x150 900000000x150
+      - series: ringkeep_memory_budget_bytes{instance="a"}
+        values: 268435456x300
+      - series: ringkeep_namespace_bytes{instance="a",namespace="shop",policy="store"}
+        values: 80x150 95x150
+      - series: ringkeep_namespace_budget_bytes{instance="a",namespace="shop",policy="store"}
+        values: 100x300
+      - series: ringkeep_namespace_bytes{instance="a",namespace="cache",policy="cache"}
+        values: 100x300
+      - series: ringkeep_namespace_budget_bytes{instance="a",namespace="cache",policy="cache"}
+        values: 100x300
+      - series: ringkeep_backup_age_seconds{instance="a"}
+        values: 0+60x300
+      - series: ringkeep_backup_max_age_seconds{instance="a"}
+        values: 9000x300
+      - series: ringkeep_backup_failed{instance="a"}
+        values: 0x150 1x150
+      - series: ringkeep_set_aside_directories{instance="a"}
+        values: 0x150 1x150
+      - series: ringkeep_events_total{instance="a",event="slices_differing"}
+        values: 0x150 0+1x150
+      - series: ringkeep_lock_waiters{instance="a"}
+        values: 10x150 2000x150
+      - series: ringkeep_events_total{instance="a",event="lease_expiries_logged"}
+        values: 0x150 0+60x150
     promql_expr_test:
       - expr: ALERTS
         eval_time: 145m
         exp_samples: []
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 295m
-        exp_samples: [{ labels: "{}", value: 16 }]
+        exp_samples: [{ labels: "{}", value: 25 }]

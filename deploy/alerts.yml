@@ -96,3 +96,55 @@ groups:
         labels: { severity: page }
         annotations:
           summary: "The cache is stale: the follower {{ $labels.follower }} lags or is not running. The dashboard says why."
+      - alert: RingkeepSlowSyncs
+        expr: histogram_quantile(0.99, sum by (instance, le) (rate(ringkeep_log_sync_seconds_bucket[5m]))) > 0.1
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: "The disk of {{ $labels.instance }} is slow to sync, and every write waits for that."
+      - alert: RingkeepMemoryHigh
+        expr: ringkeep_memory_resident_bytes > 2 * ringkeep_memory_budget_bytes + 256 * 1024 * 1024
+        for: 15m
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.instance }} takes far more than its --memory. Look for very large commands with `ringkeep cluster top`."
+      - alert: RingkeepBudgetRunsOut
+        expr: max by (namespace) (ringkeep_namespace_bytes{policy="store"} / ringkeep_namespace_budget_bytes) > 0.9
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: "The store {{ $labels.namespace }} is near its budget, past which writes are refused."
+      - alert: RingkeepBackupTooOld
+        expr: max(ringkeep_backup_age_seconds) > max(ringkeep_backup_max_age_seconds)
+        for: 10m
+        labels: { severity: page }
+        annotations:
+          summary: "The latest scheduled backup is too old. `ringkeep cluster status` says why."
+      - alert: RingkeepBackupFails
+        expr: max(ringkeep_backup_failed) == 1
+        for: 30m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Scheduled backups keep failing. `ringkeep cluster status` says why."
+      - alert: RingkeepNodeRepaired
+        expr: ringkeep_set_aside_directories > 0
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.instance }} has found damage, and mended itself. Check its disk."
+      - alert: RingkeepReplicasDiffer
+        expr: increase(ringkeep_events_total{event="slices_differing"}[1h]) > 0
+        labels: { severity: page }
+        annotations:
+          summary: "The scrub of {{ $labels.instance }} has found replicas that differ. Run `ringkeep cluster verify`."
+      - alert: RingkeepLockQueuesGrow
+        expr: sum(ringkeep_lock_waiters) > 1000
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Many clients wait for locks. Run `ringkeep locks`."
+      - alert: RingkeepLeasesLapse
+        expr: sum(rate(ringkeep_events_total{event="lease_expiries_logged"}[10m])) > 0.1
+        for: 15m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Leases keep running out: holders of locks die, pause or lose their connections."

@@ -12,6 +12,8 @@ x-node: &node
     context: ..
     dockerfile: deploy/Dockerfile
   restart: unless-stopped
+  environment:
+    RINGKEEP_PEERS: node1:7400,node2:7400,node3:7400
 
 services:
   node1:
@@ -29,11 +31,6 @@ services:
     command: serve --insecure --advertise node3:7400
     ports: ["127.0.0.1:7402:7400", "127.0.0.1:7502:7500", "127.0.0.1:7602:7600"]
     volumes: ["node3:/data"]
-  init:
-    <<: *node
-    command: cluster init node1:7400 node2:7400 node3:7400
-    restart: on-failure
-    depends_on: [node1, node2, node3]
 
 volumes:
   node1:

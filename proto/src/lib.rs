@@ -13,6 +13,7 @@ pub mod limits;
 mod map;
 mod operation;
 pub mod rights;
+pub mod schedule;
 pub mod slot;
 mod touches;
 mod validate;

@@ -13,7 +13,7 @@ const VICTIM: usize = 0;
 
 on_each_engine!(damaged_files_are_refused_or_harmless);
 async fn damaged_files_are_refused_or_harmless(engine: EngineKind) {
-    let (mut cluster, ledger) = stopped_with_data(engine).await;
+    let (mut cluster, ledger) = stopped_with_data(engine, &["--self-repair=false"]).await;
     let copies: Vec<_> = (0..3).map(|node| cluster.scratch(&format!("copy-{node}"))).collect();
     cluster.nodes.iter().zip(&copies).for_each(|(node, copy)| files::copy(&node.dir, copy));
 
@@ -84,23 +84,9 @@ async fn count_local_reads(cluster: &Cluster, expected: &[(String, Bytes)]) -> O
 
 on_each_engine!(verify_names_the_replica_that_differs);
 async fn verify_names_the_replica_that_differs(engine: EngineKind) {
-    let (mut cluster, ledger) = stopped_with_data(engine).await;
+    let (mut cluster, ledger) = stopped_with_data(engine, &["--scrub=false"]).await;
     let key = ledger.acknowledged().swap_remove(0).0;
-
-    // The edit is made in a copy, whose locks this process may then keep for as long as it likes.
-    let edited = cluster.scratch("edited");
-    files::copy(&cluster.nodes[VICTIM].dir, &edited);
-    let dir = DataDir::open(&edited, engine, 8 * MIB, 8 * MIB).unwrap();
-    let (stored_key, value) = (dir.engine.range(&[0], Generation::END_KEY).map(Result::unwrap))
-        .find(|(stored, _)| stored.ends_with(key.as_bytes()))
-        .expect("a checkpoint holds the first key");
-    let mut value = value.to_vec();
-    *value.last_mut().unwrap() ^= 1;
-    dir.engine.write(&[(stored_key, Some(value.into()))]).unwrap();
-    dir.engine.sync().unwrap();
-    drop(dir);
-    files::copy(&edited, &cluster.nodes[VICTIM].dir);
-
+    forge_value(&cluster, engine, &key);
     cluster.start_stopped();
     let shard = shard_of(key.as_bytes(), cluster.map.shard_count());
     let culprit = (u64::from(shard), cluster.nodes[VICTIM].address.clone());
@@ -123,9 +109,29 @@ async fn verify_names_the_replica_that_differs(engine: EngineKind) {
     assert_eq!(named, [culprit]);
 }
 
+/// Changes a value in the first node's engine, with checksums that hold.
+pub fn forge_value(cluster: &Cluster, engine: EngineKind, key: &str) {
+    // The edit is made in a copy, whose locks this process may then keep for as long as it likes.
+    let edited = cluster.scratch("edited");
+    files::copy(&cluster.nodes[VICTIM].dir, &edited);
+    let dir = DataDir::open(&edited, engine, 8 * MIB, 8 * MIB).unwrap();
+    let (stored_key, value) = (dir.engine.range(&[0], Generation::END_KEY).map(Result::unwrap))
+        .find(|(stored, _)| stored.ends_with(key.as_bytes()))
+        .expect("a checkpoint holds the first key");
+    let mut value = value.to_vec();
+    *value.last_mut().unwrap() ^= 1;
+    dir.engine.write(&[(stored_key, Some(value.into()))]).unwrap();
+    dir.engine.sync().unwrap();
+    drop(dir);
+    files::copy(&edited, &cluster.nodes[VICTIM].dir);
+}
+
 /// A killed cluster whose first keys the victim has only in its engine, and its last in its log.
-async fn stopped_with_data(engine: EngineKind) -> (Cluster, Ledger) {
-    let mut cluster = Cluster::start(Spec::small(engine)).await;
+pub async fn stopped_with_data(
+    engine: EngineKind,
+    flags: &'static [&'static str],
+) -> (Cluster, Ledger) {
+    let mut cluster = Cluster::start(Spec { flags, ..Spec::small(engine) }).await;
     let (client, mut ledger) = (cluster.client().await, Ledger::default());
     ledger.write(&client, 100, 100).await;
     cluster.converge().await;

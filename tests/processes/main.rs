@@ -32,6 +32,7 @@ mod failover;
 mod following;
 mod full_disk;
 mod harness;
+mod healing;
 mod locks;
 mod membership;
 mod mixed;

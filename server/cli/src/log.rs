@@ -20,6 +20,10 @@ pub fn to_stderr(level: LevelFilter, format: LogFormat) {
         LogFormat::Text => layer.boxed(),
         LogFormat::Json => layer.with_ansi(false).json().flatten_event(true).boxed(),
     };
-    let filter = Targets::new().with_target("ringkeep", level).with_default(libraries);
+    // A quieter log keeps its audit lines.
+    let audit = if level == LevelFilter::OFF { level } else { LevelFilter::INFO };
+    let filter = Targets::new()
+        .with_targets([("ringkeep", level), ("audit", audit)])
+        .with_default(libraries);
     tracing_subscriber::registry().with(filter).with(layer).init();
 }

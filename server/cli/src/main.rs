@@ -36,6 +36,7 @@ use clap::{CommandFactory, FromArgMatches};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::args::{Cli, Command};
+use crate::backup::place::Archive;
 use crate::cluster::init;
 use crate::failure::{Exit, Failure, Result};
 use crate::output::Output;
@@ -110,6 +111,8 @@ async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
         Command::Supervise(_) => Settings::default(),
         _ => Settings::load(common.config.clone())?,
     };
+    // Only the flag, since a setting would narrow a restore unasked.
+    let named_namespace = common.namespace.clone();
     let mut target = Target::new(common, &settings)?;
     // These run for long and in numbers, as applications do.
     target.is_operator = !matches!(
@@ -120,14 +123,18 @@ async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
         Command::Dev(args) => {
             dev::run(args, &settings, target.timeout_or(init::DEFAULT_TIMEOUT), out).await
         }
-        Command::Serve(args) => serve::run(args, target.tls_dir, &settings, out).await,
-        Command::Cluster(command) => cluster::run(command, &target, out).await,
-        Command::Backup { file, check: true } => backup::restore::check(&file, out),
-        Command::Backup { file, .. } => {
-            backup::save::run(&file, &target.admin()?, target.timeout, out).await
+        Command::Serve(args) => serve::run(*args, target.tls_dir, &settings, out).await,
+        Command::Cluster(command) => cluster::run(command, &settings, &target, out).await,
+        Command::Backup { file, encryption, check } => {
+            let archive = Archive::named(&file, encryption, &settings)?;
+            match check {
+                true => backup::restore::check(&archive, out),
+                false => backup::save::run(&archive, &target.admin()?, target.timeout, out).await,
+            }
         }
-        Command::Restore { file, caution } => {
-            backup::restore::run(&file, caution, &target, out).await
+        Command::Restore { file, new_name, encryption, caution } => {
+            let archive = Archive::named(&file, encryption, &settings)?;
+            backup::restore::run(archive, (named_namespace, new_name), caution, &target, out).await
         }
         Command::Certs(args) => certs::run(args, out),
         Command::User(command) => users::run(command, &target, out).await,

@@ -109,6 +109,16 @@ pub fn connections(text: &str) -> Parsed<u32> {
     count(text, 1 << 20)
 }
 
+pub fn backup_keep(text: &str) -> Parsed<u32> {
+    count(text, 100_000)
+}
+
+/// Backups are named by the second.
+pub fn backup_every(text: &str) -> Parsed<Duration> {
+    let every = duration(text)?;
+    (every >= Duration::from_secs(1)).then_some(every).ok_or_else(|| "give at least 1s".into())
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum LogFormat {
     Text,

@@ -1,6 +1,7 @@
 //! `serve`: one node, in a process that stops on a signal, or on a panic outside a call.
 
 use std::io;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{panic, process, thread};
@@ -12,12 +13,15 @@ use serde_json::json;
 use tokio::sync::oneshot;
 use tracing::level_filters::LevelFilter;
 
-use crate::args::{Serve, Tuning};
+use crate::args::{Backups, Serve, Tuning};
+use crate::backup::place::{Archive, Place};
+use crate::backup::schedule::{DEFAULT_EVERY, DEFAULT_KEEP, Schedule};
 use crate::failure::{Exit, Failure, Result};
 use crate::output::Output;
 use crate::parse::{self, LogFormat};
 use crate::settings::Settings;
 use crate::signal::stop_requested;
+use crate::target::Target;
 
 /// How long a node whose parent has gone may take to stop cleanly.
 pub const ORPHAN_GRACE: Duration = Duration::from_secs(5);
@@ -46,6 +50,27 @@ impl Tuning {
     }
 }
 
+impl Backups {
+    fn resolve(self, settings: &Settings) -> Result<Option<Schedule>> {
+        let every = settings.get("backup_every", self.backup_every, parse::backup_every)?;
+        let keep = settings.get("backup_keep", self.backup_keep, parse::backup_keep)?;
+        let Some(folder) = settings.get("backup_to", self.backup_to, parse::path)? else {
+            return match every.is_some() || keep.is_some() {
+                true => Err(Failure::usage("--backup-every and --backup-keep need --backup-to")),
+                false => Ok(None),
+            };
+        };
+        let folder = Archive::named(&folder, self.encryption, settings)?;
+        match &folder.place {
+            Place::Object(..) => {}
+            Place::File(path) if path.is_dir() => {}
+            _ => return Err(Failure::usage(format!("--backup-to {folder} is not a directory"))),
+        }
+        let (every, keep) = (every.unwrap_or(DEFAULT_EVERY), keep.unwrap_or(DEFAULT_KEEP));
+        Ok(Some(Schedule { folder, every, keep }))
+    }
+}
+
 pub async fn run(
     args: Serve,
     tls_dir: Option<PathBuf>,
@@ -61,6 +86,9 @@ pub async fn run(
         settings.get("max_connections", args.max_connections, parse::connections)?;
     let move_rate = settings.get("move_rate", args.move_rate, parse::move_rate)?;
     let slow_after = settings.get("slow_after", args.slow_after, parse::duration)?;
+    let replicas = settings.get("replicas", args.shape.replicas, parse::replicas)?;
+    let self_repair = settings.get("self_repair", args.self_repair, parse::boolean)?;
+    let mut schedule = args.backups.resolve(settings)?;
     let mut options = Options {
         http_listen: settings.get("http_listen", args.http_listen, parse::listen)?,
         resp_listen: settings.get("resp_listen", args.resp_listen, parse::listen)?,
@@ -76,6 +104,15 @@ pub async fn run(
         move_bytes_per_second: move_rate.unwrap_or(defaults.move_bytes_per_second),
         slow_after: slow_after.unwrap_or(defaults.slow_after),
         advertise: settings.get("advertise", args.advertise, parse::address)?,
+        peers: settings
+            .get("peers", args.peers, parse::endpoints)?
+            .map_or(Vec::new(), |list| list.0),
+        shards: settings
+            .get("shards", args.shape.shards, parse::shards)?
+            .unwrap_or(defaults.shards),
+        replicas: replicas.unwrap_or(defaults.replicas),
+        self_repair: self_repair.unwrap_or(defaults.self_repair),
+        scrub: settings.get("scrub", args.scrub, parse::boolean)?.unwrap_or(defaults.scrub),
         engine: tuned.engine.unwrap_or_default(),
         memory_bytes: tuned.memory_bytes,
         zone: settings.get("zone", args.zone, parse::zone)?.unwrap_or_default(),
@@ -94,7 +131,6 @@ pub async fn run(
     // The engines make files of their own, which hold every value.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
     options.max_connections = connections_within(allow_open_files(), options.max_connections);
-    let scheme = if options.tls_dir.is_some() { "https" } else { "http" };
     exit_on_panic();
     let (signal, orphaned) = (stop_requested()?, args.exit_with_stdin.then(watch_stdin));
     let stop = async {
@@ -104,28 +140,42 @@ pub async fn run(
         }
     };
 
-    let fatal = |error: ringkeep_node::Error| Failure::other(error.to_string());
-    let mut server = Server::start(options).await.map_err(fatal)?;
-    let resp_address = server.take_resp_port().map(|(port, address)| {
-        tracing::info!(%address, "serving Redis clients");
-        tokio::spawn(ringkeep_resp::serve(port));
-        address
-    });
-    let (member, cluster_id) = (server.member(), server.cluster_id());
+    let (tls_dir, has_peers, mut is_first) =
+        (options.tls_dir.clone(), !options.peers.is_empty(), true);
+    let on_start = |server: &mut Server| {
+        let resp_address = server.take_resp_port().map(|(port, address)| {
+            tracing::info!(%address, "serving Redis clients");
+            tokio::spawn(ringkeep_resp::serve(port));
+            address
+        });
+        // After a repair, all else is as it was.
+        if !std::mem::take(&mut is_first) {
+            return;
+        }
+        announce(server, resp_address, tls_dir.is_some(), out);
+        if server.cluster_id().is_none() && !has_peers {
+            tracing::info!(
+                "this node is in no cluster yet; run `ringkeep cluster init` or `cluster add`"
+            );
+        }
+        let node = Target::of_node(server.member().address, tls_dir.clone());
+        if let Some(Err(error)) = schedule.take().map(|schedule| schedule.start(node)) {
+            tracing::error!("this node takes no backups: {error}");
+        }
+    };
+    let served = ringkeep_node::serve(options, stop, on_start).await;
+    served.map(|()| Exit::Done).map_err(|error| Failure::other(error.to_string()))
+}
+
+fn announce(server: &Server, resp_address: Option<SocketAddr>, has_tls: bool, out: Output) {
+    let (member, scheme) = (server.member(), if has_tls { "https" } else { "http" });
     let (node_id, address) = (HexId(member.node_id).to_string(), member.address);
-    let cluster = cluster_id.map(|id| HexId(id).to_string());
+    let cluster = server.cluster_id().map(|id| HexId(id).to_string());
     let dashboard = server.http_address().map(|http| format!("{scheme}://{http}/"));
     let json = json!({ "node_id": node_id, "address": address, "cluster_id": cluster, "dashboard": dashboard, "resp_address": resp_address });
     dashboard.inspect(|url| tracing::info!(url, "serving the dashboard and metrics"));
     // A node does not stop serving for want of a place to say so.
     let _ = out.result(&json, format_args!("Node {node_id} is listening at {address}"));
-    if cluster_id.is_none() {
-        tracing::info!(
-            "this node is in no cluster yet; run `ringkeep cluster init` or `cluster add`"
-        );
-    }
-    server.run(stop).await.map_err(fatal)?;
-    Ok(Exit::Done)
 }
 
 /// Raises the limit on open files, which is often 1,024, and returns it.

@@ -16,13 +16,22 @@ use crate::parse::{self, Parsed};
 pub const VARIABLE_PREFIX: &str = "RINGKEEP_";
 
 /// As a file spells them.
-const NAMES: [&str; 28] = [
+const NAMES: [&str; 37] = [
     "endpoints",
     "namespace",
     "timeout",
     "data_dir",
     "listen",
     "advertise",
+    "peers",
+    "shards",
+    "replicas",
+    "self_repair",
+    "scrub",
+    "backup_to",
+    "backup_every",
+    "backup_keep",
+    "backup_key_file",
     "engine",
     "memory",
     "zone",
@@ -153,7 +162,7 @@ impl Settings {
                 });
             }
             let text = match &value {
-                Value::Array(items) if name == "endpoints" => {
+                Value::Array(items) if name == "endpoints" || name == "peers" => {
                     items.iter().map(scalar).collect::<Option<Vec<_>>>().map(|all| all.join(","))
                 }
                 value => scalar(value),

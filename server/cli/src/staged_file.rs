@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
+pub const STAGED_PREFIX: &str = ".ringkeep-";
+
 /// A file that takes another's place all at once, or is removed when dropped.
 pub struct StagedFile {
     pub file: NamedTempFile,
@@ -23,7 +25,7 @@ impl StagedFile {
         // Its error, unlike the next one's, does not name a file that the user has never heard of.
         File::open(&directory)?;
         let file = tempfile::Builder::new()
-            .prefix(".ringkeep-")
+            .prefix(STAGED_PREFIX)
             .permissions(Permissions::from_mode(0o600))
             .tempfile_in(&directory)?;
         Ok(Self { file, directory, destination })

@@ -50,6 +50,21 @@ impl Target {
         })
     }
 
+    /// For work that a node does as a client of its own cluster.
+    pub fn of_node(address: String, tls_dir: Option<PathBuf>) -> Self {
+        Self {
+            endpoints: vec![address],
+            namespace: String::new(),
+            timeout: None,
+            tls_dir,
+            user: None,
+            password: None,
+            password_file: None,
+            via_proxy: false,
+            is_operator: true,
+        }
+    }
+
     /// `None` unless one was named.
     pub fn namespace(&self) -> Option<&str> {
         Some(&self.namespace[..]).filter(|name| !name.is_empty())

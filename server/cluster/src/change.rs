@@ -1,8 +1,9 @@
-//! How one map follows another: by an operator's change, by a node's long absence or return, and
-//! by moves coming to their end. Each returns `None` if the map would stay as it is.
+//! How one map follows another: by an operator's change, by a node's long absence, return or new
+//! address, and by moves coming to their end. Each returns `None` if the map would stay as it is.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ringkeep_proto::HexId;
 use ringkeep_proto::v1::{ChangeRequest, ClusterMap, Member, MemberState, Placement, Replica};
 
 use crate::Error;
@@ -110,6 +111,32 @@ pub fn rebuild(
     }
     let next = (members != map.members).then(|| plan(map, members).ok())??;
     check_destinations(map, &next, down).is_ok().then_some(next)
+}
+
+/// Gives members the `addresses` at which they run now. One that is `down`, and whose address another
+/// has taken, gets a name that leads nowhere until it tells its own.
+pub fn relocate(
+    map: &ClusterMap,
+    addresses: &BTreeMap<u64, String>,
+    down: &BTreeSet<u64>,
+) -> Option<ClusterMap> {
+    let mut members = map.members.clone();
+    for member in &mut members {
+        let is_taken = addresses.values().any(|new| new.eq_ignore_ascii_case(&member.address));
+        if let Some(address) = addresses.get(&member.node_id) {
+            member.address.clone_from(address);
+        } else if is_taken && down.contains(&member.node_id) {
+            member.address = format!("{}.invalid:1", HexId(member.node_id));
+        }
+    }
+    let is_new = members != map.members && validate_members(&members).is_ok();
+    is_new.then(|| ClusterMap { version: map.version + 1, members, ..map.clone() })
+}
+
+/// The id under which a damaged node comes back. It follows from the old one, so the node need not
+/// write it down, and anyone can tell from the map that a member is being repaired.
+pub fn successor_of(node_id: u64) -> u64 {
+    node_id.wrapping_add(0x9e37_79b9_7f4a_7c00).max(1)
 }
 
 /// Ends the moves that their groups have `finished`, each given with its version.
@@ -234,6 +261,18 @@ mod tests {
         assert_eq!(refusal(4, torn, &[]), Error::DuplicateNode(1));
         let moved = ChangeRequest { add: vec![Member { node_id: 1, ..member(8) }], ..remove(&[]) };
         assert_eq!(refusal(3, moved, &[]), Error::KnownElsewhere("n1:1".into()));
+    }
+
+    #[test]
+    fn members_can_swap_addresses_and_take_that_of_one_that_is_down() {
+        let moved = |to: &[(u64, u64)], down: &[u64]| {
+            let to = to.iter().map(|&(id, to)| (id, member(to).address)).collect();
+            let map = relocate(&cluster(3), &to, &down.iter().copied().collect())?;
+            Some(Vec::from_iter(map.members.into_iter().map(|member| member.address)).join(" "))
+        };
+        assert_eq!(moved(&[(1, 2), (2, 1)], &[]).unwrap(), "n2:1 n1:1 n3:1");
+        assert_eq!(moved(&[(1, 3)], &[3]).unwrap(), "n3:1 n2:1 0000000000000003.invalid:1");
+        assert_eq!((moved(&[(1, 3)], &[]), moved(&[(1, 1)], &[])), (None, None));
     }
 
     #[test]

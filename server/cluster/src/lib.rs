@@ -29,9 +29,9 @@ mod validate;
 mod zones;
 
 pub use budget::{Budgets, Round, common_level};
-pub use change::{change, new_replicas, rebuild, settle};
+pub use change::{change, new_replicas, rebuild, relocate, settle, successor_of};
 pub use error::Error;
-pub use plan::{bootstrap, replan};
+pub use plan::{DEFAULT_REPLICAS, DEFAULT_SHARDS, bootstrap, replan};
 pub use redact::redact;
 pub use ring::ring_order;
 pub use survey::{Absence, Answer, NodeState, Survey, address_of, name_groups};

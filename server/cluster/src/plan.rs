@@ -9,6 +9,8 @@ use crate::validate::validate_members;
 use crate::zones::Spread;
 use crate::{Error, MAX_REPLICATION, validate, validate_shape};
 
+pub const DEFAULT_SHARDS: u32 = 16;
+pub const DEFAULT_REPLICAS: u32 = 3;
 /// Longer than a reboot, and short beside the time in which a second node is likely to fail.
 const DEFAULT_REBUILD_AFTER_MS: u64 = 10 * 60 * 1_000;
 const MAX_FORMER_MEMBERS: usize = 32;

@@ -25,6 +25,9 @@ pub trait Connection: Send + Sync {
 
     /// The namespace that is its database 0.
     fn home(&self) -> Namespace;
+
+    /// Notes who has asked for these namespaces to be emptied.
+    fn audit_flush(&self, namespaces: &[Namespace]);
 }
 
 /// Its client has the right that the command needs in the namespace.

@@ -16,11 +16,23 @@ pub enum Error {
     /// The data or the cluster needs a newer release.
     #[error("{0}")]
     Unreadable(String),
+    #[error(
+        "{damage}. The node does not repair itself, because {why}, and has deleted nothing. If \
+         most replicas are sound, start it again, or replace it: start it with an empty data \
+         directory, and run `ringkeep cluster add` on its address. If they are not, keep every \
+         directory, and restore a backup or see `ringkeep cluster recover --help`"
+    )]
+    Unrepaired { damage: String, why: String },
     #[error("the node cannot go on: {0}")]
     Internal(String),
 }
 
 impl Error {
+    /// A newer format, a full disk and a disk that refuses are not damage.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Storage(ringkeep_storage::Error::Damaged(_)))
+    }
+
     pub(crate) fn damaged(what: impl Into<String>) -> Self {
         ringkeep_storage::Error::Damaged(what.into()).into()
     }

@@ -11,9 +11,10 @@ pub use error::Error;
 pub use ringkeep_storage::{EngineKind, panic_is_caught};
 #[doc(hidden)]
 pub use server::{
-    ADMINISTRATOR_NAME, Caller, Host, InboundConnection, Port, Receiver, Socket, http_paths, survey,
+    ADMINISTRATOR_NAME, Actor, Caller, Host, InboundConnection, Port, Receiver, Socket, http_paths,
+    survey,
 };
-pub use server::{DEFAULT_MEMORY_BYTES, LocalCluster, MIN_MEMORY_BYTES, Options, Server};
+pub use server::{DEFAULT_MEMORY_BYTES, LocalCluster, MIN_MEMORY_BYTES, Options, Server, serve};
 
 /// The messages between nodes, and the node's stored formats.
 pub mod wire {

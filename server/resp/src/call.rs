@@ -10,7 +10,7 @@ pub use ringkeep_commands::call::{
 };
 use ringkeep_commands::draft::Namespace;
 use ringkeep_commands::reply::Reply;
-use ringkeep_node::Caller;
+use ringkeep_node::{Actor, Caller};
 use ringkeep_proto::DEFAULT_NAMESPACE;
 use ringkeep_proto::rights::EVERYTHING;
 use ringkeep_proto::v1::{Error, GetRequest, Level, Operation, Outcome};
@@ -27,6 +27,7 @@ pub struct Origin {
     pub shared: Arc<Shared>,
     /// `None` until it has logged in.
     pub caller: Option<Caller>,
+    pub actor: Actor,
     /// Its database 0.
     pub home: Namespace,
     pub namespace: Namespace,
@@ -79,6 +80,12 @@ impl ringkeep_commands::call::Connection for Origin {
 
     fn home(&self) -> Namespace {
         self.home.clone()
+    }
+
+    fn audit_flush(&self, namespaces: &[Namespace]) {
+        let names = namespaces.iter().map(|name| ringkeep_proto::namespace_or_default(name));
+        let names = Vec::from_iter(std::collections::BTreeSet::from_iter(names));
+        self.actor.audit("flush", names.join(" "));
     }
 }
 

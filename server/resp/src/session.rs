@@ -227,7 +227,8 @@ async fn first_origin(
         admitted => admitted.ok(),
     };
     let (home, namespace) = Default::default();
-    Ok(Arc::new(Origin { shared, caller, home, namespace }))
+    let actor = ringkeep_node::Actor::new(caller.as_ref(), Some(visitor));
+    Ok(Arc::new(Origin { shared, caller, actor, home, namespace }))
 }
 
 /// A panic fails only this command.

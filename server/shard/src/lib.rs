@@ -315,6 +315,11 @@ impl Shard {
         std::mem::take(&mut self.coordination.events)
     }
 
+    /// How many claims hold a lock, and how many wait for one.
+    pub fn claim_counts(&self) -> (usize, usize) {
+        self.coordination.locks.claim_counts()
+    }
+
     /// The timers that should be running.
     pub fn timers(&self) -> impl Iterator<Item = (TimerId, Timer)> {
         self.coordination.timers()

@@ -19,18 +19,20 @@ use crate::{
     engine::{self, Opening},
     error::IoContext,
     identity::{FORMAT, Identity},
+    members::{MEMBERS, MEMBERS_DRAFT},
+    set_aside::SET_ASIDE_PREFIX,
 };
 
-const IDENTITY: &str = "identity";
+pub(crate) const IDENTITY: &str = "identity";
 /// Made before anything else and renamed to `IDENTITY` last. While it exists, the directory holds
-/// only an unfinished first start.
-const IDENTITY_DRAFT: &str = "identity.new";
+/// only an unfinished first start, and what a former node has set aside.
+pub(crate) const IDENTITY_DRAFT: &str = "identity.new";
 /// Takes the place of `IDENTITY` in a migration.
 const IDENTITY_NEXT: &str = "identity.next";
 const LOG: &str = "log";
 const ENGINE: &str = "engine";
 const SPOOL: &str = "spool";
-const SUBDIRECTORIES: [&str; 3] = [LOG, ENGINE, SPOOL];
+pub(crate) const SUBDIRECTORIES: [&str; 3] = [LOG, ENGINE, SPOOL];
 /// A file system's own, at the root of a volume.
 const LOST_AND_FOUND: &str = "lost+found";
 
@@ -68,7 +70,7 @@ impl Migration {
     }
 }
 
-fn write_identity(root: &RealDisk, name: &str, identity: Identity) -> Result<()> {
+pub(crate) fn write_identity(root: &RealDisk, name: &str, identity: Identity) -> Result<()> {
     let file = root.create(name)?;
     file.write_at(0, identity.encode().as_bytes())?;
     file.sync()
@@ -82,7 +84,7 @@ pub struct DirLock {
 
 impl DirLock {
     /// Locks the directory itself: that needs no file in a directory that may not be ours.
-    fn acquire(path: &Path) -> Result<Self> {
+    pub(crate) fn acquire(path: &Path) -> Result<Self> {
         let dir = File::open(path).context("open", path)?;
         match dir.try_lock() {
             Ok(()) => Ok(Self { _dir: dir }),
@@ -110,13 +112,19 @@ impl DataDir {
             (check_existing(path, engine, &names)?, open_engine(Opening::Existing)?)
         } else {
             check_unused(path, &names)?;
-            let identity = Identity { format: 1, node_id: root.random_u64()?.max(1), engine };
+            // A draft may name the id that the cluster expects of this node.
+            let drafted = Identity::read(&path.join(IDENTITY_DRAFT)).ok();
+            let node_id = drafted.map_or(root.random_u64()?.max(1), |draft| draft.node_id);
+            let identity = Identity { format: 1, node_id, engine };
             // An earlier attempt's draft outlives its other leavings, in case this one stops too.
             for name in SUBDIRECTORIES {
                 remove_tree(&path.join(name))?;
             }
             root.sync_dir()?;
-            write_identity(&root, IDENTITY_DRAFT, identity)?;
+            match drafted == Some(identity) {
+                true => root.open(IDENTITY_DRAFT)?.sync()?,
+                false => write_identity(&root, IDENTITY_DRAFT, identity)?,
+            }
             root.sync_dir()?;
 
             Log::create(Arc::new(RealDisk::open(path.join(LOG))?), segment_bytes)?;
@@ -139,12 +147,20 @@ impl DataDir {
             is_older.then(|| Migration { path: path.into(), identity, engine: engine.clone() });
         Ok(Self { node_id: identity.node_id, log, spool, engine, lock, migration })
     }
+
+    /// The node id and the engine that a directory's identity file names.
+    pub fn identify(path: &Path) -> Result<(u64, EngineKind)> {
+        Identity::read(&path.join(IDENTITY)).map(|identity| (identity.node_id, identity.engine))
+    }
+
+    pub fn has_identity(path: &Path) -> bool {
+        !matches!(path.join(IDENTITY).try_exists(), Ok(false))
+    }
 }
 
 /// Returns the identity, if this release can open the directory with the engine `wanted`.
 fn check_existing(path: &Path, wanted: EngineKind, names: &[String]) -> Result<Identity> {
-    let file = path.join(IDENTITY);
-    let identity = Identity::decode(&file, &fs::read(&file).context("read", &file)?)?;
+    let identity = Identity::read(&path.join(IDENTITY))?;
     if identity.engine != wanted {
         let path = path.display().to_string();
         return Err(Error::OtherEngine { path, found: identity.engine, wanted });
@@ -159,11 +175,16 @@ fn check_existing(path: &Path, wanted: EngineKind, names: &[String]) -> Result<I
 fn check_unused(path: &Path, names: &[String]) -> Result<()> {
     let has = |wanted| names.iter().any(|name| name == wanted);
     let unfinished = has(IDENTITY_DRAFT);
-    if !unfinished && (path.join(LOG).join("manifest").exists() || has(ENGINE) && has(SPOOL)) {
+    let has_set_aside = names.iter().any(|name| name.starts_with(SET_ASIDE_PREFIX));
+    let has_been_used = path.join(LOG).join("manifest").exists()
+        || has(ENGINE) && has(SPOOL)
+        || has(MEMBERS) && has_set_aside;
+    if !unfinished && has_been_used {
         return Err(Error::damaged(path.join(IDENTITY).display(), "the identity file is missing"));
     }
     let is_expected = |name: &str| {
-        name == LOST_AND_FOUND
+        [LOST_AND_FOUND, MEMBERS, MEMBERS_DRAFT].contains(&name)
+            || name.starts_with(SET_ASIDE_PREFIX)
             || unfinished && (name == IDENTITY_DRAFT || SUBDIRECTORIES.contains(&name))
     };
     match names.iter().find(|name| !is_expected(name)) {

@@ -83,7 +83,11 @@ impl RealDisk {
     /// Opens the directory, creating it durably if need be.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         create_dir(path.as_ref())?;
-        Ok(Self { dir: path.as_ref().to_owned() })
+        Ok(Self::existing(path.as_ref()))
+    }
+
+    pub(crate) fn existing(path: &Path) -> Self {
+        Self { dir: path.to_owned() }
     }
 }
 

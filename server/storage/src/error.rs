@@ -13,10 +13,7 @@ pub enum Error {
     #[error("cannot {action} {path:?}: {cause}; {}", remedy(cause))]
     Io { action: &'static str, path: String, cause: io::Error },
 
-    #[error(
-        "stored data is damaged: {0}. This node must be replaced: start it with an empty data \
-         directory, and run `ringkeep cluster add` on its address; the other replicas hold the data"
-    )]
+    #[error("stored data is damaged: {0}")]
     Damaged(String),
 
     #[error(

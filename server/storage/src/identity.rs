@@ -4,12 +4,12 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use crate::{EngineKind, Error, Result};
+use crate::{EngineKind, Error, Result, error::IoContext};
 
 /// Covers the directory's layout, this file, and the engines' bookkeeping records.
 pub(crate) const FORMAT: u32 = 2;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Identity {
     pub format: u32,
     pub node_id: u64,
@@ -32,6 +32,10 @@ impl Identity {
         text.rsplit_once("checksum = ").is_some_and(|(body, checksum)| {
             checksum != format!("\"{:08x}\"\n", crc32fast::hash(body.as_bytes()))
         })
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::decode(path, &std::fs::read(path).context("read", path)?)
     }
 
     pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self> {

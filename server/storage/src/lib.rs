@@ -14,6 +14,8 @@ mod identity;
 mod key_filter;
 mod layer;
 mod log;
+mod members;
+mod set_aside;
 pub mod sim;
 mod store;
 #[cfg(test)]
@@ -27,6 +29,8 @@ pub use error::{Error, Result};
 pub use generation::Generation;
 pub use key_filter::KeyFilter;
 pub use log::{Log, LogStats, MAX_PAYLOAD_BYTES};
+pub use members::LastKnown;
+pub use set_aside::SetAside;
 pub use store::{Frozen, KeyScan, Merged, Store};
 
 /// A key in a table in memory. A short one lies in its slot, which spares each lookup a cache miss.

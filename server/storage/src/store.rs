@@ -180,7 +180,11 @@ impl KeyScan {
 impl Frozen {
     /// Every key and value.
     pub fn all(&self) -> Merged<'_> {
-        Merged::new(self.newest_first(), &self.generation, &[], Generation::END_KEY)
+        self.all_from(&[])
+    }
+
+    pub fn all_from(&self, key: &[u8]) -> Merged<'_> {
+        Merged::new(self.newest_first(), &self.generation, key, Generation::END_KEY)
     }
 
     /// A store for reading on from here, whose own changes go nowhere. It has its own `cache`,

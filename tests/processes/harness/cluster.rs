@@ -96,7 +96,7 @@ impl Cluster {
         cluster
     }
 
-    async fn add_node(&mut self) -> &mut Node {
+    pub async fn add_node(&mut self) -> &mut Node {
         let (index, network) = (self.nodes.len(), self.network.clone());
         self.nodes.push(Node::new(index, &self.spec, self.root.path(), network).await);
         &mut self.nodes[index]

@@ -23,8 +23,12 @@ impl Load {
 
     /// `get_percent` of the calls are gets, and the others puts.
     pub fn start(client: &Client, get_percent: u8) -> Self {
+        Self::start_with(Self::CALLERS, client, get_percent)
+    }
+
+    pub fn start_with(count: u64, client: &Client, get_percent: u8) -> Self {
         let (done, mut callers) = (Arc::new(AtomicU64::new(0)), JoinSet::new());
-        for seed in 0..Self::CALLERS {
+        for seed in 0..count {
             let (client, done) = (client.with_timeout(DEFAULT_TIMEOUT), done.clone());
             let (mut rng, value) = (fastrand::Rng::with_seed(seed), noise(seed, VALUE_BYTES));
             callers.spawn(async move {

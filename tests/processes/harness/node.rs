@@ -35,6 +35,7 @@ pub struct Node {
     index: usize,
     /// Beyond those that every node has.
     pub flags: Vec<String>,
+    pub variables: Vec<(&'static str, String)>,
     /// With the administrator's certificate, if the node checks its callers.
     pub dialer: Dialer,
     network: Arc<Network>,
@@ -103,6 +104,7 @@ impl Node {
             binary: BINARY.into(),
             index,
             flags,
+            variables: Vec::new(),
             dialer: Dialer::default().with_tls(tls),
             network,
             port,
@@ -149,6 +151,7 @@ impl Node {
         command.args(["--listen", &self.listen_address(), "--http-listen", &self.http_address()]);
         command.args(["--advertise", &self.address, "--engine", &self.engine.to_string()]);
         command.args(["--resp-listen", &self.resp_address()]).args(&self.flags);
+        command.envs(self.variables.clone());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.process_group(0);
         command
@@ -167,6 +170,12 @@ impl Node {
         self.signal(Signal::TERM);
         let exit = self.exit().await;
         assert_eq!(exit.code, Some(0), "{exit:?}");
+    }
+
+    /// Gives it another address for its next start, with no proxy. Returns the old one's port.
+    pub fn relocate(&mut self, to: TcpSocket) -> TcpSocket {
+        self.address = to.local_addr().unwrap().to_string();
+        std::mem::replace(&mut self.port, to)
     }
 
     /// Behind its proxy, if it has one.

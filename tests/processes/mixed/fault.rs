@@ -88,7 +88,9 @@ async fn damage(
     files::copy(&node.dir, &damaged);
     files::damage(&damaged.join(if rng.bool() { "log" } else { "engine" }), harm, &mut rng);
     let sound = std::mem::replace(&mut node.dir, damaged);
+    node.flags.push("--self-repair=false".into());
     let refusal = node.try_start().err();
+    node.flags.pop();
     if refusal.is_none() {
         sleep(hold).await;
     }

@@ -11,13 +11,13 @@ use crate::harness::{Cluster, Counters, Ledger, Load, MIB, Route, Spec, noise, r
 
 const PERIOD: Duration = Duration::from_secs(3);
 
-async fn rate_for(load: &mut Load, period: Duration) -> f64 {
+pub async fn rate_for(load: &mut Load, period: Duration) -> f64 {
     load.rate();
     sleep(period).await;
     load.rate()
 }
 
-async fn fill(cluster: &Cluster, keys: u64) {
+pub async fn fill(cluster: &Cluster, keys: u64) {
     let client = cluster.client().await;
     let put = async |n| drop(client.put(format!("bulk/{n}"), noise(n, 100)).await.unwrap());
     stream::iter(0..keys).for_each_concurrent(2_048, put).await;
@@ -114,7 +114,7 @@ async fn measure(cluster: &Cluster, args: &[&str]) -> u64 {
     nodes.into_iter().fold(own, u64::max)
 }
 
-fn peaks(cluster: &Cluster) -> Vec<u64> {
+pub fn peaks(cluster: &Cluster) -> Vec<u64> {
     cluster.nodes.iter().map(|node| node.peak_resident_bytes() / MIB).collect()
 }
 

@@ -1,6 +1,6 @@
 //! What an operator does to a running cluster.
 
-mod at_scale;
+pub mod at_scale;
 mod backup;
 mod browser;
 mod dashboard;
@@ -37,7 +37,7 @@ impl User {
         Self { name: name.into(), password, dialer }
     }
 
-    fn builder(&self) -> ClientBuilder {
+    pub fn builder(&self) -> ClientBuilder {
         let builder = Client::builder().timeout(PATIENCE).connect_timeout(PATIENCE);
         builder.tls(self.dialer.tls.clone().unwrap().into()).user(&self.name, &self.password)
     }

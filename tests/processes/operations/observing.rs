@@ -11,6 +11,8 @@ use ringkeep_proto::v1::{FollowerStatus, StatusRequest, Traffic, admin_client::A
 use ringkeep_storage::EngineKind::Fjall;
 
 use super::deployed;
+use serde_json::json;
+
 use crate::harness::{Cluster, Spec, http_get, output_of, run, until, until_some};
 
 pub const MARKUP: &str = "<script>document.title='run'</script><img src=x>";
@@ -159,8 +161,13 @@ fn only_users_calls_are_counted() {
 fn with_tools_prometheus_takes_the_metrics_and_the_alerts() {
     run(async {
         // Only a node with a certificate has every metric.
-        let cluster = Cluster::start(Spec { secure: true, ..Spec::single(Fjall) }).await;
+        let mut cluster = Cluster::unstarted(Spec { secure: true, ..Spec::single(Fjall) }).await;
+        let schedule = ["--backup-every=1s".into(), format!("--backup-to={}", cluster.path(""))];
+        cluster.nodes[0].flags.extend(schedule);
+        cluster.init().await;
         let client = cluster.client().await;
+        client.set_namespace("default", Policy::Store, Some(1 << 30)).await.unwrap();
+        until("a backup", async || cluster.report()["backup"].is_object()).await;
         heat(&client, "key").await;
         client.increment("key", 1).await.unwrap_err();
         report_as_follower(&client).await;
@@ -180,11 +187,30 @@ fn with_tools_prometheus_takes_the_metrics_and_the_alerts() {
         ]);
         promtool(&["test", "rules", &deployed("alerts.test.yml")]);
 
-        let alerts = fs::read_to_string(deployed("alerts.yml")).unwrap();
-        let words = alerts.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        let [alerts, dashboard] =
+            ["alerts.yml", "grafana.json"].map(|name| fs::read_to_string(deployed(name)).unwrap());
+        let panels =
+            serde_json::from_str::<serde_json::Value>(&dashboard).unwrap()["panels"].take();
+        let queries =
+            panels.as_array().unwrap().iter().flat_map(|p| p["targets"].as_array().unwrap());
+        let rule = |query: &serde_json::Value| json!({ "record": "r", "expr": query["expr"].as_str().unwrap().replace("$__rate_interval", "1m") });
+        let rules =
+            json!({ "groups": [{ "name": "g", "rules": Vec::from_iter(queries.map(rule)) }] });
+        fs::write(cluster.scratch("rules"), rules.to_string()).unwrap();
+        promtool(&["check", "rules", "--lint=none", &cluster.path("rules")]);
+
+        // No Redis client has called, so that one has only its description.
+        let (used, metrics) = (
+            alerts + &dashboard,
+            metrics.replace("# TYPE ringkeep_redis_commands ", "ringkeep_redis_commands_total "),
+        );
+        let words = used.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
         for name in words.filter(|word| word.starts_with("ringkeep_")) {
             let is_it = |line: &str| line.split([' ', '{']).next() == Some(name);
-            assert!(metrics.lines().any(is_it), "an alert uses {name}, which no node has");
+            assert!(
+                metrics.lines().any(is_it),
+                "an alert or a panel uses {name}, which no node has"
+            );
         }
     });
 }

@@ -20,7 +20,7 @@ mod stalls;
 mod stock_clients;
 mod tracking;
 mod valkey;
-mod wire;
+pub mod wire;
 
 use std::process::Command;
 

@@ -14,6 +14,7 @@ use ringkeep_proto::v1::{CallBatch, Member, Outcome, ReplyBatch};
 use ringkeep_storage::sim::{Fault, MemoryEngine, Power, SimDisk};
 use ringkeep_storage::{Cache, Disk, Engine, Log, Volume};
 
+use super::healing::Healing;
 use super::network::End;
 use super::trace::describe_batch;
 use super::{Checked, Event, Plan, Sim, ms};
@@ -24,6 +25,9 @@ const SEAL_AFTER: Duration = Duration::from_millis(20);
 
 pub struct Host {
     pub node_id: u64,
+    /// Its address changes with this.
+    pub port: u16,
+    pub healing: Healing,
     pub power: Arc<Power>,
     pub log: Arc<SimDisk>,
     pub spool: Arc<SimDisk>,
@@ -82,6 +86,7 @@ pub struct HandedOver {
 
 pub enum HostEvent {
     Start,
+    Heal,
     Receive(Input),
     /// A step of one of the threads of that run.
     Thread(u64, Thread),
@@ -111,6 +116,8 @@ impl Host {
         let wrong = plan.wrong_wall.filter(|&(host, _)| host == index);
         Self {
             node_id: Self::IDS_PER_LIFE + index as u64,
+            port: 7400,
+            healing: Healing::Nothing,
             spool: SimDisk::new(&power),
             engine: MemoryEngine::new(&power),
             power,
@@ -132,7 +139,9 @@ impl Host {
     /// A new machine in the old one's place.
     pub fn wipe(&mut self, plan: &Plan, rng: &mut Rng) {
         let fresh = Self::new(usize::MAX / 2, plan, rng);
-        *self = Self { node_id: self.node_id + Self::IDS_PER_LIFE, run: self.run, ..fresh };
+        let node_id = self.node_id.wrapping_add(Self::IDS_PER_LIFE);
+        *self =
+            Self { node_id, port: self.port, healing: Healing::Joining, run: self.run, ..fresh };
     }
 
     /// Leaves it this much more, unless it had less.
@@ -163,9 +172,12 @@ impl Host {
         Ok(())
     }
 
+    pub fn address(&self) -> String {
+        format!("node{}:{}", self.node_id % Self::IDS_PER_LIFE, self.port)
+    }
+
     pub fn member(&self) -> Member {
-        let address = format!("node{}:7400", self.node_id % Self::IDS_PER_LIFE);
-        Member { node_id: self.node_id, address, weight: 1, ..Default::default() }
+        Member { node_id: self.node_id, address: self.address(), weight: 1, ..Default::default() }
     }
 
     pub fn core(&self) -> Option<&Core> {
@@ -210,8 +222,14 @@ impl Host {
         let cache = Cache::new(plan.cache_bytes, seed);
         let storage = Storage { engine: self.engine.clone(), cache, spool: self.spool.clone() };
         let Self { node_id, feature_level, held_feature_level, .. } = *self;
-        let config =
-            Config { node_id, seed, feature_level, held_feature_level, ..plan.config.clone() };
+        let config = Config {
+            node_id,
+            address: self.address(),
+            seed,
+            feature_level,
+            held_feature_level,
+            ..plan.config.clone()
+        };
         let (core, log) = Core::open(config, storage.clone(), self.log.clone(), now)?;
         Ok(Process {
             core,
@@ -232,6 +250,10 @@ impl Sim {
         let host = &self.hosts[index];
         let result = match event {
             HostEvent::Start if host.process.is_none() => self.start(index),
+            HostEvent::Heal => {
+                self.heal(index);
+                Ok(())
+            }
             HostEvent::Receive(input) if host.process.is_some() => {
                 self.receive(index, input);
                 Ok(())
@@ -281,6 +303,9 @@ impl Sim {
             process.core.bootstrap(self.first_map.clone(), now)?;
         }
         host.process = Some(process);
+        if host.healing == Healing::Repairing {
+            host.healing = Healing::Nothing;
+        }
         self.spawn(index, Duration::ZERO, Thread::Timer);
         Ok(())
     }
@@ -296,9 +321,10 @@ impl Sim {
             self.hosts[index].power.restore();
             let downtime = self.between(ms(10), ms(1_500));
             self.restart_after(index, downtime);
-        } else if self.doomed.contains(&host.node_id) && error.to_string().contains("damaged") {
+        } else if self.doomed.contains(&host.node_id) && error.is_damage() {
             self.count("damage_reported");
             self.kill(index);
+            self.hosts[index].healing = Healing::Repairing;
         } else {
             return Err(format!("node {index} stopped with no fault to blame: {error}"));
         }
@@ -464,7 +490,10 @@ impl Sim {
     fn carry_out(&mut self, index: usize, effects: Effects) {
         for ((node_id, class), batch) in effects.messages {
             let to = self.host_of(node_id);
-            let transit = self.transit(End::Host(index), End::Host(to), class);
+            let known = self.hosts[index].core().and_then(|core| core.address_of(node_id));
+            let address = known.or(effects.addresses.get(&node_id).map(String::as_str));
+            let is_there = address.is_some_and(|address| address == self.hosts[to].address());
+            let transit = self.transit(End::Host(index), End::Host(to), class).filter(|_| is_there);
             self.note(|| {
                 format!("node {index} > node {to} ({transit:?}):{}", describe_batch(&batch))
             });

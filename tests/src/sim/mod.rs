@@ -10,6 +10,7 @@
 mod client;
 pub mod costs;
 mod features;
+mod healing;
 mod host;
 mod nemesis;
 mod network;
@@ -20,11 +21,12 @@ mod scenarios;
 pub mod sweep;
 mod trace;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use ringkeep_node::core::ConnectionId;
 use ringkeep_proto::v1::ClusterMap;
 
 use self::client::{Client, ClientEvent};
@@ -60,10 +62,12 @@ pub struct Sim {
     first_map: ClusterMap,
     /// The latest that any node has.
     map: Arc<ClusterMap>,
-    /// The nodes whose disks were damaged or wiped, so that they may stop for good.
+    /// The nodes whose disks were damaged or wiped, so that they may stop. Their successors have other ids.
     doomed: BTreeSet<u64>,
     hosts: Vec<Host>,
     clients: Vec<Client>,
+    /// The node that each connection was opened to.
+    dialed: HashMap<ConnectionId, u64>,
     network: Network,
     /// Random faults strike, and the operator acts, only while this holds.
     faults_are_on: bool,
@@ -103,6 +107,7 @@ impl Sim {
             doomed: BTreeSet::new(),
             hosts,
             clients: Vec::new(),
+            dialed: HashMap::new(),
             faults_are_on: false,
             ambushes: Ambushes::default(),
             violation: None,
@@ -112,6 +117,7 @@ impl Sim {
         for host in 0..sim.hosts.len() {
             let delay = sim.between(ms(0), ms(100));
             sim.after(delay, Event::Host(host, HostEvent::Start));
+            sim.after(delay, Event::Host(host, HostEvent::Heal));
         }
         sim
     }

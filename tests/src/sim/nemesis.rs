@@ -39,6 +39,10 @@ pub enum Fault {
     FlipEngine,
     RollBackEngine,
     Wipe,
+    /// A restart at a new address.
+    Relocate,
+    /// The same for every node at once.
+    RelocateAll,
     /// Strikes just as a vote, a handover, an acknowledgement or a chunk goes out.
     Ambush,
 }
@@ -219,6 +223,10 @@ impl Sim {
                 }
                 self.restart_after(host, span);
             }
+            Fault::Relocate => self.relocate(host, span),
+            Fault::RelocateAll => {
+                (0..self.hosts.len()).for_each(|host| self.strike(Fault::Relocate, host))
+            }
             Fault::Stop => self.stop(host, span / 8),
             Fault::Blackout => {
                 (0..self.hosts.len()).for_each(|host| self.strike(Fault::PowerCut, host))
@@ -275,6 +283,18 @@ impl Sim {
         }
     }
 
+    /// A node that has no map could tell no one, and one at level 1 would refuse to start.
+    pub(super) fn relocate(&mut self, index: usize, downtime: Duration) {
+        let host = &self.hosts[index];
+        let may_move =
+            |core: &Core| core.is_member() && core.map().is_some_and(|map| map.feature_level > 1);
+        if host.core().is_some_and(may_move) && !self.doomed.contains(&host.node_id) {
+            self.kill(index);
+            self.hosts[index].port += 1;
+            self.restart_after(index, downtime);
+        }
+    }
+
     fn partition(&mut self, span: Duration) {
         let hosts = (0..self.hosts.len()).map(End::Host);
         let ends: Vec<(End, bool)> = hosts
@@ -296,18 +316,13 @@ impl Sim {
         }
     }
 
-    /// Whether a majority of each group would be left, and of the members, whom a cold start needs.
+    /// Whether a majority of each group would be left, and each loss could be mended by itself.
     fn can_lose(&self, node_id: u64) -> bool {
-        let lost = |id: u64| id == node_id || self.doomed.contains(&id);
         let members = self.map.members.iter().map(|member| member.node_id);
-        if self.plan.has_operator {
-            // Any three may come to be a group, so one is lost at a time, in mid-move or not.
-            let is_only = members.clone().all(|id| id == node_id || !lost(id));
-            return self.plan.replication >= 3 && is_only && self.map.member(node_id).is_some();
-        }
-        let survives = |ids: Vec<u64>| 2 * ids.iter().filter(|&&id| lost(id)).count() < ids.len();
-        let groups = self.map.groups().map(|(_, p)| p.replicas.iter().map(|r| r.node_id).collect());
-        groups.chain([members.collect()]).all(survives)
+        let lost = members.filter(|id| *id == node_id || self.doomed.contains(id)).count();
+        // Otherwise any three may come to be a group, or one's replicas be planned onto the other.
+        let spare = if self.plan.replication == 5 && !self.plan.has_operator { 2 } else { 1 };
+        self.plan.replication >= 3 && lost <= spare && self.map.member(node_id).is_some()
     }
 
     fn damage(&mut self, fault: Fault, index: usize, downtime: Duration) {

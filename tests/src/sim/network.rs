@@ -73,11 +73,16 @@ impl Sim {
         }
     }
 
+    /// Whether a message gets through now.
+    pub(super) fn is_open(&mut self, from: End, to: End) -> bool {
+        let is_cut = self.network.cuts.get(&(from, to)).is_some_and(|&until| self.now < until);
+        !is_cut && !self.chance(self.network.weather.loss_percent)
+    }
+
     /// How long a message takes, or `None` if it is lost.
     pub(super) fn transit(&mut self, from: End, to: End, class: TrafficClass) -> Option<Duration> {
         let (weather, latency) = (self.network.weather, self.network.latency);
-        let is_cut = self.network.cuts.get(&(from, to)).is_some_and(|&until| self.now < until);
-        if is_cut || self.chance(weather.loss_percent) {
+        if !self.is_open(from, to) {
             return None;
         }
         if self.chance(weather.delay_percent) {

@@ -1,4 +1,5 @@
-//! An operator who changes the cluster while the faults go on, and mends it afterwards.
+//! An operator who changes the cluster while the faults go on, and afterwards does what it cannot
+//! do by itself.
 
 use std::time::Duration;
 
@@ -6,6 +7,7 @@ use ringkeep_node::core::Edit;
 use ringkeep_proto::META_GROUP;
 use ringkeep_proto::v1::{ChangeRequest, Member, MemberState};
 
+use super::healing::Healing;
 use super::host::Input;
 use super::{Checked, Event, Sim, ms};
 
@@ -77,27 +79,31 @@ impl Sim {
         is_proposed
     }
 
-    /// Gives each lost member a new disk and adds it again, and waits for the moves to end.
+    /// Waits until the lost members are replaced, and the moves have ended. A node that has not found
+    /// its damage, or may not repair itself, gets a new disk.
     pub(super) fn mend(&mut self) -> Checked {
         self.run_until("the lost nodes are replaced, and nothing moves", MENDING_BOUND, |sim| {
-            let lost = sim.map.members.iter().find(|m| sim.doomed.contains(&m.node_id)).cloned();
-            let Some(lost) = lost.filter(|_| sim.plan.has_operator) else {
-                return sim.is_settled();
-            };
-            let host = sim.host_of(lost.node_id);
-            if sim.hosts[host].node_id == lost.node_id {
-                sim.kill(host);
-                sim.hosts[host].wipe(&sim.plan, &mut sim.rng);
-                sim.restart_after(host, ms(0));
-            }
-            if lost.state() != MemberState::Leaving {
-                sim.change(ChangeRequest {
-                    add: vec![sim.hosts[host].member()],
-                    ..Default::default()
-                });
-            }
-            false
+            let lost = sim.map.members.iter().filter(|m| sim.doomed.contains(&m.node_id));
+            let lost = Vec::from_iter(lost.cloned());
+            lost.iter().for_each(|lost| sim.replace(lost));
+            lost.is_empty() && sim.is_settled()
         })
+    }
+
+    fn replace(&mut self, lost: &Member) {
+        let index = self.host_of(lost.node_id);
+        let host = &self.hosts[index];
+        if host.node_id == lost.node_id && host.healing != Healing::Repairing {
+            self.kill(index);
+            self.hosts[index].wipe(&self.plan, &mut self.rng);
+            self.restart_after(index, ms(0));
+        } else if host.healing == Healing::Joining
+            && host.address() != lost.address
+            && lost.state() != MemberState::Leaving
+        {
+            let (add, remove_node_ids) = (vec![host.member()], vec![lost.node_id]);
+            self.change(ChangeRequest { add, remove_node_ids, ..Default::default() });
+        }
     }
 
     /// Every member that runs has the latest map, and that will not change by itself.
@@ -109,6 +115,7 @@ impl Sim {
                     .core()
                     .and_then(|core| core.map())
                     .is_some_and(|map| map.version == self.map.version)
+                    && member.address == host.address()
         };
         self.map.moving_groups().next().is_none()
             && self.map.members.iter().all(|m| m.state() == MemberState::Active && is_informed(m))

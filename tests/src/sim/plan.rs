@@ -68,7 +68,11 @@ impl Plan {
             rebuild_after_ms: 0,
             replication: 3,
             shards: 1,
-            config: Config { segment_bytes: 64 << 10, ..Config::new(0, 0, 256 << 20) },
+            config: Config {
+                segment_bytes: 64 << 10,
+                scrub_interval: None,
+                ..Config::new(0, 0, 256 << 20)
+            },
             cache_bytes: 64 << 20,
             latency: Duration::from_micros(200),
             sync_time: Duration::from_micros(300),
@@ -188,6 +192,10 @@ impl Plan {
         // The smallest are full at once, and the others are scanned again and again.
         plan.config.key_filter_bytes = pick(rng, &[64, 2 << 10, 64 << 10]);
         plan.config.limits.retry_entries += 12 * plan.redis_connections_per_client as u32;
+        plan.faults
+            .extend([Fault::Relocate, Fault::RelocateAll].into_iter().filter(|_| rng.u8(..4) == 0));
+        plan.config.scrub_interval = pick(rng, &[None, Some(ms(300)), Some(ms(3_000))]);
+        plan.config.scrub_bytes = pick(rng, &[300, 1 << 20]);
         plan
     }
 

@@ -77,7 +77,7 @@ pub enum Command {
     /// Run a local cluster until Ctrl-C; it resumes from its directory
     Dev(Dev),
     /// Run one node
-    Serve(Serve),
+    Serve(Box<Serve>),
     /// Form, inspect, change and mend a cluster
     #[command(subcommand)]
     Cluster(Cluster),
@@ -111,21 +111,30 @@ pub enum Command {
     Import(Import),
     /// Save a namespace's records as JSON Lines, or copy them into a Redis or Valkey
     Export(Export),
-    /// Save the whole cluster to one file, while it serves
+    /// Save the whole cluster, while it serves
     ///
     /// It keeps keys with their deadlines, Bloom filters, namespace settings and users. It leaves
     /// out locks, ephemeral keys and what caches have loaded.
     Backup {
-        /// Replaced only once the backup is complete
+        /// A file, s3://BUCKET/NAME, or - for standard output; replaced only once it is complete
         file: PathBuf,
+        #[command(flatten)]
+        encryption: Encryption,
         /// Only check that FILE is an intact backup; needs no cluster
         #[arg(long)]
         check: bool,
     },
     /// Load a backup into an empty cluster of any shape; safe to repeat if interrupted
+    ///
+    /// With --namespace, it loads only that one, into a cluster that may be in use.
     Restore {
-        /// It is checked in full before anything is written
+        /// A file, s3://BUCKET/NAME or -; it is checked in full before anything is written
         file: PathBuf,
+        /// Give the one namespace this name
+        #[arg(long = "as", value_name = "OTHER", value_parser = parse::namespace)]
+        new_name: Option<String>,
+        #[command(flatten)]
+        encryption: Encryption,
         #[command(flatten)]
         caution: Caution,
     },

@@ -38,8 +38,8 @@ pub enum Cluster {
     Wait,
     /// When a majority is lost for good: save what survives, to restore into a new cluster
     ///
-    /// Start every node that still has its data first, and list in --endpoints any that listens at a
-    /// new address. It takes each shard from the replica whose log goes furthest, says what may be
+    /// Start every node that still has its data first, or give their directories in --from-dir.
+    /// It takes each shard from the replica whose log goes furthest, says what may be
     /// missing, and changes nothing on the nodes. It fails if it finds no replica of some shard.
     Recover(Recover),
     /// Compare every shard's replicas by hash, while the cluster serves
@@ -53,11 +53,39 @@ pub enum Cluster {
 pub struct Recover {
     /// The backup to write
     pub file: PathBuf,
+    /// Read the data directories of stopped nodes, and ask no running one
+    #[arg(long, value_name = "DIR")]
+    pub from_dir: Vec<PathBuf>,
+    #[command(flatten)]
+    pub encryption: Encryption,
     /// Give up the shards of which no replica is found, and save the others
     #[arg(long)]
     pub partial: bool,
     #[command(flatten)]
     pub caution: Caution,
+}
+
+#[derive(Args)]
+pub struct Encryption {
+    /// Backups are encrypted with the key in this file: one line of 32 random characters or more
+    #[arg(long, value_name = "FILE")]
+    pub backup_key_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Scheduled backups")]
+pub struct Backups {
+    /// Take backups into this directory, or s3://BUCKET/FOLDER; give all nodes the same
+    #[arg(long, value_name = "FOLDER")]
+    pub backup_to: Option<PathBuf>,
+    /// How often [default: 6h]
+    #[arg(long, value_name = "DURATION", value_parser = parse::backup_every)]
+    pub backup_every: Option<Duration>,
+    /// How many to keep [default: 28]
+    #[arg(long, value_name = "COUNT", value_parser = parse::backup_keep)]
+    pub backup_keep: Option<u32>,
+    #[command(flatten)]
+    pub encryption: Encryption,
 }
 
 #[derive(Subcommand)]
@@ -179,6 +207,21 @@ pub struct Serve {
     /// Where others reach this node [default: the --listen address]
     #[arg(long, value_name = "HOST:PORT", value_parser = parse::address)]
     pub advertise: Option<String>,
+    /// All first nodes, this one too. If all are empty they form a cluster; otherwise this node
+    /// looks for its cluster among them
+    #[arg(long, value_name = "HOST:PORT,...", value_parser = parse::endpoints)]
+    pub peers: Option<parse::Endpoints>,
+    #[command(flatten)]
+    pub shape: Shape,
+    /// On damage, set the files aside and rejoin as a new member, if the cluster can spare this
+    /// one [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = parse::boolean)]
+    pub self_repair: Option<bool>,
+    /// Look for damage in the background [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = parse::boolean)]
+    pub scrub: Option<bool>,
     /// Where to accept Redis clients
     #[arg(long, value_name = "HOST:PORT", value_parser = parse::listen)]
     pub resp_listen: Option<String>,
@@ -224,4 +267,6 @@ pub struct Serve {
     /// Stop when standard input closes, as it does however the parent process ends
     #[arg(long, hide = true)]
     pub exit_with_stdin: bool,
+    #[command(flatten)]
+    pub backups: Backups,
 }

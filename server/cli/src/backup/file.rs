@@ -4,16 +4,15 @@
 //! A frame is its length (u32), its CRC-32, and a message: first a [`Header`], and then
 //! `ExportShardResponse`s. Numbers are little-endian.
 
-use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::io::{self, BufReader, Cursor, Read, Write};
 
 use bytes::Bytes;
 use prost::Message;
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use ringkeep_proto::v1::{ExportShardResponse, User};
 
-use crate::staged_file::StagedFile;
+use super::encryption::{self, Decryptor, Encryptor, Key};
+use super::place::{Archive, Sink};
 
 const MAGIC: &[u8; 16] = b"ringkeep backup\n";
 /// That of a file is its cluster's feature level. Version 2 has more kinds, and fields that expire.
@@ -36,7 +35,8 @@ pub struct Header {
 }
 
 pub struct Writer {
-    staged: StagedFile,
+    sink: Sink,
+    encryptor: Option<Encryptor>,
     mark: Mark,
 }
 
@@ -48,18 +48,15 @@ pub struct Mark {
 }
 
 impl Writer {
-    pub fn create(path: &Path, header: &Header, feature_level: u32) -> io::Result<Self> {
-        match fs::metadata(path) {
-            Ok(found) if !found.is_file() => {
-                return Err(io::Error::other("it is not a regular file"));
-            }
-            _ if path == Path::new("-") => {
-                return Err(io::Error::other("a backup goes only to a file"));
-            }
-            _ => {}
-        }
-        let staged = StagedFile::beside(path)?;
-        let mut writer = Self { staged, mark: Mark { offset: 0, digest: Context::new(&SHA256) } };
+    pub fn create(
+        mut sink: Sink,
+        key: Option<&Key>,
+        header: &Header,
+        feature_level: u32,
+    ) -> io::Result<Self> {
+        let encryptor = key.map(|key| Encryptor::start(key, &mut sink)).transpose()?;
+        let mark = Mark { offset: 0, digest: Context::new(&SHA256) };
+        let mut writer = Self { sink, encryptor, mark };
         writer.write(&[&MAGIC[..], &feature_level.max(1).to_le_bytes()].concat())?;
         writer.frame(header)?;
         Ok(writer)
@@ -81,51 +78,75 @@ impl Writer {
         self.mark.clone()
     }
 
-    pub fn rewind(&mut self, to: &Mark) -> io::Result<()> {
+    /// Returns false if what was written since cannot be taken back. Only a plain file's can.
+    pub fn rewind(&mut self, to: &Mark) -> io::Result<bool> {
+        let is_back = self.mark.offset == to.offset
+            || self.encryptor.is_none() && self.sink.truncate(to.offset)?;
         self.mark = to.clone();
-        self.staged.file.as_file().set_len(to.offset)?;
-        self.staged.file.as_file().seek(SeekFrom::Start(to.offset)).map(drop)
+        Ok(is_back)
     }
 
-    /// Only now does the file take its name. Returns its size.
+    /// Only now does it take its name. Returns its size, without what encryption adds.
     pub fn finish(mut self) -> io::Result<u64> {
         self.write(&[0; 4])?;
         self.write(self.mark.digest.clone().finish().as_ref())?;
-        self.staged.publish().map(|()| self.mark.offset)
+        self.encryptor.map_or(Ok(()), |encryptor| encryptor.finish(&mut self.sink))?;
+        self.sink.publish().map(|()| self.mark.offset)
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.mark.digest.update(bytes);
         self.mark.offset += bytes.len() as u64;
-        self.staged.file.as_file().write_all(bytes)
+        match &mut self.encryptor {
+            Some(encryptor) => encryptor.write(bytes, &mut self.sink),
+            None => self.sink.write_all(bytes),
+        }
     }
 }
 
 pub struct Reader {
-    file: BufReader<File>,
+    file: BufReader<Box<dyn Read>>,
     digest: Context,
     pub header: Header,
     /// Set once the whole file has been read, and found intact.
     pub checksum: Option<Bytes>,
 }
 
-fn damaged(what: &str) -> io::Error {
+pub(super) fn damaged(what: &str) -> io::Error {
     io::Error::other(format!("it is damaged: {what}"))
 }
 
+fn name_a_cut(error: io::Error) -> io::Error {
+    if error.kind() == io::ErrorKind::UnexpectedEof { damaged("it is cut short") } else { error }
+}
+
+/// The backup's own bytes. One that should be encrypted and is not could be anyone's.
+fn decrypted(archive: &Archive) -> io::Result<Box<dyn Read>> {
+    let (mut file, mut magic) = (archive.place.open()?, Vec::new());
+    file.by_ref().take(MAGIC.len() as u64).read_to_end(&mut magic)?;
+    match &archive.key {
+        Some(key) if magic == encryption::MAGIC => {
+            Ok(Box::new(Decryptor::start(key, file).map_err(name_a_cut)?))
+        }
+        None if magic == encryption::MAGIC => {
+            Err(io::Error::other("it is encrypted; give its key in --backup-key-file"))
+        }
+        Some(_) if magic == MAGIC => Err(io::Error::other(
+            "it is not encrypted; if you trust it, leave out --backup-key-file",
+        )),
+        None if magic == MAGIC => Ok(Box::new(Cursor::new(magic).chain(file))),
+        _ => Err(io::Error::other(
+            "it does not start as one from `ringkeep backup` does; if it is compressed, unpack it, \
+             and if it is JSON Lines, use `ringkeep import`",
+        )),
+    }
+}
+
 impl Reader {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        if !fs::metadata(path)?.is_file() {
-            return Err(io::Error::other("it is not a regular file, and must be read twice"));
-        }
-        let (file, digest) = (BufReader::new(File::open(path)?), Context::new(&SHA256));
+    pub fn open(archive: &Archive) -> io::Result<Self> {
+        let (file, digest) = (BufReader::new(decrypted(archive)?), Context::new(&SHA256));
         let mut reader = Self { file, digest, header: Header::default(), checksum: None };
-        if !reader.take(MAGIC.len()).is_ok_and(|magic| magic == MAGIC[..]) {
-            return Err(io::Error::other(
-                "it does not start as one from `ringkeep backup` does; if it is compressed, unpack \
-                 it, and if it is JSON Lines, use `ringkeep import`",
-            ));
-        }
+        reader.take(MAGIC.len())?;
         match reader.number()? {
             1..=FORMAT_VERSION => {}
             found => {
@@ -172,10 +193,7 @@ impl Reader {
 
     fn take(&mut self, count: usize) -> io::Result<Bytes> {
         let mut bytes = vec![0; count];
-        self.file.read_exact(&mut bytes).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => damaged("it is cut short"),
-            _ => error,
-        })?;
+        self.file.read_exact(&mut bytes).map_err(name_a_cut)?;
         self.digest.update(&bytes);
         Ok(bytes.into())
     }
@@ -183,34 +201,43 @@ impl Reader {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
+    use super::super::place::Place;
     use super::*;
 
     #[test]
     fn every_cut_and_every_flipped_byte_is_refused() {
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("backup");
-        let chunk = |revision| ExportShardResponse { revision, ..Default::default() };
-        let mut writer =
-            Writer::create(&path, &Header { cluster_id: 7, ..Default::default() }, 2).unwrap();
-        writer.frame(&chunk(1)).unwrap();
-        let mark = writer.mark();
-        writer.frame(&chunk(u64::MAX)).unwrap();
-        writer.rewind(&mark).unwrap();
-        writer.frame(&chunk(2)).unwrap();
-        writer.finish().unwrap();
+        for key in [None, Some(Key::of("key"))] {
+            let dir = tempfile::tempdir().unwrap();
+            let path = dir.path().join("backup");
+            let archive = Archive { place: Place::File(path.clone()), key };
+            let chunk = |revision| ExportShardResponse { revision, ..Default::default() };
+            let (sink, header) =
+                (archive.place.create().unwrap(), Header { cluster_id: 7, ..Default::default() });
+            let mut writer = Writer::create(sink, archive.key.as_ref(), &header, 2).unwrap();
+            writer.frame(&chunk(1)).unwrap();
+            if archive.key.is_none() {
+                let mark = writer.mark();
+                writer.frame(&chunk(u64::MAX)).unwrap();
+                assert!(writer.rewind(&mark).unwrap());
+            }
+            writer.frame(&chunk(2)).unwrap();
+            writer.finish().unwrap();
 
-        let whole = fs::read(&path).unwrap();
-        let read = |bytes: &[u8]| -> io::Result<Vec<_>> {
-            fs::write(&path, bytes)?;
-            let mut reader = Reader::open(&path)?;
-            std::iter::from_fn(|| reader.next().transpose()).collect()
-        };
-        assert_eq!(read(&whole).unwrap(), [chunk(1), chunk(2)]);
-        assert!(read(&[&whole[..], b"\n"].concat()).is_err());
-        for at in 0..whole.len() {
-            let mut flipped = whole.clone();
-            flipped[at] ^= 1;
-            assert!(read(&whole[..at]).is_err() && read(&flipped).is_err(), "byte {at}");
+            let whole = fs::read(&path).unwrap();
+            let read = |bytes: &[u8]| -> io::Result<Vec<_>> {
+                fs::write(&path, bytes)?;
+                let mut reader = Reader::open(&archive)?;
+                std::iter::from_fn(|| reader.next().transpose()).collect()
+            };
+            assert_eq!(read(&whole).unwrap(), [chunk(1), chunk(2)]);
+            assert!(read(&[&whole[..], b"\n"].concat()).is_err());
+            for at in 0..whole.len() {
+                let mut flipped = whole.clone();
+                flipped[at] ^= 1;
+                assert!(read(&whole[..at]).is_err() && read(&flipped).is_err(), "byte {at}");
+            }
         }
     }
 }

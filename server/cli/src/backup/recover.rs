@@ -3,20 +3,26 @@
 //! It goes into a new cluster rather than mending the old one in place. So the lost nodes can never
 //! come back as a rival majority, fencing tokens still rise, and old watch cursors are refused.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ringkeep_cluster::{Survey, address_of, name_groups};
-use ringkeep_proto::v1::{ClusterMap, ExportShardRequest, Placement};
+use ringkeep_node::core::Salvage;
+use ringkeep_proto::v1::{ClusterMap, ExportShardRequest, Placement, StatusResponse};
 use serde::Serialize;
 use serde_json::json;
 
-use super::save::{Backup, LEADER_WAIT};
-use crate::args::Recover;
+use super::place::{Archive, Place};
+use super::save::{Backup, LEADER_WAIT, Nodes, Saved, create};
+use crate::args::{Caution, Recover};
 use crate::cluster::admin::Admin;
 use crate::confirm::{confirm, dry_run};
 use crate::failure::{Exit, Failure, Result};
 use crate::output::{Output, counted, timestamp};
+use crate::settings::Settings;
 use crate::signal::interruptible;
+use crate::users;
 
 /// Where a shard is read from.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -109,7 +115,7 @@ impl Plan {
         missing.sort_unstable();
         let message = format!(
             "found no replica of {}, so nothing was written. Start every node that has its data \
-             directory, and list in --endpoints any that listens at a new address. To give those \
+             directory, or give all directories in --from-dir. To give those \
              keys up and save the rest, add --partial",
             name_groups(&missing)
         );
@@ -117,81 +123,201 @@ impl Plan {
     }
 }
 
-pub async fn run(args: Recover, mut admin: Admin, timeout: Duration, out: Output) -> Result<Exit> {
-    let Recover { file: path, partial, caution } = args;
-    let (found, unused_endpoints) = admin.locate(timeout).await?;
-    let map = &found.map;
-    let survey = admin.survey(map, timeout).await?;
-    let sources: Vec<_> = (0..).zip(&map.shards).map(|(n, at)| source_of(&survey, n, at)).collect();
-    let plan = Plan::of(&sources);
-    let caveats = plan.caveats();
-    let whole = format!(
-        "{} of {} still served, and whole.",
-        plan.whole.len(),
-        counted(map.shard_count(), "shard")
-    );
-    let absences = map.members.iter().filter_map(|m| survey.absence(m)).chain(unused_endpoints);
-    let lines: Vec<_> = absences.chain([whole]).chain(caveats.clone()).collect();
-    let replacing = if path.exists() { ", in place of the file that is there" } else { "" };
-    let text =
-        format!("Plan: write what survives to {path:?}{replacing}.\n  {}", lines.join("\n  "));
-    let allowed = if partial { Ok(()) } else { plan.check_complete() };
-    if caution.dry_run {
-        return dry_run(json!({ "plan": plan }), &text, out)
-            .and_then(|exit| allowed.map(|()| exit));
-    }
-    allowed.inspect_err(|_| out.note(format_args!("{text}\n")))?;
-    confirm(caution, &text, "Go on?", out)?;
+/// The time of the last entry that each survivor has, by shard.
+type LastEntries = Vec<(u32, u64)>;
 
-    let save = async {
-        let mut backup = Backup::start(&path, &admin, &found, caveats, out).await?;
-        let last_entries = copy_all(&mut backup, map, &sources).await?;
-        Ok((backup.finish()?, last_entries))
-    };
-    let (saved, last_entries) = interruptible(save)
-        .await
-        .map_err(|failure| failure.and(format!("{path:?} is unchanged.")))?;
-    let mut text = format!("Saved {} to {path:?}.", counted(saved.keys, "key"));
-    for (shard, time_us) in last_entries.iter().filter(|(n, _)| plan.from_a_minority.contains(n)) {
-        let since = if *time_us == 0 {
-            "at any time".into()
-        } else {
-            format!("after {}", timestamp(*time_us))
-        };
-        text += &format!("\n  shard {shard}: writes made {since} may be missing");
-    }
-    text += "\nNext: stop the old nodes, form a new cluster in new directories, and run `ringkeep \
-             restore`. Keep the old directories until you have checked the result.";
-    let times: Vec<_> = last_entries
-        .iter()
-        .map(|(shard, us)| json!({ "shard": shard, "last_entry_us": us }))
-        .collect();
-    let json = json!({ "dry_run": false, "plan": plan, "keys": saved.keys, "survivors": times });
-    out.result(&json, text).map(|()| Exit::Done)
+struct Recovery {
+    archive: Archive,
+    partial: bool,
+    caution: Caution,
+    out: Output,
 }
 
-/// Returns the time of the last entry that each survivor has.
-async fn copy_all(
-    backup: &mut Backup<'_>,
-    map: &ClusterMap,
-    sources: &[Source],
-) -> Result<Vec<(u32, u64)>> {
-    let mut last_entries = Vec::new();
-    // Survivors first, since looking for a leader can change the backup's map.
-    for (shard, source) in (0..).zip(sources) {
-        let &Source::Survivor { node_id, .. } = source else { continue };
-        let copied =
-            backup.copy(node_id, ExportShardRequest { shard, salvage: true, cut: 0 }).await?;
-        let address = address_of(map, node_id);
-        let failed = |error| {
-            Failure::unavailable(format!("cannot read shard {shard} at {address}: {error}"))
+pub async fn run(
+    args: Recover,
+    settings: &Settings,
+    admin: Admin,
+    timeout: Duration,
+    out: Output,
+) -> Result<Exit> {
+    let Recover { file, from_dir, partial, encryption, caution } = args;
+    let archive = Archive::named(&file, encryption, settings)?;
+    if let Place::Standard = archive.place {
+        return Err(Failure::usage("a recovery goes to a file or to S3, since it reports here"));
+    }
+    let recovery = Recovery { archive, partial, caution, out };
+    match from_dir.is_empty() {
+        true => recovery.read_nodes(admin, timeout).await,
+        false => recovery.read_directories(&from_dir),
+    }
+}
+
+fn sources_of(map: &ClusterMap, survey: &Survey) -> Vec<Source> {
+    (0..).zip(&map.shards).map(|(shard, at)| source_of(survey, shard, at)).collect()
+}
+
+fn survivors(sources: &[Source]) -> impl Iterator<Item = (u32, u64)> {
+    (0..).zip(sources).filter_map(|(shard, source)| match source {
+        Source::Survivor { node_id, .. } => Some((shard, *node_id)),
+        _ => None,
+    })
+}
+
+impl Recovery {
+    async fn read_nodes(&self, mut admin: Admin, timeout: Duration) -> Result<Exit> {
+        let (found, unused_endpoints) = admin.locate(timeout).await?;
+        let (map, survey) = (&found.map, admin.survey(&found.map, timeout).await?);
+        let sources = sources_of(map, &survey);
+        let absences = map.members.iter().filter_map(|m| survey.absence(m)).chain(unused_endpoints);
+        let plan = Plan::of(&sources);
+        if !self.agree(map, &plan, absences.collect())? {
+            return Ok(Exit::Done);
+        }
+        let save = async {
+            let (to, users) = (create(&self.archive)?, users::list(&admin, &found, true).await?);
+            let mut backup =
+                Backup::start((&self.archive, to), map, users, plan.caveats(), self.out)?;
+            let (mut nodes, mut last_entries) = (Nodes::new(&admin, map.clone()), Vec::new());
+            // Survivors first, since looking for a leader can change the map.
+            for (shard, node_id) in survivors(&sources) {
+                let request = ExportShardRequest { shard, salvage: true, cut: 0 };
+                let copied = nodes.copy(&mut backup, node_id, request).await?.map_err(|error| {
+                    let address = address_of(map, node_id);
+                    Failure::unavailable(format!("cannot read shard {shard} at {address}: {error}"))
+                });
+                last_entries.push((shard, copied?));
+            }
+            for &shard in &plan.whole {
+                nodes.copy_from_leader(&mut backup, shard, 0, LEADER_WAIT).await?;
+            }
+            Ok((backup.finish()?, last_entries))
         };
-        last_entries.push((shard, copied.map_err(failed)?));
+        let saved = interruptible(save).await.map_err(|failure| self.archive.unchanged(failure))?;
+        self.report(&plan, saved)
     }
-    for (shard, _) in (0..).zip(sources).filter(|(_, source)| **source == Source::Leader) {
-        backup.copy_from_leader(shard, 0, LEADER_WAIT).await?;
+
+    /// A replica that turns out damaged is left out, and the plan made again.
+    fn read_directories(&self, paths: &[PathBuf]) -> Result<Exit> {
+        let (mut nodes, mut remarks) = open_all(paths)?;
+        let metas = nodes.values().map(|(_, node)| &node.meta);
+        let Some(meta) = metas.max_by_key(|meta| meta.map.version).cloned() else {
+            return Err(Failure::other(format!(
+                "no directory can be read:\n  {}",
+                remarks.join("\n  ")
+            )));
+        };
+        let mut statuses: BTreeMap<u64, StatusResponse> =
+            nodes.iter().map(|(&node_id, (_, node))| (node_id, node.status())).collect();
+        let unread = meta.map.members.iter().filter(|member| !nodes.contains_key(&member.node_id));
+        remarks.extend(unread.map(|member| format!("no directory of {} was read", member.address)));
+        'plans: loop {
+            let answers = meta
+                .map
+                .members
+                .iter()
+                .map(|m| statuses.get(&m.node_id).cloned().ok_or_else(String::new));
+            let sources = sources_of(&meta.map, &Survey::new(&meta.map, answers));
+            let plan = Plan::of(&sources);
+            if !self.agree(&meta.map, &plan, remarks.clone())? {
+                return Ok(Exit::Done);
+            }
+            let (to, users) = ((&self.archive, create(&self.archive)?), meta.users.to_vec());
+            let mut backup = Backup::start(to, &meta.map, users, plan.caveats(), self.out)?;
+            let mut last_entries = Vec::new();
+            for (shard, node_id) in survivors(&sources) {
+                let (path, node) = nodes.get_mut(&node_id).expect("its status was surveyed");
+                let unread = |error: &dyn std::fmt::Display| {
+                    format!("cannot read shard {shard} in {path:?}: {error}")
+                };
+                let chunks = match node.export(shard) {
+                    Err(error) if error.is_damage() => {
+                        remarks.push(unread(&error));
+                        statuses.entry(node_id).or_default().replicas.retain(|r| r.group != shard);
+                        continue 'plans;
+                    }
+                    chunks => chunks.map_err(|error| Failure::other(unread(&error)))?,
+                };
+                let mut time_us = 0;
+                for chunk in chunks {
+                    let chunk = chunk.map_err(|error| Failure::other(unread(&error)))?;
+                    time_us = chunk.time_us;
+                    backup.add(chunk)?;
+                }
+                last_entries.push((shard, time_us));
+            }
+            return self.report(&plan, (backup.finish()?, last_entries));
+        }
     }
-    Ok(last_entries)
+
+    /// Shows the plan. Returns false after a dry run.
+    fn agree(&self, map: &ClusterMap, plan: &Plan, mut lines: Vec<String>) -> Result<bool> {
+        let Self { archive, partial, caution, out } = self;
+        let shards = counted(map.shard_count(), "shard");
+        lines.push(format!("{} of {shards} still served, and whole.", plan.whole.len()));
+        lines.extend(plan.caveats());
+        let exists = matches!(&archive.place, Place::File(path) if path.exists());
+        let replacing = if exists { ", in place of the file that is there" } else { "" };
+        let text =
+            format!("Plan: write what survives to {archive}{replacing}.\n  {}", lines.join("\n  "));
+        let allowed = if *partial { Ok(()) } else { plan.check_complete() };
+        if caution.dry_run {
+            return dry_run(json!({ "plan": plan }), &text, *out).and(allowed).map(|()| false);
+        }
+        allowed.inspect_err(|_| out.note(format_args!("{text}\n")))?;
+        confirm(*caution, &text, "Go on?", *out).map(|()| true)
+    }
+
+    fn report(&self, plan: &Plan, (saved, last_entries): (Saved, LastEntries)) -> Result<Exit> {
+        let mut text = format!("Saved {} to {}.", counted(saved.keys, "key"), self.archive);
+        for (shard, time_us) in
+            last_entries.iter().filter(|(n, _)| plan.from_a_minority.contains(n))
+        {
+            let since = if *time_us == 0 {
+                "at any time".into()
+            } else {
+                format!("after {}", timestamp(*time_us))
+            };
+            text += &format!("\n  shard {shard}: writes made {since} may be missing");
+        }
+        text += "\nNext: stop the old nodes, form a new cluster in new directories, and run `ringkeep \
+                 restore`. Keep the old directories until you have checked the result.";
+        let times: Vec<_> = last_entries
+            .iter()
+            .map(|(shard, us)| json!({ "shard": shard, "last_entry_us": us }))
+            .collect();
+        let json =
+            json!({ "dry_run": false, "plan": plan, "keys": saved.keys, "survivors": times });
+        self.out.result(&json, text).map(|()| Exit::Done)
+    }
+}
+
+type Directories<'a> = BTreeMap<u64, (&'a PathBuf, Salvage)>;
+
+/// By node id. Also returns a sentence for each directory that is too damaged to open.
+fn open_all(paths: &[PathBuf]) -> Result<(Directories<'_>, Vec<String>)> {
+    let (mut nodes, mut remarks) = (Directories::new(), Vec::new());
+    for path in paths {
+        let node = match Salvage::open(path) {
+            Err(error) if error.is_damage() => {
+                remarks.push(format!("{path:?} is left out: {error}"));
+                continue;
+            }
+            opened => {
+                opened.map_err(|error| Failure::refused("invalid_argument", error.to_string()))?
+            }
+        };
+        let clashes = |(_, other): &&(_, Salvage)| {
+            other.node_id == node.node_id || other.meta.map.cluster_id != node.meta.map.cluster_id
+        };
+        if let Some((other, _)) = nodes.values().find(clashes) {
+            return Err(Failure::usage(format!(
+                "{other:?} and {path:?} are of one node, or of two clusters; give each node of one \
+                 cluster once"
+            )));
+        }
+        nodes.insert(node.node_id, (path, node));
+    }
+    Ok((nodes, remarks))
 }
 
 #[cfg(test)]

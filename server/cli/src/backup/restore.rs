@@ -1,34 +1,32 @@
-//! `restore`: checks a whole backup, and then writes it into an empty cluster.
+//! `restore`: checks a whole backup, and then writes it into an empty cluster, or one namespace of it
+//! into an empty namespace.
 //!
 //! A marker key names the backup while that runs. It lets the same restore be repeated after an
 //! interruption, and keeps any other out.
 
-use std::collections::BTreeMap;
-use std::io;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use futures_util::stream::FuturesUnordered;
 use indicatif::ProgressBar;
 use prost::Message;
 use ringkeep_client::Client;
-use ringkeep_proto::HexId;
 use ringkeep_proto::limits::MAX_BLOOM_PAGES;
 use ringkeep_proto::v1::put_user_request::Secret;
 use ringkeep_proto::v1::{self, Operation, backup_entry::Kind, put_request::Expiry};
+use ringkeep_proto::{HexId, schedule};
 use ringkeep_routing::WireClient;
-use serde::Serialize;
 use serde_json::json;
 
+use super::contents::{Contents, Selection, unusable};
 use super::file::Reader;
+use super::place::Archive;
 use crate::args::Caution;
 use crate::cluster::admin::{Admin, CALL_TIMEOUT, Found};
 use crate::confirm::confirm;
 use crate::failure::{Exit, Failure, Result};
-use crate::output::{Output, counted, printable, timestamp};
+use crate::output::{Output, counted};
 use crate::signal::interruptible;
 use crate::target::Target;
 use crate::transfer::entry::{expiry_of, set_expiry};
@@ -37,6 +35,8 @@ use crate::users;
 
 const MARKER_NAMESPACE: &str = "_restore";
 const MARKER_KEY: &str = "unfinished";
+/// A new cluster has keys there as soon as it has a schedule, or a Sentinel client.
+const SELF_FILLING_NAMESPACES: [&str; 2] = [schedule::NAMESPACE, "_redis"];
 /// How far the old cluster's time, and so its tokens, may have been ahead of the new one's.
 const SKEW_ALLOWANCE_US: u64 = 3_600 * 1_000_000;
 /// A slow engine makes writers wait, and nothing is gained by giving up.
@@ -45,141 +45,58 @@ const BATCH_KEYS: usize = 1_000;
 const BATCH_BYTES: usize = 256 << 10;
 const BATCHES_IN_FLIGHT: usize = 4;
 
-/// What a backup holds. The fields that are not skipped are the JSON of it.
-#[derive(Default, Serialize)]
-struct Contents {
-    cluster_id: String,
-    taken_at_us: u64,
-    keys: u64,
-    filters: u64,
-    namespace_settings: usize,
-    users: usize,
-    caveats: Vec<String>,
-    #[serde(skip)]
-    user_names: Vec<String>,
-    #[serde(skip)]
-    revision: u64,
-    #[serde(skip)]
-    settings: BTreeMap<String, v1::SetNamespaceRequest>,
-    #[serde(skip)]
-    checksum: Bytes,
-    #[serde(skip)]
-    keys_by_namespace: BTreeMap<String, u64>,
-}
-
-fn unusable(path: &Path, error: io::Error) -> Failure {
-    Failure::refused("invalid_argument", format!("cannot use the backup {path:?}: {error}"))
-}
-
-impl Contents {
-    fn read(path: &Path, out: Output) -> io::Result<Self> {
-        let (mut reader, mut contents) = (Reader::open(path)?, Self::default());
-        let bar = out.progress("Checking the backup", None);
-        while let Some(chunk) = reader.next()? {
-            contents.revision = contents.revision.max(chunk.revision);
-            for entry in chunk.entries {
-                contents.count(entry.kind).map_err(|error| io::Error::other(error.message))?;
-            }
-            bar.set_position(contents.keys);
-        }
-        let header = reader.header;
-        let mut contents = Self {
-            cluster_id: HexId(header.cluster_id).to_string(),
-            taken_at_us: header.taken_at_us,
-            namespace_settings: contents.settings.len(),
-            users: header.users.len(),
-            user_names: header.users.into_iter().map(|user| user.name).collect(),
-            caveats: header.caveats,
-            checksum: reader.checksum.unwrap_or_default(),
-            ..contents
-        };
-        contents.leave_out_caches();
-        Ok(contents)
-    }
-
-    fn count(&mut self, entry: Option<Kind>) -> std::result::Result<(), v1::Error> {
-        let write: Operation = match entry {
-            Some(Kind::Key(key)) => {
-                self.keys += u64::from(!key.continued);
-                *self.keys_by_namespace.entry(key.namespace.clone()).or_default() +=
-                    u64::from(!key.continued);
-                write_of(key, None)
-            }
-            Some(Kind::Bloom(bloom)) => {
-                self.filters += 1;
-                start_of(&bloom).into()
-            }
-            Some(Kind::Page(page)) => {
-                v1::LoadBloomRequest { build: 1, pages: vec![page], ..Default::default() }.into()
-            }
-            Some(Kind::Namespace(set)) => {
-                let known = self.settings.entry(set.namespace.clone()).or_default();
-                if set.version >= known.version {
-                    *known = set.clone();
-                }
-                set.into()
-            }
-            None => return Err(v1::Error::invalid("it holds data of a newer release; upgrade")),
-        };
-        write.validate()
-    }
-
-    /// Release 0.1.0 saved plain values in caches too. Restoring them would undo the invalidations
-    /// that came after the backup.
-    fn is_cache(&self, namespace: &str) -> bool {
-        let set = self.settings.get(namespace).and_then(|set| set.settings);
-        set.unwrap_or_else(|| v1::NamespaceSettings::initial(namespace)).policy()
-            == v1::Policy::Cache
-    }
-
-    fn leave_out_caches(&mut self) {
-        let in_caches = self.keys_by_namespace.iter().filter(|(name, _)| self.is_cache(name));
-        let cached: u64 = in_caches.map(|(_, keys)| keys).sum();
-        self.keys -= cached;
-        if cached > 0 {
-            let keys = counted(cached, "key");
-            self.caveats.push(format!("It also has {keys} of caches, which a restore leaves out."));
-        }
-    }
-
-    fn render(&self) -> String {
-        let text = format!(
-            "{}, {}, {} and {}, taken from cluster {} at {}.",
-            counted(self.keys, "key"),
-            counted(self.filters, "filter"),
-            counted(self.namespace_settings, "namespace setting"),
-            counted(self.users, "user"),
-            self.cluster_id,
-            timestamp(self.taken_at_us),
-        );
-        self.caveats.iter().fold(text, |text, caveat| format!("{text}\n  {}", printable(caveat)))
-    }
-}
-
 /// `backup --check`, which needs no cluster.
-pub fn check(path: &Path, out: Output) -> Result<Exit> {
-    let contents = Contents::read(path, out).map_err(|error| unusable(path, error))?;
-    out.result(&contents, format_args!("{path:?} is intact: {}", contents.render()))
+pub fn check(archive: &Archive, out: Output) -> Result<Exit> {
+    let contents = Contents::read(archive, None, out)?;
+    out.result(&contents, format_args!("{archive} is intact: {}", contents.render()))
         .map(|()| Exit::Done)
 }
 
-pub async fn run(path: &Path, caution: Caution, target: &Target, out: Output) -> Result<Exit> {
-    let contents = Contents::read(path, out).map_err(|error| unusable(path, error))?;
+/// `namespace` is the one to restore, and the name that it gets instead of its own.
+pub async fn run(
+    mut archive: Archive,
+    namespace: (Option<String>, Option<String>),
+    caution: Caution,
+    target: &Target,
+    out: Output,
+) -> Result<Exit> {
+    let only = match namespace {
+        (None, Some(_)) => return Err(Failure::usage("--as needs --namespace")),
+        (from, to) => from.map(|from| Selection::new(&from, to.as_deref())),
+    };
+    archive.place.make_rereadable().map_err(|error| unusable(&archive, error))?;
+    let mut contents = Contents::read(&archive, only.as_ref(), out)?;
     let (admin, client) = (target.admin()?, target.connect().await?);
     let marker = client.with_namespace(MARKER_NAMESPACE);
-    let is_resumed = match marker.get(MARKER_KEY).await? {
-        Some(record) if record.value == contents.checksum => true,
-        Some(_) => return Err(not_empty("an unfinished restore of another backup")),
-        None => check_empty(&client).await.map(|()| false)?,
+    let marker_key =
+        only.as_ref().map_or(MARKER_KEY.into(), |only| format!("namespace/{}", only.to));
+    let mark =
+        [&contents.checksum, only.as_ref().map_or("", |only| &only.from).as_bytes()].concat();
+    let is_resumed = match marker.get(marker_key.clone()).await? {
+        Some(record) if record.value == mark => true,
+        Some(_) if only.is_none() => {
+            return Err(not_empty("an unfinished restore of another backup"));
+        }
+        _ => check_empty(&client, only.as_ref()).await.map(|()| false)?,
     };
+    if only.is_some() {
+        // Settings that someone has given the live namespace stay.
+        let live = client.wire().forward_list_namespaces().await?.namespaces;
+        contents.settings.retain(|name, _| {
+            let initial = Some(v1::NamespaceSettings::initial(name));
+            live.iter().all(|live| live.name != *name || live.settings == initial)
+        });
+    }
     let found = admin.find(CALL_TIMEOUT).await?;
     // Also shows, before anything is written, that the caller is an administrator.
     let existing_users = users::list(&admin, &found, false).await?;
     let existing = existing_users.iter().map(|user| user.name.as_str());
     let kept_users: Vec<_> =
         existing.filter(|name| contents.user_names.iter().any(|saved| saved == name)).collect();
+    let what = only.as_ref().map(|only| format!(" namespace {} as {}", only.from, only.to));
     let mut plan = format!(
-        "Plan: restore into cluster {}: {}",
+        "Plan: restore{} into cluster {}: {}",
+        what.unwrap_or_default(),
         HexId(found.map.cluster_id),
         contents.render()
     );
@@ -204,14 +121,17 @@ pub async fn run(path: &Path, caution: Caution, target: &Target, out: Output) ->
     }
     let restore = async {
         if !is_resumed {
-            marker.put(MARKER_KEY, contents.checksum.clone()).if_absent().await?;
+            let put = marker.put(marker_key.clone(), mark);
+            if only.is_some() { put } else { put.if_absent() }.await?;
         }
         let client = client.with_timeout(target.timeout_or(WRITE_TIMEOUT));
         let bar = out.progress("Restoring keys", Some(contents.keys));
         let mut restore =
             Restore { client: &client, found: &found, since: Instant::now(), bar, expired: 0 };
-        restore.raise_revisions(contents.revision).await?;
-        let header = restore.write(path, &contents).await?;
+        if only.is_none() {
+            restore.raise_revisions(contents.revision).await?;
+        }
+        let header = restore.write(&archive, only.clone(), &contents).await?;
         // Last, so that no budget refuses or evicts what the old cluster held.
         for set in contents.settings.values() {
             client
@@ -219,8 +139,10 @@ pub async fn run(path: &Path, caution: Caution, target: &Target, out: Output) ->
                 .forward_set_namespace(v1::SetNamespaceRequest { version: 0, ..set.clone() })
                 .await?;
         }
-        add_users(&admin, &found, header.users, &existing_users).await?;
-        marker.delete(MARKER_KEY).await?;
+        if only.is_none() {
+            add_users(&admin, &found, header.users, &existing_users).await?;
+        }
+        marker.delete(marker_key).await?;
         Ok(restore.expired)
     };
     let unfinished = |failure: Failure| {
@@ -255,11 +177,23 @@ fn not_empty(holds: &str) -> Failure {
     Failure::refused("not_empty", message)
 }
 
-async fn check_empty(client: &Client) -> Result<()> {
+async fn check_empty(client: &Client, only: Option<&Selection>) -> Result<()> {
+    let has_keys = async |name: &str| -> Result<bool> {
+        Ok(client.with_namespace(name).scan("").omit_values().items().try_next().await?.is_some())
+    };
+    if let Some(Selection { to, .. }) = only {
+        let message = format!("the namespace {to} is not empty; flush it, or restore --as another");
+        return if has_keys(to).await? {
+            Err(Failure::refused("not_empty", message))
+        } else {
+            Ok(())
+        };
+    }
     // A count includes the dead keys that await the sweep.
     for namespace in client.list_namespaces().await?.iter().filter(|namespace| namespace.keys > 0) {
-        let client = client.with_namespace(&namespace.name);
-        if client.scan("").omit_values().items().try_next().await?.is_some() {
+        if !SELF_FILLING_NAMESPACES.contains(&&namespace.name[..])
+            && has_keys(&namespace.name).await?
+        {
             return Err(not_empty(&format!("keys in namespace {}", namespace.name)));
         }
     }
@@ -288,7 +222,7 @@ async fn add_users(
 }
 
 /// The entries of a collection may be written in any order.
-fn write_of(entry: v1::BackupKey, expiry: Option<Expiry>) -> Operation {
+pub(super) fn write_of(entry: v1::BackupKey, expiry: Option<Expiry>) -> Operation {
     let v1::BackupKey { namespace, key, value, collection, elements, .. } = entry;
     let Some(v1::Collection { kind, runs, .. }) = collection.map(|collection| *collection) else {
         return v1::PutRequest { namespace, key, value, expiry, ..Default::default() }.into();
@@ -298,7 +232,7 @@ fn write_of(entry: v1::BackupKey, expiry: Option<Expiry>) -> Operation {
     v1::TxnRequest { success: vec![put.into(), expire], ..Default::default() }.into()
 }
 
-fn start_of(bloom: &v1::BackupBloom) -> v1::StartBloomBuildRequest {
+pub(super) fn start_of(bloom: &v1::BackupBloom) -> v1::StartBloomBuildRequest {
     let v1::BackupBloom { namespace, name, capacity, error_rate, .. } = bloom.clone();
     v1::StartBloomBuildRequest { namespace, name, capacity, error_rate, needs_vouching: false }
 }
@@ -330,14 +264,20 @@ impl Restore<'_> {
         Ok(())
     }
 
-    async fn write(&mut self, path: &Path, contents: &Contents) -> Result<super::file::Header> {
-        let mut reader = Reader::open(path).map_err(|error| unusable(path, error))?;
+    async fn write(
+        &mut self,
+        archive: &Archive,
+        mut only: Option<Selection>,
+        contents: &Contents,
+    ) -> Result<super::file::Header> {
+        let mut reader = Reader::open(archive).map_err(|error| unusable(archive, error))?;
         let (mut batch, mut bytes, mut flying) = (Vec::new(), 0, FuturesUnordered::new());
         let mut filter: Option<v1::LoadBloomRequest> = None;
-        while let Some(chunk) = reader.next().map_err(|error| unusable(path, error))? {
+        while let Some(mut chunk) = reader.next().map_err(|error| unusable(archive, error))? {
+            only.iter_mut().for_each(|only| only.apply(&mut chunk));
             for entry in chunk.entries.into_iter().filter_map(|entry| entry.kind) {
                 match entry {
-                    Kind::Key(key) if contents.is_cache(&key.namespace) => {}
+                    Kind::Key(key) if only.is_none() && contents.is_cache(&key.namespace) => {}
                     Kind::Key(key) => {
                         bytes += key.encoded_len();
                         batch.extend(self.put_of(key));
@@ -359,7 +299,7 @@ impl Restore<'_> {
             }
         }
         if reader.checksum.as_ref() != Some(&contents.checksum) {
-            return Err(Failure::other(format!("{path:?} was replaced after it was checked")));
+            return Err(Failure::other(format!("{archive} was replaced after it was checked")));
         }
         self.finish_filter(filter).await?;
         flying.push(write_all(self.client, batch));

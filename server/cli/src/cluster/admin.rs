@@ -220,7 +220,7 @@ impl Admin {
                 }
                 Ok(_) => {
                     reasons.push(format!("{address}: not in a cluster yet"));
-                    remedy = "form one with `ringkeep cluster init ADDR...`";
+                    remedy = "form one with `ringkeep cluster init ADDR...`; a node that has --peers logs what it waits for";
                 }
                 Err(error) if error.code().is_denial() => denial = Some(error),
                 Err(reason) => reasons.push(format!("{address}: {reason}")),

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use ringkeep_cluster::name_groups;
+use ringkeep_cluster::{DEFAULT_REPLICAS, DEFAULT_SHARDS, name_groups};
 use ringkeep_proto::HexId;
 use ringkeep_proto::v1::ClusterMap;
 use serde_json::json;
@@ -18,8 +18,6 @@ use crate::args::Shape;
 use crate::failure::{Exit, Failure, Result};
 use crate::output::{Output, counted};
 
-pub const DEFAULT_SHARDS: u32 = 16;
-pub const DEFAULT_REPLICAS: u32 = 3;
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// A shorter wait is not worth a remark.
 const QUIET_WAIT: Duration = Duration::from_secs(2);

@@ -13,9 +13,15 @@ use crate::args::Cluster;
 use crate::backup::recover;
 use crate::failure::{Exit, Result};
 use crate::output::Output;
+use crate::settings::Settings;
 use crate::target::Target;
 
-pub async fn run(command: Cluster, target: &Target, out: Output) -> Result<Exit> {
+pub async fn run(
+    command: Cluster,
+    settings: &Settings,
+    target: &Target,
+    out: Output,
+) -> Result<Exit> {
     let admin = target.admin()?;
     match command {
         Cluster::Init { addresses, shape } => {
@@ -32,7 +38,7 @@ pub async fn run(command: Cluster, target: &Target, out: Output) -> Result<Exit>
         Cluster::Change(command) => change::run(command, &admin, target.timeout, out).await,
         Cluster::Wait => wait::run(&admin, target.timeout, out).await,
         Cluster::Recover(args) => {
-            recover::run(args, admin, target.timeout_or(CALL_TIMEOUT), out).await
+            recover::run(args, settings, admin, target.timeout_or(CALL_TIMEOUT), out).await
         }
     }
 }

@@ -5,7 +5,10 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use ringkeep_cluster::health::{Health, Node, Report, assess};
 use ringkeep_cluster::{NodeState, name_groups};
+use ringkeep_proto::schedule::BackupStatus;
 use ringkeep_proto::v1::ClusterMap;
+use ringkeep_routing::WireClient;
+use serde_json::json;
 
 use super::admin::Admin;
 use super::init::summary;
@@ -20,8 +23,38 @@ pub async fn run(admin: &Admin, check: bool, timeout: Duration, out: Output) -> 
         report.problems.push(restore::UNFINISHED.into());
         (report.health, report.healthy) = (Health::Degraded, false);
     }
-    out.result(&report, render(&found.map, &report))?;
+    let mut backups = None;
+    if report.health != Health::Unavailable {
+        let client = WireClient::from_map(found.map.clone(), admin.dialer.clone());
+        backups = BackupStatus::found_in(
+            client.with_timeout(timeout).forward(BackupStatus::read()).await,
+        );
+    }
+    report.warnings.extend(backups.iter().flat_map(|b| backup_warnings(b, found.cluster_time_us)));
+    let (mut json, mut text) = (json!(report), render(&found.map, &report));
+    if let Some(BackupStatus { latest, latest_at_us, latest_bytes, .. }) =
+        backups.filter(|b| b.latest_at_us > 0)
+    {
+        text += &format!(
+            "\n\nThe latest backup is {} ({}).",
+            printable(&latest),
+            ByteSize(latest_bytes)
+        );
+        json["backup"] =
+            json!({ "name": latest, "taken_at_us": latest_at_us, "bytes": latest_bytes });
+    }
+    out.result(&json, text)?;
     Ok(Exit::done_if(report.healthy || !check))
+}
+
+fn backup_warnings(status: &BackupStatus, now_us: u64) -> impl Iterator<Item = String> {
+    let age = Duration::from_secs(status.age_us(now_us) / 1_000_000);
+    let late = (status.age_us(now_us) > status.max_age_us()).then(|| {
+        format!("no scheduled backup has been taken for {}", humantime::format_duration(age))
+    });
+    let failed = (!status.problem.is_empty())
+        .then(|| format!("the last scheduled backup has failed: {}", status.problem));
+    late.into_iter().chain(failed)
 }
 
 fn render(map: &ClusterMap, report: &Report) -> String {

@@ -15,10 +15,20 @@ use crate::signal::interruptible;
 /// Between remarks, which also show progress where there is no terminal for a bar.
 const NOTE_INTERVAL: Duration = Duration::from_secs(5);
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(1);
+/// For nodes that have just started to form their cluster. Wrong endpoints are reported after it.
+const FORMING_WAIT: Duration = Duration::from_secs(15);
 
 /// `cluster wait`.
 pub async fn run(admin: &Admin, timeout: Option<Duration>, out: Output) -> Result<Exit> {
-    let map = admin.find(CALL_TIMEOUT).await?.map;
+    let deadline = Instant::now() + timeout.map_or(FORMING_WAIT, |own| own.min(FORMING_WAIT));
+    let map = loop {
+        match admin.find(CALL_TIMEOUT).await {
+            Err(failure) if failure.code == "unavailable" && Instant::now() < deadline => {
+                sleep(POLL_INTERVAL).await;
+            }
+            found => break found?.map,
+        }
+    };
     let map = until_settled(admin, map, Health::Healthy, timeout, out).await?;
     let json = json!({ "healthy": true, "map_version": map.version });
     out.result(&json, "The cluster is healthy, and no replica is moving.")?;

@@ -3,10 +3,10 @@
 use std::io::{self, Write};
 use std::path::Path;
 
+use ringkeep_cluster::{DEFAULT_REPLICAS, DEFAULT_SHARDS};
 use serde::{Deserialize, Serialize};
 
 use crate::args::Shape;
-use crate::cluster::init::{DEFAULT_REPLICAS, DEFAULT_SHARDS};
 use crate::failure::{Failure, Result};
 use crate::settings::{parse_toml, read_text};
 use crate::staged_file::StagedFile;

@@ -81,6 +81,7 @@ pub struct LiveNode {
     /// Unset on release 0.1.0.
     pub disk: Option<Disk>,
     pub engine_stalled: bool,
+    pub set_aside: u32,
     pub certificate_expires_at_s: Option<u64>,
     pub counters: BTreeMap<String, u64>,
 }
@@ -196,6 +197,7 @@ fn node(map: &ClusterMap, survey: &Survey, member: &Member) -> Node {
             held_feature_level: Some(status.held_feature_level).filter(|&level| level != 0),
             disk: status.disk.map(Disk::from),
             engine_stalled: status.engine_stalled,
+            set_aside: status.set_aside,
             certificate_expires_at_s: Some(status.certificate_expires_at_s).filter(|&at| at != 0),
             counters: status.counters.clone(),
         }
@@ -384,6 +386,7 @@ mod tests {
         assert_eq!(with(2, |s| s.disk = disk(79)).warnings, [""; 0]);
         for (report, expected) in [
             (with(2, |s| s.disk = disk(80)), "the disk of n2:1 is filling"),
+            (with(2, |s| s.set_aside = 1), "n2:1 has found damage, and mended itself"),
             (with(2, |s| s.certificate_expires_at_s = 20 * 86_400), "n2:1 expires within 21 days"),
             (with(2, |s| (s.feature_level, s.held_feature_level) = (3, 2)), "held at 2 by n2:1"),
         ] {

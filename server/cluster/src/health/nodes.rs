@@ -116,6 +116,12 @@ impl Findings {
                 "Delete keys (see `ringkeep namespace list`), free space on {address}, or add nodes."
             ));
         }
+        if live.set_aside > 0 {
+            self.warnings.push(format!("{address} has found damage, and mended itself"));
+            self.next_steps.push(format!(
+                "Check the disk of {address}. Its log names the damaged files, which it keeps for a week."
+            ));
+        }
         if live.engine_stalled {
             self.problems.push(format!("the engine of {address} does not answer"));
             self.next_steps.push(format!("Check the disk of {address}, and restart the node."));

@@ -165,6 +165,7 @@ fn flush(draft: &mut Draft, call: &Call, mut namespaces: Vec<Namespace>) -> Answ
     check_flush_mode(&call.args[1..])?;
     namespaces.push(call.namespace.clone());
     namespaces.iter().try_for_each(|namespace| call.permit(Level::Write, namespace))?;
+    call.connection.iter().for_each(|connection| connection.audit_flush(&namespaces));
     namespaces.into_iter().for_each(|namespace| draft.clear(namespace));
     Ok(OK)
 }

@@ -41,6 +41,8 @@ const MAX_HISTORY_BYTES: usize = 64 << 20;
 #[derive(Clone, Debug)]
 pub struct Config {
     pub node_id: u64,
+    /// Where it runs. If this is empty, that is where the map has it.
+    pub address: String,
     /// Seeds election timeouts and snapshot ids. Must differ between runs.
     pub seed: u64,
     pub strict_reads: bool,
@@ -67,6 +69,12 @@ pub struct Config {
     pub key_filter_bytes: usize,
     /// Snapshots are pulled no faster than this, all together.
     pub move_bytes_per_second: u64,
+    /// The least time between two steps of the scrub, if there is one.
+    pub scrub_interval: Option<Duration>,
+    /// How much of a shard one step compares.
+    pub scrub_bytes: u32,
+    /// Its driver has it replaced when it is damaged, so it does not run again once that has begun.
+    pub self_repair: bool,
     /// A call that takes this long is remembered and logged.
     pub slow_after: Duration,
     /// The release's. An input, so that an upgrade can be tested.
@@ -83,6 +91,7 @@ impl Config {
         let memory = memory_bytes as usize;
         Self {
             node_id,
+            address: String::new(),
             seed,
             strict_reads: false,
             always_lend: false,
@@ -97,6 +106,9 @@ impl Config {
             history_bytes: memory / 16,
             key_filter_bytes: memory / 32,
             move_bytes_per_second: 64 << 20,
+            scrub_interval: Some(Duration::from_secs(3)),
+            scrub_bytes: 2 << 20,
+            self_repair: true,
             slow_after: Duration::from_millis(250),
             feature_level: ringkeep_proto::FEATURE_LEVEL,
             held_feature_level: None,

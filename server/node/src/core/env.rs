@@ -102,6 +102,8 @@ pub struct Env {
     pub last_unit_number: u64,
     /// The groups whose leaders have writes to propose once the log has synced.
     pub awaiting_sync: BTreeSet<u32>,
+    /// When one of its leaders may next have a slice compared.
+    pub next_slice_at: Duration,
     pub traffic: Traffic,
     pub counters: BTreeMap<&'static str, u64>,
 }

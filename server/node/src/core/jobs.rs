@@ -7,13 +7,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prost::Message;
 use ringkeep_proto::v1::{self, ClusterMap, Digest};
-use ringkeep_storage::{Cache, Disk, Engine, Frozen, Generation, KeyFilter, KeyScan};
+use ringkeep_storage::{Cache, Disk, Engine, Frozen, Generation, KeyFilter, KeyScan, Log};
 
-use super::apply::state::{Context, Output, Permits, ShardState, Task, Unsaved};
+use super::apply::state::{Context, Output, Permits, ShardState, Slice, Task, Unsaved};
 use super::snapshot::{export, spool};
 use super::space::Measure;
 use crate::Error;
-use crate::wire::{Pull, Pulled};
+use crate::wire::{Pull, Pulled, Scrubbed};
 
 static DIGEST: crc::Crc<u64, crc::Table<16>> =
     crc::Crc::<u64, crc::Table<16>>::new(&crc::CRC_64_XZ);
@@ -67,6 +67,11 @@ pub(super) enum Work {
         disk_bytes: u64,
     },
     Digest(Unsaved),
+    ScrubSlice(Box<Slice>),
+    ScrubFiles {
+        log: Arc<dyn Disk>,
+        turn: u64,
+    },
     ScanKeys {
         group: u32,
         scan: KeyScan,
@@ -106,6 +111,7 @@ pub(super) enum Finished {
     Replica(u32, Option<u64>, ForReplica),
     Rebuild(Option<ClusterMap>),
     Measure(Measure),
+    FilesScrubbed,
     Reclaim {
         has_more: bool,
     },
@@ -114,6 +120,10 @@ pub(super) enum Finished {
 pub(super) enum ForReplica {
     ShardState(Loan),
     Digest(Digest),
+    Slice {
+        own: Scrubbed,
+        next_key: Bytes,
+    },
     KeyFilter {
         generation: u64,
         filter: Option<KeyFilter>,
@@ -211,8 +221,24 @@ impl Work {
                 Finished::Chore((!gone).then_some(Work::RemoveGeneration { generation, from }))
             }
             Work::Digest(Unsaved { group, checkpoint, state, .. }) => {
-                let digest = Digest { index: checkpoint.index, hash: hash(&state)? };
+                let (hash, _) = hash(&state, &[], usize::MAX)?;
+                let digest = Digest { index: checkpoint.index, hash };
                 Finished::Replica(group, Some(state.generation()), ForReplica::Digest(digest))
+            }
+            Work::ScrubSlice(slice) => {
+                let Unsaved { group, checkpoint, state, .. } = slice.unsaved;
+                let (hash, next_key) = hash(&state, &slice.from, slice.bytes as usize)?;
+                let own = Scrubbed { group, index: checkpoint.index, hash };
+                Finished::Replica(
+                    group,
+                    Some(state.generation()),
+                    ForReplica::Slice { own, next_key },
+                )
+            }
+            Work::ScrubFiles { log, turn } => {
+                Log::scrub(&*log, turn)?;
+                storage.engine.scrub(turn)?;
+                Finished::FilesScrubbed
             }
             Work::ScanKeys { group, scan } => {
                 let generation = scan.generation();
@@ -264,19 +290,24 @@ impl Work {
     }
 }
 
-fn hash(state: &Frozen) -> Result<u64, Error> {
-    let mut digest = DIGEST.digest();
-    for pair in state.all() {
+/// Hashes about `max_bytes`. Also returns the key that comes next, which is empty at the end.
+fn hash(state: &Frozen, from: &[u8], max_bytes: usize) -> Result<(u64, Bytes), Error> {
+    let (mut digest, mut bytes) = (DIGEST.digest(), 0);
+    for pair in state.all_from(from) {
         let (key, value) = pair?;
         if !ringkeep_shard::is_alike_on_replicas(&key) {
             continue;
         }
+        if bytes >= max_bytes {
+            return Ok((digest.finalize(), key));
+        }
         for part in [key, value] {
             digest.update(&(part.len() as u64).to_le_bytes());
             digest.update(&part);
+            bytes += size_of::<u64>() + part.len();
         }
     }
-    Ok(digest.finalize())
+    Ok((digest.finalize(), Bytes::new()))
 }
 
 fn stage(storage: &Storage, generation: u64, pull: &Pull, pulled: Pulled) -> Result<Staged, Error> {

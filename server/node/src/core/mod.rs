@@ -16,6 +16,7 @@ mod env;
 mod jobs;
 mod log;
 mod replica;
+mod scrub;
 mod snapshot;
 mod space;
 mod stall;
@@ -32,9 +33,12 @@ use ringkeep_storage::{Disk, Log};
 
 use self::cluster::clock::Clock;
 pub use self::cluster::clock::MAX_SKEW_US;
+pub use self::cluster::introduction::{Founding, Introduction};
+pub use self::cluster::joining::{Answers, Joining, join};
 use self::cluster::membership::Membership;
 pub use self::cluster::meta::{Edit, Meta};
 use self::cluster::rebalancer::Rebalancer;
+pub use self::cluster::repair::{Repair, repair};
 pub use self::config::{Config, READ_LEASE, TICK};
 pub use self::effects::{ConnectionId, Effects, LogWrite, SpanningUnit, TrafficClass, write_log};
 use self::env::{Caller, Env};
@@ -45,7 +49,9 @@ use self::log::buffer::LogBuffer;
 use self::log::checkpoints::Checkpoints;
 use self::log::recovery::Replay;
 use self::replica::Replica;
+use self::scrub::Scrub;
 pub use self::snapshot::export::Exported;
+pub use self::snapshot::salvage::Salvage;
 use self::space::Space;
 use self::traffic::Traffic;
 use crate::Error;
@@ -59,6 +65,7 @@ pub struct Core {
     checkpoints: Checkpoints,
     membership: Membership,
     rebalancer: Rebalancer,
+    scrub: Scrub,
     /// Why the node must stop.
     failure: Option<Error>,
 }
@@ -84,8 +91,10 @@ impl Core {
         replay.clock.time_us = shard_times.fold(replay.clock.time_us, u64::max);
 
         let mut rng = fastrand::Rng::with_seed(config.seed);
+        let (run_id, scrub) = (rng.u64(..), Scrub::new(log_disk.clone(), &config, now.mono));
+        let first_scrub = config.scrub_interval.unwrap_or_default();
         let env = Env {
-            clock: Clock::new(rng.u64(..), replay.clock),
+            clock: Clock::new(run_id, replay.clock),
             log_buffer: LogBuffer::new(log.next_frame(), replay.bytes),
             next_generation: recovery.next_generation,
             traffic: Traffic::new(config.slow_after, now.mono),
@@ -110,6 +119,7 @@ impl Core {
             pending_calls: 0,
             last_unit_number: 0,
             awaiting_sync: BTreeSet::new(),
+            next_slice_at: now.mono + first_scrub,
             spools: 0,
             catch_ups: 0,
             next_catch_up_at: now.mono,
@@ -122,7 +132,8 @@ impl Core {
             replicas: BTreeMap::new(),
             touched: BTreeSet::new(),
             checkpoints: Checkpoints::new(now.mono, log.next_frame()),
-            membership: Membership::default(),
+            membership: Membership::new(run_id),
+            scrub,
             rebalancer: Rebalancer::new(),
             failure: None,
         };
@@ -174,6 +185,7 @@ impl Core {
             self.touched.insert(group);
         }
         self.tick_rebalancer();
+        self.tick_scrub();
     }
 
     /// Takes a client's calls. Each gets exactly one reply.
@@ -255,11 +267,12 @@ impl Core {
     }
 
     /// As [`Self::check_identity`], but a node that is in no cluster listens to any that names it.
-    pub fn check_peer(&self, cluster_id: u64, node_id: u64) -> Result<(), v1::Error> {
+    pub fn check_peer(&mut self, cluster_id: u64, node_id: u64) -> Result<(), v1::Error> {
         match self.map() {
             None if node_id == self.env.config.node_id => Ok(()),
             _ => self.check_identity(cluster_id, node_id),
         }
+        .inspect_err(|_| self.membership.mistaken_at = Some(self.env.now.mono))
     }
 
     pub fn peer_batch(&mut self, mut batch: PeerBatch, now: Now) {
@@ -292,6 +305,9 @@ impl Core {
         }
         for hints in batch.hints.iter().filter_map(checksum::decode::<Hints>) {
             self.with_replica(hints.group, |replica, env| replica.take_hints(hints, env));
+        }
+        for scrubbed in batch.scrubbed {
+            self.with_replica(scrubbed.group, |replica, _| replica.hear_scrubbed(from, scrubbed));
         }
         for message in batch.raft {
             self.with_replica(message.group, |replica, env| replica.receive(from, message, env));
@@ -329,6 +345,7 @@ impl Core {
             Finished::Chore(next) => next.into_iter().for_each(|next| self.env.start_job(next)),
             Finished::Measure(measure) => self.measured(measure),
             Finished::Reclaim { has_more } => self.reclaimed(has_more),
+            Finished::FilesScrubbed => self.files_scrubbed(),
             Finished::Rebuild(next) => self.rebuild_planned(next),
             Finished::Replica(group, generation, result) => {
                 self.touched.insert(group);
@@ -411,6 +428,12 @@ impl Core {
     /// The leases and broken claims that this node's replicas are timing.
     pub fn lease_timers(&self) -> usize {
         self.replicas.values().map(Replica::lease_timers).sum()
+    }
+
+    /// How many claims hold a lock, and how many wait, on the shards that this node leads.
+    pub fn claim_counts(&self) -> (usize, usize) {
+        let led = self.replicas.values().filter_map(Replica::claim_counts);
+        led.fold((0, 0), |sum, own| (sum.0 + own.0, sum.1 + own.1))
     }
 
     /// How often each notable event has happened since the node started.

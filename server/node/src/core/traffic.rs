@@ -8,7 +8,7 @@ use ringkeep_cluster::activity::MAX_SHOWN_KEY_BYTES;
 use ringkeep_cluster::redact;
 use ringkeep_commands::leader::Forwarded;
 use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome, operation, outcome};
-use ringkeep_proto::{KeyRef, PROBE_NAMESPACE, follower, namespace_or_default};
+use ringkeep_proto::{KeyRef, PROBE_NAMESPACE, follower, namespace_or_default, schedule};
 
 use super::Now;
 
@@ -22,8 +22,15 @@ const OTHER_NAMESPACES: &str = "(other)";
 const MAX_SLOW_OPERATIONS: usize = 32;
 const SLOW_LOG_INTERVAL: Duration = Duration::from_secs(1);
 /// Where Ringkeep keeps its own keys.
-const OWN_NAMESPACES: [&str; 6] =
-    [PROBE_NAMESPACE, follower::NAMESPACE, "_cursors", "_functions", "_redis", "_restore"];
+const OWN_NAMESPACES: [&str; 7] = [
+    PROBE_NAMESPACE,
+    follower::NAMESPACE,
+    schedule::NAMESPACE,
+    "_cursors",
+    "_functions",
+    "_redis",
+    "_restore",
+];
 
 /// One use of a key in this many counts toward the hot keys.
 const SAMPLE_PERIOD: u64 = 32;

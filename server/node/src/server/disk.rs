@@ -5,8 +5,9 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use prometheus_client::metrics::histogram::Histogram;
 use ringkeep_storage::{DirLock, Log, Migration};
 use tokio::sync::mpsc;
 
@@ -55,13 +56,14 @@ impl Workers {
         storage: Storage,
         lock: DirLock,
         inputs: mpsc::Sender<Input>,
+        sync_seconds: Histogram,
     ) -> Result<Self, Error> {
         let shared = Arc::new(Shared { storage, inputs, _lock: lock });
         let ((to_log, writes), (engine, jobs)) = (channel(), channel::<Job>());
         let (for_log, for_engine) = (shared.clone(), shared.clone());
         let mut threads = vec![
             spawn("log", move || {
-                if let Err(error) = keep_log(log, &writes, &for_log) {
+                if let Err(error) = keep_log(log, &writes, &for_log, &sync_seconds) {
                     for_log.report(Err(error));
                 }
             })?,
@@ -122,7 +124,12 @@ fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<
 }
 
 /// Syncs at once, with whatever has queued up during the last sync.
-fn keep_log(mut log: Log, writes: &Receiver<LogWrite>, shared: &Shared) -> Result<(), Error> {
+fn keep_log(
+    mut log: Log,
+    writes: &Receiver<LogWrite>,
+    shared: &Shared,
+    sync_seconds: &Histogram,
+) -> Result<(), Error> {
     loop {
         let first = match writes.recv_timeout(SEAL_AFTER) {
             Ok(write) => write,
@@ -133,6 +140,9 @@ fn keep_log(mut log: Log, writes: &Receiver<LogWrite>, shared: &Shared) -> Resul
             }
         };
         let batch: Vec<LogWrite> = [first].into_iter().chain(writes.try_iter()).collect();
-        shared.report(Ok(Input::Synced(write_log(&mut log, batch)?)));
+        let (began, synced) = (Instant::now(), write_log(&mut log, batch)?);
+        let took = began.elapsed();
+        shared.report(Ok(Input::Synced(synced)));
+        sync_seconds.observe(took.as_secs_f64());
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use ringkeep_proto::internal::UnitResponse;
 use ringkeep_proto::v1::{self, CallBatch, ClusterMap, ErrorCode, Outcome};
 use ringkeep_routing::dial::Dialer;
@@ -79,6 +80,8 @@ impl FramesAllowed {
 #[derive(Clone)]
 pub struct Handle {
     pub id: u64,
+    /// How long the log's writes take, each with its sync.
+    pub sync_seconds: Histogram,
     inputs: mpsc::Sender<Input>,
     meta: watch::Receiver<Option<Meta>>,
     is_member: Arc<AtomicBool>,
@@ -221,7 +224,8 @@ pub fn spawn(
     let (sender, mut inputs) = mpsc::channel(MAX_QUEUED_INPUTS);
     let (meta, meta_receiver) = watch::channel(core.meta());
     let published_version = core.map().map_or(0, |map| map.version);
-    let workers = Workers::start(log, storage, lock, sender.clone())?;
+    let sync_seconds = Histogram::new(exponential_buckets(0.000_25, 2.0, 15));
+    let workers = Workers::start(log, storage, lock, sender.clone(), sync_seconds.clone())?;
     let time_offset_us = TimeOffset::default();
     let is_member = core.map().is_some_and(|map| map.member(node_id).is_some());
     let is_member = Arc::new(AtomicBool::new(is_member));
@@ -255,6 +259,7 @@ pub fn spawn(
     Ok((
         Handle {
             id: node_id,
+            sync_seconds,
             inputs: sender,
             meta: meta_receiver,
             is_member,
@@ -324,8 +329,8 @@ impl Driver {
         // The disk starts first, since sending writes to the sockets on this task.
         effects.log.into_iter().for_each(|write| self.workers.write(write));
         for ((node_id, class), batch) in effects.messages {
-            let known = map.and_then(|map| map.member(node_id)).map(|member| &member.address);
-            if let Some(address) = known.or(effects.addresses.get(&node_id)) {
+            let given = || effects.addresses.get(&node_id).map(String::as_str);
+            if let Some(address) = self.core.address_of(node_id).or_else(given) {
                 self.transport.send((node_id, address), class, batch);
             }
         }

@@ -13,6 +13,7 @@ use ringkeep_routing::dial::Dialer;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::{Request, Response, Status};
 
+use super::auth::audit::{Actor, event_of};
 use super::auth::gate::Caller;
 use super::driver::Handle;
 use super::grpc::connection::Connections;
@@ -104,6 +105,18 @@ impl Forwarder {
             Error::new(ErrorCode::Busy, "the node is forwarding too many calls; send fewer at once")
         })?;
         Ok(Admitted { client: client.on_behalf_of(caller.user_id()), request, room })
+    }
+
+    /// The same, for a request that the audit log has.
+    pub fn admit_audited<R>(&self, request: Request<R>) -> Result<Admitted<'_, R>, Error>
+    where
+        R: Guarded + Message + Clone + Into<Operation>,
+    {
+        let (actor, admitted) = (Actor::of(&request), self.admit(request)?);
+        if let Some((event, subject)) = event_of(&admitted.request.clone().into()) {
+            actor.audit(event, subject);
+        }
+        Ok(admitted)
     }
 
     /// The leader checks too, but one of an older release would drop what it does not know.

@@ -5,12 +5,12 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
+use ringkeep_cluster::DEFAULT_SHARDS;
 use tokio::sync::oneshot;
 
 use super::{Options, Server};
 use crate::Error;
 
-const SHARDS: u32 = 16;
 const MEMORY_BYTES: u64 = 128 << 20;
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -75,7 +75,7 @@ async fn boot(dir: &Path, nodes: usize) -> Result<Vec<Server>, Error> {
     .await?;
     let (members, replicas) =
         (servers.iter().map(Server::member).collect(), if nodes < 3 { 1 } else { 3 });
-    let map = ringkeep_cluster::bootstrap(fastrand::u64(1..), members, SHARDS, replicas)
+    let map = ringkeep_cluster::bootstrap(fastrand::u64(1..), members, DEFAULT_SHARDS, replicas)
         .map_err(|error| Error::Settings(error.to_string()))?;
     for server in &servers {
         let map = map.clone();

@@ -6,6 +6,7 @@ mod disk;
 mod driver;
 mod forwarder;
 mod grpc;
+mod healing;
 mod host;
 mod http;
 mod listener;
@@ -21,13 +22,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringkeep_proto::HexId;
-use ringkeep_proto::v1::Member;
+use ringkeep_proto::v1::{ClusterMap, Member};
 use ringkeep_routing::dial::Dialer;
-use ringkeep_storage::{Cache, DataDir, EngineKind};
+use ringkeep_storage::{Cache, DataDir, EngineKind, SetAside};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+pub use self::auth::audit::Actor;
 pub use self::auth::gate::Caller;
 use self::auth::gate::Gate;
 pub use self::auth::tls::ADMINISTRATOR_NAME;
@@ -35,6 +37,8 @@ use self::auth::tls::Certificates;
 use self::driver::{Handle, now};
 use self::forwarder::Forwarder;
 use self::grpc::admin::AdminService;
+pub use self::healing::repair::serve;
+use self::healing::{joining, locating, repair};
 pub use self::host::{Host, Port};
 pub use self::http::paths as http_paths;
 use self::listener::Listener;
@@ -117,6 +121,14 @@ impl Server {
             .map_err(|error| Error::Internal(error.to_string()))??;
         let tls = certificates.as_ref().map(|certificates| certificates.client.clone());
         let dialer = Dialer::default().with_tls(tls).exempt();
+        let has_moved = |map: &&Arc<ClusterMap>| {
+            map.member(member.node_id).is_some_and(|known| known.address != member.address)
+        };
+        if let Some(map) = parts.core.map().filter(has_moved).cloned() {
+            locating::check_is_original(&dialer, &member, &map, &options.peers).await?;
+            tracing::info!(address = member.address, "this node has a new address");
+        }
+        let set_aside = SetAside::list(&options.data_dir)?.len() as u32;
         let (stop, stopped) = tokio::sync::oneshot::channel();
         let frames = FrameDialer(certificates.clone());
         let (to_port, units) = tokio::sync::mpsc::unbounded_channel();
@@ -139,7 +151,7 @@ impl Server {
                 node.clone(),
                 dialer.clone(),
                 member.clone(),
-                options.engine,
+                (options.clone(), set_aside),
                 (resp_address.unwrap_or_default(), resp_cluster_port),
                 certificates.clone(),
                 broadcast.clone(),
@@ -151,6 +163,12 @@ impl Server {
         };
 
         let grpc = services.serve(listener, grpc::routes(&services).await?, false);
+        if !options.peers.is_empty() {
+            tokio::spawn(joining::find_cluster(services.clone()));
+        }
+        tokio::spawn(locating::keep_in_touch(services.clone()));
+        tokio::spawn(locating::keep_last_known(node.clone(), options.data_dir.clone()));
+        tokio::spawn(repair::tidy(services.clone(), options.data_dir.clone()));
         let http_address = http.map(|(listener, bound)| {
             let is_for_this_machine = options.tls_dir.is_none() && !options.insecure;
             services.serve(listener, http::routes(&services, is_for_this_machine), true);
@@ -270,8 +288,11 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
         move_bytes_per_second: options.move_bytes_per_second,
         slow_after: options.slow_after,
         held_feature_level: options.held_feature_level,
+        address: address.clone(),
+        self_repair: options.self_repair,
         ..Config::new(dir.node_id, random()?, memory)
     };
+    config.scrub_interval = config.scrub_interval.filter(|_| options.scrub);
     if options.engine == EngineKind::Sled {
         config.dirty_bytes = config.dirty_bytes.min(MAX_SLED_DIRTY_BYTES);
     }

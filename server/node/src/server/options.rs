@@ -4,13 +4,14 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ringkeep_cluster::{DEFAULT_REPLICAS, DEFAULT_SHARDS};
 use ringkeep_proto::HexId;
 use ringkeep_proto::v1::{ClusterMap, Member};
 use ringkeep_storage::EngineKind;
 use tokio::net::TcpListener;
 
 use crate::Error;
-use crate::core::Config;
+use crate::core::{Config, Founding};
 
 pub const MIN_MEMORY_BYTES: u64 = 16 << 20;
 pub const DEFAULT_MEMORY_BYTES: u64 = 256 << 20;
@@ -22,6 +23,16 @@ pub struct Options {
     pub listen: String,
     /// How clients and peers reach the node, if not at `listen`.
     pub advertise: Option<String>,
+    /// The nodes with which it forms a cluster if all are empty, and among which it looks for its
+    /// cluster otherwise.
+    pub peers: Vec<String>,
+    /// Of a cluster that it forms.
+    pub shards: u32,
+    pub replicas: u32,
+    /// Under [`serve`](crate::serve), a damaged node has itself replaced.
+    pub self_repair: bool,
+    /// Look for damage in the background.
+    pub scrub: bool,
     pub engine: EngineKind,
     /// The budget for the log in memory, the write-behind layer, the read cache and the engine.
     pub memory_bytes: u64,
@@ -63,6 +74,11 @@ impl Options {
             data_dir,
             listen,
             advertise: None,
+            peers: Vec::new(),
+            shards: DEFAULT_SHARDS,
+            replicas: DEFAULT_REPLICAS,
+            self_repair: true,
+            scrub: true,
             engine: EngineKind::default(),
             memory_bytes: DEFAULT_MEMORY_BYTES,
             zone: String::new(),
@@ -109,6 +125,13 @@ impl Options {
             ));
         }
         Ok(())
+    }
+
+    pub(super) fn founding(&self) -> Founding {
+        let mut peers = Vec::from_iter(self.peers.iter().map(|peer| peer.to_ascii_lowercase()));
+        peers.sort();
+        peers.dedup();
+        Founding { peers, shards: self.shards, replicas: self.replicas }
     }
 
     /// The address to advertise, for a listener that is bound to `bound`.
@@ -166,10 +189,10 @@ impl Options {
             tracing::warn!(%cluster, "this node was removed; stop it, and delete its data directory");
             return Ok(());
         };
-        if known.address != node.address {
+        if known.address != node.address && map.feature_level < 2 {
             return Err(Error::Settings(format!(
                 "data directory {dir:?} belongs to the node at {} in cluster {cluster}, and this \
-                 node would be at {}; start it at its own address, or choose another directory",
+                 node would be at {}; an address can change only once the upgrade is finished",
                 known.address, node.address
             )));
         }

@@ -70,7 +70,8 @@ async fn log_in(session: &mut Session, user: &[u8], password: &[u8]) -> Answer<(
     }
     let namespace = if old.namespace == old.home { &home } else { &old.namespace }.clone();
     let (shared, caller) = (old.shared.clone(), Some(caller));
-    session.origin = Arc::new(Origin { shared, caller, home, namespace });
+    let actor = ringkeep_node::Actor::new(caller.as_ref(), Some(&session.visitor));
+    session.origin = Arc::new(Origin { shared, caller, actor, home, namespace });
     Ok(())
 }
 

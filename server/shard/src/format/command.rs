@@ -42,11 +42,17 @@ pub struct Command {
     /// With evictions: the most that the disks let one cache keep on this shard.
     #[prost(uint64, optional, tag = "11")]
     pub cache_limit_bytes: Option<u64>,
+    /// Every replica hashes a slice of its state as it is after this command, from this key on.
+    #[prost(bytes = "bytes", optional, tag = "12")]
+    pub scrub_from: Option<Bytes>,
+    /// About how long that slice is.
+    #[prost(uint32, tag = "13")]
+    pub scrub_bytes: u32,
 }
 
 levels! {
     message Command { time_us writes limits sweep_keys digest expiries shard evictions }
-        feature_level: 2 shortage: 2 cache_limit_bytes: 2;
+        feature_level: 2 shortage: 2 cache_limit_bytes: 2 scrub_from: 2 scrub_bytes: 2;
     message Write { id operation } unit: 2;
     message Limits {
         retry_entries retry_bytes tombstones eager_delete_keys history_bytes leases claim_bytes

@@ -107,6 +107,10 @@ impl Locks {
         Ok(Self { claims, ..locks })
     }
 
+    pub fn claim_counts(&self) -> (usize, usize) {
+        (self.holding.len(), self.waiting.len())
+    }
+
     pub fn save(&mut self, table: &mut impl Table) {
         self.claims.save(table);
     }

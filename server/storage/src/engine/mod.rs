@@ -55,6 +55,12 @@ pub trait Engine: Send + Sync {
     /// whether there is more to do at once. It must not run beside a write.
     fn reclaim(&self, disk_bytes: u64) -> Result<bool>;
 
+    /// Looks for damage in a part of its files, past its own cache. Successive turns cover all
+    /// that it can check so.
+    fn scrub(&self, _turn: u64) -> Result<()> {
+        Ok(())
+    }
+
     /// From now on its files may take a form that older releases cannot read.
     fn allow_latest_format(&self) {}
 }
@@ -150,6 +156,9 @@ pub(crate) trait Backend: Space + Send + Sync {
     fn write(&self, records: Vec<(Bytes, Option<Bytes>)>) -> Result<()>;
     fn sync(&self) -> Result<()>;
     fn reclaim(&self, disk_bytes: u64) -> Result<bool>;
+    fn scrub(&self, _turn: u64) -> Result<()> {
+        Ok(())
+    }
     fn allow_latest_format(&self) {}
 }
 
@@ -213,6 +222,10 @@ impl<B: Backend> Engine for Checked<B> {
 
     fn reclaim(&self, disk_bytes: u64) -> Result<bool> {
         catch_panic(self.0.path(), || self.0.reclaim(disk_bytes))
+    }
+
+    fn scrub(&self, turn: u64) -> Result<()> {
+        self.0.scrub(turn)
     }
 
     fn allow_latest_format(&self) {

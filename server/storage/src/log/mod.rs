@@ -126,6 +126,12 @@ impl Log {
         Ok(log)
     }
 
+    /// Looks for damage in a part of a log, while another thread writes to it. Successive turns
+    /// cover all of it.
+    pub fn scrub(disk: &dyn Disk, turn: u64) -> Result<()> {
+        recovery::scrub(disk, turn)
+    }
+
     /// The number that the next appended frame gets.
     pub fn next_frame(&self) -> u64 {
         self.next_frame

@@ -37,6 +37,24 @@ pub(super) fn recover(
     Ok(Recovered { manifest, tail, unsynced, unlisted })
 }
 
+/// Checks one segment of a log that is in use. `turn` goes round them.
+pub(super) fn scrub(disk: &dyn Disk, turn: u64) -> Result<()> {
+    let segments = Manifest::load(disk)?.segments;
+    let number = segments[turn as usize % segments.len()].number;
+    let check = || {
+        let manifest = Manifest::load(disk)?;
+        let mut rest = manifest.segments.iter().skip_while(|segment| segment.number != number);
+        let Some(&segment) = rest.next() else { return Ok(()) };
+        let end_frame = rest.next().map(|next| next.first_frame);
+        replay_segment(disk, &manifest, segment, end_frame, &mut |_, _| Ok(())).map(drop)
+    };
+    // A read that the writer overtakes, or a segment that is recycled, looks like damage. Neither
+    // does so twice in one place.
+    let Err(first) = check() else { return Ok(()) };
+    check()
+        .or_else(|again| if again.to_string() == first.to_string() { Err(again) } else { Ok(()) })
+}
+
 /// Checks that the files are those listed, and returns the segments that are left over.
 fn check_files(disk: &dyn Disk, manifest: &Manifest, names: &[String]) -> Result<Vec<u64>> {
     let mut numbers: Vec<u64> = names.iter().filter_map(|name| segment_number(name)).collect();

@@ -101,7 +101,7 @@ fn refuses_a_missing_part_or_a_damaged_identity() {
         let mut rest = files.clone();
         rest.retain(|name, _| !name.starts_with(part));
         let message = refusal(&rest, Fjall).to_string();
-        assert!(message.contains(part) && message.contains("must be replaced"), "{message}");
+        assert!(message.contains(part) && message.contains("is damaged"), "{message}");
     }
     let identity = &files[Path::new("identity")];
     for at in 0..identity.len() {

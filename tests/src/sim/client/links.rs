@@ -6,7 +6,7 @@ use ringkeep_node::core::{ConnectionId, TrafficClass};
 use ringkeep_proto::v1::{CallBatch, ErrorCode, ReplyBatch, operation, outcome::Kind};
 
 use super::ClientEvent;
-use crate::sim::host::{Host, HostEvent, Input};
+use crate::sim::host::{HostEvent, Input};
 use crate::sim::network::End;
 use crate::sim::{Event, Sim, ms};
 
@@ -33,11 +33,9 @@ impl Sim {
         let client = &mut self.clients[index];
         let connection = *client.links.entry(node_id).or_insert_with(|| {
             client.links_opened += 1;
-            client.links_opened << 44
-                | (node_id / Host::IDS_PER_LIFE) << 36
-                | life << 16
-                | index as u64
+            client.links_opened << 36 | life << 16 | index as u64
         });
+        self.dialed.insert(connection, node_id);
         self.after(delay, Event::Host(host, HostEvent::Receive(Input::Calls(connection, batch))));
     }
 
@@ -72,7 +70,7 @@ impl Sim {
             }
         }
         // The node that the client expects there, even if the host has been wiped.
-        let node_id = (connection >> 36 & 0xFF) * Host::IDS_PER_LIFE + host as u64;
+        let node_id = self.dialed[&connection];
         if let Some(delay) = self.duplicate() {
             self.after(
                 delay,

@@ -17,6 +17,9 @@ pub struct Replicas {
 
 impl Feature for Replicas {
     fn node_stepped(&mut self, node_id: u64, core: &Core, _: &Effects, ticked: bool) -> Checked {
+        if ticked && core.counters().contains_key("slices_differing") {
+            return Err(format!("the scrub of node {node_id:x} has found replicas that differ"));
+        }
         for replica in core.replicas().take_while(|_| ticked) {
             let (group, counts) = (replica.group, (replica.keys, replica.bytes));
             let differs = |index| {

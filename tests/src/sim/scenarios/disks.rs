@@ -88,3 +88,27 @@ fn a_follower_that_catches_up_on_every_shard_does_not_fill_its_disk() {
         },
     );
 }
+
+/// It has room for one snapshot at a time, and the shards have no majority without it.
+#[test]
+fn a_follower_past_its_limit_takes_one_snapshot_right_after_another() {
+    stage(
+        |plan| {
+            (plan.shards, plan.config.segment_bytes, plan.config.log_bytes) = (8, 2 << 10, 16 << 10)
+        },
+        |sim| {
+            sim.put_numbered(100, 2_048)?;
+            sim.run_for(ms(11_000))?;
+            sim.kill(2);
+            (0..2).try_for_each(|_| sim.put_numbered(100, 2_048))?;
+            sim.kill(1);
+            sim.hosts[2].power.set_disk_bytes(460 << 10);
+            sim.restart_after(2, ms(0));
+            sim.run_for(ms(2_000))?;
+            sim.run_until("every shard serves", ms(13_000), |sim| sim.all_groups_serve())?;
+            let counters = sim.hosts[2].core().expect("it runs").counters();
+            assert!(counters.contains_key("pulls_put_off"), "{counters:?}");
+            Ok(())
+        },
+    );
+}

@@ -8,12 +8,12 @@ use super::{LONG, response, stage};
 use crate::sim::{Checked, Sim, ms};
 
 impl Sim {
-    fn put_marker(&mut self) -> Checked {
+    pub(super) fn put_marker(&mut self) -> Checked {
         let put = PutRequest { key: "marker".into(), value: "kept".into(), ..Default::default() };
         response::<PutResponse>(self.call(put)?).map(drop)
     }
 
-    fn check_marker(&mut self) -> Checked {
+    pub(super) fn check_marker(&mut self) -> Checked {
         let got: GetResponse =
             response(self.call(GetRequest { key: "marker".into(), ..Default::default() })?)?;
         assert_eq!(got.record.map(|record| record.value), Some("kept".into()));

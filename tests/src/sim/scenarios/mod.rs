@@ -2,6 +2,7 @@
 //! invariants hold throughout. Those that need real sockets or files are in `tests/processes`.
 
 mod disks;
+mod healing;
 mod keys;
 mod locks;
 mod membership;

@@ -113,6 +113,14 @@ pub struct Output {
     pub hints: Vec<Hints>,
     /// The state at an entry that asked for a digest.
     pub digest: Option<Box<Unsaved>>,
+    /// The latest that an entry has asked to be scrubbed.
+    pub slice: Option<Box<Slice>>,
+}
+
+pub struct Slice {
+    pub unsaved: Unsaved,
+    pub from: Bytes,
+    pub bytes: u32,
 }
 
 #[derive(Default)]
@@ -247,7 +255,8 @@ impl ShardState {
                         Some(ConfigChange { meta, .. }) => self.applied.meta = meta,
                         None => {}
                     }
-                    let Command { writes, digest, .. } = apply.command.unwrap_or_default();
+                    let Command { writes, digest, scrub_from, scrub_bytes: slice_bytes, .. } =
+                        apply.command.unwrap_or_default();
                     let answers = apply.callers.into_iter().zip(writes).zip(apply.outcomes);
                     output.replies.extend(answers.map(|((caller, write), outcome)| {
                         (caller, write.operation.unwrap_or_default(), outcome)
@@ -255,6 +264,10 @@ impl ShardState {
                     if digest {
                         output.digest =
                             Some(self.freeze(context.group, Purpose::Checkpoint).into());
+                    }
+                    if let Some(from) = scrub_from {
+                        let unsaved = self.freeze(context.group, Purpose::Checkpoint);
+                        output.slice = Some(Slice { unsaved, from, bytes: slice_bytes }.into());
                     }
                     permits.apply = self.store.dirty_bytes() < permits.dirty_bytes;
                     let events = self.shard.take_events();

@@ -61,7 +61,7 @@ levels! {
 levels! {
     message PeerBatch {
         cluster_id from_node_id to_node_id raft pulls pulled ping pong hello meta finished_moves
-    } hints: 2;
+    } hints: 2 scrubbed: 2;
     message RaftMessage {
         group kind: Kind from to term index log_term entries commit commit_term reject reject_hint
         context offer

@@ -19,9 +19,16 @@ use crate::wire::{Health, Hello, PeerBatch};
 
 /// The least time between two copies of the map for one node.
 const INFORM_INTERVAL: Duration = Duration::from_millis(400);
+/// Several times as long as a member waits between two pings.
+const SOUGHT_FOR: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Membership {
+    pub run_id: u64,
+    /// By node id: the addresses that the map does not have yet.
+    pub relocated: BTreeMap<u64, String>,
+    /// When a peer last took this node for another.
+    pub mistaken_at: Option<Duration>,
     /// The frame that made this node a member.
     pub joined_in_frame: Option<u64>,
     /// Replicas that the map has dropped, each with the frame that says so.
@@ -29,6 +36,16 @@ pub struct Membership {
     /// In Unix time. From then on, no peer or client that checks it can connect.
     certificate_expiry: Option<Duration>,
     informed_at: BTreeMap<u64, Duration>,
+}
+
+impl Membership {
+    pub fn new(run_id: u64) -> Self {
+        Self { run_id, ..Self::default() }
+    }
+
+    pub fn is_sought(&self, now: Duration) -> bool {
+        self.mistaken_at.is_some_and(|at| now < at + SOUGHT_FOR)
+    }
 }
 
 /// The members that a node keeps in touch with: those that share a shard with it, and the meta
@@ -119,8 +136,13 @@ impl Core {
 
     /// The part of an adoption that a start repeats.
     pub(in crate::core) fn install(&mut self, meta: Meta, frame: u64) -> Result<(), Error> {
+        self.forget_relocations(&meta.map);
         let env = &mut self.env;
         env.reach_level(meta.map.feature_level)?;
+        let successor = ringkeep_cluster::successor_of(env.config.node_id);
+        if env.config.self_repair && meta.map.member(successor).is_some() {
+            return Err(Error::damaged("an earlier run found that, and its repair is unfinished"));
+        }
         let others = || meta.map.members.iter().filter(|m| m.node_id != env.config.node_id);
         let neighbours = neighbours(&meta.map, env.config.node_id);
         let standing = |member: &Member| Standing {
@@ -140,9 +162,8 @@ impl Core {
     }
 
     pub(in crate::core) fn hello(&self) -> Hello {
-        let own = self.env.map.member(self.env.config.node_id);
         Hello {
-            address: own.map(|own| own.address.clone()).unwrap_or_default(),
+            address: self.own_address().into(),
             map_version: self.env.map.version,
             release: env!("CARGO_PKG_VERSION").into(),
             feature_level: self.env.offered_level(),
@@ -156,10 +177,13 @@ impl Core {
         let (from, now) = (batch.from_node_id, self.env.now.mono);
         self.env.offer_meta(&batch.meta);
         let Some(hello) = batch.hello.take() else { return };
+        if !self.accept_address(from, &hello.address) {
+            return;
+        }
         let own_version = self.env.map.version;
-        let address = self.env.map.member(from).map_or(&hello.address, |known| &known.address);
+        let address = self.address_of(from).unwrap_or(&hello.address);
         if hello.map_version != own_version && ringkeep_cluster::validate_address(address).is_ok() {
-            let address = address.clone();
+            let address = address.to_owned();
             let informed_at = &mut self.membership.informed_at;
             informed_at.retain(|_, at| now < *at + INFORM_INTERVAL);
             if hello.map_version > own_version {
@@ -218,7 +242,7 @@ impl Core {
 
     fn greet_neighbours(&mut self) {
         let hello = self.hello();
-        if !hello.address.is_empty() {
+        if self.env.map.member(self.env.config.node_id).is_some() {
             for node_id in neighbours(&self.env.map, self.env.config.node_id) {
                 self.env.batch_to(node_id, TrafficClass::Control).hello = Some(hello.clone());
             }

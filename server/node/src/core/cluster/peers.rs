@@ -40,6 +40,11 @@ impl Peers {
         self.0.get(&node_id).is_some_and(|peer| now > peer.heard_at + DOWN_AFTER)
     }
 
+    /// Unlike a member that is not down, one that has never spoken is not heard.
+    pub fn is_heard(&self, node_id: u64, now: Duration) -> bool {
+        self.0.get(&node_id).is_some_and(|peer| peer.up_since <= now) && !self.is_down(node_id, now)
+    }
+
     pub fn is_stopping(&self, node_id: u64) -> bool {
         self.0.get(&node_id).is_some_and(|peer| peer.hello.stopping)
     }

@@ -1,5 +1,6 @@
 //! What the meta group's leader does for the cluster: it commits operators' edits, ends the moves
-//! that groups have finished, empties members that stay down, and raises the feature level.
+//! that groups have finished, notes new addresses, empties members that stay down, and raises the
+//! feature level.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -84,6 +85,8 @@ impl Core {
             (!finished.is_empty()).then(|| ringkeep_cluster::settle(&map, &finished)).flatten()
         {
             self.propose_map(next, "moves_settled");
+        } else if let Some(next) = self.relocated_map() {
+            self.propose_map(next, "relocations_logged");
         } else if feature_level > map.feature_level && !self.env.stopping {
             let next =
                 ClusterMap { version: map.version + 1, feature_level, ..ClusterMap::clone(&map) };

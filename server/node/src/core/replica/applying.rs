@@ -9,6 +9,7 @@ use ringkeep_storage::Frozen;
 
 use super::Replica;
 use super::key_scans::KeyScans;
+use super::scrub::Slices;
 use crate::Error;
 use crate::core::apply::hints::KeptHints;
 use crate::core::apply::state::{Apply, Context, Output, Permits, Read, ShardState, Task, Unsaved};
@@ -48,6 +49,7 @@ pub struct Applier {
     allowed_ticks: u32,
     pub digest: Option<Digest>,
     digesting: bool,
+    pub slices: Slices,
     pub key_scans: KeyScans,
     choosing_evictions: bool,
     checkpoint_asked: bool,
@@ -73,6 +75,7 @@ pub struct Seen {
     /// The replica had a vote as of `index`.
     pub is_voter: bool,
     must_evict: bool,
+    claim_counts: (usize, usize),
 }
 
 impl Seen {
@@ -92,6 +95,7 @@ impl Seen {
             has_budgets: shard_state.shard.has_budgets(),
             is_voter: shard_state.applied.roster.as_ref().is_some_and(|r| r.has_voter(replica_id)),
             must_evict: shard_state.shard.must_evict(),
+            claim_counts: shard_state.shard.claim_counts(),
         }
     }
 }
@@ -117,6 +121,7 @@ impl Applier {
             hints: KeptHints::default(),
             digest: None,
             digesting: false,
+            slices: Slices::default(),
             key_scans: KeyScans::default(),
             choosing_evictions: false,
             checkpoint_asked: false,
@@ -203,7 +208,11 @@ impl Applier {
 
     /// No job is using the shard state or its generation, spools and exports aside.
     pub fn is_at_rest(&self) -> bool {
-        self.shard_state.is_some() && !self.checkpointing && !self.digesting
+        self.shard_state.is_some() && !self.checkpointing && !self.is_hashing()
+    }
+
+    fn is_hashing(&self) -> bool {
+        self.digesting || self.slices.hashing_since.is_some()
     }
 
     /// Swaps in a snapshot's shard state, which is past every queued entry.
@@ -260,6 +269,11 @@ impl Replica {
     pub fn leads_with_overdue(&self, time_us: u64) -> bool {
         self.applier.seen.settle_due_us.is_some_and(|due| due <= time_us)
             && self.is_caught_up_leader()
+    }
+
+    /// `None` on a follower.
+    pub fn claim_counts(&self) -> Option<(usize, usize)> {
+        self.is_caught_up_leader().then_some(self.applier.seen.claim_counts)
     }
 
     pub fn footprint(&self) -> &Footprint {
@@ -366,8 +380,8 @@ impl Replica {
     }
 
     /// A scan sees the engine through the layers frozen for it, so no checkpoint may run.
-    fn is_scanned(&self) -> bool {
-        self.applier.digesting || self.outgoing.is_spooling() || self.is_exporting()
+    pub(super) fn is_scanned(&self) -> bool {
+        self.applier.is_hashing() || self.outgoing.is_spooling() || self.is_exporting()
     }
 
     /// A scanned shard frees no memory, so it stops before it takes all that the others have.
@@ -443,6 +457,9 @@ impl Replica {
             if let Some(lead) = &mut self.lead {
                 lead.writes.evictions = evictions;
             }
+        }
+        if let Some(slice) = output.slice {
+            self.start_slice(slice, env);
         }
         if let Some(unsaved) = output.digest.filter(|_| !self.applier.digesting) {
             self.applier.digesting = true;

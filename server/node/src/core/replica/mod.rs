@@ -21,6 +21,7 @@ pub mod message;
 mod moves;
 mod reads;
 pub mod roster;
+pub mod scrub;
 mod shortage;
 mod snapshot_in;
 mod snapshot_out;
@@ -40,7 +41,7 @@ use self::applying::Applier;
 use self::election::{Election, Handovers, Lead, STEADY_GAP};
 use self::exports::Export;
 use self::message::wire_entry;
-use self::moves::Logged;
+pub use self::moves::Logged;
 use self::snapshot_in::Incoming;
 use self::snapshot_out::Outgoing;
 use self::timers::Timers;
@@ -249,6 +250,7 @@ impl Replica {
         match result {
             ForReplica::ShardState(loan) => self.shard_returned(loan, env),
             ForReplica::Digest(digest) => self.applier.digest_done(digest),
+            ForReplica::Slice { own, next_key } => self.slice_hashed(own, next_key, env),
             ForReplica::KeyFilter { generation, filter } => {
                 self.applier.key_scans.finish(generation, filter);
             }
@@ -266,6 +268,7 @@ impl Replica {
             self.send_all(synced.messages, env);
             synced.replaced_generation.inspect(|&old| env.remove_generation(old));
         }
+        self.judge_slice(env)?;
         // Applying can call for another proposal: the time that an expired key needs.
         loop {
             self.unpark(env);

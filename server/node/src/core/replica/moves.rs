@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use raft::eraftpb::{ConfChangeSingle, ConfChangeType, ConfChangeV2};
 use raft::{INVALID_ID, ProgressState};
+use ringkeep_cluster::successor_of;
 use ringkeep_proto::v1::{ClusterMap, Error, ErrorCode};
 
 use super::roster::{Condition, MoveAction};
@@ -52,6 +53,11 @@ impl Replica {
 
     pub(super) fn roster(&self) -> &Roster {
         &self.latest().roster
+    }
+
+    pub fn applied_roster(&self) -> Option<&Roster> {
+        let applied = self.rosters.iter().rfind(|logged| logged.index <= self.applier.seen.index);
+        applied.map(|logged| &logged.roster)
     }
 
     pub(super) fn is_voter(&self) -> bool {
@@ -131,8 +137,10 @@ impl Replica {
         let (raft, now) = (&self.raw.raft, env.now.mono);
         let is_heard =
             self.peers.iter().any(|peer| peer.replica == *replica && peer.is_steady(now));
+        let has_successor = || env.map.member(successor_of(replica.node_id)).is_some();
         match raft.prs().get(replica.replica_id) {
             _ if replica.replica_id == raft.id => Condition::CaughtUp,
+            _ if !is_heard && has_successor() => Condition::Damaged,
             None if env.peers.is_down(replica.node_id, now) => Condition::Down,
             Some(_) if !is_heard => Condition::Down,
             // After a snapshot, Raft goes on probing until there is another entry to send.

@@ -20,6 +20,8 @@ const UNKNOWN_VOTER: u64 = MAX_NUMBER;
 /// How a leader sees a replica.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Condition {
+    /// Its node has asked to be replaced, and waits to be dropped.
+    Damaged,
     Down,
     Behind,
     CaughtUp,
@@ -106,8 +108,13 @@ impl Roster {
         let unwanted = self.voters.iter().filter(|replica| !wanted.contains(replica));
         let leaver =
             unwanted.min_by_key(|replica| (replica.replica_id == leader_id, is_up(replica)));
-        // A voter goes only after its successor has come, so the group can always lose one.
+        let is_damaged = |replica: &ReplicaRef| {
+            !wanted.contains(replica) && condition(replica) == Condition::Damaged
+        };
+        let damaged = self.voters.iter().find(|replica| is_damaged(replica));
+        // Any other voter goes only after its successor has come, so the group can always lose one.
         match (leaver, ready) {
+            _ if damaged.is_some() => next.voters.retain(|replica| Some(replica) != damaged),
             (Some(leaver), _) if self.voters.len() > wanted.len() => {
                 if leaver.replica_id == leader_id {
                     return MoveAction::HandOver;
@@ -123,8 +130,10 @@ impl Roster {
             _ => {}
         }
         let has_majority = 2 * next.voters.iter().filter(|s| is_up(s)).count() > next.voters.len();
+        // A damaged node waits for a roster of this version, even if it was in none before.
+        let is_awaited = placement.leaving.iter().any(|replica| is_damaged(&replica.into()));
         let is_changed = (&next.voters, &next.learners) != (&self.voters, &self.learners)
-            || (next.fulfils(placement) && next != *self);
+            || (next != *self && (next.fulfils(placement) || is_awaited));
         if has_majority && is_changed { MoveAction::Log(next) } else { MoveAction::Wait }
     }
 }

@@ -178,6 +178,7 @@ impl Replica {
         let (index, term) = (shard_state.applied.index, shard_state.applied.term);
         tracing::info!(group = self.group, index, "installed a snapshot");
         env.count("snapshots_installed");
+        env.space.end_pull(self.group);
         *self.raw.mut_store() = MemLog::new(index, term);
         (self.checkpoint_index, self.watermark_index) = (index, index);
         self.timers = Timers::of(shard_state.shard.timers(), env.now.mono);
@@ -191,6 +192,7 @@ impl Replica {
     pub(super) fn abandon_incoming(&mut self, env: &mut Env) {
         if let Some(incoming) = self.incoming.take() {
             env.count("snapshots_abandoned");
+            env.space.end_pull(self.group);
             env.remove_generation(incoming.generation);
         }
     }

@@ -13,7 +13,7 @@ use super::spool;
 use crate::Error;
 use crate::core::apply::state::{Unsaved, open_shard};
 use crate::core::apply::table::StoreTable;
-use crate::core::{Core, Storage, checksum, no_replica};
+use crate::core::{Core, checksum, no_replica};
 use crate::wire::Pull;
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -66,6 +66,12 @@ pub struct Exported {
     chunks_left: Result<u64, v1::Error>,
 }
 
+impl Exported {
+    pub(super) fn new(disk: Arc<dyn Disk>, id: u64, chunks: Result<u64, v1::Error>) -> Self {
+        Self { disk, pull: Pull { snapshot_id: id, ..Pull::default() }, chunks_left: chunks }
+    }
+}
+
 impl Iterator for Exported {
     type Item = Result<ExportShardResponse, v1::Error>;
 
@@ -100,9 +106,7 @@ impl Core {
     }
 
     pub fn take_export(&mut self, id: u64) -> Option<Exported> {
-        let (chunks_left, Storage { spool, .. }) =
-            (self.env.exports.remove(&id)?, &self.env.storage);
-        let pull = Pull { snapshot_id: id, ..Pull::default() };
-        Some(Exported { disk: spool.clone(), pull, chunks_left })
+        let chunks = self.env.exports.remove(&id)?;
+        Some(Exported::new(self.env.storage.spool.clone(), id, chunks))
     }
 }

@@ -11,4 +11,5 @@
 //! synced, so nothing may rely on one after a restart.
 
 pub mod export;
+pub mod salvage;
 pub mod spool;

@@ -144,13 +144,10 @@ impl Space {
 
     /// A snapshot needs room beside the replica that it replaces, and no leader limits its size.
     /// When that is scarce, one goes on alone, or several could each wait for the others' room.
-    ///
-    /// What this node had and what its leaders have now can each be as much as the capacity, and
-    /// the old goes only once the new is here. Any lower bound could keep a replica behind for good.
     pub fn room_for_snapshot(&mut self, group: u32, now: Duration) -> Room {
         let Limits { data_bytes, engine_capacity_bytes, .. } = self.limits;
         let sole = self.sole_pull.filter(|&(_, at)| now < at + SOLE_PULL_GAP).map(|(sole, _)| sole);
-        if !self.has_free(0) || data_bytes >= 2 * engine_capacity_bytes {
+        if !self.has_free(0) || data_bytes >= engine_capacity_bytes / 2 * 3 {
             let is_passing = self.staged.total() > 0;
             return if sole == Some(group) || is_passing { Room::Later } else { Room::None };
         }
@@ -161,6 +158,11 @@ impl Space {
             self.sole_pull = Some((group, now));
         }
         Room::Now
+    }
+
+    /// The group's snapshot is installed or given up, so the next need not wait for its turn.
+    pub fn end_pull(&mut self, group: u32) {
+        self.sole_pull.take_if(|(sole, _)| *sole == group);
     }
 
     /// Counts a snapshot's chunk as written, if it fits.

@@ -159,6 +159,7 @@ fn odd_batch(rng: &mut Rng, cluster: &Cluster) -> PeerBatch {
         meta,
         finished_moves: vec![FinishedMove { group, move_version: near(0) }],
         hints: vec![checksummed(&Pull { group, ..pull }.encode_to_vec()).into()],
+        scrubbed: vec![crate::wire::Scrubbed { group, index: near(40), hash: near(0) }],
     }
 }
 

@@ -18,6 +18,7 @@ use ringkeep_proto::rights::{EVERYTHING, Guarded};
 use ringkeep_proto::v1::{Error, ErrorCode, Level, Operation, User};
 use ringkeep_routing::dial::EXEMPT_HEADER;
 
+use super::audit::Actor;
 use super::passwords::Passwords;
 use super::tls::Bearer;
 use crate::core::Meta;
@@ -79,6 +80,12 @@ pub struct Login {
     /// The login ends when the password changes.
     password_hash: String,
     id: u64,
+}
+
+impl Login {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
 }
 
 fn unauthenticated(message: &str) -> Error {
@@ -285,7 +292,8 @@ impl Gate {
             || !self.passwords.verify(stored, password.as_bytes(), &inbound.password_turn).await?
         {
             // Not the name that was given: it may be a password in the wrong field.
-            tracing::debug!(user = stored.map(|_| name), "refused a password");
+            let user = if stored.is_some() { name } else { "(unknown)" };
+            Actor::named(user, Some(inbound)).audit("failed_login", "");
             return Err(wrong());
         }
         let id = digest(&SHA256, name.as_bytes())

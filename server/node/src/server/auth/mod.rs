@@ -8,6 +8,7 @@
 //! body is read, and rights are judged by the users that the node knows at each call. A node
 //! without TLS checks no one.
 
+pub mod audit;
 pub mod gate;
 pub mod passwords;
 pub mod tls;

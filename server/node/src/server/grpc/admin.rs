@@ -1,17 +1,19 @@
 //! The `Cluster` and `Admin` services.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ringkeep_proto::v1::{admin_server::Admin, cluster_server::Cluster, *};
 use ringkeep_proto::{FEATURE_LEVEL, HexId};
 use ringkeep_routing::dial::Dialer;
-use ringkeep_storage::EngineKind;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
-use crate::core::{Edit, TICK};
+use crate::core::{Edit, Introduction, TICK};
+use crate::server::Options;
+use crate::server::auth::audit::Actor;
 use crate::server::auth::tls::Certificates;
 use crate::server::driver::Handle;
 use crate::server::forwarder::Answer;
@@ -27,7 +29,9 @@ pub struct AdminService {
     node: Handle,
     dialer: Dialer,
     member: Member,
-    engine: EngineKind,
+    pub options: Options,
+    /// How many damaged directories it keeps.
+    pub set_aside: AtomicU32,
     pub resp_address: String,
     resp_cluster_port: u16,
     certificates: Option<Arc<Certificates>>,
@@ -41,7 +45,7 @@ impl AdminService {
         node: Handle,
         dialer: Dialer,
         member: Member,
-        engine: EngineKind,
+        (options, set_aside): (Options, u32),
         (resp_address, resp_cluster_port): (String, u16),
         certificates: Option<Arc<Certificates>>,
         broadcast: Arc<Broadcast>,
@@ -51,7 +55,8 @@ impl AdminService {
             node,
             dialer,
             member,
-            engine,
+            options,
+            set_aside: set_aside.into(),
             resp_address,
             resp_cluster_port,
             certificates,
@@ -91,7 +96,8 @@ impl AdminService {
             node_id: self.member.node_id,
             version: env!("CARGO_PKG_VERSION").into(),
             feature_level: FEATURE_LEVEL,
-            engine: self.engine.to_string(),
+            engine: self.options.engine.to_string(),
+            set_aside: self.set_aside.load(Relaxed),
             resp_address: self.resp_address.clone(),
             resp_cluster_port: self.resp_cluster_port.into(),
             certificate_expires_at_s: self
@@ -103,7 +109,20 @@ impl AdminService {
         })
     }
 
+    pub async fn introduce(&self) -> Result<Introduction, Error> {
+        let from_core = self.node.visit(|core, now| Ok(core.introduce(now))).await?;
+        let (set_aside, founding) = (self.set_aside.load(Relaxed), self.options.founding());
+        Ok(Introduction { node: self.member.clone(), set_aside, founding, ..from_core })
+    }
+
     fn check_map(&self, map: &ClusterMap) -> Result<(), Error> {
+        if self.set_aside.load(Relaxed) > 0 {
+            return Err(Error::invalid(format!(
+                "{} has data set aside, so it forms no new cluster; first move the set-aside \
+                 directories out of its data directory",
+                self.member.address
+            )));
+        }
         ringkeep_cluster::validate(map).map_err(|error| Error::invalid(error.to_string()))?;
         if map.feature_level > FEATURE_LEVEL {
             return Err(Error::invalid("the map is of a newer release than this node runs"));
@@ -142,8 +161,9 @@ impl Cluster for AdminService {
 impl Admin for AdminService {
     async fn bootstrap(&self, request: Request<BootstrapRequest>) -> Answer<BootstrapResponse> {
         if self.node.map().is_none() {
-            let map = request.into_inner().map.unwrap_or_default();
+            let (actor, map) = (Actor::of(&request), request.into_inner().map.unwrap_or_default());
             self.check_map(&map)?;
+            actor.audit("form_cluster", HexId(map.cluster_id));
             self.node.visit(|core, now| core.bootstrap(map, now)).await?;
         }
         let map = self.node.newer_than(0).await?.map;
@@ -155,12 +175,15 @@ impl Admin for AdminService {
     }
 
     async fn change(&self, request: Request<ChangeRequest>) -> Answer<ChangeResponse> {
-        let request = request.into_inner();
+        let (actor, request) = (Actor::of(&request), request.into_inner());
         if request.add.len() > ringkeep_cluster::MAX_MEMBERS {
             let refusal = ringkeep_cluster::Error::TooManyNodes(request.add.len());
             return Err(Error::invalid(refusal.to_string()).into());
         }
         let is_dry_run = request.dry_run;
+        if !is_dry_run {
+            actor.audit_change(&request);
+        }
         let meta = edits::edit(&self.node, &self.dialer, Edit::Change(request)).await?;
         if !is_dry_run {
             self.node.catch_up_with(&meta).await;

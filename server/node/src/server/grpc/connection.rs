@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream::BoxStream};
 use prost::Message;
@@ -15,6 +16,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
 
 use crate::core::ConnectionId;
+use crate::server::auth::audit::{Actor, event_of};
 use crate::server::auth::gate::Caller;
 use crate::server::driver::{Handle, Input};
 
@@ -24,6 +26,8 @@ const MAX_OPEN_CALLS: u32 = 2 * MAX_BATCH_CALLS as u32;
 const MAX_QUEUED_REPLY_BYTES: usize = 64 << 20;
 const LARGE_REPLY_BYTES: usize = 512;
 const MAX_REPLY_BATCH_BYTES: usize = 1 << 20;
+/// A flush arrives as a call for each shard, and gets one line in the audit log.
+const ONE_REQUEST_SPAN: Duration = Duration::from_secs(1);
 
 /// All of a node's streams.
 #[derive(Default)]
@@ -165,7 +169,7 @@ impl Connections {
     pub async fn open(
         self: &Arc<Self>,
         node: Handle,
-        caller: Caller,
+        (caller, actor): (Caller, Actor),
         calls: Streaming<CallBatch>,
     ) -> Result<BoxStream<'static, Result<ReplyBatch, Status>>, Status> {
         let (queue, outgoing) = mpsc::unbounded_channel();
@@ -173,7 +177,7 @@ impl Connections {
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                read = contain_async(connection.read_calls(calls)) => {
+                read = contain_async(connection.read_calls(calls, actor)) => {
                     if let Err(status) = read.unwrap_or_else(|bug| Err(bug.unknown().into())) {
                         let _ = queue.send(Err(status));
                     }
@@ -253,8 +257,26 @@ impl Connection {
     }
 
     /// Returns when the client has no more calls and every reply has left.
-    async fn read_calls(&self, mut calls: Streaming<CallBatch>) -> Result<(), Status> {
+    async fn read_calls(
+        &self,
+        mut calls: Streaming<CallBatch>,
+        actor: Actor,
+    ) -> Result<(), Status> {
+        let mut audited: Option<(_, Instant)> = None;
         while let Some(batch) = calls.message().await? {
+            for operation in batch.calls.iter().flat_map(|call| &call.operation) {
+                for event in operation.with_nested().filter_map(event_of) {
+                    let is_repeat = (audited.as_ref()).is_some_and(|(last, at)| {
+                        *last == event && at.elapsed() < ONE_REQUEST_SPAN
+                    });
+                    if !is_repeat
+                        && self.caller.permit(self.node.meta().as_ref(), operation).is_ok()
+                    {
+                        actor.audit(event.0, &event.1);
+                        audited = Some((event, Instant::now()));
+                    }
+                }
+            }
             self.submit(batch).await?;
         }
         self.take_room(MAX_OPEN_CALLS).await;

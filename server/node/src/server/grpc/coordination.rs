@@ -86,7 +86,8 @@ impl Locks for CoordinationService {
     }
 
     async fn r#break(&self, request: Request<BreakLockRequest>) -> Answer<BreakLockResponse> {
-        self.forwarder.forward(request).await
+        let call = self.forwarder.admit_audited(request.map(Operation::from))?;
+        Ok(Response::new(call.client.forward(call.request).await.try_into()?))
     }
 
     async fn describe(

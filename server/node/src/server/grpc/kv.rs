@@ -6,6 +6,7 @@ use futures_util::stream::BoxStream;
 use ringkeep_proto::v1::{kv_server::Kv, *};
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::server::auth::audit::Actor;
 use crate::server::auth::gate::Caller;
 use crate::server::forwarder::{Answer, Forwarder};
 
@@ -61,7 +62,7 @@ impl Kv for KvService {
         &self,
         request: Request<DeletePrefixRequest>,
     ) -> Answer<DeletePrefixResponse> {
-        let call = self.forwarder.admit(request)?;
+        let call = self.forwarder.admit_audited(request)?;
         call.client.forward_delete_prefix(call.request).await?;
         Ok(Response::new(DeletePrefixResponse {}))
     }
@@ -69,9 +70,10 @@ impl Kv for KvService {
     type StreamStream = BoxStream<'static, Result<ReplyBatch, Status>>;
 
     async fn stream(&self, request: Request<Streaming<CallBatch>>) -> Answer<Self::StreamStream> {
+        let caller = (Caller::of(&request)?, Actor::of(&request));
         self.forwarder
             .connections()
-            .open(self.forwarder.node().clone(), Caller::of(&request)?, request.into_inner())
+            .open(self.forwarder.node().clone(), caller, request.into_inner())
             .await
             .map(Response::new)
     }

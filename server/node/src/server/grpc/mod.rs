@@ -73,8 +73,12 @@ pub async fn routes(services: &Services) -> Result<axum::Router, Error> {
     let kv = KvServer::new(KvService::new(forwarder.clone()));
     let routes = Routes::new(kv.max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(
-            PeerServer::new(PeerService { node: node.clone(), broadcast: broadcast.clone() })
-                .max_decoding_message_size(MAX_BATCH_BYTES),
+            PeerServer::new(PeerService {
+                node: node.clone(),
+                broadcast: broadcast.clone(),
+                admin: admin.clone(),
+            })
+            .max_decoding_message_size(MAX_BATCH_BYTES),
         )
         .add_service(LocksServer::from_arc(coordination.clone()))
         .add_service(LeasesServer::from_arc(coordination.clone()))

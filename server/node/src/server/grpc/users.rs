@@ -5,6 +5,7 @@ use ringkeep_routing::dial::Dialer;
 use tonic::{Request, Response};
 
 use crate::core::Edit;
+use crate::server::auth::audit::Actor;
 use crate::server::auth::passwords;
 use crate::server::driver::Handle;
 use crate::server::forwarder::Answer;
@@ -23,7 +24,11 @@ fn without_hash(user: &User) -> User {
 impl Users for UsersService {
     async fn put(&self, request: Request<PutUserRequest>) -> Answer<PutUserResponse> {
         request.get_ref().validate()?;
+        let actor = Actor::of(&request);
         let PutUserRequest { name, secret, rights, default_namespace } = request.into_inner();
+        let changes = (secret.iter().map(|_| "password".to_owned()))
+            .chain(rights.iter().map(|r| format!("{}:{}", r.level().word(), r.namespaces)));
+        actor.audit("set_user", format_args!("{name} {}", Vec::from_iter(changes).join(" ")));
         let password_hash = match secret {
             Some(Secret::Password(_)) if self.dialer.tls.is_none() => {
                 let message = "this cluster runs without TLS, so it checks no passwords; start its \
@@ -40,16 +45,15 @@ impl Users for UsersService {
         };
         let user = User { name: name.clone(), rights, password_hash, default_namespace };
         let meta = edits::edit(&self.node, &self.dialer, Edit::PutUser(user)).await?;
-        tracing::info!(user = name, "changed a user");
         self.node.catch_up_with(&meta).await;
         Ok(Response::new(PutUserResponse { user: meta.user(&name).map(without_hash) }))
     }
 
     async fn delete(&self, request: Request<DeleteUserRequest>) -> Answer<DeleteUserResponse> {
-        let name = request.into_inner().name;
+        let (actor, name) = (Actor::of(&request), request.into_inner().name);
         PutUserRequest { name: name.clone(), ..Default::default() }.validate()?;
+        actor.audit("delete_user", &name);
         let meta = edits::edit(&self.node, &self.dialer, Edit::DeleteUser(name.clone())).await?;
-        tracing::info!(user = name, "deleted a user");
         self.node.catch_up_with(&meta).await;
         Ok(Response::new(DeleteUserResponse {}))
     }

@@ -8,7 +8,7 @@ use ringkeep_proto::v1::{FollowerStatus, Item, ScanRequest};
 use crate::server::Services;
 
 const MAX_FOLLOWERS: u32 = 256;
-const ASK_TIMEOUT: Duration = Duration::from_millis(500);
+pub const ASK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Each with its name, which needs no escaping. Empty while a shard is without a leader.
 pub async fn list(services: &Services) -> Vec<(String, FollowerStatus)> {

@@ -8,10 +8,13 @@ use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use ringkeep_proto::META_GROUP;
+use ringkeep_proto::schedule::BackupStatus;
 use ringkeep_proto::v1::{
-    CommandStats, Error, ErrorCode, FollowerStatus, ReplicaStatus, StatusResponse,
+    CommandStats, Error, ErrorCode, FollowerStatus, Namespace, Policy, ReplicaStatus,
+    StatusResponse,
 };
 
+use super::followers::ASK_TIMEOUT;
 use crate::server::Services;
 
 /// Values are names from this program, or namespaces, none of which needs escaping.
@@ -24,12 +27,16 @@ struct Scrape {
     gauges: Vec<(&'static str, &'static str, f64)>,
     refusals: u64,
     followers: Vec<(String, FollowerStatus)>,
+    budgets: Vec<Namespace>,
 }
 
 pub async fn render(services: &Services) -> Result<String, Error> {
     let from_core = services.node.visit(|core, now| {
         let (map, usage) = (core.map().cloned().unwrap_or_default(), core.usage());
+        let (holders, waiters) = core.claim_counts();
         let gauges = [
+            ("lock_holders", "Holders of locks on the shards that this node leads.", holders),
+            ("lock_waiters", "Waiters for those locks.", waiters),
             ("ready", "1 if the node should be sent calls.", core.readiness().is_ok().into()),
             ("members", "Members in this node's map.", map.members.len()),
             (
@@ -81,19 +88,82 @@ pub async fn render(services: &Services) -> Result<String, Error> {
         ("disk_cache_limit_bytes", "Where caches evict for the disk.", disk.cache_limit_bytes),
         ("disk_full", "1 while it refuses writes that add to a store.", disk.full.into()),
         ("engine_stalled", "1 while the engine does not answer.", status.engine_stalled.into()),
+        (
+            "set_aside_directories",
+            "Damaged directories that it keeps from its repairs.",
+            status.set_aside.into(),
+        ),
+        ("memory_budget_bytes", "Its --memory.", services.admin.options.memory_bytes),
     ];
+    let resident = resident_bytes()
+        .map(|bytes| ("memory_resident_bytes", "What its process has in memory.", bytes));
     let expiry = Some(status.certificate_expires_at_s)
         .filter(|&at_s| at_s != 0)
         .map(|at_s| ("tls_expiry_timestamp_seconds", "When its first certificate runs out.", at_s));
-    gauges.extend(counts.into_iter().chain(expiry).map(|(name, help, n)| (name, help, n as f64)));
+    gauges.extend(
+        counts
+            .into_iter()
+            .chain(expiry)
+            .chain(resident)
+            .map(|(name, help, n)| (name, help, n as f64)),
+    );
 
     let (mut registry, mut output) = (Registry::with_prefix("ringkeep"), String::new());
     let refusals = services.gate.refusals.load(Relaxed);
-    let followers = super::followers::list(services).await;
-    registry.register_collector(Box::new(Scrape { status, gauges, refusals, followers }));
+    let (followers, budgets, backups) =
+        tokio::join!(super::followers::list(services), budgets(services), backups(services));
+    gauges.extend(backups.into_iter().flatten());
+    let help = "How long a write to the log takes, with its sync";
+    registry.register("log_sync_seconds", help, services.node.sync_seconds.clone());
+    registry.register_collector(Box::new(Scrape { status, gauges, refusals, followers, budgets }));
     text::encode(&mut output, &registry)
         .map_err(|error| Error::new(ErrorCode::Unavailable, error.to_string()))?;
     Ok(output)
+}
+
+/// Only Linux tells.
+fn resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.split_whitespace().skip_while(|&word| word != "VmRSS:").nth(1)?;
+    Some(kib.parse::<u64>().ok()? << 10)
+}
+
+/// The namespaces that have a budget. Only the node that divides budgets has them, so that a scrape
+/// of the cluster asks each shard once.
+async fn budgets(services: &Services) -> Vec<Namespace> {
+    let divides = services.node.visit(|core, _| Ok(core.divides_budgets())).await;
+    let (Ok(true), Ok(client)) = (divides, services.forwarder.own_client()) else {
+        return Vec::new();
+    };
+    let listed = client.with_timeout(ASK_TIMEOUT).forward_list_namespaces().await;
+    let mut all = listed.unwrap_or_default().namespaces;
+    all.retain(|namespace| budget_of(namespace) > 0);
+    all
+}
+
+fn budget_of(namespace: &Namespace) -> u64 {
+    namespace.settings.unwrap_or_default().max_bytes
+}
+
+async fn backups(services: &Services) -> Option<[(&'static str, &'static str, f64); 4]> {
+    let client = services.forwarder.own_client().ok()?.with_timeout(ASK_TIMEOUT);
+    let status = BackupStatus::found_in(client.forward(BackupStatus::read()).await)?;
+    let (age_us, has_failed) =
+        (status.age_us(services.node.cluster_time_us()), !status.problem.is_empty());
+    Some([
+        (
+            "backup_age_seconds",
+            "Of the latest scheduled backup that is whole.",
+            age_us as f64 / 1e6,
+        ),
+        (
+            "backup_max_age_seconds",
+            "The age at which that is too old.",
+            status.max_age_us() as f64 / 1e6,
+        ),
+        ("backup_bytes", "Its size.", status.latest_bytes as f64),
+        ("backup_failed", "1 if the last attempt has failed.", has_failed.into()),
+    ])
 }
 
 fn counters(
@@ -131,6 +201,24 @@ impl Scrape {
                     replica.group.to_string()
                 };
                 family.encode_family(&[("shard", shard)])?.encode_gauge(&read(replica))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn budgets(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        type Reading = fn(&Namespace) -> u64;
+        let gauges: [(&str, &str, Reading); 2] = [
+            ("namespace_bytes", "Keys and values in a namespace that has a budget.", |n| n.bytes),
+            ("namespace_budget_bytes", "That budget.", budget_of),
+        ];
+        for (name, help, read) in gauges {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for namespace in &self.budgets {
+                let is_cache = namespace.settings.unwrap_or_default().policy() == Policy::Cache;
+                let policy = if is_cache { "cache" } else { "store" };
+                let labels = [("namespace", namespace.name.as_str()), ("policy", policy)];
+                family.encode_family(&labels)?.encode_gauge(&read(namespace))?;
             }
         }
         Ok(())
@@ -224,6 +312,7 @@ impl Collector for Scrape {
             events,
         )?;
         self.replicas(&mut encoder)?;
+        self.budgets(&mut encoder)?;
         self.followers(&mut encoder)?;
         self.traffic(&mut encoder)
     }

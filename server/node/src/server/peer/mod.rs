@@ -23,10 +23,11 @@ use tonic::{Request, Response, Status, Streaming};
 use self::broadcast::Broadcast;
 use super::driver::{Handle, Input};
 use super::forwarder::Answer;
+use super::grpc::admin::AdminService;
 use crate::core::Edit;
 use crate::wire::{
-    AskRequest, AskResponse, EditRequest, EditResponse, PeerBatch, PublishRequest, PublishResponse,
-    SendResponse, peer_server::Peer,
+    AskRequest, AskResponse, EditRequest, EditResponse, IntroduceRequest, IntroduceResponse,
+    PeerBatch, PublishRequest, PublishResponse, SendResponse, peer_server::Peer,
 };
 
 /// Passes one connection's batches to the core. Dropping it, as a broken connection does, tells
@@ -72,6 +73,7 @@ impl Drop for Receiving<'_> {
 pub struct PeerService {
     pub node: Handle,
     pub broadcast: Arc<Broadcast>,
+    pub admin: Arc<AdminService>,
 }
 
 impl PeerService {
@@ -112,6 +114,11 @@ impl Peer for PeerService {
         let AskRequest { cluster_id, question } = request.into_inner();
         self.check_cluster(cluster_id)?;
         Ok(Response::new(AskResponse { answer: self.broadcast.answer(&question).await }))
+    }
+
+    async fn introduce(&self, _: Request<IntroduceRequest>) -> Answer<IntroduceResponse> {
+        let introduction = self.admin.introduce().await?.to_bytes();
+        Ok(Response::new(IntroduceResponse { introduction }))
     }
 
     async fn edit(&self, request: Request<EditRequest>) -> Answer<EditResponse> {

@@ -56,6 +56,7 @@ pub struct Transport {
 }
 
 struct Link {
+    address: String,
     outbox: Arc<Outbox<PeerBatch>>,
     task: JoinHandle<()>,
     opened_at: Instant,
@@ -92,7 +93,8 @@ impl Transport {
     ) {
         let open = |failure| Link::open(self.dialers.clone(), address.into(), class, failure);
         let link = self.links.entry((node_id, class)).or_insert_with(|| open(Arc::default()));
-        if link.task.is_finished() && link.opened_at.elapsed() >= RECONNECT_AFTER {
+        let has_ended = link.task.is_finished() && link.opened_at.elapsed() >= RECONNECT_AFTER;
+        if has_ended || link.address != address {
             *link = open(link.failure.clone());
         }
         link.is_used = true;
@@ -124,6 +126,7 @@ impl Link {
         let outbox = Arc::new(Outbox::default());
         let batches = outbox.clone();
         let (logged, opened_at) = (failure.clone(), Instant::now());
+        let own_address = address.clone();
         let task = tokio::spawn(async move {
             let timeout = match class {
                 TrafficClass::Control => CONTROL_KEEPALIVE_TIMEOUT,
@@ -146,7 +149,7 @@ impl Link {
                 *logged = cause;
             }
         });
-        Self { outbox, task, opened_at, is_used: true, failure }
+        Self { address: own_address, outbox, task, opened_at, is_used: true, failure }
     }
 
     fn push(&self, class: TrafficClass, batch: PeerBatch, bytes: usize) {

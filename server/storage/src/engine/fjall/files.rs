@@ -1,6 +1,6 @@
 //! The checks and the one repair that fjall's own recovery lacks. This reads fjall's format 3.
 
-use std::{fs, os::unix::fs::FileExt, path::Path};
+use std::{fs, io::Read, os::unix::fs::FileExt, path::Path};
 
 use bytes::Buf;
 
@@ -41,6 +41,20 @@ fn check_table_list(tree: &Path) -> Result<()> {
         return Ok(());
     }
     Err(Error::damaged(pointer.display(), "the engine's list of tables is missing or corrupt"))
+}
+
+/// fjall keeps a checksum of each whole table, but compares only those of the blocks that it reads.
+pub(super) fn check_table(table: &Path, checksum: u128) -> Result<()> {
+    let failed = |cause| super::io_error("read", &table.display().to_string(), cause);
+    let mut file = fs::File::open(table).map_err(failed)?;
+    let (mut hasher, mut buffer) = (xxhash_rust::xxh3::Xxh3Default::new(), vec![0; 256 << 10]);
+    while let read @ 1.. = file.read(&mut buffer).map_err(failed)? {
+        hasher.update(&buffer[..read]);
+    }
+    match hasher.digest128() == checksum {
+        true => Ok(()),
+        false => Err(Error::damaged(table.display(), "the engine's table is corrupt")),
+    }
 }
 
 /// fjall allocates by a table's count of sections before checking it, and a wild count aborts the

@@ -156,6 +156,14 @@ impl Backend for Fjall {
         &self.path
     }
 
+    fn scrub(&self, turn: u64) -> Result<()> {
+        // A table's file stays for as long as a version names it.
+        let version = fjall::AbstractTree::current_version(&self.keyspace.tree);
+        let nth = (turn as usize).checked_rem(version.iter_tables().count()).unwrap_or(0);
+        let table = version.iter_tables().nth(nth);
+        table.map_or(Ok(()), |table| files::check_table(&table.path, table.checksum().into_u128()))
+    }
+
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
         let found = self.keyspace.get(key).map_err(|error| convert("read", &self.path, error))?;
         Ok(found.map(Bytes::from))
