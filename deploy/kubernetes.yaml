@@ -45,7 +45,7 @@ metadata:
   name: ringkeep
 spec:
   serviceName: ringkeep-nodes
-  # To grow, raise this and run `ringkeep cluster add`. Leave --peers as it is.
+  # To grow, raise this, run `ringkeep cluster add`, and then add the new nodes to --peers.
   replicas: 3
   # One at a time, the first would wait for ever to be ready.
   podManagementPolicy: Parallel
@@ -86,7 +86,8 @@ spec:
           env:
             - { name: POD, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
             - { name: NAMESPACE, valueFrom: { fieldRef: { fieldPath: metadata.namespace } } }
-          # For scheduled backups: RINGKEEP_BACKUP_TO, and the AWS_ variables.
+          # For scheduled backups: RINGKEEP_BACKUP_TO, the AWS_ variables, and
+          # RINGKEEP_BACKUP_KEY_FILE=/backup/key, which is the entry "key" of ringkeep-backup-key.
           envFrom:
             - secretRef: { name: ringkeep-backups, optional: true }
           ports:
@@ -117,9 +118,12 @@ spec:
           volumeMounts:
             - { name: data, mountPath: /data }
             - { name: tls, mountPath: /certs, readOnly: true }
+            - { name: backup-key, mountPath: /backup, readOnly: true }
       volumes:
         - name: tls
           secret: { secretName: ringkeep-tls, defaultMode: 288 } # 0440
+        - name: backup-key
+          secret: { secretName: ringkeep-backup-key, defaultMode: 288, optional: true }
   volumeClaimTemplates:
     - metadata:
         name: data

@@ -17,10 +17,10 @@ pub enum Error {
     #[error("{0}")]
     Unreadable(String),
     #[error(
-        "{damage}. The node does not repair itself, because {why}, and has deleted nothing. If \
-         most replicas are sound, start it again, or replace it: start it with an empty data \
-         directory, and run `ringkeep cluster add` on its address. If they are not, keep every \
-         directory, and restore a backup or see `ringkeep cluster recover --help`"
+        "{damage}. The node has deleted nothing, and does not repair itself: {why}. If most \
+         replicas are sound, start it again, or replace it: start it with an empty data directory, \
+         and run `ringkeep cluster add` on its address. If they are not, keep every directory, and \
+         restore a backup or see `ringkeep cluster recover --help`"
     )]
     Unrepaired { damage: String, why: String },
     #[error("the node cannot go on: {0}")]

@@ -57,6 +57,13 @@ impl SetAside {
         names.into_iter().filter(|name| name.starts_with(SET_ASIDE_PREFIX)).map(describe).collect()
     }
 
+    /// Keeps the directory, as a record of the repair. Returns whether it held anything.
+    pub fn empty(&self) -> Result<bool> {
+        let names = list_dir(&self.path)?;
+        names.iter().try_for_each(|name| remove_tree(&self.path.join(name)))?;
+        Ok(!names.is_empty())
+    }
+
     pub fn delete(&self) -> Result<()> {
         remove_tree(&self.path)
     }

@@ -1,5 +1,6 @@
 //! Nodes start at new addresses, and a copy of one does not.
 
+use std::fs;
 use std::time::Instant;
 
 use ringkeep_storage::EngineKind::Fjall;
@@ -55,6 +56,12 @@ fn a_copy_of_a_directory_is_refused_while_the_original_runs() {
         files::copy(&original, &cluster.add_node().await.dir);
         cluster.nodes[0].start();
         cluster.nodes[3].try_start().unwrap_err().assert_says("is a copy");
+
+        let manifest = cluster.nodes[3].dir.join("log/manifest");
+        let sound = fs::read(&manifest).unwrap();
+        fs::write(&manifest, "?").unwrap();
+        cluster.nodes[3].try_start().unwrap_err().assert_says("is a copy");
+        fs::write(&manifest, sound).unwrap();
 
         // Nor can it run at the address that the original has left.
         cluster.nodes[0].kill();

@@ -89,11 +89,15 @@ fn one_namespace_comes_back_into_a_live_cluster() {
         restore(&["--namespace", "shpo"]).assert_failed(3, "nothing in the namespace shpo");
         restore(&["--namespace", "cache"]).assert_failed(3, "is a cache");
         restore(&["--as", "copy"]).assert_failed(2, "--as needs --namespace");
+        restore(&["--namespace", "shop", "--as", "_restore"]).assert_failed(2, "Ringkeep's own");
+        client.with_namespace("_restore").put("namespace/shop", "another").await.unwrap();
+        assert!(cluster.report()["warnings"].to_string().contains("restore of namespace shop"));
         restore(&["--namespace", "shop", "--as", "old.cache"]).succeeded();
         cluster.command(&["namespace", "flush", "shop"]).succeeded();
         client.set_namespace("shop", Policy::Store, Some(2 << 30)).await.unwrap();
         restore(&["--namespace", "shop"]).succeeded();
 
+        assert!(!cluster.report()["warnings"].to_string().contains("restore"));
         let namespaces = client.list_namespaces().await.unwrap();
         for (name, budget) in [("old.cache", 1 << 30), ("shop", 2 << 30)] {
             let restored = client.with_namespace(name);

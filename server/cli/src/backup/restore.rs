@@ -26,14 +26,15 @@ use crate::args::Caution;
 use crate::cluster::admin::{Admin, CALL_TIMEOUT, Found};
 use crate::confirm::confirm;
 use crate::failure::{Exit, Failure, Result};
-use crate::output::{Output, counted};
+use crate::output::{Output, counted, printable};
 use crate::signal::interruptible;
 use crate::target::Target;
 use crate::transfer::entry::{expiry_of, set_expiry};
 use crate::transfer::writer::write_all;
 use crate::users;
 
-const MARKER_NAMESPACE: &str = "_restore";
+pub const MARKER_NAMESPACE: &str = "_restore";
+pub const NAMESPACE_MARKER_PREFIX: &str = "namespace/";
 const MARKER_KEY: &str = "unfinished";
 /// A new cluster has keys there as soon as it has a schedule, or a Sentinel client.
 const SELF_FILLING_NAMESPACES: [&str; 2] = [schedule::NAMESPACE, "_redis"];
@@ -62,14 +63,20 @@ pub async fn run(
 ) -> Result<Exit> {
     let only = match namespace {
         (None, Some(_)) => return Err(Failure::usage("--as needs --namespace")),
+        (_, Some(to)) if to.starts_with('_') => {
+            return Err(Failure::usage(
+                "names that start with _ are for Ringkeep's own namespaces",
+            ));
+        }
         (from, to) => from.map(|from| Selection::new(&from, to.as_deref())),
     };
     archive.place.make_rereadable().map_err(|error| unusable(&archive, error))?;
     let mut contents = Contents::read(&archive, only.as_ref(), out)?;
     let (admin, client) = (target.admin()?, target.connect().await?);
     let marker = client.with_namespace(MARKER_NAMESPACE);
-    let marker_key =
-        only.as_ref().map_or(MARKER_KEY.into(), |only| format!("namespace/{}", only.to));
+    let marker_key = only
+        .as_ref()
+        .map_or(MARKER_KEY.into(), |only| format!("{NAMESPACE_MARKER_PREFIX}{}", only.to));
     let mark =
         [&contents.checksum, only.as_ref().map_or("", |only| &only.from).as_bytes()].concat();
     let is_resumed = match marker.get(marker_key.clone()).await? {
@@ -100,6 +107,10 @@ pub async fn run(
         HexId(found.map.cluster_id),
         contents.render()
     );
+    if is_resumed {
+        plan +=
+            "\n  It resumes an unfinished restore, and overwrites keys that were written since.";
+    }
     if !kept_users.is_empty() {
         plan += &format!(
             "\n  These users exist already, and keep their passwords and rights: {}.",
@@ -170,6 +181,21 @@ pub async fn is_unfinished(admin: &Admin, found: &Found) -> bool {
     let outcome = client.with_timeout(CALL_TIMEOUT).forward(get.into()).await;
     let marker = v1::GetResponse::try_from(outcome).ok().and_then(|response| response.record);
     marker.is_some_and(|marker| marker.collection.is_none())
+}
+
+/// A warning for each namespace whose restore is unfinished. None if they cannot be read in time.
+pub async fn unfinished_namespaces(client: &WireClient) -> Vec<String> {
+    let (namespace, prefix) = (MARKER_NAMESPACE.into(), NAMESPACE_MARKER_PREFIX.into());
+    let markers = client.forward_scan(v1::ScanRequest { namespace, prefix, ..Default::default() });
+    let warn = |marker: v1::Item| {
+        let key = printable(&marker.key);
+        format!(
+            "the restore of {} is unfinished; run it again, or give it up with `ringkeep del -n \
+             {MARKER_NAMESPACE} {key}`",
+            key.replacen('/', " ", 1)
+        )
+    };
+    markers.await.unwrap_or_default().items.into_iter().map(warn).collect()
 }
 
 fn not_empty(holds: &str) -> Failure {

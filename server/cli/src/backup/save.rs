@@ -133,6 +133,17 @@ fn unwritable(archive: &Archive, error: io::Error) -> Failure {
     Failure::other(format!("cannot write {archive}: {error}"))
 }
 
+/// What tells of its backups, and of its restores.
+fn is_of_this_cluster_alone(key: &v1::BackupKey) -> bool {
+    match &key.namespace[..] {
+        schedule::NAMESPACE => key.key == schedule::STATUS_KEY,
+        restore::MARKER_NAMESPACE => {
+            key.key.starts_with(restore::NAMESPACE_MARKER_PREFIX.as_bytes())
+        }
+        _ => false,
+    }
+}
+
 impl<'a> Backup<'a> {
     pub fn start(
         (archive, sink): (&'a Archive, Sink),
@@ -151,12 +162,7 @@ impl<'a> Backup<'a> {
 
     pub fn add(&mut self, mut chunk: v1::ExportShardResponse) -> Result<()> {
         chunk.entries.retain(|entry| match &entry.kind {
-            // It tells of this cluster's backups, which a restored one has not got.
-            Some(Kind::Key(key))
-                if key.namespace == schedule::NAMESPACE && key.key == schedule::STATUS_KEY =>
-            {
-                false
-            }
+            Some(Kind::Key(key)) if is_of_this_cluster_alone(key) => false,
             kind => {
                 self.saved.keys +=
                     u64::from(matches!(kind, Some(Kind::Key(key)) if !key.continued));

@@ -26,9 +26,13 @@ pub async fn run(admin: &Admin, check: bool, timeout: Duration, out: Output) -> 
     let mut backups = None;
     if report.health != Health::Unavailable {
         let client = WireClient::from_map(found.map.clone(), admin.dialer.clone());
-        backups = BackupStatus::found_in(
-            client.with_timeout(timeout).forward(BackupStatus::read()).await,
+        let client = client.with_timeout(timeout);
+        let (status, restores) = tokio::join!(
+            client.forward(BackupStatus::read()),
+            restore::unfinished_namespaces(&client)
         );
+        backups = BackupStatus::found_in(status);
+        report.warnings.extend(restores);
     }
     report.warnings.extend(backups.iter().flat_map(|b| backup_warnings(b, found.cluster_time_us)));
     let (mut json, mut text) = (json!(report), render(&found.map, &report));

@@ -138,7 +138,6 @@ fn serve_refuses_what_is_in_use_or_not_its_own() {
     assert_eq!(cluster.nodes[0].take().unwrap().stop(Signal::INT), Some(0));
     cluster.serve(0).args(["--engine", "sled"]).run().fails(3, "fjall");
     cluster.serve(0).args(["--cluster-id", "00000000000000ab"]).run().fails(3, "00000000000000ab");
-    serve(&data, &free_address()).run().fails(3, &cluster.addresses[0]);
     cluster.restart(0);
     assert_eq!(cluster.run("get k").ok(), "v\n");
 }

@@ -294,6 +294,10 @@ fn next_steps(map: &ClusterMap, survey: &Survey, nodes: &[Node], groups: &[Group
             _ if distrusted.contains(address) => {
                 format!("{address} runs, but TLS to it fails; check its certificates, and yours.")
             }
+            ("active", _) if address.ends_with(".invalid:1") && !stuck().any(holds) => format!(
+                "Another member has the address of node {node_id}. Start it at a new one. If it is \
+                 lost, add a node and run `ringkeep cluster remove {node_id}`."
+            ),
             // Even one that was on its way out.
             _ if stuck().any(holds) => format!("Start {address} with its data directory."),
             ("leaving", _) => continue,

@@ -94,7 +94,8 @@ fn a_follower_that_catches_up_on_every_shard_does_not_fill_its_disk() {
 fn a_follower_past_its_limit_takes_one_snapshot_right_after_another() {
     stage(
         |plan| {
-            (plan.shards, plan.config.segment_bytes, plan.config.log_bytes) = (8, 2 << 10, 16 << 10)
+            (plan.shards, plan.config.segment_bytes) = (8, 2 << 10);
+            (plan.config.log_bytes, plan.config.history_bytes) = (16 << 10, 1 << 10);
         },
         |sim| {
             sim.put_numbered(100, 2_048)?;

@@ -41,9 +41,7 @@ impl Core {
 
     /// Returns false if the member is heard elsewhere, so that this is a copy of it.
     pub(super) fn accept_address(&mut self, node_id: u64, address: &str) -> bool {
-        // A release of level 1 would go on sending to the old address.
         if self.address_of(node_id).is_none_or(|known| known == address)
-            || self.env.feature_level < 2
             || ringkeep_cluster::validate_address(address).is_err()
         {
             return true;

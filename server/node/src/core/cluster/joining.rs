@@ -40,6 +40,13 @@ pub fn join(own: &Introduction, answers: &Answers) -> Joining {
             "{via} and {other} are in different clusters; give --peers the nodes of only one"
         ));
     }
+    // Until the map has caught up, it may be wrong about whose address this node has.
+    let has_moved = |peer: &Introduction| {
+        map.member(peer.node.node_id).is_some_and(|known| known.address != peer.node.address)
+    };
+    if let Some((at, _)) = present().find(|(_, peer)| has_moved(peer)) {
+        return Joining::Wait(format!("the cluster to take up the new address of {at}"));
+    }
     let hears = |node_id| present().any(|(_, peer)| peer.heard.contains_key(&node_id));
     take_place(&own.node, map, hears)
         .unwrap_or_else(|| Joining::TakePlace { via: maps().map(|(at, _)| at.clone()).collect() })
@@ -172,6 +179,8 @@ mod tests {
             (peer.map, other.heard) = (Some(map()), [(1, "elsewhere:1".into())].into());
         });
         assert!(heard.contains("to fall silent"));
+        let rotated = verdict(wiped(), |peer, _| (peer.map, peer.node.node_id) = (Some(map()), 1));
+        assert!(rotated.contains("new address of n2:1"));
         let rivals = verdict(wiped(), |peer, other| {
             (peer.map, other.map) = (Some(map()), Some(ClusterMap { cluster_id: 8, ..map() }));
         });

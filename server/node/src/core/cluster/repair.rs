@@ -33,8 +33,19 @@ pub fn repair(node_id: u64, address: &str, answers: &[Introduction]) -> Repair {
     let Some(map) = peers.iter().flat_map(|peer| &peer.map).max_by_key(|map| map.version) else {
         return Repair::Wait("no member of its cluster answers".into());
     };
-    if map.member(successor).is_some() {
-        return await_removal(node_id, map, &peers);
+    // A damaged copy of a directory must neither evict its original, nor share a successor with it.
+    if peers.iter().any(|peer| peer.node.node_id == node_id) {
+        return Repair::Refuse("this directory is a copy of a running node's");
+    }
+    if let Some(other) =
+        peers.iter().filter_map(|p| p.heard.get(&node_id)).find(|at| *at != address)
+    {
+        return Repair::Wait(format!("its peers hear a node with its id at {other}"));
+    }
+    match map.member(successor) {
+        Some(asked) if asked.address == address => return await_removal(node_id, map, &peers),
+        Some(_) => return Repair::Refuse("its repair was begun at another address"),
+        None => {}
     }
     match map.member(node_id).filter(|own| own.state() != MemberState::Leaving) {
         None => Repair::Refuse("it has been removed from its cluster"),
@@ -76,5 +87,30 @@ fn await_removal(node_id: u64, map: &ClusterMap, peers: &[&Introduction]) -> Rep
     match Vec::from_iter(groups.map(|(group, _)| group)) {
         none if none.is_empty() => Repair::SetAside,
         groups => Repair::Wait(format!("{} cannot go on without it", name_groups(&groups))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ringkeep_cluster::fixtures::{map, member};
+
+    use super::*;
+
+    #[test]
+    fn a_damaged_copy_leaves_its_original_alone() {
+        let map = ClusterMap { feature_level: 2, ..map() };
+        let peer = |id, map: &ClusterMap| Introduction {
+            node: member(id),
+            map: Some(map.clone()),
+            ..Default::default()
+        };
+        let Repair::Ask { change, .. } = repair(1, "n1:1", &[peer(2, &map)]) else { panic!() };
+        assert!(matches!(repair(1, "copy:1", &[peer(1, &map), peer(2, &map)]), Repair::Refuse(_)));
+        let hearing = Introduction { heard: [(1, "n1:1".into())].into(), ..peer(2, &map) };
+        assert!(matches!(repair(1, "copy:1", &[hearing]), Repair::Wait(_)));
+
+        let begun = ringkeep_cluster::change(&map, &change, &[].into()).unwrap().unwrap();
+        assert!(matches!(repair(1, "n1:1", &[peer(2, &begun)]), Repair::Wait(_)));
+        assert!(matches!(repair(1, "copy:1", &[peer(2, &begun)]), Repair::Refuse(_)));
     }
 }

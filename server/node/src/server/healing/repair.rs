@@ -10,7 +10,7 @@ use ringkeep_cluster::health::Disk;
 use ringkeep_cluster::successor_of;
 use ringkeep_proto::v1;
 use ringkeep_routing::dial::Dialer;
-use ringkeep_storage::{DataDir, LastKnown, SetAside};
+use ringkeep_storage::{DataDir, LastKnown, SetAside, Volume};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
@@ -25,6 +25,8 @@ use crate::server::{Options, Server, Services};
 const REPAIR_TIMEOUT: Duration = Duration::from_secs(15);
 /// A machine that does this much damage needs a person.
 const MAX_SET_ASIDE: usize = 3;
+/// Less would not hold a new directory either.
+const MIN_FREE_BYTES: u64 = 16 << 20;
 const KEEP_SET_ASIDE: Duration = Duration::from_secs(7 * 24 * 3_600);
 /// Where `cluster status` begins to warn.
 const MAX_PERCENT_FULL: u64 = 80;
@@ -84,6 +86,9 @@ async fn be_replaced(options: &Options, known: Option<LastKnown>) -> Result<Path
     }
     if SetAside::list(dir).map_err(|error| error.to_string())?.len() >= MAX_SET_ASIDE {
         return Err(format!("it has been repaired {MAX_SET_ASIDE} times within a week"));
+    }
+    if Volume::of(dir).is_ok_and(|volume| volume.free_bytes < MIN_FREE_BYTES) {
+        return Err("its disk is full, which can look like damage; free some space".into());
     }
     let certificates = options.tls_dir.as_deref().map(Certificates::load).transpose();
     let tls = certificates.map_err(|error| error.to_string())?.map(|all| all.client.clone());
@@ -145,11 +150,12 @@ pub async fn tidy(services: Services, dir: PathBuf) -> Result<(), v1::Error> {
 /// Returns how many are left.
 fn delete_spent(dir: &Path, needs_room: bool) -> ringkeep_storage::Result<u32> {
     let is_old = |one: &SetAside| one.since.elapsed().is_ok_and(|age| age >= KEEP_SET_ASIDE);
-    let (spent, kept): (Vec<_>, Vec<_>) =
-        SetAside::list(dir)?.into_iter().partition(|one| needs_room || is_old(one));
-    for one in spent {
-        tracing::warn!(path = ?one.path, needs_room, "deleting damaged files that were set aside");
-        one.delete()?;
+    let (spent, kept): (Vec<_>, Vec<_>) = SetAside::list(dir)?.into_iter().partition(is_old);
+    spent.iter().try_for_each(SetAside::delete)?;
+    for one in kept.iter().filter(|_| needs_room) {
+        if one.empty()? {
+            tracing::warn!(path = ?one.path, "deleted damaged files, to make room");
+        }
     }
     Ok(kept.len() as u32)
 }
