@@ -160,6 +160,8 @@ pub struct Router<T> {
     calls: Slab<Call<T>>,
     sweep_at: Option<Duration>,
     has_stalled_calls: bool,
+    /// Until then the nodes may still be saving a write of very many keys, which slows all their shards.
+    working_until: Duration,
     next_refresh_at: Duration,
     output: Output<T>,
 }
@@ -181,6 +183,7 @@ impl<T> Router<T> {
             calls: Slab::new(),
             sweep_at: None,
             has_stalled_calls: false,
+            working_until: Duration::ZERO,
             next_refresh_at: Duration::ZERO,
             output: Output::default(),
             map: ClusterMap::default(),

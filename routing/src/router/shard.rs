@@ -33,8 +33,6 @@ pub(super) struct Shard {
     pub last_unknown: u64,
     /// When a call last ended because it was stalled.
     pub gave_up_at: Option<Duration>,
-    /// Until then it may still be applying and saving a write of very many keys.
-    pub working_until: Duration,
     next_sequence: u64,
     unfinished: BTreeSet<u64>,
     /// The slots of unfinished ordered writes, by batch and sequence.

@@ -25,8 +25,8 @@ impl<T> Router<T> {
     pub(super) fn note_success(&mut self, now: Duration, slot: usize, outcome: &Outcome) {
         let call = &self.calls[slot];
         if call.is_write() && call.work_bytes > call.bytes {
-            let until = &mut self.shards[call.shard].working_until;
-            *until = (*until).max(now + replication_time(call.work_bytes) / 4);
+            let until = now + replication_time(call.work_bytes) / 4;
+            self.working_until = self.working_until.max(until);
         }
         // The time only spares quick calls the cost of measuring.
         if let Some(patience) = &call.patience
@@ -68,7 +68,7 @@ impl<T> Router<T> {
 
     fn is_stalled(&self, now: Duration, call: &Call<T>) -> bool {
         let (shard, waited) = (&self.shards[call.shard], now.saturating_sub(call.submitted_at));
-        if now < shard.working_until && shard.leader.is_some_and(|node| self.is_connected(node)) {
+        if now < self.working_until && shard.leader.is_some_and(|node| self.is_connected(node)) {
             return false;
         }
         if !shard.leader.is_some_and(|leader| self.is_usable(leader)) {

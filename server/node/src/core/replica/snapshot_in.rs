@@ -77,11 +77,19 @@ impl Replica {
         self.pull(FIRST_PULL_WAIT, env);
     }
 
+    /// Whether what has come of the snapshot is still less than what it replaces.
+    fn may_shrink(&self) -> bool {
+        self.incoming
+            .as_ref()
+            .is_some_and(|incoming| incoming.pull.offset < self.applier.seen.bytes)
+    }
+
     fn pull(&mut self, wait: Duration, env: &mut Env) {
         let Some(from) = self.incoming.as_ref().map(|i| self.node_of(i.offer.from)) else { return };
+        let may_shrink = self.may_shrink();
         if let Some(incoming) = &mut self.incoming {
             incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
-            match env.space.room_for_snapshot(self.group, env.now.mono) {
+            match env.space.room_for_snapshot(self.group, may_shrink, env.now.mono) {
                 Room::Now => env.batch_to(from, TrafficClass::Control).pulls.push(incoming.pull),
                 Room::None if incoming.pull.offset > 0 => {
                     tracing::warn!(group = self.group, "the disk has no room for a snapshot");
@@ -109,9 +117,10 @@ impl Replica {
     }
 
     pub fn take_chunk(&mut self, pulled: Pulled, env: &mut Env) {
+        let may_shrink = self.may_shrink();
         if let Some(incoming) = self.incoming.as_mut().filter(|i| Some(i.pull) == pulled.pull)
             && let Stage::Pulling { .. } = incoming.stage
-            && env.space.take_chunk(pulled.data.len() as u64)
+            && env.space.take_chunk(pulled.data.len() as u64, may_shrink)
         {
             incoming.stage = Stage::Writing;
             let generation = incoming.generation;

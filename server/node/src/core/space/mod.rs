@@ -144,10 +144,14 @@ impl Space {
 
     /// A snapshot needs room beside the replica that it replaces, and no leader limits its size.
     /// When that is scarce, one goes on alone, or several could each wait for the others' room.
-    pub fn room_for_snapshot(&mut self, group: u32, now: Duration) -> Room {
+    ///
+    /// One that `may_shrink` its replica goes on past the limits. A node that is too full may get
+    /// rid of what its leaders have deleted in no other way.
+    pub fn room_for_snapshot(&mut self, group: u32, may_shrink: bool, now: Duration) -> Room {
         let Limits { data_bytes, engine_capacity_bytes, .. } = self.limits;
         let sole = self.sole_pull.filter(|&(_, at)| now < at + SOLE_PULL_GAP).map(|(sole, _)| sole);
-        if !self.has_free(0) || data_bytes >= engine_capacity_bytes / 2 * 3 {
+        let is_overfull = data_bytes >= engine_capacity_bytes / 2 * 3;
+        if !self.has_free(0, may_shrink) || is_overfull && !may_shrink {
             let is_passing = self.staged.total() > 0;
             return if sole == Some(group) || is_passing { Room::Later } else { Room::None };
         }
@@ -166,8 +170,8 @@ impl Space {
     }
 
     /// Counts a snapshot's chunk as written, if it fits.
-    pub fn take_chunk(&mut self, bytes: u64) -> bool {
-        let fits = self.has_free(bytes);
+    pub fn take_chunk(&mut self, bytes: u64, may_shrink: bool) -> bool {
+        let fits = self.has_free(bytes, may_shrink);
         self.staged.awaiting_engine += if fits { bytes } else { 0 };
         fits
     }
@@ -177,9 +181,12 @@ impl Space {
         self.staged.since_measure += bytes;
     }
 
-    fn has_free(&self, bytes: u64) -> bool {
+    fn has_free(&self, bytes: u64, may_shrink: bool) -> bool {
+        let is_past_capacity = self.limits.data_bytes >= self.limits.engine_capacity_bytes;
+        let share = if may_shrink && is_past_capacity { 2 } else { 1 };
         let taken_bytes = self.staged.total() + self.unsaved_bytes() + bytes;
-        self.measure.volume.free_bytes >= self.reserve.free_beside_snapshots_bytes + taken_bytes
+        self.measure.volume.free_bytes
+            >= self.reserve.free_beside_snapshots_bytes / share + taken_bytes
     }
 }
 
