@@ -41,7 +41,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Clone, Parser)]
 #[command(bin_name = "benches/compare")]
 pub struct Options {
-    /// The cases to run; cache stands for all that start so [default: all but those, locks-held, large and soak]
+    /// The cases to run; cache stands for all that start so [default: all but those, set-tail, locks-held, large and soak]
     #[arg(long, value_delimiter = ',',
           value_parser = PossibleValuesParser::new(cases::ALL.iter().map(|case| case.name).chain(["cache"])))]
     cases: Vec<String>,
@@ -73,10 +73,13 @@ pub struct Options {
     /// Ringkeep's shards
     #[arg(long, default_value_t = 16, value_parser = value_parser!(u32).range(2..=1_024))]
     shards: u32,
+    /// Has Ringkeep arrange its threads for this many cores [default: the machine's]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=1_024))]
+    cores: Option<u32>,
     /// Runs Ringkeep without read leases, so that each read waits for a quorum as etcd's does
     #[arg(long)]
     strict_reads: bool,
-    /// Puts a second in the half-peak case [default: half of etcd's peak in this run]
+    /// Puts a second in the set-tail and half-peak cases [default, for the second: half of etcd's peak in this run]
     #[arg(long, value_parser = value_parser!(u32).range(1..).map(f64::from))]
     fixed_rate: Option<f64>,
     /// Where to write the chart of the curve case, as an absolute path to an SVG file

@@ -110,6 +110,18 @@ pub use tls::Tls;
 pub use watch::{Change, ChangeKind, NewWatch, Watch};
 
 #[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/client.md")]
+struct ClientManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/locks.md")]
+struct LocksManual;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/caching.md")]
 struct CachingManual;
 

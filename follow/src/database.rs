@@ -9,7 +9,6 @@ use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio_rustls::rustls::crypto::CryptoProvider;
 
 use crate::Problem;
 use crate::rules::Rules;
@@ -115,8 +114,6 @@ pub trait Database: Send + Sync {
 }
 
 pub async fn connect(rules: &Arc<Rules>) -> Result<Arc<dyn Database>> {
-    // Two providers are linked, so the database clients cannot choose one themselves.
-    CryptoProvider::get_default().context("the program has installed no rustls provider")?;
     let connecting = async {
         Ok(match rules.server.product {
             Product::Postgres => Arc::new(crate::postgres::Postgres::connect(rules.clone()).await?)

@@ -3,6 +3,7 @@
 
 pub mod bloom;
 mod cache;
+pub mod checksum;
 mod codec;
 pub mod collection;
 mod error;
@@ -12,6 +13,7 @@ mod level;
 pub mod limits;
 mod map;
 mod operation;
+mod redact;
 pub mod rights;
 pub mod schedule;
 pub mod slot;
@@ -27,6 +29,7 @@ pub use map::{HexId, META_GROUP};
 pub use operation::{
     CACHE_NAMESPACE, DEFAULT_NAMESPACE, KeyRef, PROBE_NAMESPACE, namespace_or_default,
 };
+pub use redact::redact;
 pub use touches::Touch;
 
 /// The messages and services of `ringkeep/v1/*.proto`.

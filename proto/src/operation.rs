@@ -324,3 +324,29 @@ conversions! {
     AwaitKeys: AwaitKeysRequest => AwaitKeysResponse,
     Unit: UnitRequest => UnitResponse,
 }
+
+impl Condition {
+    /// The key has this version, or is absent if that is 0.
+    pub fn version(version: u64) -> Self {
+        Self { test: Some(condition::Test::Version(version)) }
+    }
+}
+
+impl TxnRequest {
+    /// Commits only if a key that was read still has this version, or is still absent if that is 0.
+    pub fn guard_key(&mut self, namespace: String, key: Bytes, version: u64) {
+        self.guards.push(Guard { namespace, key, condition: Some(Condition::version(version)) });
+    }
+
+    /// Commits only if a prefix that was listed still has just these keys.
+    pub fn guard_prefix(&mut self, namespace: String, prefix: Bytes, keys: Vec<Bytes>) {
+        self.range_guards.push(RangeGuard { namespace, prefix, keys });
+    }
+}
+
+impl GrantLeaseRequest {
+    /// A lease on the shard of the lock `name`, which ends with its one claim.
+    pub fn for_lock(name: Bytes, ttl_ms: u64, label: String) -> Self {
+        Self { key: name, ttl_ms, label, for_one_claim: true, end_on_disconnect: false }
+    }
+}

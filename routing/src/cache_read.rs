@@ -1,4 +1,5 @@
-//! Every decision on the way from a key to its value, as a synchronous state machine.
+//! Every decision on the way from a key to its value, as a synchronous state machine. The Rust
+//! client and the Redis port's `RK.GET` both carry it out.
 //!
 //! A caller takes only what the cluster holds after its call began, or what it loads itself. It
 //! never shares a load that began earlier, since an update may have returned in between.
@@ -37,6 +38,11 @@ pub struct ReadProgress {
 }
 
 impl ReadProgress {
+    /// Starts at taking the ticket, to refresh the entry that has this version.
+    pub fn replacing(replace_version: u64) -> Self {
+        Self { stage: ReadStage::Take { replace_version }, ..Self::default() }
+    }
+
     /// The call to make for the present step. `None` once there is no more to ask.
     pub fn request(
         &self,

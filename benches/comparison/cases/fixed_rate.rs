@@ -1,5 +1,6 @@
 //! Puts that arrive at a fixed rate, as those of independent users do.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -9,7 +10,7 @@ use crate::Options;
 use crate::cluster::Cluster;
 use crate::load;
 use crate::report::{Figure, Unit};
-use crate::systems::{Use, ringkeep};
+use crate::systems::{Store, Use, ringkeep, valkey};
 use crate::workload::PUTS;
 
 /// The chart has the rows that start so.
@@ -20,11 +21,19 @@ const CURVE_LEAST_SERVED: f64 = 0.9;
 const CURVE_LONGEST_P99: Duration = Duration::from_millis(200);
 /// One client would hold the excess back itself.
 const OVERLOADING_CLIENTS: usize = 4;
+/// As in the rows of `valkey-benchmark`.
+const REDIS_CONNECTIONS: usize = 50;
 
 pub const HALF_PEAK: Case =
     Case::new("half-peak", |cluster, options| Box::pin(half_peak(cluster, options)))
         .needs(Use::Volume)
         .later();
+
+pub const SET_TAIL: Case =
+    Case::new("set-tail", |cluster, options| Box::pin(set_tail(cluster, options)))
+        .needs(Use::RedisProtocol)
+        .usually_on(&["fjall", "valkey-fsync"])
+        .long();
 
 pub const CURVE: Case =
     Case::new("curve", |cluster, options| Box::pin(curve(cluster, options))).alone();
@@ -36,13 +45,34 @@ pub const OVERLOAD: Case =
 
 async fn half_peak(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
     let rate = options.fixed_rate.context("measure etcd on put-256 too, or give --fixed-rate")?;
-    let store = cluster.connect().await?;
-    PUTS.fill(&store).await?;
-    let (callers, warm_up) = (PUTS.callers(&[store], 1), cluster.system().warm_up(options));
+    let stores = [cluster.connect().await?];
+    p99_at(rate, "puts", &stores, cluster, options).await
+}
+
+async fn set_tail(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
+    let rate = options.fixed_rate.context("give --fixed-rate, as half of the row set-50")?;
+    let address = cluster.system().redis_address(&cluster.members()[0]);
+    let mut stores = Vec::<Arc<dyn Store>>::new();
+    for _ in 0..REDIS_CONNECTIONS {
+        stores.push(Arc::new(valkey::Connection::open(address).await?));
+    }
+    p99_at(rate, "SETs", &stores, cluster, options).await
+}
+
+async fn p99_at(
+    rate: f64,
+    calls: &str,
+    stores: &[Arc<dyn Store>],
+    cluster: &Cluster,
+    options: &Options,
+) -> Result<Vec<Figure>> {
+    PUTS.fill(&stores[0]).await?;
+    let (callers, warm_up) =
+        (PUTS.callers(stores, stores.len()), cluster.system().warm_up(options));
     let measured = load::offer(callers, rate, warm_up, options.span()).await?;
     let p99_ms = measured.latencies_us.value_at_quantile(0.99) as f64 / 1e3;
-    let figure =
-        Figure::new(format!("p99 of puts offered at {rate:.0}/s"), Unit::Milliseconds, p99_ms);
+    let row = format!("p99 of {calls} offered at {rate:.0}/s");
+    let figure = Figure::new(row, Unit::Milliseconds, p99_ms);
     Ok(vec![Figure { latencies_us: Some(measured.latencies_us), ..figure }])
 }
 

@@ -44,6 +44,7 @@ pub const ALL: &[Case] = &[
     fixed_rate::OVERLOAD,
     throughput::MIXES,
     shards::CASE,
+    fixed_rate::SET_TAIL,
     soak::CASE,
     locks_held::CASE,
     large::CASE,

@@ -103,6 +103,7 @@ impl System for Ringkeep {
         arguments.extend(["--data-dir".into(), member.data_dir.clone().into()]);
         arguments.extend(["--resp-listen".into(), self.redis_address(member).to_string().into()]);
         arguments.extend(options.strict_reads.then(|| "--strict-reads".into()));
+        arguments.extend(options.cores.map(|cores| format!("--cores={cores}").into()));
         Ok(arguments)
     }
 

@@ -7,10 +7,9 @@ use ringkeep_proto::v1;
 use tokio::time::{Instant, timeout_at};
 
 use super::codec::{Codec, Encode};
-use super::options::is_within;
 use super::read::{CacheRead, Turn};
 use super::tickets::Ticket;
-use super::{Cache, LoadError};
+use super::{Cache, LoadError, shown};
 use crate::{Error, IntoBytes, Result};
 
 impl<C: Send + Sync + 'static> Cache<C> {
@@ -70,7 +69,7 @@ impl<C: Send + Sync + 'static> Cache<C> {
                 if let Err(error) =
                     cache.load_and_fill(ticket, deadline, loader, C::encode_for_reading).await
                 {
-                    tracing::warn!(key = %key.escape_ascii(), error = ?error.to_string(), "a refresh failed");
+                    tracing::warn!(key = %shown(&key), error = ?error.to_string(), "a refresh failed");
                 }
             });
         };
@@ -83,8 +82,7 @@ impl<C: Send + Sync + 'static> Cache<C> {
         C: Codec<T>,
     {
         let key = key.into_bytes();
-        let entry =
-            self.entry(key.clone()).await?.filter(|entry| is_within(entry, Default::default()));
+        let entry = self.entry(key.clone()).await?.filter(|entry| entry.is_within(0));
         let entry = entry.filter(|entry| entry.has_tags(&self.options.tags));
         Ok(entry.and_then(|entry| self.decode(&key, &entry).flatten()))
     }
@@ -142,7 +140,7 @@ impl<C: Send + Sync + 'static> Cache<C> {
                         .load_and_fill(ticket, deadline, loader, C::encode_for_reading)
                         .await
                         .unwrap_or_else(|_| {
-                            tracing::warn!(key = %key.escape_ascii(), "a refresh failed");
+                            tracing::warn!(key = %shown(key), "a refresh failed");
                             old
                         }),
                 });

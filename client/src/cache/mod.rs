@@ -204,3 +204,21 @@ impl<C: Send + Sync + 'static> fmt::Debug for Cache<C> {
             .finish_non_exhaustive()
     }
 }
+
+/// A key for the application's log, which is no place for a session's id.
+fn shown(key: &[u8]) -> String {
+    const MAX_BYTES: usize = 256;
+    String::from_utf8_lossy(&ringkeep_proto::redact("", key, MAX_BYTES)).escape_debug().to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::shown;
+
+    #[test]
+    fn a_warning_shows_a_key_without_its_session_id_and_on_one_line() {
+        assert_eq!(shown(b"product:7\n"), "product:7\\n");
+        let session = shown(b"sess:kT3x9QpLm2Vb8RzYw4Nc7Hd1");
+        assert!(session.starts_with("sess:") && !session.contains("kT3x9"), "{session}");
+    }
+}

@@ -8,6 +8,7 @@ use ringkeep_proto::v1::{CacheEntry, Error, NewEntry};
 use ringkeep_routing::clock::millis;
 
 use super::codec::CodecError;
+use super::shown;
 use crate::BloomFilter;
 
 #[derive(Clone, Debug)]
@@ -41,11 +42,6 @@ impl Default for Options {
     }
 }
 
-/// Whether an entry is fresh, or has been stale for less than `grace`.
-pub fn is_within(entry: &CacheEntry, grace: Duration) -> bool {
-    entry.fresh_ms.is_none_or(|fresh_ms| fresh_ms.saturating_add_unsigned(millis(grace)) > 0)
-}
-
 impl Options {
     /// Refuses, before a loader runs, the settings under which nothing could be stored.
     pub fn validate(&self) -> Result<(), Error> {
@@ -65,11 +61,7 @@ impl Options {
     }
 
     pub fn wants_refresh(&self, entry: &CacheEntry) -> bool {
-        let ahead_ms = millis(self.refresh_ahead.min(self.ttl / 2));
-        !entry.not_found
-            && entry
-                .fresh_ms
-                .is_some_and(|fresh_ms| fresh_ms.saturating_sub_unsigned(ahead_ms) <= 0)
+        entry.wants_refresh(millis(self.refresh_ahead.min(self.ttl / 2)))
     }
 
     /// `None` for what is not to be stored.
@@ -80,7 +72,7 @@ impl Options {
         encode: impl FnOnce(&T) -> Result<Bytes, CodecError>,
     ) -> Option<NewEntry> {
         let warn = |reason: &CodecError| {
-            tracing::warn!(key = %key.escape_ascii(), reason = ?reason.to_string(), "a value is not cached");
+            tracing::warn!(key = %shown(key), reason = ?reason.to_string(), "a value is not cached");
         };
         let (value, ttl, stale_ms) = match loaded {
             Some(value) => (encode(value).inspect_err(warn).ok()?, self.ttl, self.stale_ms()),
@@ -88,7 +80,7 @@ impl Options {
             None => (Bytes::new(), self.not_found_ttl.min(self.ttl), 0),
         };
         if value.len() > MAX_VALUE_BYTES {
-            tracing::warn!(key = %key.escape_ascii(), bytes = value.len(), "a value is past the limit of 8 MiB, so it is not cached");
+            tracing::warn!(key = %shown(key), bytes = value.len(), "a value is past the limit of 8 MiB, so it is not cached");
             return None;
         }
         let ttl_ms = millis(ttl.mul_f64(1.0 - self.jitter * fastrand::f64())).clamp(1, millis(ttl));

@@ -1,8 +1,6 @@
 //! Carries out a [`ReadProgress`] for one key: its calls, the near cache, the Bloom filter and the
 //! counts.
 
-use std::time::Duration;
-
 use bytes::Bytes;
 use ringkeep_proto::v1::{self, CacheEntry};
 use ringkeep_routing::MAX_TIMEOUT;
@@ -10,10 +8,9 @@ use ringkeep_routing::cache_read::{ReadProgress, ReadStage};
 use ringkeep_routing::clock::millis;
 use tokio::time::{Instant, timeout_at};
 
-use super::Cache;
 use super::codec::{Codec, CodecError, decode};
-use super::options::is_within;
 use super::tickets::Ticket;
+use super::{Cache, shown};
 use crate::{Error, ErrorCode, Result};
 
 pub struct CacheRead {
@@ -149,7 +146,8 @@ impl<C: Send + Sync + 'static> Cache<C> {
         let response: v1::LookupResponse = self.call(self.request(cache_read)).await?;
         cache_read.has_old_entry = response.entry.is_some();
         let entry = response.entry.as_ref().filter(|entry| self.can_answer(cache_read, entry));
-        let usable = entry.filter(|entry| is_within(entry, self.options.stale_while_revalidate));
+        let usable =
+            entry.filter(|entry| entry.is_within(millis(self.options.stale_while_revalidate)));
         let found = usable.and_then(|entry| self.decode(&cache_read.key, entry));
         cache_read.progress.looked_up(&response, found.is_some());
         self.count(cache_read, found.is_some());
@@ -158,9 +156,8 @@ impl<C: Send + Sync + 'static> Cache<C> {
             return Ok(None);
         };
         if self.options.wants_refresh(entry) {
-            cache_read.refresh_version =
-                (response.loading == 0 && !response.held).then_some(entry.version);
-            if !is_within(entry, Duration::ZERO) {
+            cache_read.refresh_version = response.is_free_to_load().then_some(entry.version);
+            if !entry.is_within(0) {
                 self.shared.counters.stale_served.add();
             }
         } else if let Some((near, stamp)) = stamp {
@@ -208,7 +205,7 @@ impl<C: Send + Sync + 'static> Cache<C> {
     ) -> Result<Option<Ticket>, v1::Error> {
         self.options.validate()?;
         let mut cache_read = self.new_read(key.clone(), true);
-        cache_read.progress.stage = ReadStage::Take { replace_version };
+        cache_read.progress = ReadProgress::replacing(replace_version);
         let v1::TakeTicketResponse { ticket, .. } = self.call(self.request(&cache_read)).await?;
         Ok((ticket != 0).then(|| Ticket::keep(self, cache_read.key, ticket, replace_version != 0)))
     }
@@ -220,7 +217,7 @@ impl<C: Send + Sync + 'static> Cache<C> {
         let warn = |error: &CodecError| {
             self.shared.counters.undecodable.add();
             tracing::warn!(
-                key = %key.escape_ascii(),
+                key = %shown(key),
                 error = ?error.to_string(),
                 "a cached value is not a {}, so it counts as a miss",
                 std::any::type_name::<T>()
@@ -240,7 +237,7 @@ impl<C: Send + Sync + 'static> Cache<C> {
             .fresh_ms
             .map(|fresh_ms| fresh_ms.saturating_sub_unsigned(millis(read_at.elapsed())));
         let is_usable =
-            is_within(&CacheEntry { fresh_ms, ..entry.clone() }, self.options.stale_if_error);
+            CacheEntry { fresh_ms, ..entry.clone() }.is_within(millis(self.options.stale_if_error));
         let value = decode(&*self.codec, entry).ok().flatten().filter(|_| is_usable)?;
         self.shared.counters.stale_served.add();
         Some(value)

@@ -10,7 +10,7 @@ use ringkeep_routing::{MAX_TIMEOUT, WireClient};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::codec::Encoder;
-use super::{Cache, LoadError};
+use super::{Cache, LoadError, shown};
 use crate::{Error, ErrorCode, IntoBytes};
 
 /// A value outlives this many periods, so that one slow or failed load causes no miss.
@@ -49,7 +49,7 @@ impl<C: Send + Sync + 'static> Cache<C> {
                 Ok(Err(error)) => return error,
                 Err(error) if is_lasting(&error) => return error,
                 Err(error) => {
-                    tracing::warn!(key = %key.escape_ascii(), "a schedule has no lock: {error}");
+                    tracing::warn!(key = %shown(&key), "a schedule has no lock: {error}");
                     sleep(STAND_BY_PAUSE).await;
                 }
             }
@@ -75,7 +75,7 @@ impl<C: Send + Sync + 'static> Cache<C> {
                 Ok(_) => {}
                 Err(LoadError::Cache(error)) if is_lasting(&error) => return Err(error),
                 Err(error) => {
-                    tracing::warn!(key = %key.escape_ascii(), error = ?error.to_string(), "a scheduled fill failed")
+                    tracing::warn!(key = %shown(key), error = ?error.to_string(), "a scheduled fill failed")
                 }
             }
         }

@@ -9,8 +9,8 @@ use ringkeep_routing::clock::{millis, monotonic};
 use ringkeep_routing::keeper::RENEWALS_PER_TTL;
 use tokio::sync::oneshot;
 
-use super::Cache;
 use super::codec::Encode;
+use super::{Cache, shown};
 use crate::Client;
 
 /// Extends a ticket or a hold until it is dropped.
@@ -108,7 +108,7 @@ impl Ticket {
                 None => Ok(()),
             };
             if let Err(error) = result {
-                tracing::warn!(key = %key.escape_ascii(), "a loaded value may not be cached: {error}")
+                tracing::warn!(key = %shown(&key), "a loaded value may not be cached: {error}")
             }
             if has_old_entry {
                 cache.forget_near(&Target::Key(key));

@@ -11,7 +11,7 @@ use ringkeep_routing::clock::millis;
 use ringkeep_routing::commit::{Coordinator, conflict, is_conflict};
 
 use super::operations::plain;
-use crate::{Client, Condition, Error, ErrorCode, Fence, IntoBytes, Item, Record, Result};
+use crate::{Client, Error, ErrorCode, Fence, IntoBytes, Item, Record, Result};
 
 /// A namespace as it is sent, and a key.
 type Key = (String, Bytes);
@@ -135,19 +135,10 @@ impl Log {
             let present =
                 under(&self.read, namespace, prefix).filter(|(_, record)| record.is_some());
             let keys = present.map(|(key, _)| key.clone()).collect();
-            request.range_guards.push(v1::RangeGuard {
-                namespace: namespace.clone(),
-                prefix: prefix.clone(),
-                keys,
-            });
+            request.guard_prefix(namespace.clone(), prefix.clone(), keys);
         }
         for ((namespace, key), record) in self.read {
-            let condition = Condition::Version(record.map_or(0, |record| record.version));
-            request.guards.push(v1::Guard {
-                namespace,
-                key,
-                condition: Some(condition.into_wire()),
-            });
+            request.guard_key(namespace, key, record.map_or(0, |record| record.version));
         }
         if commits {
             request.success.extend(self.fences.into_iter().map(Into::into));

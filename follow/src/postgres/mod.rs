@@ -14,16 +14,19 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use pgwire_replication::{IdentifySystem, Lsn, ReplicationClient, ReplicationEvent};
+use pgwire_replication::Lsn;
+use pgwire_replication::protocol::ReplicationCopyData;
 use tokio::sync::watch;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::{Client, Config, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 use self::catalog::{Table, TableQuery, quoted, table_name};
-use self::pgoutput::Decoder;
+use self::pgoutput::{Decoder, Message};
+use self::replication::{Connection, Refusal, Stream, System};
 use self::settings::Settings;
 use crate::Problem;
 use crate::database::{
@@ -47,20 +50,25 @@ pub struct Postgres {
     name: String,
 }
 
-async fn connect(server: &Server) -> Result<Client> {
+fn tls_config(server: &Server) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     match &server.tls_ca {
         Some(path) => CertificateDer::pem_file_iter(path)?
             .try_for_each(|cert| anyhow::Ok(roots.add(cert?)?))?,
         None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
     }
-    #[expect(deprecated, reason = "the other database clients take the default provider too")]
-    let tls = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    #[expect(deprecated, reason = "the nodes use ring too")]
+    let builder = ClientConfig::builder_with_provider(ring::default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions()?;
+    Ok(builder.with_root_certificates(roots).with_no_client_auth())
+}
+
+async fn connect(server: &Server) -> Result<Client> {
     let mut config = Config::new();
     config.host(&server.host).port(server.port).user(&server.user).password(&server.password);
     config.dbname(&server.database).options(OPTIONS).application_name("ringkeep");
     config.ssl_mode(if server.uses_tls { SslMode::Require } else { SslMode::Disable });
-    let (client, connection) = config.connect(MakeRustlsConnect::new(tls)).await?;
+    let (client, connection) = config.connect(MakeRustlsConnect::new(tls_config(server)?)).await?;
     tokio::spawn(connection);
     Ok(client)
 }
@@ -122,9 +130,8 @@ impl Postgres {
         self.slot_offset().await?.context("the new slot is gone")
     }
 
-    async fn replicate(&self, start: u64) -> Result<(ReplicationClient, IdentifySystem)> {
-        promptly(async { Ok(replication::connect(&self.rules.server, &self.name, start).await?) })
-            .await
+    async fn replicate(&self) -> Result<(Connection, System)> {
+        promptly(Connection::open(&self.rules.server)).await
     }
 }
 
@@ -140,14 +147,10 @@ impl Database for Postgres {
     }
 
     async fn try_replicating(&self) -> Result<Option<Problem>> {
-        match replication::connect(&self.rules.server, &self.name, 0).await {
-            Ok(_) => Ok(None),
-            Err(error) if error.is_io() => Err(error).context(self.rules.server.unreachable()),
-            Err(error) => {
-                let settings = Settings::read(&self.client, &self.name).await?;
-                Ok(replication::explain(&error, &settings, &self.rules.server.user))
-            }
-        }
+        let Err(error) = Connection::open(&self.rules.server).await else { return Ok(None) };
+        let refusal: Refusal = error.downcast().context(self.rules.server.unreachable())?;
+        let settings = Settings::read(&self.client, &self.name).await?;
+        Ok(refusal.explain(&settings, &self.rules.server.user))
     }
 
     async fn open(&self, from: Option<Position>, stored: watch::Receiver<u64>) -> Result<Log> {
@@ -160,20 +163,20 @@ impl Database for Postgres {
         })
         .await?;
         // This connection ends at once, since the server may have room for only one.
-        let (_, system) = self.replicate(0).await?;
+        let (_, system) = self.replicate().await?;
         // The log cannot be decoded from before its publication was made.
         let publication = self
             .ask(&format!("SELECT oid FROM pg_publication WHERE pubname = '{}'", self.name))
             .await?;
         let origin =
-            format!("{}/{}/{}", system.system_id, system.timeline, publication.unwrap_or_default());
+            format!("{}/{}/{}", system.id, system.timeline, publication.unwrap_or_default());
         let crash_mark = self.ask(CRASH_MARK).await?;
         let last_mark = from.as_ref().and_then(|from| from.crash_mark.as_ref());
         let has_crashed = last_mark.is_some() && last_mark != crash_mark.as_ref();
 
         let resumed = match (from, self.slot_offset().await?) {
             (None, _) => Err("this is its first start"),
-            (Some(from), _) if from.origin != origin || from.offset > system.xlogpos.0 => {
+            (Some(from), _) if from.origin != origin || from.offset > system.flushed => {
                 Err("the server, its timeline or the publication is another")
             }
             (_, None) => Err("the replication slot was lost"),
@@ -191,17 +194,15 @@ impl Database for Postgres {
             let table = self.table(rule).await?.unwrap_or_default();
             tables.push((table.id, table.spellings(rule)));
         }
-        let (mut client, _) = self.replicate(offset).await?;
-        client.start().await?;
-        promptly(async { Ok(client.wait_started().await?) }).await.context(Unreadable)?;
+        let (connection, _) = self.replicate().await?;
+        let stream = connection.stream(&self.name, offset, stored);
+        let stream = promptly(stream).await.context(Unreadable)?;
 
         let start = Position { origin, offset, crash_mark, ..Position::default() };
         let decoder = Decoder::new(self.rules.clone(), tables);
-        let reader =
-            Reader { client, decoder, stored, position: start.clone(), is_in_commit: false };
-        let events = stream::try_unfold(reader, async |mut reader| {
-            Ok(reader.next().await?.map(|events| (events, reader)))
-        });
+        let reader = Reader { stream, decoder, position: start.clone(), is_in_commit: false };
+        let events =
+            stream::try_unfold(reader, async |mut reader| Ok(Some((reader.next().await?, reader))));
         let gap = resumed.err().or(has_crashed.then_some(CRASHED));
         Ok(Log { start, gap: gap.map(Into::into), events: events.boxed() })
     }
@@ -261,42 +262,32 @@ impl Database for Postgres {
 }
 
 struct Reader {
-    client: ReplicationClient,
+    stream: Stream,
     decoder: Decoder,
-    stored: watch::Receiver<u64>,
     position: Position,
     is_in_commit: bool,
 }
 
 impl Reader {
-    async fn next(&mut self) -> Result<Option<Vec<Event>>> {
+    async fn next(&mut self) -> Result<Vec<Event>> {
         loop {
-            let received = tokio::select! {
-                biased;
-                Ok(()) = self.stored.changed() => {
-                    self.client.update_applied_lsn(Lsn(*self.stored.borrow_and_update()));
-                    continue;
-                }
-                received = self.client.recv() => received?,
-            };
-            let reached = match received {
-                None => return Ok(None),
-                Some(ReplicationEvent::XLogData { data, .. }) => {
-                    return self.decoder.decode(data).map(Some);
-                }
-                Some(ReplicationEvent::Begin { xid, .. }) => {
-                    self.is_in_commit = true;
-                    return Ok(Some(vec![Event::Commit(xid.to_string())]));
-                }
-                Some(ReplicationEvent::Commit { end_lsn, .. }) => end_lsn,
+            let reached = match self.stream.next().await? {
+                ReplicationCopyData::XLogData { data, .. } => match self.decoder.decode(data)? {
+                    Message::Changes(events) => return Ok(events),
+                    Message::Begin { xid } => {
+                        self.is_in_commit = true;
+                        return Ok(vec![Event::Commit(xid.to_string())]);
+                    }
+                    Message::Commit { end } => end,
+                },
+                ReplicationCopyData::KeepAlive { .. } if self.is_in_commit => continue,
                 // Other tables' changes. Passing them lets the server drop its log.
-                Some(ReplicationEvent::KeepAlive { wal_end, .. }) if !self.is_in_commit => wal_end,
-                Some(_) => continue,
+                ReplicationCopyData::KeepAlive { wal_end, .. } => wal_end.0,
             };
             self.is_in_commit = false;
-            if reached.0 > self.position.offset {
-                self.position.offset = reached.0;
-                return Ok(Some(vec![Event::Reached(self.position.clone())]));
+            if reached > self.position.offset {
+                self.position.offset = reached;
+                return Ok(vec![Event::Reached(self.position.clone())]);
             }
         }
     }

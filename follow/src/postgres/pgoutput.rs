@@ -1,5 +1,5 @@
-//! Decodes the row messages of PostgreSQL's `pgoutput`, version 1. The replication crate leaves
-//! those as bytes. Columns are found by the names that the log itself gives.
+//! Decodes the messages of PostgreSQL's `pgoutput`, version 1. Columns are found by the names that
+//! the log itself gives.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,6 +16,18 @@ pub struct Decoder {
     /// For each rule, its table's id and the spelling of each of its columns.
     tables: Vec<(u32, Vec<Spelling>)>,
     relations: HashMap<u32, Vec<Binding>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Message {
+    Begin {
+        xid: u32,
+    },
+    Changes(Vec<Event>),
+    /// `end` is the offset after it in the log.
+    Commit {
+        end: u64,
+    },
 }
 
 /// A rule on a relation.
@@ -57,9 +69,17 @@ impl Decoder {
         Self { rules, tables, relations: HashMap::new() }
     }
 
-    pub fn decode(&mut self, mut message: Bytes) -> Result<Vec<Event>> {
+    pub fn decode(&mut self, mut message: Bytes) -> Result<Message> {
         let (kind, mut events) = (message.try_get_u8()?, Vec::new());
         match kind {
+            b'B' => {
+                let (_commit_offset, _time) = (message.try_get_u64()?, message.try_get_u64()?);
+                return Ok(Message::Begin { xid: message.try_get_u32()? });
+            }
+            b'C' => {
+                let (_flags, _commit_offset) = (message.try_get_u8()?, message.try_get_u64()?);
+                return Ok(Message::Commit { end: message.try_get_u64()? });
+            }
             b'R' => self.learn(&mut message)?,
             b'I' | b'U' | b'D' => {
                 let bindings = self.bindings(message.try_get_u32()?)?;
@@ -92,7 +112,7 @@ impl Decoder {
             // Types and origins.
             _ => {}
         }
-        Ok(events)
+        Ok(Message::Changes(events))
     }
 
     fn bindings(&self, relation: u32) -> Result<&[Binding]> {
@@ -151,6 +171,9 @@ mod tests {
 
     const RELATION: &[u8] = b"R\0\0\0\x01public\0t\0d\0\x02\0c\0TYPEMODS\x01id\0TYPEMODS";
     const UPDATE: &[u8] = b"U\0\0\0\x01K\0\x02nt\0\0\0\x011N\0\x02t\0\0\0\x01xu";
+    const TRUNCATE: &[u8] = b"T\0\0\0\x01\0\0\0\0\x01";
+    const BEGIN: &[u8] = b"B_OFFSET___TIME__\0\0\0\x07";
+    const COMMIT: &[u8] = b"C\0_OFFSET_\0\0\0\0\0\0\x01\0__TIME__";
 
     fn decoder() -> Decoder {
         let text =
@@ -159,7 +182,7 @@ mod tests {
             Rules::parse(text, "".as_ref()).unwrap().into(),
             vec![(1, vec![Spelling::AsIs; 2])],
         );
-        assert_eq!(decoder.decode(RELATION.into()).unwrap(), []);
+        assert_eq!(decoder.decode(RELATION.into()).unwrap(), Message::Changes(Vec::new()));
         decoder
     }
 
@@ -167,14 +190,22 @@ mod tests {
     fn a_null_outside_the_identity_is_unknown_and_an_unchanged_value_is_the_old_one() {
         let [one, x] = ["1", "x"].map(|text| Cell::Value(text.into()));
         let (old, new) = (Some(vec![one.clone(), Cell::Unknown]), Some(vec![one, x]));
-        assert_eq!(decoder().decode(UPDATE.into()).unwrap(), [Event::Row { rule: 0, old, new }]);
+        let row = Event::Row { rule: 0, old, new };
+        assert_eq!(decoder().decode(UPDATE.into()).unwrap(), Message::Changes(vec![row]));
+    }
+
+    #[test]
+    fn a_transaction_begins_with_its_id_and_ends_with_the_offset_after_it() {
+        assert_eq!(decoder().decode(BEGIN.into()).unwrap(), Message::Begin { xid: 7 });
+        assert_eq!(decoder().decode(COMMIT.into()).unwrap(), Message::Commit { end: 256 });
     }
 
     #[test]
     fn damaged_messages_give_errors_and_never_a_panic() {
         let (mut rng, mut decoder, mut errors) = (fastrand::Rng::with_seed(1), decoder(), 0);
         for _ in 0..20_000 {
-            let mut bytes = [RELATION, UPDATE, b"T\0\0\0\x01\0\0\0\0\x01"][rng.usize(..3)].to_vec();
+            let whole = [RELATION, UPDATE, TRUNCATE, BEGIN, COMMIT];
+            let mut bytes = whole[rng.usize(..whole.len())].to_vec();
             let at = rng.usize(..bytes.len());
             bytes[at] = rng.u8(..);
             bytes.truncate(rng.usize(..2 * bytes.len()));

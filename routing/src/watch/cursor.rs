@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::namespace_or_default;
 use ringkeep_proto::v1::{Error, ErrorCode, Filter};
+use ringkeep_proto::{checksum, namespace_or_default};
 
 const FORMAT: u8 = 1;
 
@@ -26,9 +26,7 @@ fn checksum_of(filter: &Filter) -> u32 {
 
 pub(super) fn encode(cluster_id: u64, filter: &Filter, positions: &[u64]) -> Bytes {
     let cursor = Cursor { cluster_id, filter: checksum_of(filter), positions: positions.to_vec() };
-    let mut bytes = [&[FORMAT][..], &cursor.encode_to_vec()].concat();
-    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-    bytes.into()
+    checksum::append([&[FORMAT][..], &cursor.encode_to_vec()].concat()).into()
 }
 
 pub(super) fn decode(
@@ -38,9 +36,8 @@ pub(super) fn decode(
     bytes: &[u8],
 ) -> Result<Vec<u64>, Error> {
     let refuse = |why| Err(Error::invalid(format!("the cursor {why}; watch without one")));
-    let whole =
-        bytes.split_last_chunk().filter(|(b, sum)| crc32fast::hash(b).to_le_bytes() == **sum);
-    match whole.and_then(|(body, _)| Cursor::decode(body.strip_prefix(&[FORMAT])?).ok()) {
+    match checksum::strip(bytes).and_then(|body| Cursor::decode(body.strip_prefix(&[FORMAT])?).ok())
+    {
         None => refuse("is damaged, or is from a newer release"),
         Some(cursor) if cursor.cluster_id != cluster_id => Err(Error::new(
             ErrorCode::Resync,

@@ -38,14 +38,7 @@ impl WireClient {
             None => return Err(Error::invalid("give ttl_ms, such as 10000, or a lease_id")),
             Some(Lease::LeaseId(id)) => (id, None),
             Some(Lease::TtlMs(ttl_ms)) => {
-                let key = name.clone();
-                let grant = v1::GrantLeaseRequest {
-                    key,
-                    ttl_ms,
-                    label,
-                    for_one_claim: true,
-                    end_on_disconnect: false,
-                };
+                let grant = v1::GrantLeaseRequest::for_lock(name.clone(), ttl_ms, label);
                 let granted: v1::GrantLeaseResponse =
                     self.forward(grant.into()).await.try_into()?;
                 (granted.lease_id, Some((Duration::from_millis(ttl_ms), granted.valid_ms)))

@@ -30,7 +30,6 @@ mod users;
 mod watch;
 
 use std::process::ExitCode;
-use std::thread;
 
 use clap::{CommandFactory, FromArgMatches};
 use tokio::runtime::{Builder, Runtime};
@@ -84,33 +83,32 @@ fn explain_usage(error: &clap::Error) -> Exit {
 }
 
 fn start(cli: Cli, out: Output) -> Result<Exit> {
-    // Two providers are linked, and the database and Redis clients take whichever is the default.
-    #[expect(deprecated, reason = "the nodes use ring too")]
-    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
-    let runtime = runtime(matches!(cli.command, Command::Serve(_) | Command::Bench(_)))?;
-    let result = runtime.block_on(run(cli, out));
+    // COMMAND's environment may hold settings that are not meant for its supervisor.
+    let settings = match cli.command {
+        Command::Supervise(_) => Settings::default(),
+        _ => Settings::load(cli.common.config.clone())?,
+    };
+    let runtime = runtime(match &cli.command {
+        Command::Serve(args) => args.cores(&settings)?,
+        Command::Bench(_) => ringkeep_node::available_cores(),
+        _ => 1,
+    })?;
+    let result = runtime.block_on(run(cli, settings, out));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     result
 }
 
-fn runtime(busy: bool) -> Result<Runtime> {
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    let mut builder = if busy && cores > MAX_CORES_FOR_ONE_THREAD {
-        Builder::new_multi_thread()
+fn runtime(cores: usize) -> Result<Runtime> {
+    let runtime = if cores > MAX_CORES_FOR_ONE_THREAD {
+        Builder::new_multi_thread().worker_threads(cores).enable_all().build()
     } else {
-        Builder::new_current_thread()
+        Builder::new_current_thread().enable_all().build()
     };
-    let runtime = builder.enable_all().build();
     runtime.map_err(|error| Failure::other(format!("cannot start the runtime: {error}")))
 }
 
-async fn run(Cli { command, common }: Cli, out: Output) -> Result<Exit> {
-    // COMMAND's environment may hold settings that are not meant for its supervisor.
-    let settings = match command {
-        Command::Supervise(_) => Settings::default(),
-        _ => Settings::load(common.config.clone())?,
-    };
+async fn run(Cli { command, common }: Cli, settings: Settings, out: Output) -> Result<Exit> {
     // Only the flag, since a setting would narrow a restore unasked.
     let named_namespace = common.namespace.clone();
     let mut target = Target::new(common, &settings)?;

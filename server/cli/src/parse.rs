@@ -109,6 +109,10 @@ pub fn connections(text: &str) -> Parsed<u32> {
     count(text, 1 << 20)
 }
 
+pub fn cores(text: &str) -> Parsed<u32> {
+    count(text, 1_024)
+}
+
 pub fn backup_keep(text: &str) -> Parsed<u32> {
     count(text, 100_000)
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{panic, process, thread};
 
-use ringkeep_node::{DEFAULT_MEMORY_BYTES, EngineKind, Options, Server};
+use ringkeep_node::{DEFAULT_MEMORY_BYTES, EngineKind, Options, Server, available_cores};
 use ringkeep_proto::HexId;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
@@ -71,12 +71,20 @@ impl Backups {
     }
 }
 
+impl Serve {
+    pub fn cores(&self, settings: &Settings) -> Result<usize> {
+        let cores = settings.get("cores", self.cores, parse::cores)?;
+        Ok(cores.map_or_else(available_cores, |cores| cores as usize))
+    }
+}
+
 pub async fn run(
     args: Serve,
     tls_dir: Option<PathBuf>,
     settings: &Settings,
     out: Output,
 ) -> Result<Exit> {
+    let cores = args.cores(settings)?;
     let tuned = args.tuning.resolve(settings)?;
     let defaults = Options::new(
         settings.require("data_dir", args.data_dir, parse::path)?,
@@ -115,6 +123,7 @@ pub async fn run(
         scrub: settings.get("scrub", args.scrub, parse::boolean)?.unwrap_or(defaults.scrub),
         engine: tuned.engine.unwrap_or_default(),
         memory_bytes: tuned.memory_bytes,
+        cores,
         zone: settings.get("zone", args.zone, parse::zone)?.unwrap_or_default(),
         weight: settings.get("weight", args.weight, parse::weight)?.unwrap_or(1),
         strict_reads: tuned.strict_reads,
@@ -145,7 +154,7 @@ pub async fn run(
     let on_start = |server: &mut Server| {
         let resp_address = server.take_resp_port().map(|(port, address)| {
             tracing::info!(%address, "serving Redis clients");
-            tokio::spawn(ringkeep_resp::serve(port));
+            ringkeep_resp::spawn(port);
             address
         });
         // After a repair, all else is as it was.

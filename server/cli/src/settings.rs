@@ -16,7 +16,7 @@ use crate::parse::{self, Parsed};
 pub const VARIABLE_PREFIX: &str = "RINGKEEP_";
 
 /// As a file spells them.
-const NAMES: [&str; 37] = [
+const NAMES: [&str; 38] = [
     "endpoints",
     "namespace",
     "timeout",
@@ -34,6 +34,7 @@ const NAMES: [&str; 37] = [
     "backup_key_file",
     "engine",
     "memory",
+    "cores",
     "zone",
     "weight",
     "strict_reads",

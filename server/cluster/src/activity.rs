@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use ringkeep_proto::redact;
 use ringkeep_proto::v1::ClusterMap;
 use serde::Serialize;
 
-use crate::{Survey, address_of, redact};
+use crate::{Survey, address_of};
 
 const MAX_SHOWN: usize = 16;
 /// Of a key in a node's report.

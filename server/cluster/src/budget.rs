@@ -79,11 +79,12 @@ impl Budgets {
                 Policy::Store if behind.iter().any(|&shard| answered[shard as usize]) => continue,
                 Policy::Store => divide_store(budget, &parts),
             };
-            let is_sweeping =
-                usages.iter().any(|(&shard, usage)| usage.sweeping && answered[shard as usize]);
+            // A shard that sweeps is freeing room, and one that did not answer may have done so.
+            let may_deny =
+                !answered.contains(&false) && !usages.values().any(|usage| usage.sweeping);
             for (part, (share_bytes, is_short)) in parts.iter().zip(shares) {
                 let place = (name.to_owned(), part.shard);
-                let earlier = self.earlier_asks.get(&place).filter(|_| is_short && !is_sweeping);
+                let earlier = self.earlier_asks.get(&place).filter(|_| is_short && may_deny);
                 let denied_asks = earlier.copied().unwrap_or(0);
                 asks.insert(place, usages[&part.shard].asks);
                 round.is_busy |= part.wanted > 0;
@@ -252,6 +253,31 @@ mod tests {
         assert_eq!(budgets.plan(vec![report(2), report(1)]).writes, [(1, set.into())]);
         let share = SetShareRequest { version: 2, share_bytes: 500, ..Default::default() };
         assert_eq!(budgets.plan(vec![report(2), None]).writes, [(0, share.into())]);
+    }
+
+    #[test]
+    fn no_write_is_denied_on_the_old_report_of_a_shard_that_may_have_freed_room() {
+        let report = |bytes, wanted_bytes| {
+            let settings =
+                Some(NamespaceSettings { policy: Policy::Store.into(), max_bytes: 1_000 });
+            let namespace =
+                Some(ringkeep_proto::v1::Namespace { settings, bytes, ..Default::default() });
+            let usage = Usage {
+                namespace,
+                version: 1,
+                share_bytes: bytes,
+                wanted_bytes,
+                asks: u64::from(wanted_bytes > 0),
+                ..Default::default()
+            };
+            Some(ReadUsageResponse { namespaces: vec![usage], ..Default::default() })
+        };
+        let mut budgets = Budgets::default();
+        assert_eq!(budgets.plan(vec![report(0, 100), report(1_000, 0)]).writes, []);
+        assert_eq!(budgets.plan(vec![report(0, 100), None]).writes, []);
+        let denial = SetShareRequest { version: 1, denied_asks: 1, ..Default::default() };
+        let round = budgets.plan(vec![report(0, 100), report(1_000, 0)]);
+        assert_eq!(round.writes, [(0, denial.into())]);
     }
 
     #[test]

@@ -20,7 +20,6 @@ mod error;
 pub mod fixtures;
 pub mod health;
 mod plan;
-mod redact;
 mod ring;
 mod survey;
 #[cfg(test)]
@@ -32,7 +31,6 @@ pub use budget::{Budgets, Round, common_level};
 pub use change::{change, new_replicas, rebuild, relocate, settle, successor_of};
 pub use error::Error;
 pub use plan::{DEFAULT_REPLICAS, DEFAULT_SHARDS, bootstrap, replan};
-pub use redact::redact;
 pub use ring::ring_order;
 pub use survey::{Absence, Answer, NodeState, Survey, address_of, name_groups};
 pub use validate::{

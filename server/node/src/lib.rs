@@ -14,7 +14,9 @@ pub use server::{
     ADMINISTRATOR_NAME, Actor, Caller, Host, InboundConnection, Port, Receiver, Socket, http_paths,
     survey,
 };
-pub use server::{DEFAULT_MEMORY_BYTES, LocalCluster, MIN_MEMORY_BYTES, Options, Server, serve};
+pub use server::{
+    DEFAULT_MEMORY_BYTES, LocalCluster, MIN_MEMORY_BYTES, Options, Server, available_cores, serve,
+};
 
 /// The messages between nodes, and the node's stored formats.
 pub mod wire {

@@ -9,6 +9,7 @@ pub use ringkeep_commands::call::{
     unknown_option, word,
 };
 use ringkeep_commands::draft::Namespace;
+use ringkeep_commands::families::keyspace::{DATABASES, namespace_of};
 use ringkeep_commands::reply::Reply;
 use ringkeep_node::{Actor, Caller};
 use ringkeep_proto::DEFAULT_NAMESPACE;
@@ -56,6 +57,16 @@ impl Origin {
         let user_id = |caller: &Option<Caller>| caller.as_ref().map(Caller::user_id);
         self.permit(Level::Admin, EVERYTHING).is_ok()
             || user_id(&self.caller) == user_id(&other.state().caller)
+    }
+
+    pub fn may_read(&self, namespace: &str) -> bool {
+        self.permit(Level::Read, namespace).is_ok()
+    }
+
+    /// The numbered databases that its user may read.
+    pub fn readable_databases(&self) -> impl Iterator<Item = Namespace> {
+        let all = (0..DATABASES).map(|number| namespace_of(number, &self.home));
+        all.filter(|namespace| self.may_read(namespace))
     }
 
     pub fn permit(&self, level: Level, namespace: &str) -> Answer<()> {
@@ -116,4 +127,10 @@ impl Call {
     ) -> Answer<T> {
         Ok(self.client()?.forward(request.into()).await.try_into()?)
     }
+}
+
+/// An id goes to clients as text, since it fits neither a JavaScript number nor a RESP integer.
+pub fn parse_id(text: &[u8], refusal: &str) -> Answer<u64> {
+    let id = str::from_utf8(text).ok().and_then(|text| text.parse().ok());
+    id.ok_or_else(|| error(refusal))
 }

@@ -125,8 +125,13 @@ pub fn has_command(name: &str, subcommand: Option<&str>) -> bool {
     subcommand.is_none_or(|own| words.any(|word| word == own.to_uppercase()))
 }
 
-/// Serves until the node closes its ports.
-pub async fn serve(Port { connections, cluster_connections, mut units, host }: Port) {
+/// Serves on a task of its own, until the node closes its ports.
+// Not async, so that the port is compiled in this crate, and as optimized as it.
+pub fn spawn(port: Port) {
+    tokio::spawn(serve(port));
+}
+
+async fn serve(Port { connections, cluster_connections, mut units, host }: Port) {
     let shared = Arc::new(Shared {
         host,
         started_at: Instant::now(),

@@ -8,7 +8,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use ringkeep_commands::draft::Namespace;
 use ringkeep_commands::events::{Classes, database_label};
-use ringkeep_commands::families::keyspace::{DATABASES, namespace_of};
 use ringkeep_commands::glob::Glob;
 use ringkeep_proto::v1::{self, ChangeKind, Level, ShardChange};
 use tokio::sync::watch;
@@ -119,15 +118,13 @@ pub fn listen(own: &mut Subscriber, origin: &Origin, by: By, name: &Bytes) -> An
     }
     let new = || Interest::new(origin.shared.clone(), Purpose::Notifications, &own.client);
     let interest = own.interest.get_or_insert_with(new);
-    let numbered = (0..DATABASES).map(|number| namespace_of(number, &origin.home));
     let label = start.split(|&byte| byte == b'@').nth(1).and_then(|rest| {
         let end = rest.windows(3).position(|three| three == b"__:")?;
         namespace_named(&rest[..end]).ok()
     });
-    for namespace in numbered.chain([origin.namespace.clone()]).chain(label) {
-        if origin.permit(Level::Read, &namespace).is_ok() {
-            interest.add(&namespace)?;
-        }
+    let named = [origin.namespace.clone()].into_iter().chain(label);
+    for namespace in origin.readable_databases().chain(named.filter(|own| origin.may_read(own))) {
+        interest.add(&namespace)?;
     }
     Ok(true)
 }

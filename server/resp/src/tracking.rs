@@ -10,7 +10,6 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use foldhash::HashMap;
 use ringkeep_commands::draft::{Key, Namespace};
-use ringkeep_commands::families::keyspace::{DATABASES, namespace_of};
 use ringkeep_commands::reply::Reply;
 use ringkeep_commands::table::Run;
 use ringkeep_node::Host;
@@ -237,10 +236,10 @@ impl Tracker {
         options: Options,
     ) -> Answer<()> {
         // A connection may only listen, for others that read any database.
-        let databases = (0..DATABASES).filter(|_| options.prefixes.is_some());
-        let mut wanted =
-            Vec::from_iter(databases.map(|number| namespace_of(number, &call.origin.home)));
-        wanted.retain(|namespace| call.origin.permit(Level::Read, namespace).is_ok());
+        let mut wanted = Vec::new();
+        if options.prefixes.is_some() {
+            wanted.extend(call.origin.readable_databases());
+        }
         wanted.push(call.namespace.clone());
         wanted.iter().try_for_each(|namespace| self.interest.add(namespace).map(drop))?;
         let mut table = lock(&self.shared.tracking.0);

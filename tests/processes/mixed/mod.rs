@@ -35,7 +35,12 @@ fn for_a_long_time() {
 /// Runs whole epochs, at least one, until `duration` has passed. Each fault lasts `hold_ms`.
 async fn suffer(engine: EngineKind, seed: u64, duration: Duration, hold_ms: Range<u64>) {
     println!("{engine}: mixed faults with FAULTS_SEED={seed}");
-    let mut cluster = Cluster::start(Spec { shards: 8, ..Spec::small(engine) }).await;
+    let mut cluster = Cluster::unstarted(Spec { shards: 8, ..Spec::small(engine) }).await;
+    // A node has other threads on a large machine than on a small one. Both get their faults.
+    for (node, cores) in cluster.nodes.iter_mut().zip(["8", "2", "2"]) {
+        node.flags.extend(["--cores".into(), cores.into()]);
+    }
+    cluster.init().await;
     let (began, mut rng) = (Instant::now(), fastrand::Rng::with_seed(seed));
     let (mut dealt, mut acknowledged) = (BTreeMap::<Fault, u32>::new(), 0);
     for epoch in 1.. {

@@ -1,4 +1,5 @@
-//! Something of every kind that a cluster stores. Add to it only what old releases may lack.
+//! Something of every kind that a cluster stores. A release's files never change, so what a later one
+//! adds gets functions of its own.
 
 use std::time::Duration;
 
@@ -51,6 +52,61 @@ pub async fn write_lasting(cluster: &Cluster) {
          LINSERT list BEFORE 3 2 => :3
          INCRBY counter 41 => :41",
     );
+}
+
+/// Enough that a collection is not packed, and a tree has inner nodes.
+const LARGE: usize = 1_000;
+const LIBRARY: &str =
+    "#!lua name=frozen\nredis.register_function('answer', function() return 42 end)";
+
+/// The kinds that came with feature level 2, each small and large. A backup has them too.
+pub fn write_level_2(cluster: &Cluster) {
+    let (mut wire, century_s) = (redis(cluster), CENTURY.as_secs());
+    for n in 1..=LARGE {
+        wire.expect(&format!(
+            "HSET large:hash field{n} {n} => :1
+             SADD large:set member{n} => :1
+             RPUSH large:list item{n} => :{n}
+             ZADD large:sorted {n} member{n} => :1
+             XADD large:stream {n}-1 number {n} => {n}-1"
+        ));
+    }
+    wire.expect(&format!(
+        "ZADD sorted 1.5 a -2 b => :2
+         GEOADD places 13.361389 38.115556 Palermo => :1
+         XADD stream 1-1 job first => 1-1
+         XGROUP CREATE large:stream workers 0 => +OK
+         XREADGROUP GROUP workers one COUNT 3 STREAMS large:stream > => [[large:stream...
+         XACK large:stream workers 2-1 => :1
+         SETBIT bitmap 1000000 1 => :0
+         PFADD visitors a b c => :1
+         BF.ADD filter a => :1
+         HSET expiring a 1 b 2 => :2
+         HEXPIRE expiring {century_s} FIELDS 1 a => [:1]
+         HEXPIRE large:hash {century_s} FIELDS 1 field7 => [:1]"
+    ));
+    assert_eq!(wire.call(&["FUNCTION", "LOAD", LIBRARY]).text(), "frozen");
+}
+
+pub fn check_level_2(cluster: &Cluster) {
+    redis(cluster).expect(&format!(
+        "HLEN large:hash => :{LARGE}
+         HGET large:hash field777 => 777
+         SMISMEMBER large:set member777 other => [:1 :0]
+         LINDEX large:list 776 => item777
+         ZRANK large:sorted member777 => :776
+         XRANGE large:stream 777 777 => [[777-1 [number 777]]]
+         XPENDING large:stream workers => [:2 1-1 3-1 [[one 2]]]
+         ZRANGE sorted 0 -1 WITHSCORES => [b -2 a 1.5]
+         GEOHASH places Palermo => [sqc8b49rny0]
+         XRANGE stream - + => [[1-1 [job first]]]
+         BITPOS bitmap 1 => :1000000
+         PFCOUNT visitors => :3
+         BF.MEXISTS filter a b => [:1 :0]
+         HPERSIST expiring FIELDS 2 a b => [:1 :-1]
+         HPERSIST large:hash FIELDS 2 field7 field8 => [:1 :-1]
+         FCALL answer 0 => :42"
+    ));
 }
 
 /// Needs TLS, which the other steps go without, since they use the Redis port.

@@ -28,7 +28,11 @@ fn releases() -> Vec<PathBuf> {
     all
 }
 
-/// A member keeps its address for good, so each engine has one that nothing else uses.
+fn has_level_2(release: &Path) -> bool {
+    !release.ends_with("0.1.0")
+}
+
+/// A frozen directory names its node's address, so each engine has one that nothing else uses.
 fn spec(engine: EngineKind) -> Spec {
     let address = match engine {
         EngineKind::Fjall => "127.82.75.1:17400",
@@ -57,6 +61,9 @@ async fn open_every_directory(engine: EngineKind) {
         tar("--extract", &release, engine, &cluster.nodes[0].dir);
         cluster.start_stopped();
         contents::check_lasting(&cluster).await;
+        if has_level_2(&release) {
+            contents::check_level_2(&cluster);
+        }
         contents::check_passing(&cluster).await;
         // This start reads what this release has made of it.
         cluster.restart(true).await;
@@ -75,6 +82,9 @@ fn every_released_backup_restores_whole() {
             contents::check_user(&cluster).await;
             cluster.restart(false).await;
             contents::check_lasting(&cluster).await;
+            if has_level_2(&release) {
+                contents::check_level_2(&cluster);
+            }
         });
     }
 }
@@ -91,6 +101,7 @@ fn freeze_this_version() {
             contents::write_user(&cluster).await;
             cluster.restart(false).await;
             contents::write_lasting(&cluster).await;
+            contents::write_level_2(&cluster);
             let backup = cluster.path(BACKUP);
             let held = contents::write_passing(&cluster).await;
             let (node, before) = (&cluster.nodes[0], cluster.nodes[0].counter("checkpoints").await);
@@ -113,7 +124,7 @@ fn freeze_this_version() {
 /// The kinds are the first bytes of a shard's keys, in `server/shard/src/format/layout.rs`.
 fn assert_holds_every_kind(dir: &Path, engine: EngineKind) {
     // The mark of a deleted collection lasts only until the next sweep.
-    let wanted = BTreeSet::from_iter((0..=17).filter(|&kind| kind != 14));
+    let wanted = BTreeSet::from_iter((0..=18).filter(|&kind| kind != 14));
     let dir = DataDir::open(dir, engine, 16 * MIB, Config::SEGMENT_BYTES).unwrap();
     let generations = dir.engine.range(&1u64.to_be_bytes(), Generation::END_KEY);
     let found = BTreeSet::from_iter(generations.map(|pair| pair.unwrap().0[size_of::<u64>()]));

@@ -222,6 +222,9 @@ pub struct Serve {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true", value_parser = parse::boolean)]
     pub scrub: Option<bool>,
+    /// How many cores to arrange the threads for [default: all that the process may use]
+    #[arg(long, value_name = "COUNT", value_parser = parse::cores)]
+    pub cores: Option<u32>,
     /// Where to accept Redis clients
     #[arg(long, value_name = "HOST:PORT", value_parser = parse::listen)]
     pub resp_listen: Option<String>,

@@ -9,6 +9,7 @@ use std::io::{self, BufReader, Cursor, Read, Write};
 use bytes::Bytes;
 use prost::Message;
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
+use ringkeep_proto::checksum;
 use ringkeep_proto::v1::{ExportShardResponse, User};
 
 use super::encryption::{self, Decryptor, Encryptor, Key};
@@ -64,14 +65,13 @@ impl Writer {
 
     /// An empty message is left out, since a length of 0 ends the frames.
     pub fn frame(&mut self, message: &impl Message) -> io::Result<()> {
-        let body = message.encode_to_vec();
-        if body.is_empty() {
+        let data = checksum::encode(message);
+        let length = (data.len() - checksum::BYTES) as u32;
+        if length == 0 {
             return Ok(());
         }
-        self.write(
-            &[(body.len() as u32).to_le_bytes(), crc32fast::hash(&body).to_le_bytes()].concat(),
-        )?;
-        self.write(&body)
+        self.write(&length.to_le_bytes())?;
+        self.write(&data)
     }
 
     pub fn mark(&self) -> Mark {
@@ -182,8 +182,7 @@ impl Reader {
             length @ ..=MAX_FRAME_BYTES => length,
             _ => return Err(damaged("a frame is too long")),
         };
-        let (crc, body) = (self.number()?, self.take(length as usize)?);
-        let message = (crc == crc32fast::hash(&body)).then(|| M::decode(body).ok()).flatten();
+        let message = checksum::decode(&self.take(checksum::BYTES + length as usize)?);
         message.map(Some).ok_or_else(|| damaged("a frame fails its checksum"))
     }
 

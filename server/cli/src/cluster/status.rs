@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use ringkeep_cluster::health::{Health, Node, Report, assess};
+use ringkeep_cluster::health::{Group, Health, Node, Report, assess};
 use ringkeep_cluster::{NodeState, name_groups};
 use ringkeep_proto::schedule::BackupStatus;
 use ringkeep_proto::v1::ClusterMap;
@@ -78,8 +78,10 @@ fn render(map: &ClusterMap, report: &Report) -> String {
         Health::Unavailable => String::new(),
         _ => format!(" {}", report.tolerates.sentence()),
     };
+    let is_counted = |shard: &Group| shard.replicas.iter().any(|replica| replica.live.is_some());
+    let at_least = if report.shards.iter().all(is_counted) { "" } else { "at least " };
     let mut text = format!(
-        "Cluster {} is {verdict}.{margin}\n{}; {}.\n\n{}",
+        "Cluster {} is {verdict}.{margin}\n{}; {at_least}{}.\n\n{}",
         report.cluster_id,
         summary(map),
         counted(report.keys, "key"),

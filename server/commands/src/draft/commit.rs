@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ringkeep_proto::collection::unpack;
 use ringkeep_proto::internal::{KeyEvents, Splice};
-use ringkeep_proto::v1::{self, Collection, Element, Operation, condition::Test, put_request};
+use ringkeep_proto::v1::{self, Collection, Element, Operation, put_request};
 
 use super::{
     Draft, Expiry, Key, Known, MAX_ORDERED_ELEMENTS, Position, Publication, Reads, Written,
@@ -48,16 +48,13 @@ impl Draft {
             }
         }
         let Reads { known, listed, .. } = std::mem::take(&mut self.reads);
-        request.guards.extend(known.into_iter().map(|(key, known)| v1::Guard {
-            namespace: key.namespace.to_string(),
-            key: key.name,
-            condition: Some(v1::Condition { test: Some(Test::Version(known.version)) }),
-        }));
-        request.range_guards.extend(listed.into_iter().map(|(prefix, keys)| v1::RangeGuard {
-            namespace: prefix.namespace.to_string(),
-            prefix: prefix.name,
-            keys,
-        }));
+        request.guards.reserve(known.len());
+        for (key, known) in known {
+            request.guard_key(key.namespace.to_string(), key.name, known.version);
+        }
+        for (prefix, keys) in listed {
+            request.guard_prefix(prefix.namespace.to_string(), prefix.name, keys);
+        }
         request
     }
 

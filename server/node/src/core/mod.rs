@@ -8,7 +8,6 @@
 //! This module is public for the simulator. It is not a stable API.
 
 mod apply;
-mod checksum;
 mod cluster;
 mod config;
 mod effects;
@@ -28,7 +27,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ringkeep_proto::v1::{self, Call, CallBatch, ClusterMap, ErrorCode, ReplicaStatus};
-use ringkeep_proto::{HexId, NeedsLevel};
+use ringkeep_proto::{HexId, NeedsLevel, checksum};
 use ringkeep_storage::{Disk, Log};
 
 use self::cluster::clock::Clock;

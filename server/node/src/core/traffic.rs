@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ringkeep_cluster::activity::MAX_SHOWN_KEY_BYTES;
-use ringkeep_cluster::redact;
 use ringkeep_commands::leader::Forwarded;
 use ringkeep_proto::v1::{self, ErrorCode, Operation, Outcome, operation, outcome};
-use ringkeep_proto::{KeyRef, PROBE_NAMESPACE, follower, namespace_or_default, schedule};
+use ringkeep_proto::{KeyRef, PROBE_NAMESPACE, follower, namespace_or_default, redact, schedule};
 
 use super::Now;
 

@@ -57,6 +57,7 @@ impl Workers {
         lock: DirLock,
         inputs: mpsc::Sender<Input>,
         sync_seconds: Histogram,
+        cores: usize,
     ) -> Result<Self, Error> {
         let shared = Arc::new(Shared { storage, inputs, _lock: lock });
         let ((to_log, writes), (engine, jobs)) = (channel(), channel::<Job>());
@@ -71,7 +72,6 @@ impl Workers {
         ];
         let (shards, loans) = channel::<Job>();
         let loans = Arc::new(Mutex::new(loans));
-        let cores = thread::available_parallelism().map_or(1, usize::from);
         for _ in 0..(cores * SHARD_THREADS_PER_CORE).min(MAX_SHARD_THREADS) {
             let (loans, shared) = (loans.clone(), shared.clone());
             let next = move || loans.lock().ok()?.recv().ok();

@@ -55,6 +55,7 @@ pub struct Parts {
     pub storage: Storage,
     pub lock: DirLock,
     pub migration: Option<Migration>,
+    pub cores: usize,
 }
 
 /// Cluster time less monotonic time, wrapping. Until the first is known, the wall clock stands in.
@@ -220,12 +221,12 @@ pub fn spawn(
     units: mpsc::UnboundedSender<HandedOver>,
     stop: oneshot::Receiver<()>,
 ) -> Result<(Handle, JoinHandle<Result<(), Error>>), Error> {
-    let Parts { node_id, core, log, storage, lock, migration } = parts;
+    let Parts { node_id, core, log, storage, lock, migration, cores } = parts;
     let (sender, mut inputs) = mpsc::channel(MAX_QUEUED_INPUTS);
     let (meta, meta_receiver) = watch::channel(core.meta());
     let published_version = core.map().map_or(0, |map| map.version);
     let sync_seconds = Histogram::new(exponential_buckets(0.000_25, 2.0, 15));
-    let workers = Workers::start(log, storage, lock, sender.clone(), sync_seconds.clone())?;
+    let workers = Workers::start(log, storage, lock, sender.clone(), sync_seconds.clone(), cores)?;
     let time_offset_us = TimeOffset::default();
     let is_member = core.map().is_some_and(|map| map.member(node_id).is_some());
     let is_member = Arc::new(AtomicBool::new(is_member));

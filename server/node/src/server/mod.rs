@@ -21,6 +21,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use ringkeep_proto::HexId;
 use ringkeep_proto::v1::{ClusterMap, Member};
 use ringkeep_routing::dial::Dialer;
@@ -44,7 +45,7 @@ pub use self::http::paths as http_paths;
 use self::listener::Listener;
 pub use self::listener::{InboundConnection, Socket};
 pub use self::local::LocalCluster;
-pub use self::options::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES, Options};
+pub use self::options::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES, Options, available_cores};
 use self::peer::broadcast::Broadcast;
 pub use self::peer::broadcast::Receiver;
 use self::peer::frames::FrameDialer;
@@ -98,21 +99,24 @@ struct Services {
 
 impl Server {
     /// Opens the data directory, recovers, and starts to serve on the current runtime.
-    pub async fn start(options: Options) -> Result<Self, Error> {
+    // Boxed, so that the services are compiled in this crate, and not again in each that calls it.
+    pub fn start(options: Options) -> BoxFuture<'static, Result<Self, Error>> {
+        Box::pin(Self::open_and_serve(options))
+    }
+
+    async fn open_and_serve(options: Options) -> Result<Self, Error> {
         options.validate()?;
         // These come first, so that a start which fails on them leaves no directory behind.
         let certificates =
             options.tls_dir.as_deref().map(Certificates::load).transpose()?.map(Arc::new);
         let (listener, bound) = options.bind(&options.listen).await?;
         let address = options.address(bound)?;
-        let bind = async |address: &Option<String>| match address {
-            Some(address) => options.bind(address).await.map(Some),
-            None => Ok(None),
-        };
-        let (http, resp) = (bind(&options.http_listen).await?, bind(&options.resp_listen).await?);
+        let http = options.bind_if_set(options.http_listen.clone()).await?;
+        let resp = options.bind_if_set(options.resp_listen.clone()).await?;
         let resp_address = resp.as_ref().map(|&(_, bound)| options.resp_address(&address, bound));
-        let resp_cluster =
-            bind(&resp.as_ref().and_then(|&(_, bound)| options.resp_cluster_listen(bound))).await?;
+        let resp_cluster_listen =
+            resp.as_ref().and_then(|&(_, bound)| options.resp_cluster_listen(bound));
+        let resp_cluster = options.bind_if_set(resp_cluster_listen).await?;
         let resp_cluster_port = resp_cluster.as_ref().map_or(0, |(_, bound)| bound.port());
 
         let recovering = options.clone();
@@ -279,12 +283,11 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
     let dir =
         DataDir::open(&options.data_dir, options.engine, memory / 100 * 35, Config::SEGMENT_BYTES)?;
     let random = || getrandom::u64().map_err(|error| Error::Internal(error.to_string()));
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let own_bytes = dir.log.file_bytes()? + dir.engine.space().file_bytes()?;
     let mut config = Config {
         segment_bytes: Config::segment_bytes_for(dir.log.volume()?.free_bytes + own_bytes),
         strict_reads: options.strict_reads,
-        always_lend: cores > MAX_CORES_FOR_INLINE_APPLY,
+        always_lend: options.cores > MAX_CORES_FOR_INLINE_APPLY,
         move_bytes_per_second: options.move_bytes_per_second,
         slow_after: options.slow_after,
         held_feature_level: options.held_feature_level,
@@ -320,6 +323,7 @@ fn open(options: &Options, address: String) -> Result<(Member, driver::Parts), E
             storage,
             lock: dir.lock,
             migration: dir.migration,
+            cores: options.cores,
         },
     ))
 }

@@ -16,6 +16,11 @@ use crate::core::{Config, Founding};
 pub const MIN_MEMORY_BYTES: u64 = 16 << 20;
 pub const DEFAULT_MEMORY_BYTES: u64 = 256 << 20;
 
+/// The machine's, or fewer if a container's limit or an affinity says so.
+pub fn available_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 #[derive(Clone, Debug)]
 pub struct Options {
     pub data_dir: PathBuf,
@@ -36,6 +41,8 @@ pub struct Options {
     pub engine: EngineKind,
     /// The budget for the log in memory, the write-behind layer, the read cache and the engine.
     pub memory_bytes: u64,
+    /// How many cores it arranges its threads for.
+    pub cores: usize,
     pub zone: String,
     pub weight: u32,
     /// Confirm every linearizable read with a majority, rather than trust clock rates.
@@ -81,6 +88,7 @@ impl Options {
             scrub: true,
             engine: EngineKind::default(),
             memory_bytes: DEFAULT_MEMORY_BYTES,
+            cores: available_cores(),
             zone: String::new(),
             weight: 1,
             strict_reads: false,
@@ -95,6 +103,16 @@ impl Options {
             move_bytes_per_second,
             slow_after,
             held_feature_level: None,
+        }
+    }
+
+    pub(super) async fn bind_if_set(
+        &self,
+        address: Option<String>,
+    ) -> Result<Option<(TcpListener, SocketAddr)>, Error> {
+        match address {
+            Some(address) => self.bind(&address).await.map(Some),
+            None => Ok(None),
         }
     }
 

@@ -10,7 +10,7 @@ use ringkeep_proto::limits::MAX_BLOOM_ITEMS;
 use ringkeep_proto::v1;
 use ringkeep_routing::router::Patience;
 
-use crate::call::{Answer, Call, at_least, error, unknown_option, word};
+use crate::call::{Answer, Call, at_least, error, parse_id, unknown_option, word};
 use crate::session::Session;
 use crate::units;
 
@@ -150,9 +150,7 @@ pub fn guard(call: Call) -> BoxFuture<'static, Answer> {
     Box::pin(async move {
         let (namespace, name) = (call.namespace(), call.args[2].clone());
         let build_of = |text: &[u8]| {
-            let build = str::from_utf8(text).ok().and_then(|text| text.parse().ok());
-            build
-                .ok_or_else(|| error("that is no build; give the first item of the reply to START"))
+            parse_id(text, "that is no build; give the first item of the reply to START")
         };
         match (&word(&call.args[1])[..], &call.args[3..]) {
             (b"START", [capacity, rate]) => {

@@ -12,7 +12,7 @@ use ringkeep_commands::reply::{OK, Reply};
 use ringkeep_commands::script::functions::{Function, Library};
 use ringkeep_commands::table::{self, Command};
 use ringkeep_proto::collection::{pack, unpack};
-use ringkeep_proto::v1::{self, Level, condition::Test};
+use ringkeep_proto::v1::{self, Level};
 use ringkeep_routing::commit::Shards;
 use ringkeep_routing::panics::{Panicked, contain};
 use ringkeep_routing::router::{PATIENCE, Patience};
@@ -135,7 +135,7 @@ async fn change(call: &Call, edit: impl Fn(&mut Libraries) -> Answer<()>) -> Ans
             namespace: NAMESPACE.into(),
             key: KEY.into(),
             value: packed(&libraries).into(),
-            condition: Some(v1::Condition { test: Some(Test::Version(*version)) }),
+            condition: Some(v1::Condition::version(*version)),
             ..Default::default()
         };
         if call.send::<v1::PutResponse>(put).await?.applied {

@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use ringkeep_proto::v1::{self, acquire_request::Lease};
 use tokio::time::timeout;
 
-use crate::call::{Answer, Call, error, number, syntax_error, unknown_option, word};
+use crate::call::{Answer, Call, error, number, parse_id, syntax_error, unknown_option, word};
 use crate::connection::Wait;
 use crate::session::Session;
 use ringkeep_commands::reply::{OK, Reply};
@@ -80,8 +80,7 @@ pub fn lock(session: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Ans
 }
 
 fn lease_id(text: &[u8]) -> Answer<u64> {
-    let id = str::from_utf8(text).ok().and_then(|text| text.parse().ok());
-    id.ok_or_else(|| error("that is no lease; give the second item of the reply to RK.LOCK"))
+    parse_id(text, "that is no lease; give the second item of the reply to RK.LOCK")
 }
 
 pub fn lease(call: Call) -> BoxFuture<'static, Answer> {
@@ -91,14 +90,8 @@ pub fn lease(call: Call) -> BoxFuture<'static, Answer> {
             [option, label] if word(option) == b"LABEL" => String::from_utf8_lossy(label).into(),
             [option, ..] => return Err(unknown_option(option)),
         };
-        let (key, ttl_ms) = (call.args[1].clone(), number("TTL", &call.args[2])?);
-        let grant = v1::GrantLeaseRequest {
-            key,
-            ttl_ms,
-            label,
-            for_one_claim: true,
-            end_on_disconnect: false,
-        };
+        let ttl_ms = number("TTL", &call.args[2])?;
+        let grant = v1::GrantLeaseRequest::for_lock(call.args[1].clone(), ttl_ms, label);
         let v1::GrantLeaseResponse { lease_id, valid_ms } = call.send(grant).await?;
         Ok(Reply::Array(vec![lease_id.to_string().into(), valid_ms.into()]))
     })

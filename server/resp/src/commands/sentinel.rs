@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use ringkeep_commands::reply::{OK, Reply};
-use ringkeep_proto::v1::{self, Error, ErrorCode, Level, condition::Test};
+use ringkeep_proto::v1::{self, Error, ErrorCode, Level};
 use tokio::time::sleep;
 
 use super::client::name;
@@ -111,7 +111,7 @@ async fn replace(shared: &Shared, old: v1::Record, next: &Node) -> Result<v1::Re
 
 fn put_own(key: &'static str, value: Bytes, old_version: u64) -> v1::PutRequest {
     let (namespace, key) = (OWN_NAMESPACE.into(), key.into());
-    let condition = Some(v1::Condition { test: Some(Test::Version(old_version)) });
+    let condition = Some(v1::Condition::version(old_version));
     v1::PutRequest { namespace, key, value, condition, ..Default::default() }
 }
 

@@ -54,7 +54,7 @@ impl Running {
         let keys = Vec::from_iter(row.command.keys(&args));
         let show = |(at, arg): (usize, &Bytes)| match arg.len().saturating_sub(MAX_ARG_BYTES) {
             _ if keys.contains(&at) => {
-                ringkeep_cluster::redact(&namespace, arg, MAX_ARG_BYTES).into_owned()
+                ringkeep_proto::redact(&namespace, arg, MAX_ARG_BYTES).into_owned()
             }
             0 => arg.to_vec(),
             more => [&arg[..MAX_ARG_BYTES], format!("... ({more} more bytes)").as_bytes()].concat(),

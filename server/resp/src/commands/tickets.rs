@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, OptionFuture};
 use ringkeep_proto::v1::{self, Level, invalidate_request::Target};
 use ringkeep_routing::WireClient;
+use ringkeep_routing::cache_read::{ReadProgress, ReadStage};
 use tokio::time::timeout;
 
 use crate::call::{Answer, Call, namespace_named, number, syntax_error, unknown_option, word};
@@ -63,25 +64,30 @@ impl Read {
     }
 
     fn can_use(&self, entry: &v1::CacheEntry) -> bool {
-        let is_in_time =
-            entry.fresh_ms.is_none_or(|ms| ms.saturating_add_unsigned(self.stale_ms) > 0);
-        is_in_time && !self.replaces && entry.has_tags(&self.tags)
+        entry.is_within(self.stale_ms) && !self.replaces && entry.has_tags(&self.tags)
     }
 
-    fn wants_refresh(&self, entry: &v1::CacheEntry) -> bool {
-        entry.fresh_ms.is_some_and(|ms| ms.saturating_sub_unsigned(self.ahead_ms) <= 0)
+    fn request(&self, call: &Call, progress: &ReadProgress) -> v1::Operation {
+        let (namespace, key) = subject(call);
+        progress.request(namespace, key, &self.tags, self.ttl_ms).unwrap_or_default()
     }
 
-    /// 0 if another caller is first.
-    async fn take_ticket(
-        &self,
-        call: &Call,
-        client: &WireClient,
-        replace_version: u64,
-    ) -> Answer<u64> {
-        let ((namespace, key), ttl_ms, tags) = (subject(call), self.ttl_ms, self.tags.clone());
-        let take = v1::TakeTicketRequest { namespace, key, ttl_ms, tags, replace_version };
-        Ok(v1::TakeTicketResponse::try_from(client.forward(take.into()).await)?.ticket)
+    /// The reply for an entry that can be used. One caller also gets the ticket to refresh it.
+    async fn hit(&self, call: &Call, client: &WireClient, found: v1::LookupResponse) -> Answer {
+        let is_free_to_load = found.is_free_to_load();
+        let entry = found.entry.unwrap_or_default();
+        if entry.not_found {
+            return verdict("ABSENT", Reply::Nil);
+        }
+        if is_free_to_load && entry.wants_refresh(self.ahead_ms) {
+            let take = self.request(call, &ReadProgress::replacing(entry.version));
+            if let Ok(v1::TakeTicketResponse { ticket: ticket @ 1.., .. }) =
+                client.forward(take).await.try_into()
+            {
+                return verdict("REFRESH", Reply::Array(vec![ticket.into(), entry.value.into()]));
+            }
+        }
+        verdict("HIT", entry.value)
     }
 
     async fn is_filtered_out(&mut self, client: &WireClient) -> Answer<bool> {
@@ -103,60 +109,52 @@ pub fn get_without_waiting(call: Call) -> BoxFuture<'static, Answer> {
 }
 
 async fn read(call: Call, wait: Option<Wait>) -> Answer {
-    let (mut read, began, mut wait_while_loading) = (Read::parse(&call)?, Instant::now(), 0);
-    let (mut client, wait_ms) = (call.client()?, read.wait_ms);
-    let mut may_wait = wait_ms > 0 && wait.is_some();
+    let (mut read, mut client) = (Read::parse(&call)?, call.client()?);
+    let (began, longest_wait) = (Instant::now(), Duration::from_millis(read.wait_ms));
+    let mut may_wait = read.wait_ms > 0 && wait.is_some();
     let mut wait_ends = pin!(async {
-        let left = Duration::from_millis(wait_ms).saturating_sub(began.elapsed());
         let cut_short = wait.map(|wait| wait.until_cut_short(Some(call.args[1].clone())));
+        let left = longest_wait.saturating_sub(began.elapsed());
         let _ = timeout(left, OptionFuture::from(cut_short)).await;
     });
+    let mut progress = ReadProgress::default();
     loop {
-        let (namespace, key) = subject(&call);
-        let lookup = v1::LookupRequest { namespace, key, wait_while_loading };
-        let outcome = tokio::select! {
-            biased;
-            outcome = client.forward(lookup.into()) => outcome,
-            () = &mut wait_ends, if wait_while_loading != 0 => {
-                // It looks once more, since a fill may just have passed it.
-                (may_wait, wait_while_loading) = (false, 0);
-                continue;
-            }
-        };
-        let v1::LookupResponse { entry, loading, held } = outcome.try_into()?;
-        let version = entry.as_ref().map_or(0, |entry| entry.version);
-        match entry.filter(|entry| read.can_use(entry)) {
-            Some(entry) if entry.not_found => return verdict("ABSENT", Reply::Nil),
-            Some(entry) => {
-                if read.wants_refresh(&entry)
-                    && (loading, held) == (0, false)
-                    && let Ok(ticket @ 1..) = read.take_ticket(&call, &client, version).await
-                {
-                    return verdict(
-                        "REFRESH",
-                        Reply::Array(vec![ticket.into(), entry.value.into()]),
-                    );
-                }
-                return verdict("HIT", entry.value);
-            }
-            None if held => return verdict("BYPASS", Reply::Nil),
+        let is_waiting = match progress.stage {
+            ReadStage::Load { ticket } => return verdict("LOAD", ticket),
+            ReadStage::Hit | ReadStage::LoadUnstored => return verdict("BYPASS", Reply::Nil),
             // Others would wait for a load that no one makes.
-            None if call.has_hung_up() => return verdict("BUSY", Reply::Nil),
-            None if loading == 0 => {
+            ReadStage::Take { .. } | ReadStage::Wait { .. } if call.has_hung_up() => {
+                return verdict("BUSY", Reply::Nil);
+            }
+            ReadStage::Take { .. } => {
                 if read.is_filtered_out(&client).await? {
                     return verdict("ABSENT", Reply::Nil);
                 }
-                if let ticket @ 1.. = read.take_ticket(&call, &client, version).await? {
-                    return verdict("LOAD", ticket);
-                }
-                read.replaces = false;
+                progress.took(&client.forward(read.request(&call, &progress)).await.try_into()?);
+                continue;
             }
-            None if !may_wait => return verdict("BUSY", Reply::Nil),
-            None => {
-                (client, wait_while_loading) = (client.with_renewed_patience(), loading);
-                read.replaces = false;
+            ReadStage::Wait { .. } if !may_wait => return verdict("BUSY", Reply::Nil),
+            ReadStage::Wait { .. } => {
+                client = client.with_renewed_patience();
+                true
             }
+            ReadStage::Look => false,
+        };
+        let found: v1::LookupResponse = tokio::select! {
+            biased;
+            outcome = client.forward(read.request(&call, &progress)) => outcome.try_into()?,
+            () = &mut wait_ends, if is_waiting => {
+                // It looks once more, since a fill may just have passed it.
+                (may_wait, progress.stage) = (false, ReadStage::Look);
+                continue;
+            }
+        };
+        if found.entry.as_ref().is_some_and(|entry| read.can_use(entry)) {
+            return read.hit(&call, &client, found).await;
         }
+        progress.looked_up(&found, false);
+        // What it finds from now on is of a load that began after it.
+        read.replaces = false;
     }
 }
 

@@ -3,7 +3,7 @@
 use bytes::{Buf, Bytes};
 use prost::Message;
 use ringkeep_proto::v1::{Operation, WriteId};
-use ringkeep_proto::{FEATURE_LEVEL, levels};
+use ringkeep_proto::{FEATURE_LEVEL, checksum, levels};
 
 use crate::{Eviction, Expiry, Fault, Shortage};
 
@@ -141,37 +141,29 @@ impl Limits {
     };
 }
 
-const CHECKSUM_BYTES: usize = 4;
-
 /// Release 0.1.0 would skip the level as an unknown field, and apply the entry by its own rules. So
 /// above level 1 the checksum is inverted, and that release drops the message that brings the entry.
-fn checksum(body: &[u8], feature_level: u32) -> [u8; CHECKSUM_BYTES] {
-    let crc = crc32fast::hash(body);
-    if feature_level > 1 { !crc } else { crc }.to_le_bytes()
+fn entry_checksum(body: &[u8], feature_level: u32) -> [u8; checksum::BYTES] {
+    checksum::of(body).map(|byte| if feature_level > 1 { !byte } else { byte })
 }
 
 impl Command {
     /// The data of a log entry: a checksum, which goes with it from the leader to every state
     /// machine, and then the command.
     pub fn to_entry(&self) -> Vec<u8> {
-        let mut data = Vec::with_capacity(CHECKSUM_BYTES + self.encoded_len());
-        data.extend([0; CHECKSUM_BYTES]);
-        self.encode_raw(&mut data);
-        let checksum = checksum(&data[CHECKSUM_BYTES..], self.feature_level);
-        data[..CHECKSUM_BYTES].copy_from_slice(&checksum);
-        data
+        checksum::encode_with(self, |body| entry_checksum(body, self.feature_level))
     }
 
     /// The feature level of an entry that is [intact](Self::is_intact).
     pub fn level_of(data: &[u8]) -> u32 {
-        let stamp = Stamp::decode(data.get(CHECKSUM_BYTES..).unwrap_or_default());
+        let stamp = Stamp::decode(data.get(checksum::BYTES..).unwrap_or_default());
         stamp.map_or(1, |stamp| stamp.feature_level.max(1))
     }
 
     /// Whether `data` is as a leader made it. Raft's own entries are empty.
     pub fn is_intact(data: &[u8]) -> bool {
-        match data.split_first_chunk::<CHECKSUM_BYTES>() {
-            Some((stored, body)) => *stored == checksum(body, Self::level_of(data)),
+        match data.split_first_chunk() {
+            Some((stored, body)) => *stored == entry_checksum(body, Self::level_of(data)),
             None => data.is_empty(),
         }
     }
@@ -184,7 +176,7 @@ impl Command {
         if level > FEATURE_LEVEL {
             return Err(Fault::NewerLevel(level));
         }
-        data.advance(data.len().min(CHECKSUM_BYTES));
+        data.advance(data.len().min(checksum::BYTES));
         Self::decode(data).map_err(|_| Fault::Malformed("a log entry cannot be decoded"))
     }
 }

@@ -10,8 +10,6 @@ const POINTER: u8 = 0;
 const TRAILER_BYTES: usize = 5;
 /// A shorter value is copied out, so that keeping it does not keep one of the engine's blocks.
 const MIN_SHARED_VALUE_BYTES: usize = 16 << 10;
-/// How much of a key a message shows.
-const MAX_SHOWN_KEY_BYTES: usize = 64;
 
 fn checksum(key: &[u8], value_and_format: &[u8]) -> u32 {
     // Starting from the key's length fixes where the key ends and the value begins.
@@ -63,8 +61,8 @@ pub(crate) fn verify<'a>(path: &str, key: &[u8], record: &'a [u8]) -> Result<(&'
             return Err(Error::NewerFormat { path: path.to_owned(), found, supported });
         }
     }
-    let shown = key[..key.len().min(MAX_SHOWN_KEY_BYTES)].escape_ascii();
-    Err(Error::damaged(path, format!("the record of key \"{shown}\" fails its checksum")))
+    // The key stays out of the message, since it may hold a session's id.
+    Err(Error::damaged(path, "a record fails its checksum"))
 }
 
 pub(crate) fn decode(path: &str, key: &[u8], record: &Bytes) -> Result<Bytes> {

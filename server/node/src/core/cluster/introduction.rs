@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use prost::Message;
+use ringkeep_proto::checksum;
 use ringkeep_proto::v1::{ClusterMap, Member};
 
-use crate::core::{Core, Now, checksum};
+use crate::core::{Core, Now};
 use crate::wire::Roster;
 
 #[derive(Clone, PartialEq, Message)]

@@ -8,9 +8,7 @@ use bytes::Bytes;
 use prost::{Message, Oneof};
 use ringkeep_proto::limits::{MAX_RIGHTS, MAX_USERS};
 use ringkeep_proto::v1::{ChangeRequest, ClusterMap, Error, ErrorCode, Level, User};
-use ringkeep_proto::{DEFAULT_NAMESPACE, NeedsLevel, levels};
-
-use crate::core::checksum;
+use ringkeep_proto::{DEFAULT_NAMESPACE, NeedsLevel, checksum, levels};
 
 #[derive(Clone, Default)]
 pub struct Meta {

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 
+use ringkeep_proto::checksum;
 use ringkeep_proto::v1::{self, Digest, ErrorCode, outcome::Kind};
 use ringkeep_shard::Purpose;
 use ringkeep_storage::Frozen;
@@ -11,6 +12,7 @@ use super::Replica;
 use super::key_scans::KeyScans;
 use super::scrub::Slices;
 use crate::Error;
+use crate::core::TrafficClass;
 use crate::core::apply::hints::KeptHints;
 use crate::core::apply::state::{Apply, Context, Output, Permits, Read, ShardState, Task, Unsaved};
 use crate::core::apply::units::Batch;
@@ -18,7 +20,6 @@ use crate::core::env::Env;
 use crate::core::jobs::{Loan, Work};
 use crate::core::space::Footprint;
 use crate::core::stall::STALL_TICKS;
-use crate::core::{TrafficClass, checksum};
 use crate::wire::Hints;
 
 /// A follower puts off applying until it has this part of a full entry, or until the next tick.

@@ -2,9 +2,10 @@
 //! crate panics on input that no correct peer sends, so everything is checked on the way in.
 
 use raft::eraftpb::{Entry, Message, MessageType, Snapshot};
+use ringkeep_proto::checksum;
 use ringkeep_shard::Command;
 
-use crate::core::{TrafficClass, checksum};
+use crate::core::TrafficClass;
 use crate::wire::{self, Kind, RaftMessage};
 
 /// Far above any real term or index, and far enough below 2^64 that no sum overflows.

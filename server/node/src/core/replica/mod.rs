@@ -35,6 +35,7 @@ use std::time::Duration;
 
 use raft::eraftpb::{HardState, Message, MessageType};
 use raft::{RawNode, Ready};
+use ringkeep_proto::checksum;
 use ringkeep_proto::v1::ReplicaStatus;
 
 use self::applying::Applier;
@@ -46,7 +47,6 @@ use self::snapshot_in::Incoming;
 use self::snapshot_out::Outgoing;
 use self::timers::Timers;
 use super::apply::state::ShardState;
-use super::checksum;
 use super::config::{ELECTION_TICKS, HEARTBEAT_TICKS};
 use super::env::{Env, Usage};
 use super::jobs::ForReplica;

@@ -6,11 +6,11 @@ use bytes::Bytes;
 use raft::eraftpb::{ConfChangeSingle, ConfChangeType, ConfChangeV2};
 use raft::{INVALID_ID, ProgressState};
 use ringkeep_cluster::successor_of;
+use ringkeep_proto::checksum;
 use ringkeep_proto::v1::{ClusterMap, Error, ErrorCode};
 
 use super::roster::{Condition, MoveAction};
 use super::{Peer, Replica};
-use crate::core::checksum;
 use crate::core::env::{Env, Usage};
 use crate::wire::{Checkpoint, ConfigChange, Entry, FinishedMove, ReplicaRef, Roster};
 

@@ -5,14 +5,13 @@ use std::collections::VecDeque;
 
 use prost::Message;
 use raft::eraftpb::Entry;
-use ringkeep_proto::NeedsLevel;
 use ringkeep_proto::v1::{Error, ErrorCode, Operation, WriteId};
+use ringkeep_proto::{NeedsLevel, checksum};
 use ringkeep_shard::{Command, Expiry, Write};
 
 use super::Replica;
 use super::election::Lead;
 use crate::core::apply::state::{Apply, Evictions, Read};
-use crate::core::checksum;
 use crate::core::env::{Caller, Env};
 use crate::wire::ConfigChange;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::Message;
+use ringkeep_proto::checksum;
 use ringkeep_proto::v1::{self, BackupEntry, ErrorCode, ExportShardRequest, ExportShardResponse};
 use ringkeep_shard::Command;
 use ringkeep_storage::{Cache, Disk};
@@ -13,7 +14,7 @@ use super::spool;
 use crate::Error;
 use crate::core::apply::state::{Unsaved, open_shard};
 use crate::core::apply::table::StoreTable;
-use crate::core::{Core, checksum, no_replica};
+use crate::core::{Core, no_replica};
 use crate::wire::Pull;
 
 const CHUNK_BYTES: usize = 1 << 20;

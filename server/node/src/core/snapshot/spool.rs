@@ -7,12 +7,11 @@
 
 use bytes::Bytes;
 use prost::Message;
-use ringkeep_proto::FEATURE_LEVEL;
 use ringkeep_proto::limits::MAX_MESSAGE_BYTES;
+use ringkeep_proto::{FEATURE_LEVEL, checksum};
 use ringkeep_storage::{Disk, DiskFile, Generation, MAX_ENGINE_KEY_BYTES};
 
 use crate::core::apply::state::Unsaved;
-use crate::core::checksum;
 use crate::wire::{Chunk, Pair, Pull};
 
 const LENGTH_BYTES: usize = 4;

@@ -1,5 +1,5 @@
-//! How a key is shown to someone who did not ask for it: as a hot key, in a slow operation, or as a
-//! lock on the dashboard.
+//! How a key is shown to someone who did not ask for it: as a hot key, in a slow operation or a
+//! warning, or as a lock on the dashboard.
 //!
 //! Session stores put the session's id in its key, and whoever reads an id can act as its user. So a
 //! key is cut where an id may begin, and ends in a short hash that keeps different keys apart:
