@@ -83,6 +83,12 @@ impl Operation {
         within.map(Self::weight).sum::<usize>().max(1) + self.elements()
     }
 
+    /// Whether it has so many parts that a task which serves others should not be the one to free them.
+    pub fn is_slow_to_free(&self) -> bool {
+        const MIN_WEIGHT: usize = 40_000;
+        self.weight() >= MIN_WEIGHT
+    }
+
     pub(crate) fn elements(&self) -> usize {
         match &self.kind {
             Some(Kind::GetElements(get)) => get.names.len(),

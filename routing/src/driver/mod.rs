@@ -403,6 +403,10 @@ impl Driver {
             }
         }
         self.budget.add_permits(freed);
+        // In a node, this task may share its thread with Raft.
+        if !output.garbage.is_empty() {
+            tokio::task::spawn_blocking(move || drop(output.garbage));
+        }
         if output.refresh_map {
             self.refresh();
         }

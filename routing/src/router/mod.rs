@@ -88,6 +88,8 @@ pub struct Output<T> {
     /// `Unavailable`, `Busy` or `OutcomeUnknown` (writes only), or, for a caller's own write id,
     /// `StaleWriteId` or `OutOfOrder`.
     pub finished: Vec<(T, Outcome)>,
+    /// Those of their operations that are [slow to free](Operation::is_slow_to_free).
+    pub garbage: Vec<Operation>,
     /// Ask the members for their map, and pass each answer to [`Router::set_map`].
     pub refresh_map: bool,
     /// When to poll again if nothing else happens. Always in the future.
@@ -100,6 +102,7 @@ impl<T> Default for Output<T> {
             drop_connections: Vec::new(),
             batches: Vec::new(),
             finished: Vec::new(),
+            garbage: Vec::new(),
             refresh_map: false,
             wake_at: None,
         }
@@ -296,6 +299,9 @@ impl<T> Router<T> {
                 shard.last_unknown = shard.last_unknown.max(sequence);
                 call.report_unknown();
             }
+        }
+        if call.operation.is_slow_to_free() {
+            self.output.garbage.push(call.operation);
         }
         self.output.finished.push((call.token, outcome));
     }

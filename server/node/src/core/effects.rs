@@ -37,6 +37,8 @@ pub struct Effects {
     pub jobs: Vec<Job>,
     /// To run as transactions. Then call [`super::Core::unit_ended`].
     pub units: Vec<SpanningUnit>,
+    /// To drop on another thread. Freeing a million keys takes long enough to cause an election.
+    pub garbage: Vec<Box<dyn Send>>,
 }
 
 /// Forwarded Redis commands that span shards.

@@ -348,6 +348,9 @@ impl Driver {
         }
         effects.jobs.into_iter().for_each(|job| self.workers.run(job));
         effects.units.into_iter().for_each(|unit| self.hand_over(unit));
+        if !effects.garbage.is_empty() {
+            tokio::task::spawn_blocking(move || drop(effects.garbage));
+        }
         Ok(())
     }
 

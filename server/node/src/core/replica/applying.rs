@@ -27,6 +27,8 @@ use crate::wire::Hints;
 const BATCH_DIVISOR: usize = 16;
 /// Of an entry of many small keys, on a busy machine.
 const APPLIED_BYTES_PER_TICK: usize = 64 << 10;
+/// Of one shard's changes, when a checkpoint has saved them.
+const SLOW_TO_FREE_BYTES: usize = 16 << 20;
 
 pub struct Applier {
     /// `None` while it is lent.
@@ -402,6 +404,9 @@ impl Replica {
         if let Some(written) = applier.written.take() {
             shard_state.store.release(&written);
             let dirty_bytes = shard_state.store.dirty_bytes();
+            if self.usage.dirty >= dirty_bytes + SLOW_TO_FREE_BYTES {
+                env.effects.garbage.push(Box::new(written));
+            }
             env.usage.dirty = env.usage.dirty + dirty_bytes - self.usage.dirty;
             self.usage.dirty = dirty_bytes;
         }
@@ -440,6 +445,9 @@ impl Replica {
                 self.bind_lease(granted.lease_id, operation.user_id, caller.connection);
             }
             env.reply(caller, outcome);
+            if operation.is_slow_to_free() {
+                env.effects.garbage.push(Box::new(operation));
+            }
         }
         for read in output.ahead_of_log {
             match self.lead.as_mut().filter(|_| read.time_us.is_some()) {

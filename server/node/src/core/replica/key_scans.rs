@@ -10,6 +10,8 @@ use crate::core::jobs::Work;
 
 /// A scan reads the values too.
 const MAX_SCANNED_BYTES: u64 = 64 << 20;
+/// The core itself hashes the keys that no checkpoint has taken yet.
+const MAX_DIRTY_BYTES: usize = 16 << 20;
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -46,6 +48,7 @@ impl KeyScans {
         let filter_bytes = env.config.key_filter_bytes / env.map.shard_count().max(1) as usize;
         if size.keys <= KeyFilter::capacity_of(filter_bytes) as u64 / 2
             && size.bytes <= MAX_SCANNED_BYTES
+            && store.dirty_bytes() <= MAX_DIRTY_BYTES
             && self.too_many_at_bytes.is_none_or(|bytes| !is_sweeping && size.bytes <= bytes / 2)
         {
             env.count("key_scans");
