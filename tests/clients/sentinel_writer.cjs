@@ -1,4 +1,4 @@
-// Writes through Sentinels with the settings of docs/redis.md, until its input closes and a write succeeds.
+// Writes through Sentinels with the settings of docs/failover.md, until its input closes and a write succeeds.
 //
 //   sentinel_writer.cjs ioredis|node-redis HOST:PORT...
 const { setTimeout: sleep } = require("node:timers/promises");

@@ -1,4 +1,4 @@
-"""Writes through Sentinels with the settings of docs/redis.md, until its input closes and a write succeeds.
+"""Writes through Sentinels with the settings of docs/failover.md, until its input closes and a write succeeds.
 
 The arguments are redis-py or celery, and each Sentinel's HOST:PORT.
 """
