@@ -83,6 +83,9 @@ fn explain_usage(error: &clap::Error) -> Exit {
 }
 
 fn start(cli: Cli, out: Output) -> Result<Exit> {
+    // The S3 client takes the default, and has none otherwise.
+    #[expect(deprecated, reason = "the nodes use ring too")]
+    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
     // COMMAND's environment may hold settings that are not meant for its supervisor.
     let settings = match cli.command {
         Command::Supervise(_) => Settings::default(),

@@ -1,4 +1,5 @@
-//! A real S3 server, SeaweedFS, which checks signatures and is killed when dropped.
+//! A real S3 server, SeaweedFS, which checks signatures and is killed when dropped. Ringkeep reaches
+//! it over TLS, as it would AWS, and the tests look in without.
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -10,7 +11,7 @@ use tempfile::TempDir;
 use tokio::net::TcpSocket;
 use tokio::process::Child;
 
-use crate::harness::{BINARY, Cluster, Output, output_of, reserve_port, until};
+use crate::harness::{BINARY, Cluster, Output, output_of, reserve_port, ringkeep, until};
 
 const HOUR: Duration = Duration::from_secs(3_600);
 
@@ -45,7 +46,7 @@ impl S3 {
             "-volume.max=32",
         ]);
         server.args(["-s3.port.iceberg=0"]);
-        let ports = Vec::from_iter((0..8).map(|_| reserve_port()));
+        let ports = Vec::from_iter((0..9).map(|_| reserve_port()));
         let mut numbers = ports.iter().map(|port| port.local_addr().unwrap().port());
         let endpoint = format!("http://{}", ports[0].local_addr().unwrap());
         for part in ["s3", "master", "volume", "filer"] {
@@ -53,6 +54,12 @@ impl S3 {
                 server.arg(format!("-{part}.{flag}={}", numbers.next().unwrap()));
             }
         }
+        let (certs, tls_port) = (dir.path().join("certs"), numbers.next().unwrap());
+        ringkeep(&["certs", certs.to_str().unwrap(), "localhost"]).succeeded();
+        server.arg(format!("-s3.port.https={tls_port}")).args([
+            "-s3.cert.file=certs/node-localhost/cert.pem",
+            "-s3.key.file=certs/node-localhost/key.pem",
+        ]);
         server.current_dir(&dir).stdout(Stdio::null()).stderr(Stdio::null());
         let child = server.kill_on_drop(true).spawn().expect("weed on PATH");
 
@@ -63,7 +70,8 @@ impl S3 {
         until("the bucket is made", async || agent().put(create.as_str()).send_empty().is_ok())
             .await;
         let variables = vec![
-            ("AWS_ENDPOINT_URL", endpoint),
+            ("AWS_ENDPOINT_URL", format!("https://localhost:{tls_port}")),
+            ("AWS_CA_BUNDLE", certs.join("client/ca.pem").display().to_string()),
             ("AWS_ACCESS_KEY_ID", "key".into()),
             ("AWS_SECRET_ACCESS_KEY", "secret".into()),
         ];
