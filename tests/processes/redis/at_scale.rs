@@ -60,7 +60,7 @@ fn a_command_takes_a_million_keys_or_elements_with_no_election() {
         let refused = wire.call(
             &[vec!["DEL".to_owned()], (0..2 * MILLION).map(|n| n.to_string()).collect()].concat(),
         );
-        assert!(refused.text().contains("million"), "{refused:?}");
+        assert!(refused.text().contains("the limit is 1048576"), "{refused:?}");
         let peak = cluster.nodes.iter().map(Node::peak_resident_bytes).max().unwrap();
         println!("the fullest node had {} MiB resident", peak / MIB);
         assert_eq!(cluster.sum_of_terms().await, terms);

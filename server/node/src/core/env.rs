@@ -14,6 +14,7 @@ use super::jobs::Work;
 use super::log::buffer::LogBuffer;
 use super::space::Space;
 use super::stall::EngineJobs;
+use super::strain::Strain;
 use super::traffic::Traffic;
 use super::{Config, ConnectionId, Effects, Job, Meta, Storage, TrafficClass};
 use crate::wire;
@@ -83,6 +84,7 @@ pub struct Env {
     pub usage: Usage,
     pub space: Space,
     pub engine_jobs: EngineJobs,
+    pub strain: Strain,
     /// This node's, as of the last tick.
     pub health: wire::Health,
     /// Of the writes that this node's leaders have taken, and that are not committed.
@@ -121,6 +123,11 @@ impl Env {
     /// Applying pauses when the write-behind layer has this size.
     pub fn dirty_bytes(&self) -> usize {
         self.space.reserve.dirty_bytes
+    }
+
+    /// By how much a very large write has overfilled the write-behind layer.
+    pub fn excess_dirty_bytes(&self) -> usize {
+        self.usage.dirty.saturating_sub(self.dirty_bytes())
     }
 
     /// Past this, only what callers wait for is applied: followers lag, and sweeps crawl. An engine

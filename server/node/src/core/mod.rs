@@ -19,6 +19,7 @@ mod scrub;
 mod snapshot;
 mod space;
 mod stall;
+mod strain;
 #[cfg(test)]
 mod tests;
 mod traffic;
@@ -99,6 +100,7 @@ impl Core {
             traffic: Traffic::new(config.slow_after, now.mono),
             space: Space::open(&config, &storage, log_disk)?,
             engine_jobs: Default::default(),
+            strain: Default::default(),
             health: Default::default(),
             in_flight_bytes: 0,
             config,
@@ -164,6 +166,7 @@ impl Core {
     pub fn tick(&mut self, now: Now) {
         self.env.now = now;
         self.env.engine_jobs.tick();
+        self.env.strain.tick(self.env.excess_dirty_bytes());
         self.tick_space();
         if !self.is_member() {
             return;

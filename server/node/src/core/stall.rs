@@ -47,8 +47,7 @@ impl Core {
         let env = &self.env;
         let is_memory_full = env.usage.dirty >= env.background_dirty_bytes()
             || env.usage.unsaved >= env.backlog_bytes();
-        let excess_bytes = env.usage.dirty.saturating_sub(env.dirty_bytes());
-        let allowed_ticks = STALL_TICKS + (excess_bytes / EXCESS_BYTES_PER_TICK) as u32;
+        let allowed_ticks = STALL_TICKS + (env.excess_dirty_bytes() / EXCESS_BYTES_PER_TICK) as u32;
         (env.engine_jobs.ticks >= allowed_ticks && is_memory_full)
             || self.replicas.values().any(|replica| replica.is_shard_stuck())
     }

@@ -79,7 +79,8 @@ impl Replica {
     pub(super) fn heard_leader(&mut self, env: &mut Env) {
         if !self.is_sole_voter() {
             // Staggered by rank, which makes split votes rare.
-            let ticks_left = ELECTION_TICKS + 2 * self.election_rank(env) + env.rng.usize(..2);
+            let stagger = 2 * self.election_rank(env) + env.rng.usize(..2);
+            let ticks_left = ELECTION_TICKS + env.strain.extra_election_ticks() + stagger;
             self.election =
                 Election { ticks_left, ballots: 0, paused_until: env.now.mono + VOTE_PAUSE };
         }
