@@ -28,6 +28,8 @@ use crate::workload::split_key;
 
 /// A history that takes longer than this to decide fails. Only an illegal one comes close.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// Most writes with an unknown outcome take effect within this time of their caller's giving up, or never.
+const USUAL_LATENESS: Duration = Duration::from_secs(2);
 const SHOWN_EVENTS: usize = 25;
 
 #[derive(Debug)]
@@ -82,6 +84,7 @@ impl History {
                         op: CheckedEvent {
                             event: event.clone(),
                             unknown,
+                            may_be_lost: false,
                             expiry_may_be_late: self.expiry_may_be_late,
                         },
                         metadata: None,
@@ -138,7 +141,21 @@ fn family(operation: &Operation) -> (&str, Bytes) {
     (namespace, split_key(key).0)
 }
 
+/// Whether the history is legal even if no write takes effect unusually late. That allows less than
+/// the model does, and spares a search that doubles with each write that stays open.
+fn is_legal_without_late_writes(steps: &[porcupine_rs::Operation<Family>]) -> bool {
+    let mut steps = steps.to_vec();
+    for step in steps.iter_mut().filter(|step| step.op.unknown) {
+        step.return_time = (step.op.event.returned + USUAL_LATENESS).as_nanos() as i64;
+        step.op.may_be_lost = true;
+    }
+    porcupine_rs::check_operations_timeout(&steps, PATIENCE) == CheckResult::Ok
+}
+
 fn check_family(steps: &mut [porcupine_rs::Operation<Family>]) -> Result<(), String> {
+    if is_legal_without_late_writes(steps) {
+        return Ok(());
+    }
     match porcupine_rs::check_operations_timeout(steps, PATIENCE) {
         CheckResult::Ok => return Ok(()),
         CheckResult::Unknown => {

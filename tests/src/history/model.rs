@@ -21,6 +21,8 @@ pub struct CheckedEvent {
     pub event: Arc<Event>,
     /// The outcome is unknown, so the write may take effect at any later time, or never.
     pub unknown: bool,
+    /// It is given an end, so "never" needs worlds of its own.
+    pub may_be_lost: bool,
     pub expiry_may_be_late: bool,
 }
 
@@ -58,10 +60,10 @@ impl porcupine_rs::Model for Family {
         vec![World::default()]
     }
 
-    fn step(worlds: &Vec<World>, step: &CheckedEvent) -> (bool, Vec<World>) {
+    fn step(before: &Vec<World>, step: &CheckedEvent) -> (bool, Vec<World>) {
         let Event { operation, outcome, called, returned, .. } = &*step.event;
         let returned = if step.unknown { Duration::MAX } else { *returned };
-        let mut worlds = worlds.clone();
+        let mut worlds = before.clone();
         for place in 0..FAMILY_KEYS {
             for i in (0..worlds.len()).rev() {
                 let Some((earliest, latest)) = worlds[i].cells[place].as_ref().and_then(|c| c.life)
@@ -80,6 +82,9 @@ impl porcupine_rs::Model for Family {
             let mut run = Run { floor: world.highest_version, world, step, returned };
             run.operation(operation, (!step.unknown).then_some(outcome)).is_some()
         });
+        if step.may_be_lost {
+            worlds.extend_from_slice(before);
+        }
         worlds.sort();
         worlds.dedup();
         (!worlds.is_empty(), worlds)

@@ -68,6 +68,20 @@ fn an_unknown_write_happens_at_most_once_and_a_refused_one_never() {
 }
 
 #[test]
+fn many_unknown_writes_that_never_happened_are_decided() {
+    let (start, unchanged) = (put(0, 10, None), sees(0, 10));
+    let unknown = Vec::from_iter((0..40).map(|bit| {
+        let request = IncrementRequest { key: key(0, 0), delta: 1 << bit, ..Default::default() };
+        (request.into(), Error::new(ErrorCode::OutcomeUnknown, "").into())
+    }));
+    let mut calls = vec![(0, &start)];
+    for (second, write) in (1..).step_by(2).zip(&unknown) {
+        calls.extend([(second, write), (second + 1, &unchanged)]);
+    }
+    assert!(legal(&calls));
+}
+
+#[test]
 fn a_key_lives_for_its_ttl_and_stays_expired() {
     let start = put(1, 10, Some(10_000));
     let [alive, alive_locally] =
