@@ -1,5 +1,7 @@
 """Safe caching and locks on a Ringkeep cluster. `ringkeep.asyncio` has the same, with await."""
 
+import pkgutil
+
 from . import asyncio as asyncio
 from ._locks import Leader
 from .blocking import BloomFilter, Cache, Client, Election, Guard, Lock, connect
@@ -15,6 +17,9 @@ from .errors import (
     TimedOut,
     Unavailable,
 )
+
+# Stubs that a program generates from the .proto files are `ringkeep.v1`. This must not hide them.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "JSON",
