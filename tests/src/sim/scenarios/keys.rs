@@ -321,6 +321,18 @@ fn a_leader_whose_disk_stalls_gives_way_and_is_seldom_asked_back() {
     );
 }
 
+/// It takes this host for the shard's leader, and knows the time, so its first write goes straight there.
+fn add_client_that_starts_at(sim: &mut Sim, host: usize) -> Checked<usize> {
+    let (usual, node_id) = (sim.first_map.clone(), sim.hosts[host].node_id);
+    sim.first_map.shards[0].replicas.sort_by_key(|replica| replica.node_id != node_id);
+    let client = sim.add_client(0, false);
+    sim.first_map = usual;
+    let consistency = Consistency::Local.into();
+    let read = GetRequest { key: "n".into(), consistency, ..Default::default() };
+    sim.submit(client, read.into(), LONG, None);
+    sim.await_outcome(client).map(|_| client)
+}
+
 /// Slow syncs make a new leader wait long to learn what the old one has committed.
 #[test]
 fn a_redis_command_sees_what_an_earlier_leader_has_acknowledged() {
@@ -330,30 +342,38 @@ fn a_redis_command_sees_what_an_earlier_leader_has_acknowledged() {
         |plan| plan.sync_time = ms(150),
         |sim| {
             let incr = || UnitRequest { key: "n".into(), body: INCR.into(), ..Default::default() };
-            let expect = |sim: &mut Sim, count: u32| -> Checked {
-                let reply = response::<UnitResponse>(sim.await_outcome(0)?)?.body;
+            let expect = |sim: &mut Sim, client: usize, count: u32| -> Checked {
+                let reply = response::<UnitResponse>(sim.await_outcome(client)?)?.body;
                 assert!(reply.ends_with(format!(":{count}\r\n").as_bytes()), "{count}: {reply:?}");
                 Ok(())
             };
+            let leads = |sim: &Sim, at: usize| {
+                let host = &sim.hosts[at];
+                let mut replicas = host.core().into_iter().flat_map(Core::replicas);
+                replicas.any(|own| (own.group, own.leader_node_id) == (0, host.node_id))
+            };
             for round in 0..3 {
-                let [leader, followers @ ..] = sim.roles();
-                sim.submit(0, incr().into(), LONG, None);
+                let [leader, first, second] = sim.roles();
+                // A client that had to search would find the new leader only once it has caught up.
+                let followers = [
+                    (first, add_client_that_starts_at(sim, first)?),
+                    (second, add_client_that_starts_at(sim, second)?),
+                ];
+                let writer = add_client_that_starts_at(sim, leader)?;
+                sim.submit(writer, incr().into(), LONG, None);
                 // The followers get the entry, and never hear that it is committed.
                 sim.run_for(ms(100))?;
-                for follower in followers {
+                for (follower, _) in followers {
                     sim.cut(End::Host(leader), End::Host(follower), ms(1_000));
                 }
-                expect(sim, 2 * round + 1)?;
+                expect(sim, writer, 2 * round + 1)?;
                 sim.kill(leader);
                 sim.restart_after(leader, ms(1_500));
-                sim.run_until("a follower is elected", LONG, |sim| {
-                    followers.iter().map(|&at| &sim.hosts[at]).any(|host| {
-                        let mut replicas = host.core().into_iter().flat_map(Core::replicas);
-                        replicas.any(|own| (own.group, own.leader_node_id) == (0, host.node_id))
-                    })
-                })?;
-                sim.submit(0, incr().into(), LONG, None);
-                expect(sim, 2 * round + 2)?;
+                let elected = |sim: &Sim| followers.into_iter().find(|&(at, _)| leads(sim, at));
+                sim.run_until("a follower is elected", LONG, |sim| elected(sim).is_some())?;
+                let (_, client) = elected(sim).expect("one is elected");
+                sim.submit(client, incr().into(), LONG, None);
+                expect(sim, client, 2 * round + 2)?;
                 sim.run_for(ms(5_000))?;
                 sim.run_until("it serves", LONG, |sim| sim.all_groups_serve())?;
             }
