@@ -69,7 +69,7 @@ pub fn current() -> FileDescriptorSet {
 
 #[test]
 fn the_proto_files_keep_all_that_each_release_had() {
-    for release in super::releases() {
+    for release in super::RELEASES.iter().map(super::Release::dir) {
         let released = fs::read(release.join(super::DESCRIPTORS)).unwrap();
         let released = FileDescriptorSet::decode(&released[..]).unwrap();
         assert_eq!(breaks(&released, &current()), [""; 0], "since {release:?}");

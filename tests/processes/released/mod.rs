@@ -8,37 +8,56 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 
 use prost::Message;
 use ringkeep_node::core::Config;
 use ringkeep_storage::{DataDir, EngineKind, Generation};
 
-use crate::harness::{Cluster, MIB, Spec, output_of, run, run_side_by_side, until};
+use crate::harness::{Cluster, MIB, Spec, output_of, run, until};
 
 const BACKUP: &str = "backup";
 const DESCRIPTORS: &str = "descriptors.binpb";
 
-fn root() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/released")
+struct Release {
+    version: &'static str,
+    feature_level: u32,
+    /// A frozen directory names its node's address. So fjall's and sled's each have one that nothing
+    /// else uses.
+    addresses: [&'static str; 2],
 }
 
-fn releases() -> Vec<PathBuf> {
-    let all = Vec::from_iter(fs::read_dir(root()).unwrap().map(|entry| entry.unwrap().path()));
-    assert!(!all.is_empty());
-    all
-}
+/// The oldest first.
+static RELEASES: [Release; 2] = [
+    Release {
+        version: "0.1.0",
+        feature_level: 1,
+        addresses: ["127.82.75.1:17400", "127.82.75.2:17400"],
+    },
+    Release {
+        version: "0.2.0",
+        feature_level: 2,
+        addresses: ["127.82.76.1:17400", "127.82.76.2:17400"],
+    },
+];
 
-fn has_level_2(release: &Path) -> bool {
-    !release.ends_with("0.1.0")
-}
+impl Release {
+    fn dir(&self) -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/released").join(self.version)
+    }
 
-/// A frozen directory names its node's address, so each engine has one that nothing else uses.
-fn spec(engine: EngineKind) -> Spec {
-    let address = match engine {
-        EngineKind::Fjall => "127.82.75.1:17400",
-        EngineKind::Sled => "127.82.75.2:17400",
-    };
-    Spec { address: Some(address), ..Spec::single(engine) }
+    fn spec(&self, engine: EngineKind) -> Spec {
+        let address = self.addresses[usize::from(engine == EngineKind::Sled)];
+        Spec { address: Some(address), ..Spec::single(engine) }
+    }
+
+    /// What its directories and its backup both have.
+    async fn check_lasting(&self, cluster: &Cluster) {
+        contents::check_lasting(cluster).await;
+        if self.feature_level >= 2 {
+            contents::check_level_2(cluster);
+        }
+    }
 }
 
 fn tar(action: &str, release: &Path, engine: EngineKind, dir: &Path) {
@@ -48,43 +67,41 @@ fn tar(action: &str, release: &Path, engine: EngineKind, dir: &Path) {
         .succeeded();
 }
 
-/// Both engines at once, since each mostly waits for the frozen leases to end.
+/// All at once, since each mostly waits for the frozen leases to end.
 #[test]
 fn every_released_directory_opens_whole() {
-    run_side_by_side([EngineKind::Fjall, EngineKind::Sled], open_every_directory);
+    thread::scope(|scope| {
+        for release in &RELEASES {
+            for engine in [EngineKind::Fjall, EngineKind::Sled] {
+                scope.spawn(move || run(open_directory(release, engine)));
+            }
+        }
+    });
 }
 
-async fn open_every_directory(engine: EngineKind) {
-    for release in releases() {
-        let mut cluster = Cluster::unstarted(spec(engine)).await;
-        fs::create_dir(&cluster.nodes[0].dir).unwrap();
-        tar("--extract", &release, engine, &cluster.nodes[0].dir);
-        cluster.start_stopped();
-        contents::check_lasting(&cluster).await;
-        if has_level_2(&release) {
-            contents::check_level_2(&cluster);
-        }
-        contents::check_passing(&cluster).await;
-        // This start reads what this release has made of it.
-        cluster.restart(true).await;
-        contents::check_user(&cluster).await;
-    }
+async fn open_directory(release: &Release, engine: EngineKind) {
+    let mut cluster = Cluster::unstarted(release.spec(engine)).await;
+    fs::create_dir(&cluster.nodes[0].dir).unwrap();
+    tar("--extract", &release.dir(), engine, &cluster.nodes[0].dir);
+    cluster.start_stopped();
+    release.check_lasting(&cluster).await;
+    contents::check_passing(&cluster).await;
+    // This start reads what this release has made of it.
+    cluster.restart(true).await;
+    contents::check_user(&cluster).await;
 }
 
 #[test]
 fn every_released_backup_restores_whole() {
-    for release in releases() {
+    for release in &RELEASES {
         run(async {
-            let address = Some("127.82.75.3:17400");
-            let mut cluster =
-                Cluster::start(Spec { secure: true, address, ..spec(EngineKind::Fjall) }).await;
-            cluster.command(&["restore", release.join(BACKUP).to_str().unwrap()]).succeeded();
+            let (address, backup) = (Some("127.82.75.3:17400"), release.dir().join(BACKUP));
+            let spec = Spec { secure: true, address, ..Spec::single(EngineKind::Fjall) };
+            let mut cluster = Cluster::start(spec).await;
+            cluster.command(&["restore", backup.to_str().unwrap()]).succeeded();
             contents::check_user(&cluster).await;
             cluster.restart(false).await;
-            contents::check_lasting(&cluster).await;
-            if has_level_2(&release) {
-                contents::check_level_2(&cluster);
-            }
+            release.check_lasting(&cluster).await;
         });
     }
 }
@@ -92,12 +109,14 @@ fn every_released_backup_restores_whole() {
 #[test]
 #[ignore = "writes to tests/released; see CONTRIBUTING.md"]
 fn freeze_this_version() {
-    let release = root().join(env!("CARGO_PKG_VERSION"));
+    let this = RELEASES.last().filter(|last| last.version == env!("CARGO_PKG_VERSION"));
+    let this = this.expect("RELEASES ends with this version");
+    let release = this.dir();
     fs::create_dir(&release).expect("a frozen version never changes");
     fs::write(release.join(DESCRIPTORS), contract::current().encode_to_vec()).unwrap();
     for engine in [EngineKind::Sled, EngineKind::Fjall] {
         run(async {
-            let mut cluster = Cluster::start(Spec { secure: true, ..spec(engine) }).await;
+            let mut cluster = Cluster::start(Spec { secure: true, ..this.spec(engine) }).await;
             contents::write_user(&cluster).await;
             cluster.restart(false).await;
             contents::write_lasting(&cluster).await;
