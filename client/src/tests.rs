@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use base64::prelude::*;
 use bytes::Bytes;
@@ -230,8 +230,10 @@ async fn callers_wait_while_the_budget_is_spent() {
         let put = client.put("ignored", node.large.slice(100..));
         assert!(put.into_future().now_or_never().is_none());
     }
-    let error = client.with_timeout(Duration::from_millis(20)).put("key", "").await.unwrap_err();
+    let (began, timeout) = (Instant::now(), Duration::from_millis(20));
+    let error = client.with_timeout(timeout).put("key", "").await.unwrap_err();
     assert_eq!(error.code(), Code::Busy);
+    assert!(began.elapsed() >= timeout, "it was refused without waiting for room");
 }
 
 #[tokio::test]

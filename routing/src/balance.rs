@@ -178,6 +178,7 @@ mod tests {
     fn a_source_moves_only_when_its_own_target_fails() {
         let all = picks(SourceHash, 6_000, |_| Some(0));
         let without_b = picks(SourceHash, 6_000, |key| (*key != "b").then_some(0));
+        assert!(without_b.len() == 6_000 && !without_b.contains('b'));
         assert!(all.chars().zip(without_b.chars()).all(|(was, is)| was == is || was == 'b'));
         for (key, share) in [("a", 1_000), ("b", 2_000), ("c", 3_000)] {
             assert!(all.matches(key).count().abs_diff(share) < 250, "{key}");

@@ -61,14 +61,18 @@ fn a_stream_outlives_the_calls_that_time_out_while_its_node_is_paused() {
         let mut watch = watch.unwrap().into_inner();
 
         node.signal(Signal::STOP);
+        let mut timed_out = 0;
         for _ in 0..10 {
             let call = async |_| {
                 let mut kv = KvClient::new(channel.clone());
                 timeout(Duration::from_millis(100), kv.get(v1::GetRequest::default())).await
             };
-            join_all((0..500).map(call)).await;
+            let results = join_all((0..500).map(call)).await;
+            timed_out += results.iter().filter(|result| result.is_err()).count();
         }
         node.signal(Signal::CONT);
+        // A signal takes a moment, so the first calls may be answered.
+        assert!(timed_out >= 500, "only {timed_out} calls timed out");
 
         cluster.client().await.put("key", "value").await.unwrap();
         while watch.message().await.unwrap().unwrap().changes.is_empty() {}

@@ -148,7 +148,7 @@ async fn values_are_typed_and_what_cannot_be_cached_or_decoded_is_still_returned
     let (cache, raw) = (cache_of(&cluster).await, client.with_namespace("cache"));
     assert_eq!([read(&cache, "k", Some(1)).await, read(&cache, "k", Some(2)).await], [Some(1); 2]);
     let record = raw.get("k").await?.unwrap();
-    assert!(record.value == "1" && record.ttl <= Some(Duration::from_secs(300)));
+    assert!(record.value == "1" && record.ttl.is_some_and(|ttl| ttl <= Duration::from_secs(300)));
 
     assert_eq!([read(&cache, "none", None).await, read(&cache, "none", Some(2)).await], [None; 2]);
     assert_eq!(raw.get("none").await?, None);

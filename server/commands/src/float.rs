@@ -127,13 +127,16 @@ mod tests {
 
     #[test]
     fn fuzzed_text_never_panics_and_sums_read_back() {
+        let mut sums = 0;
         for seed in crate::seeds(20_000) {
             let mut rng = fastrand::Rng::with_seed(seed);
             let text: Vec<u8> =
                 (0..rng.usize(..9)).map(|_| *rng.choice(b"00199x.ep-+f").unwrap()).collect();
             if let Some(Ok(sum)) = parse(&text).map(|number| add(None, number)) {
                 assert!(parse(sum.as_bytes()).is_some(), "{}", text.escape_ascii());
+                sums += 1;
             }
         }
+        assert!(sums > 500, "only {sums} texts were numbers");
     }
 }

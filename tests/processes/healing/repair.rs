@@ -146,6 +146,7 @@ fn a_newer_format_is_not_taken_for_damage() {
         cluster.nodes[0].kill();
         fs::write(cluster.nodes[0].dir.join("identity"), "format = 99\n").unwrap();
         cluster.nodes[0].try_start().unwrap_err().assert_says("upgrade this node");
+        assert!(SetAside::list(&cluster.nodes[0].dir).unwrap().is_empty());
         assert_eq!(cluster.client().await.wire().cluster_map(), cluster.map);
     });
 }

@@ -43,7 +43,7 @@ pub async fn report_as_follower(client: &Client) {
 }
 
 #[test]
-fn probes_metrics_logs_and_status_follow_the_clusters_health() {
+fn probes_metrics_and_status_follow_the_clusters_health_and_logs_are_json() {
     run(async {
         let flags = &["--log-format", "json", "--slow-after", "1ms"];
         let mut cluster = Cluster::start(Spec { flags, ..Spec::small(Fjall) }).await;
@@ -67,7 +67,9 @@ fn probes_metrics_logs_and_status_follow_the_clusters_health() {
                 .lines()
                 .find_map(|line| line.strip_prefix(series)?.parse().ok())
                 .unwrap_or(0);
-            for line in cluster.nodes[node].log().lines().skip(1) {
+            let log = cluster.nodes[node].log();
+            assert!(log.lines().count() > 1, "{log}");
+            for line in log.lines().skip(1) {
                 assert!(
                     serde_json::from_str::<serde_json::Value>(line).unwrap()["level"].is_string()
                 );

@@ -48,7 +48,7 @@ pub fn assert_same_keys(wires: &mut [Wire; 2]) {
 }
 
 #[test]
-fn every_kind_travels_whole_through_a_backup_an_export_and_a_snapshot() {
+fn every_kind_travels_whole_through_a_backup_an_export_and_a_move() {
     run(async {
         let (mut old, new) = (start().await, start().await);
         let mut wire = connect(&old, 0);
@@ -75,7 +75,7 @@ fn every_kind_travels_whole_through_a_backup_an_export_and_a_snapshot() {
 }
 
 #[test]
-fn every_kind_is_a_key_that_expires_is_watched_and_counts_toward_a_budget() {
+fn every_kind_expires_and_is_watched_and_sorted_sets_and_streams_count_toward_a_budget() {
     run(async {
         let cluster = start().await;
         let (mut wire, mut other) = (connect(&cluster, 0), connect(&cluster, 1));

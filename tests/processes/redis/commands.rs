@@ -180,7 +180,7 @@ fn messages_reach_subscribers_on_every_node() {
 }
 
 #[test]
-fn locks_tickets_and_filters_are_those_of_grpc() {
+fn locks_are_those_of_grpc_and_tickets_and_filters_work() {
     run(async {
         let cluster = start().await;
         let (client, [mut first, mut second]) =

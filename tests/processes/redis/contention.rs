@@ -10,7 +10,7 @@ use super::{connect, start};
 use crate::harness::{PATIENCE, run, until};
 
 #[test]
-fn fifty_clients_run_one_script_on_one_key_and_none_starves() {
+fn fifty_clients_run_one_script_on_one_key_and_each_call_counts_once() {
     const SCRIPT: &str =
         "local n = (redis.call('get', KEYS[1]) or 0) + 1 redis.call('set', KEYS[1], n) return n";
     const CALLS: usize = 40;

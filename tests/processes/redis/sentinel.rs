@@ -165,7 +165,7 @@ fn with_tools_stock_clients_write_on_after_their_node_is_killed() {
 
 #[test]
 #[ignore = "measures; run `tests/faults sentinel`"]
-fn at_full_size_stock_clients_write_again_within_three_seconds() {
+fn at_full_size_stock_clients_write_again_within_three_seconds_of_a_kill() {
     run(async {
         let longest = on_ringkeep(&[Fault::Kill, Fault::Freeze, Fault::Drain].repeat(3)).await;
         for _ in 0..3 {

@@ -33,7 +33,7 @@ fn a_namespace_is_set_filled_listed_and_flushed() {
 
     run("namespace set small --policy cache").ok();
     run("put c 12345678 -n small").ok();
-    eventually("it has evicted", || listed()[2]["bytes"].as_u64() <= Some(10));
+    eventually("it has evicted", || listed()[2]["bytes"].as_u64().unwrap() <= 10);
     run("namespace set small --max-bytes none").ok();
     assert_eq!(
         (&listed()[2]["policy"], &listed()[2]["max_bytes"]),

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ringkeep_proto::v1::CollectionKind::Stream;
 
@@ -53,9 +53,12 @@ fn a_tree_is_an_ordered_map_and_leaves_no_node_behind() {
             let nodes = stored
                 .iter()
                 .map(|(name, node)| Node::parse(node.slice(if name.is_empty() { 8 } else { 0 }..)));
-            let in_leaves: u64 =
-                nodes.flatten().filter(Node::is_leaf).map(|leaf| leaf.count()).sum();
+            let (leaves, inner): (Vec<Node>, Vec<Node>) = nodes.flatten().partition(Node::is_leaf);
+            let in_leaves: u64 = leaves.iter().map(Node::count).sum();
             assert_eq!(in_leaves, model.len() as u64, "seed {seed}");
+            let children = inner.iter().flat_map(Node::children).map(|child| name_of(child.id));
+            let names = stored.iter().map(|(name, _)| name.clone()).filter(|name| !name.is_empty());
+            assert_eq!(BTreeSet::from_iter(names), BTreeSet::from_iter(children), "seed {seed}");
             assert_eq!(draft.collection(&key, Stream).unwrap().length, stored.len() as u64);
         }
     }
