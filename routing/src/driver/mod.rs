@@ -1,14 +1,15 @@
-//! The one task behind a client. It feeds the [`Router`] with calls, replies and time, and carries
+//! The *driver*, which is the task behind a client. It feeds the [`Router`] with calls, replies and time, and carries
 //! out what the router decides. It also runs the [`Background`] work for leases and watches.
 //!
 //! Calls batch without any delay: whatever has queued up when the task runs goes out together.
 //!
-//! `link` is the way to one node, `own_node` is what a node lends to its own client, `maps` keeps
+//! `handle` is the callers' side, `link` is the way to one node, `own_node` is what a node lends to its own client, `maps` keeps
 //! the cluster map fresh, and `background` joins the lease keeper and the watch polls to their
 //! callers. The task never waits for a node, the calls in flight are bounded, and every call gets
 //! exactly one outcome, even if the task stops.
 
 pub mod background;
+mod handle;
 mod link;
 pub mod maps;
 pub mod own_node;
@@ -17,32 +18,29 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
-use prost::Message;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
-use ringkeep_proto::v1::{CallBatch, ClusterMap, Error, ErrorCode, Outcome, ReplyBatch};
+use ringkeep_proto::v1::{CallBatch, ClusterMap, Outcome, ReplyBatch};
 use tokio::runtime::{self, RuntimeFlavor};
-use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{self, Instant};
 
 use self::background::{Background, CallTag, Command};
+pub(crate) use self::handle::Handle;
+use self::handle::Inbox;
 use self::link::{Ending, Link};
 use self::maps::Sources;
 use self::own_node::{OwnReplies, ReplySink};
 use crate::Balance;
-use crate::commit::Finished;
-use crate::router::{MIN_STALL, Output, Patience, Router, Submission};
+use crate::router::{Output, Router, Submission};
 use crate::wire::gather::OutcomeSlot;
 
 /// The bytes of all calls in flight. Past it, callers wait.
 pub(crate) const MAX_BYTES_IN_FLIGHT: usize = MAX_REQUEST_BYTES;
 const MAX_CALLS_IN_FLIGHT: usize = 16_384;
-/// What a small call is charged, so that one budget bounds both calls and bytes.
-const MIN_CALL_COST: usize = MAX_BYTES_IN_FLIGHT / MAX_CALLS_IN_FLIGHT;
 /// Reply batches and other events that wait for the driver.
 const MAX_QUEUED_EVENTS: usize = 8;
 /// Stands in for longer timeouts, which clocks cannot add.
@@ -80,177 +78,16 @@ pub(crate) enum Event {
     Map { map: ClusterMap, cluster_time_us: u64 },
 }
 
-/// The callers' side of the driver. Dropping it ends the driver, once that has revoked its leases.
-pub(crate) struct Handle {
-    pub cluster_id: u64,
-    pub shards: u32,
-    pub map: watch::Receiver<ClusterMap>,
-    /// Bounded by `budget`.
-    calls: mpsc::UnboundedSender<(Submission, Token)>,
-    /// At most two for each acquire or watch that a caller has.
-    commands: mpsc::UnboundedSender<Command>,
-    pub events: mpsc::Sender<Event>,
-    budget: Arc<Semaphore>,
-    has_stalled_calls: Arc<AtomicBool>,
-    epoch: Instant,
-    numbers: AtomicU64,
-    pub finished: Finished,
-}
-
-impl Handle {
-    /// A client without seeds is a node's own, which gives it each new map.
-    pub fn spawn(
-        map: ClusterMap,
-        cluster_time_us: u64,
-        sources: Sources,
-        label: String,
-        balance: Balance,
-    ) -> Self {
-        let (cluster_id, shards, epoch) = (map.cluster_id, map.shard_count(), Instant::now());
-        // `RandomState` is keyed from the operating system's randomness.
-        let mut router =
-            Router::new(map.clone(), RandomState::new().hash_one(cluster_id)).balanced(balance);
-        router.set_map(Duration::ZERO, map.clone(), cluster_time_us);
-        let (published_map, map) = watch::channel(map);
-        let (calls, call_queue) = mpsc::unbounded_channel();
-        let (commands, command_queue) = mpsc::unbounded_channel();
-        let (events, event_queue) = mpsc::channel(MAX_QUEUED_EVENTS);
-        let (own_replies, own_reply_queue) = mpsc::unbounded_channel();
-        let budget = Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT));
-        let has_stalled_calls = Arc::<AtomicBool>::default();
-        let mut follower = JoinSet::new();
-        if !sources.seeds.is_empty() {
-            follower.spawn(sources.clone().follow(map.clone(), events.clone()));
-        }
-        let driver = Driver {
-            router,
-            background: Background::new(label),
-            epoch,
-            budget: budget.clone(),
-            has_stalled_calls: has_stalled_calls.clone(),
-            published_map,
-            sources,
-            events: events.clone(),
-            own_replies,
-            links: BTreeMap::new(),
-            links_opened: 0,
-            full_nodes: BTreeSet::new(),
-            refreshes: JoinSet::new(),
-            _follower: follower,
-        };
-        tokio::spawn(driver.run(call_queue, command_queue, event_queue, own_reply_queue));
-        Self {
-            cluster_id,
-            shards,
-            map,
-            calls,
-            commands,
-            events,
-            budget,
-            has_stalled_calls,
-            epoch,
-            numbers: AtomicU64::new(1),
-            finished: Finished::default(),
-        }
-    }
-
-    pub fn deadline(&self, timeout: Duration) -> Duration {
-        self.epoch.elapsed() + timeout.min(MAX_TIMEOUT)
-    }
-
-    /// A fresh number, never 0, for a batch, a request or a watch.
-    pub fn new_number(&self) -> u64 {
-        self.numbers.fetch_add(1, Ordering::Relaxed)
-    }
-
-    /// If the driver has stopped, the command's senders are dropped, which tells who waits.
-    pub fn command(&self, command: Command) {
-        let _ = self.commands.send(command);
-    }
-
-    pub fn is_running(&self) -> bool {
-        !self.commands.is_closed()
-    }
-
-    /// Completes when the driver has stopped. It does not keep the driver running.
-    pub fn ended(&self) -> impl Future<Output = ()> + use<> {
-        let mut map = self.map.clone();
-        async move { while map.changed().await.is_ok() {} }
-    }
-
-    /// Starts the call at once, if there is room. The future stays small, as callers copy it about.
-    pub fn call(&self, submission: Submission) -> impl Future<Output = Outcome> {
-        let is_read = submission.operation.read_consistency().is_some();
-        let (sender, outcome) = oneshot::channel();
-        let submitted = self.submit(submission, Recipient::Caller(sender));
-        async move {
-            submitted.await;
-            outcome.await.unwrap_or_else(|_| Self::stopped(is_read).into())
-        }
-    }
-
-    /// Hands a call to the driver: at once if the budget has room for it, and else when awaited.
-    pub fn submit(
-        &self,
-        submission: Submission,
-        recipient: Recipient,
-    ) -> OptionFuture<BoxFuture<'_, ()>> {
-        let bytes = submission.operation.encoded_len();
-        let cost = bytes.clamp(MIN_CALL_COST, MAX_BYTES_IN_FLIGHT) as u32;
-        if let Ok(permit) = self.budget.try_acquire_many(cost) {
-            self.hand_over(submission, recipient, permit);
-            return None.into();
-        }
-        let waiting = async move {
-            let deadline = self.epoch + submission.deadline;
-            let permit = tokio::select! {
-                biased;
-                permit = self.budget.acquire_many(cost) => permit.ok(),
-                () = time::sleep_until(deadline) => None,
-                () = self.give_up_behind_stall(submission.patience.as_ref()) => None,
-            };
-            let Some(permit) = permit else {
-                let message = format!(
-                    "timed out: this client is at its limit of {MAX_CALLS_IN_FLIGHT} calls or 64 MiB \
-                     in flight; send less at once, or see `ringkeep cluster status`"
-                );
-                return recipient.deliver(Error::new(ErrorCode::Busy, message).into());
-            };
-            self.hand_over(submission, recipient, permit);
-        };
-        Some(waiting.boxed()).into()
-    }
-
-    /// Completes when a call has waited for room behind stalled calls until its patience is over.
-    async fn give_up_behind_stall(&self, patience: Option<&Patience>) {
-        let Some(patience) = patience else { return std::future::pending().await };
-        loop {
-            time::sleep(MIN_STALL).await;
-            if self.has_stalled_calls.load(Ordering::Relaxed)
-                && patience.is_over(self.epoch.elapsed())
-            {
-                return patience.note_given_up();
-            }
-        }
-    }
-
-    fn hand_over(&self, submission: Submission, recipient: Recipient, permit: SemaphorePermit) {
-        let cost = permit.num_permits() as u32;
-        match self.calls.send((submission, Token::Caller { recipient, cost })) {
-            Err(mpsc::error::SendError((_, Token::Caller { recipient, .. }))) => {
-                recipient.deliver(Self::stopped(true).into());
-            }
-            _ => permit.forget(),
-        }
-    }
-
-    /// The error for a call that outlives the driver.
-    pub fn stopped(changed_nothing: bool) -> Error {
-        Error::new(
-            if changed_nothing { ErrorCode::Unavailable } else { ErrorCode::OutcomeUnknown },
-            "the Tokio runtime that this client was made on has shut down; connect again",
-        )
-    }
+/// What each driver of a client starts with.
+#[derive(Clone)]
+pub(crate) struct Setup {
+    pub map: ClusterMap,
+    /// 0 if it is not known.
+    pub cluster_time_us: u64,
+    /// A client without seeds is given each new map.
+    pub sources: Sources,
+    pub label: String,
+    pub balance: Balance,
 }
 
 struct Driver {
@@ -272,6 +109,42 @@ struct Driver {
 }
 
 impl Driver {
+    fn spawn(setup: Setup, epoch: Instant, budget: Arc<Semaphore>) -> Inbox {
+        let Setup { map, cluster_time_us, sources, label, balance } = setup;
+        // `RandomState` is keyed from the operating system's randomness.
+        let seed = RandomState::new().hash_one(map.cluster_id);
+        let mut router = Router::new(map.clone(), seed).balanced(balance);
+        router.set_map(Duration::ZERO, map.clone(), cluster_time_us);
+        let (published_map, map) = watch::channel(map);
+        let (calls, call_queue) = mpsc::unbounded_channel();
+        let (commands, command_queue) = mpsc::unbounded_channel();
+        let (events, event_queue) = mpsc::channel(MAX_QUEUED_EVENTS);
+        let (own_replies, own_reply_queue) = mpsc::unbounded_channel();
+        let has_stalled_calls = Arc::<AtomicBool>::default();
+        let mut follower = JoinSet::new();
+        if !sources.seeds.is_empty() {
+            follower.spawn(sources.clone().follow(map.clone(), events.clone()));
+        }
+        let driver = Self {
+            router,
+            background: Background::new(label),
+            epoch,
+            budget,
+            has_stalled_calls: has_stalled_calls.clone(),
+            published_map,
+            sources,
+            events: events.clone(),
+            own_replies,
+            links: BTreeMap::new(),
+            links_opened: 0,
+            full_nodes: BTreeSet::new(),
+            refreshes: JoinSet::new(),
+            _follower: follower,
+        };
+        tokio::spawn(driver.run(call_queue, command_queue, event_queue, own_reply_queue));
+        Inbox { map, calls, commands, events, has_stalled_calls }
+    }
+
     async fn run(
         mut self,
         mut call_queue: mpsc::UnboundedReceiver<(Submission, Token)>,

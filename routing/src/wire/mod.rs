@@ -28,14 +28,14 @@ use self::gather::Gather;
 use crate::Balance;
 use crate::dial::Dialer;
 use crate::driver::maps::Sources;
-use crate::driver::{Event, Handle};
+use crate::driver::{Handle, Setup};
 use crate::router::{Patience, Submission};
 
 /// How long a call may take, retries included, unless the client says otherwise.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A connection to a cluster that takes and returns the messages of `ringkeep.v1`. Clones share one
-/// driver task, which ends when the last of them is dropped.
+/// A connection to a cluster that takes and returns the messages of `ringkeep.v1`. Clones share its
+/// tasks, which end when the last of them is dropped.
 #[derive(Clone)]
 pub struct WireClient {
     pub(crate) driver: Arc<Handle>,
@@ -56,14 +56,24 @@ impl WireClient {
         label: String,
         balance: Balance,
     ) -> Self {
-        let driver = Arc::new(Handle::spawn(map, cluster_time_us, sources, label, balance));
-        Self { driver, timeout: DEFAULT_TIMEOUT, user_id: 0, patience: None }
+        Self::with_drivers(&Setup { map, cluster_time_us, sources, label, balance }, 1)
     }
 
     /// A client of `map`'s cluster that connects when first used. Needs a Tokio runtime.
     pub fn from_map(map: v1::ClusterMap, dialer: Dialer) -> Self {
+        Self::on_tasks(map, dialer, 1)
+    }
+
+    /// The same, with the shards divided among so many tasks.
+    pub fn on_tasks(map: v1::ClusterMap, dialer: Dialer, tasks: usize) -> Self {
         let sources = Sources { dialer, seeds: Vec::new() };
-        Self::spawn(map, 0, sources, String::new(), Balance::Random)
+        let (label, balance) = (String::new(), Balance::Random);
+        Self::with_drivers(&Setup { map, cluster_time_us: 0, sources, label, balance }, tasks)
+    }
+
+    fn with_drivers(setup: &Setup, drivers: usize) -> Self {
+        let driver = Arc::new(Handle::spawn(setup, drivers));
+        Self { driver, timeout: DEFAULT_TIMEOUT, user_id: 0, patience: None }
     }
 
     /// Drops this clone, and returns once the driver has revoked its leases and ended.
@@ -93,7 +103,7 @@ impl WireClient {
 
     /// The members and the placement of shards, as this client last learned them.
     pub fn cluster_map(&self) -> v1::ClusterMap {
-        self.driver.map.borrow().clone()
+        self.driver.map()
     }
 
     /// A number, never 0, that neither this client nor its clones have had before.
@@ -111,7 +121,7 @@ impl WireClient {
     }
 
     pub async fn offer_map(&self, map: v1::ClusterMap) {
-        let _ = self.driver.events.send(Event::Map { map, cluster_time_us: 0 }).await;
+        self.driver.offer_map(map).await;
     }
 
     /// A clone whose forwarded calls are those of this user. Only a node is believed.

@@ -27,12 +27,17 @@ const MAX_FORWARDED_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
 /// A forwarded call's memory beyond its request.
 const CALL_OVERHEAD_BYTES: usize = 8 << 10;
 
+/// Each router has its own connections, and batches only its own calls. So there are few.
+const CORES_PER_ROUTER: usize = 2;
+const MAX_ROUTERS: usize = 4;
+
 pub struct Forwarder {
     forwarded_bytes: Semaphore,
     node: Handle,
     dialer: Dialer,
     connections: Arc<Connections>,
     client: OnceLock<WireClient>,
+    routers: usize,
 }
 
 /// A request that its caller may make, and the client to make it with.
@@ -43,13 +48,15 @@ pub struct Admitted<'a, R> {
 }
 
 impl Forwarder {
-    pub fn start(node: Handle, dialer: Dialer, frames: FrameDialer) -> Arc<Self> {
+    pub fn start(node: Handle, dialer: Dialer, frames: FrameDialer, cores: usize) -> Arc<Self> {
         let connections = Arc::<Connections>::default();
         let this_node = ThisNode { node: node.clone(), connections: connections.clone(), frames };
         let dialer = dialer.inside(Arc::new(this_node));
         let forwarded_bytes = Semaphore::new(MAX_FORWARDED_BYTES);
+        let routers = (cores / CORES_PER_ROUTER).clamp(1, MAX_ROUTERS);
+        let client = OnceLock::new();
         let forwarder =
-            Arc::new(Self { forwarded_bytes, node, dialer, connections, client: OnceLock::new() });
+            Arc::new(Self { forwarded_bytes, node, dialer, connections, client, routers });
         let this = forwarder.clone();
         tokio::spawn(async move {
             let mut version = 0;
@@ -79,7 +86,8 @@ impl Forwarder {
     }
 
     fn client_of(&self, map: &ClusterMap) -> &WireClient {
-        self.client.get_or_init(|| WireClient::from_map(map.clone(), self.dialer.clone()))
+        self.client
+            .get_or_init(|| WireClient::on_tasks(map.clone(), self.dialer.clone(), self.routers))
     }
 
     pub fn is_idle(&self) -> bool {

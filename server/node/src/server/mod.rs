@@ -138,7 +138,7 @@ impl Server {
         let (to_port, units) = tokio::sync::mpsc::unbounded_channel();
         let (node, driver) =
             driver::spawn(parts, dialer.clone(), frames.clone(), to_port, stopped)?;
-        let forwarder = Forwarder::start(node.clone(), dialer.clone(), frames);
+        let forwarder = Forwarder::start(node.clone(), dialer.clone(), frames, options.cores);
         tokio::spawn(budgets::divide(forwarder.clone()));
         tokio::spawn(settler::keep_settling(forwarder.clone()));
         if let Some(certificates) = certificates.clone() {
