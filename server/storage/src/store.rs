@@ -12,6 +12,9 @@ use bytes::Bytes;
 use crate::layer::{Change, Layer};
 use crate::{Cache, Generation, KeyFilter, Result};
 
+/// So short a value is mostly an index's, which only a range reads.
+const MAX_INDEX_VALUE_BYTES: usize = 3;
+
 pub struct Store {
     open: Layer,
     frozen: Frozen,
@@ -221,8 +224,7 @@ impl Frozen {
         {
             // Many new or deleted keys are never read, and would only push out those that are.
             match value {
-                // An empty value is mostly an index's, which only a range reads.
-                Some(ref new) if has_spare_room && !new.is_empty() => {
+                Some(ref new) if has_spare_room && new.len() > MAX_INDEX_VALUE_BYTES => {
                     self.cache.insert(&key, value)
                 }
                 _ if change.is_new => self.cache.remove(&key),

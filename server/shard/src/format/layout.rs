@@ -5,10 +5,10 @@
 //! | `0` | [`Summary`] |
 //! | `1` client | that client's part of the retry table |
 //! | `2` namespace `0` key | [`Record`] |
-//! | `3` deadline, record's key | empty: the expiry index |
+//! | `3` deadline, record's key | the expiry index: empty, or from level 2 the size of the record's value, as a varint |
 //! | `4` lease | that lease, as in `locks/leases.rs` |
 //! | `5` lease, claim | that claim on a lock, as in `locks/mod.rs` |
-//! | `6` lease, record's key | empty: the index of ephemeral keys |
+//! | `6` lease, record's key | the index of ephemeral keys, likewise |
 //! | `7` position | the changes after that position, as in `watch/history.rs` |
 //! | `8` namespace `0` tag's length, tag, key | empty: the index of tags |
 //! | `9` ticket | that fill ticket, as in `cache/tickets.rs` |

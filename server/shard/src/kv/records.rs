@@ -2,6 +2,7 @@
 //! indexes and the summary's counts in step.
 
 use bytes::Bytes;
+use prost::encoding::{decode_varint, encode_varint};
 use ringkeep_proto::v1;
 
 use crate::Table;
@@ -114,6 +115,7 @@ pub struct Footprint {
     pub version: u64,
     life: Life,
     value_bytes: u64,
+    is_collection: bool,
     /// 0 unless it has elements with keys of their own.
     collection_id: u64,
     field_deadline_us: Option<u64>,
@@ -129,11 +131,32 @@ impl Footprint {
             version,
             life,
             value_bytes: record.value_bytes(),
+            is_collection: record.header.is_some(),
             collection_id: record.header.as_ref().map_or(0, |header| header.id),
             field_deadline_us: record.field_deadline_us(),
             tags,
             not_found: record.is_not_found(),
         }
+    }
+
+    /// What the index of its deadline or lease holds for it: the size of a value that has no tags. The
+    /// sweep needs no more, and so removes it without reading it. A collection's size changes too often.
+    pub fn indexed_size(&self) -> Option<u64> {
+        (!self.is_collection && self.tags.0.is_empty()).then_some(self.value_bytes)
+    }
+
+    /// `None` unless the index has its size. Its version is not known, and counts as 0.
+    pub fn from_index(life: Life, mut indexed: &[u8]) -> Option<Self> {
+        Some(Self {
+            version: 0,
+            life,
+            value_bytes: decode_varint(&mut indexed).ok()?,
+            is_collection: false,
+            collection_id: 0,
+            field_deadline_us: None,
+            tags: Tags::default(),
+            not_found: false,
+        })
     }
 
     /// What it counts for in a budget.
@@ -173,6 +196,8 @@ pub fn replace(
     }
 
     let [old_life, new_life] = both.map(|f| f.map_or(Life::Endless, |f| f.life));
+    let [old_size, new_size] =
+        both.map(|record| record?.indexed_size().filter(|_| !summary.is_level_1()));
     if old_life != new_life {
         let has_ttl = new_life.deadline_us().is_some();
         if has_ttl != old_life.deadline_us().is_some() && !summary.is_level_1() {
@@ -182,12 +207,16 @@ pub fn replace(
             table.delete(indexed);
         }
         if let Some(indexed) = new_life.index_key(&key) {
-            table.put_new(indexed, Bytes::new());
+            table.put_new(indexed, encode_size(new_size));
         }
         if let Some(deadline) = new_life.deadline_us() {
             summary.next_deadline_us =
                 Some(summary.next_deadline_us.unwrap_or(deadline).min(deadline));
         }
+    } else if old_size != new_size
+        && let Some(indexed) = new_life.index_key(&key)
+    {
+        table.put(indexed, encode_size(new_size));
     }
     match (old, new) {
         (None, Some(new)) => table.put_new(key, new.to_bytes()),
@@ -195,4 +224,10 @@ pub fn replace(
         (Some(_), None) => table.delete(key),
         (None, None) => {}
     }
+}
+
+fn encode_size(size: Option<u64>) -> Bytes {
+    let mut encoded = Vec::new();
+    size.inspect(|&size| encode_varint(size, &mut encoded));
+    Bytes::copy_from_slice(&encoded)
 }

@@ -44,14 +44,21 @@ pub fn run(
     max_keys: usize,
 ) -> Result<(), Fault> {
     if let Some(from_us) = summary.next_deadline_us.filter(|&next| next <= summary.time_us) {
-        let (dead, next_deadline_us) =
-            find_indexed(table, &attempts.pins, DEADLINES, from_us..=summary.time_us, max_keys)?;
+        let (dead, next_deadline_us) = find_indexed(
+            summary,
+            table,
+            &attempts.pins,
+            DEADLINES,
+            from_us..=summary.time_us,
+            max_keys,
+        )?;
         summary.next_deadline_us = next_deadline_us;
         expire(summary, history, table, dead, Death::Expired);
     }
     let mut keys_left = max_keys;
     while let Some(id) = leases.next_unswept().filter(|_| keys_left > 0) {
-        let (dead, next_id) = find_indexed(table, &attempts.pins, LEASE_KEYS, id..=id, keys_left)?;
+        let (dead, next_id) =
+            find_indexed(summary, table, &attempts.pins, LEASE_KEYS, id..=id, keys_left)?;
         keys_left =
             if next_id == Some(id) { 0 } else { keys_left.saturating_sub(dead.len().max(1)) };
         expire(summary, history, table, dead, Death::Expired);
@@ -159,6 +166,7 @@ fn reclaim(
 /// Returns the records whose deadline or lease is in `dying`, and the index's next number. Those that
 /// are pinned stay.
 fn find_indexed(
+    summary: &Summary,
     table: &impl Table,
     pins: &Pins,
     index: u8,
@@ -167,7 +175,8 @@ fn find_indexed(
 ) -> Result<(Dead, Option<u64>), Fault> {
     let (mut dead, mut bytes, mut pinned) = (Dead::new(), 0, Vec::new());
     for pair in table.range(&numbered_key(index, *dying.start(), &[]), &[index + 1])? {
-        let (number, key) = split_numbered(pair?.0)?;
+        let (index_key, indexed) = pair?;
+        let (number, key) = split_numbered(index_key)?;
         let is_spent =
             dead.len() >= max_keys || bytes >= MAX_PASS_BYTES || pinned.len() >= MAX_PINNED_KEYS;
         if number > *dying.end() || is_spent {
@@ -182,6 +191,13 @@ fn find_indexed(
         } else {
             Life::Lease(number)
         };
+        // Whether a bulk delete came first takes the record's version.
+        if !summary.has_deleted(&key, 0)
+            && let Some(footprint) = Footprint::from_index(life, &indexed)
+        {
+            dead.push((key, footprint));
+            continue;
+        }
         let record = table.get_last(&key)?.map(Record::parse).transpose()?;
         let record = record
             .filter(|record| record.life == life)

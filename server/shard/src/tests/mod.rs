@@ -25,6 +25,7 @@ use ringkeep_proto::v1::{
 use crate::budget::namespaces::Size;
 use crate::cache::tags;
 use crate::format::layout::{DEADLINES, LEASE_KEYS, Record, TAGS, namespace_of, user_key_len};
+use crate::kv::records::Footprint;
 use crate::{Command, Expiry, Limits, Purpose, Shard, Timer, Write};
 
 type Map = BTreeMap<Bytes, Bytes>;
@@ -134,6 +135,15 @@ impl Replica {
         let index = self.records().filter_map(|(key, record)| record.life.index_key(key));
         let stored = self.tagged(DEADLINES).chain(self.tagged(LEASE_KEYS));
         assert!(stored.map(|(key, _)| key.clone()).eq(BTreeSet::from_iter(index)));
+        let indexed: BTreeMap<_, _> =
+            self.tagged(DEADLINES).chain(self.tagged(LEASE_KEYS)).collect();
+        for (key, record) in self.records() {
+            let value = record.life.index_key(key).map(|index_key| indexed[&index_key]);
+            if let Some(told) = value.and_then(|value| Footprint::from_index(record.life, value)) {
+                assert!(!summary.is_level_1());
+                assert_eq!(told.indexed_size(), Footprint::of(&record).indexed_size());
+            }
+        }
         if let Some((first_us, _)) = deadlines.first() {
             assert!(summary.next_deadline_us.is_some_and(|next_us| next_us <= *first_us));
             assert!(self.shard.sweep_due_us().is_some_and(|due_us| due_us <= *first_us));
