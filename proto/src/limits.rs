@@ -13,6 +13,8 @@ pub const MAX_TXN_KEYS: usize = 10_000;
 pub const MAX_ELEMENTS: usize = 100_000;
 /// Keys or elements in a Redis command, `EXEC` or script. Their bytes count too.
 pub const MAX_UNIT_ITEMS: usize = 1 << 20;
+/// A request of so many keys and elements is *huge*. It is kept off the threads that serve others.
+pub const MIN_HUGE_ITEMS: usize = 4 * MAX_TXN_KEYS;
 /// A page of a sorted set or a stream may be one value of the greatest size, with its key.
 pub const MAX_PAGE_VALUE_BYTES: usize = MAX_VALUE_BYTES + (64 << 10);
 /// Of one list.

@@ -85,8 +85,7 @@ impl Operation {
 
     /// Whether it has so many parts that a task which serves others should not be the one to free them.
     pub fn is_slow_to_free(&self) -> bool {
-        const MIN_WEIGHT: usize = 40_000;
-        self.weight() >= MIN_WEIGHT
+        self.weight() >= crate::limits::MIN_HUGE_ITEMS
     }
 
     pub(crate) fn elements(&self) -> usize {

@@ -118,14 +118,9 @@ impl Log {
             Ok(()) => coordinator.commit(request).await.map(drop),
             Err(error) => Err(error),
         };
-        match result {
-            Err(error) if is_conflict(&error) => {
-                coordinator.retry().await.map(|()| Some(coordinator))
-            }
-            result => {
-                coordinator.release().await;
-                result.map(|()| None)
-            }
+        match coordinator.end_run(result.as_ref().err()).await? {
+            true => Ok(Some(coordinator)),
+            false => result.map(|()| None),
         }
     }
 

@@ -11,6 +11,7 @@ use prost::Message;
 use ringkeep_proto::internal::UnitReply;
 use ringkeep_proto::limits::{
     DEFAULT_PAGE_ITEMS, MAX_PAGE_BYTES, MAX_PIN_TTL_MS, MAX_REQUEST_BYTES, MAX_TXN_KEYS,
+    MIN_HUGE_ITEMS,
 };
 use ringkeep_proto::slot::{shard_of, shards_of_prefix};
 use ringkeep_proto::v1::{self, Error, ErrorCode, Operation, Outcome, TxnRequest, TxnResponse};
@@ -27,9 +28,8 @@ const MIN_PIN_TTL: Duration = Duration::from_secs(2);
 const MAX_PIN_TTL: Duration = Duration::from_secs(30);
 /// The conflicts after which a reader or a closure takes pins first.
 const OPTIMISTIC_TRIES: u32 = 2;
-/// A transaction with more keys and elements goes to one shard at a time, so that it leaves the nodes
-/// time for Raft. Each then adds to its deadline and to the life of its pins.
-const MIN_LARGE_ITEMS: usize = 4 * MAX_TXN_KEYS;
+/// A huge transaction goes to one shard at a time, so that it leaves the nodes time for Raft. Each of
+/// its keys and elements adds this to its deadline, and to the life of its pins.
 const ITEM_TIME: Duration = Duration::from_micros(40);
 const MAX_BACKOFF: Duration = Duration::from_millis(100);
 
@@ -40,7 +40,7 @@ pub struct Coordinator<S> {
     /// The pins that were taken ahead of the reads.
     attempt: Option<Attempt>,
     conflicts: u32,
-    /// What it has been given for being large.
+    /// What it has been given for being huge.
     extra_time: Duration,
     finishes_later: bool,
     /// If unset, it is the highest shard of each attempt.
@@ -273,9 +273,22 @@ impl<S: Shards> Coordinator<S> {
         if response.succeeded { Ok(()) } else { Err(conflict()) }
     }
 
+    /// Ends a run that has read, decided and tried to commit, with its `failure` if it has one. Returns
+    /// whether to run again, which is after a conflict. Otherwise no pin is left.
+    pub async fn end_run(&mut self, failure: Option<&Error>) -> Result<bool, Error> {
+        let must_run_again = failure.is_some_and(is_conflict);
+        // Boxed, so that the usual end makes a small future.
+        if must_run_again {
+            Box::pin(self.retry()).await?;
+        } else if self.has_pins() {
+            Box::pin(self.release()).await;
+        }
+        Ok(must_run_again)
+    }
+
     /// Gets ready to read again after a conflict. After a few, it first pins all that was touched,
     /// waiting its turn, so the next run cannot lose unless it touches more.
-    pub async fn retry(&mut self) -> Result<(), Error> {
+    async fn retry(&mut self) -> Result<(), Error> {
         loop {
             self.release().await;
             self.back_off(self.conflicts.saturating_sub(OPTIMISTIC_TRIES)).await?;
@@ -331,7 +344,7 @@ impl<S: Shards> Coordinator<S> {
 
     fn split(&mut self, request: TxnRequest) -> Result<Parts, Error> {
         let parts = Parts::split(request, self.shards.count())?;
-        if parts.items() >= MIN_LARGE_ITEMS {
+        if parts.items() >= MIN_HUGE_ITEMS {
             let extra_time = self.extra_time.max(ITEM_TIME * parts.items() as u32);
             self.deadline = self.deadline.saturating_add(extra_time - self.extra_time);
             self.extra_time = extra_time;
@@ -339,7 +352,7 @@ impl<S: Shards> Coordinator<S> {
         Ok(parts)
     }
 
-    fn is_large(&self) -> bool {
+    fn is_huge(&self) -> bool {
         !self.extra_time.is_zero()
     }
 
@@ -370,7 +383,7 @@ impl<S: Shards> Coordinator<S> {
             }
         };
         match attempt.end(verdict) {
-            finish if self.is_large() => finish.run_in_turn(&self.shards).await,
+            finish if self.is_huge() => finish.run_in_turn(&self.shards).await,
             // An attempt that is tried again must not meet its own pins.
             finish if self.finishes_later && verdict == Verdict::Success => {
                 self.shards.finish_later(finish)
@@ -391,7 +404,7 @@ impl<S: Shards> Coordinator<S> {
         let (primary, mut votes) = (attempt.primary, Votes::new());
         let others: Vec<_> =
             parts.by_shard.iter().filter(|&(&shard, _)| shard != primary).collect();
-        for round in others.chunks(if in_order || self.is_large() { 1 } else { usize::MAX }) {
+        for round in others.chunks(if in_order || self.is_huge() { 1 } else { usize::MAX }) {
             let request = |&(&shard, part): &(&u32, &TxnRequest)| {
                 (
                     shard,

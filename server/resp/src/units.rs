@@ -8,17 +8,15 @@ use ringkeep_commands::dispatch::overwrites::Overwrites;
 use ringkeep_commands::dispatch::turn::{Job, Turned};
 use ringkeep_commands::dispatch::{self, Node, Ran, together};
 use ringkeep_commands::draft::Publication;
+use ringkeep_proto::limits::MIN_HUGE_ITEMS;
 use ringkeep_proto::v1::Error;
 use ringkeep_routing::WireClient;
 use ringkeep_routing::commit::{ReadMemory, Shards};
 use ringkeep_routing::panics::{Panicked, contain_async};
 use ringkeep_routing::router::Patience;
-
 use tokio::runtime::Handle;
 
 use crate::{Shared, lanes, read_rounds, write_rounds};
-
-const MIN_HUGE_ARGS: usize = 40_000;
 
 pub struct ThisNode<'a> {
     shared: &'a Shared,
@@ -89,7 +87,7 @@ pub async fn run(
         Err(error) => return Ran::failed(units.len(), error),
     };
     if units.iter().flat_map(Unit::calls).map(|call| call.args.len()).sum::<usize>()
-        >= MIN_HUGE_ARGS
+        >= MIN_HUGE_ITEMS
     {
         return Box::pin(run_on_own_thread(shared, units, patience)).await;
     }

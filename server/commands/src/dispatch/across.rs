@@ -112,21 +112,16 @@ impl<'a, N: Node, S: Shards> Attempts<'a, N, S> {
             self.draft.now_us = self.node.cluster_time_us();
             let ended = self.attempt().await;
             let coordinator = &mut self.fetcher.coordinator;
-            match ended {
-                Err(failure) if is_conflict(&failure.error) => {
-                    coordinator.note(self.draft.forget_reads().iter().map(Key::touch));
-                    Box::pin(coordinator.retry()).await?;
+            let failure = ended.as_ref().err().map(|failure| &failure.error);
+            if failure.is_some_and(is_conflict) {
+                coordinator.note(self.draft.forget_reads().iter().map(Key::touch));
+            }
+            if !coordinator.end_run(failure).await? {
+                let committed = Committed { reserved: coordinator.take_reserved(), ..ended? };
+                for publication in self.draft.take_publications() {
+                    Box::pin(self.node.publish(publication)).await;
                 }
-                ended => {
-                    if coordinator.has_pins() {
-                        Box::pin(coordinator.release()).await;
-                    }
-                    let committed = Committed { reserved: coordinator.take_reserved(), ..ended? };
-                    for publication in self.draft.take_publications() {
-                        Box::pin(self.node.publish(publication)).await;
-                    }
-                    return Ok(committed);
-                }
+                return Ok(committed);
             }
         }
     }

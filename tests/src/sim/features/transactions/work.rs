@@ -151,16 +151,11 @@ impl Teller {
         let (mut coordinator, began) = (self.coordinator(), self.process.now());
         let accounts: BTreeSet<_> = (0..2 + self.below(2)).map(|_| self.below(ACCOUNTS)).collect();
         loop {
-            match self.try_transfer(&mut coordinator, &accounts, began).await {
-                Err(error) if is_conflict(&error) && coordinator.retry().await.is_ok() => {
-                    self.count(if coordinator.has_pins() {
-                        "keys_pinned_first"
-                    } else {
-                        "conflicts"
-                    });
-                }
-                _ => return coordinator.release().await,
+            let ended = self.try_transfer(&mut coordinator, &accounts, began).await;
+            if coordinator.end_run(ended.err().as_ref()).await != Ok(true) {
+                return;
             }
+            self.count(if coordinator.has_pins() { "keys_pinned_first" } else { "conflicts" });
         }
     }
 
