@@ -113,6 +113,14 @@ pub fn rebuild(
     check_destinations(map, &next, down).is_ok().then_some(next)
 }
 
+/// Ends the address of a member that has lost its own. No resolver knows that domain.
+const NOWHERE: &str = ".invalid:1";
+
+/// Whether [`relocate`] has given this member's address to another.
+pub(crate) fn is_displaced(address: &str) -> bool {
+    address.ends_with(NOWHERE)
+}
+
 /// Gives members the `addresses` at which they run now. One that is `down`, and whose address another
 /// has taken, gets a name that leads nowhere until it tells its own.
 pub fn relocate(
@@ -126,7 +134,7 @@ pub fn relocate(
         if let Some(address) = addresses.get(&member.node_id) {
             member.address.clone_from(address);
         } else if is_taken && down.contains(&member.node_id) {
-            member.address = format!("{}.invalid:1", HexId(member.node_id));
+            member.address = format!("{}{NOWHERE}", HexId(member.node_id));
         }
     }
     let is_new = members != map.members && validate_members(&members).is_ok();
@@ -223,6 +231,8 @@ mod tests {
         let (map, new) = (cluster(5), Member { node_id: 9, ..member(2) });
         let request = ChangeRequest { add: vec![new], ..Default::default() };
         let next = change(&map, &request, &BTreeSet::new()).unwrap().unwrap();
+        let held = map.groups().filter(|(_, at)| at.on(2).is_some()).count();
+        assert_eq!(new_replicas(&map, &next).count(), held);
         for (group, replica) in new_replicas(&map, &next) {
             assert_eq!(
                 (replica.node_id, next.placement(group).unwrap().leaving[0].node_id),

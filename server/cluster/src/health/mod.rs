@@ -12,6 +12,7 @@ use serde::Serialize;
 pub use self::margin::Margin;
 use self::nodes::Findings;
 pub use self::nodes::{Disk, running_out};
+use crate::change::is_displaced;
 use crate::{NodeState, Survey, address_of, name_groups};
 
 /// Under load, healthy replicas answer some way apart.
@@ -294,7 +295,7 @@ fn next_steps(map: &ClusterMap, survey: &Survey, nodes: &[Node], groups: &[Group
             _ if distrusted.contains(address) => {
                 format!("{address} runs, but TLS to it fails; check its certificates, and yours.")
             }
-            ("active", _) if address.ends_with(".invalid:1") && !stuck().any(holds) => format!(
+            ("active", _) if is_displaced(address) && !stuck().any(holds) => format!(
                 "Another member has the address of node {node_id}. Start it at a new one. If it is \
                  lost, add a node and run `ringkeep cluster remove {node_id}`."
             ),
