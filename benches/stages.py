@@ -1,5 +1,7 @@
 """Prints the servers' CPU microseconds for a Redis call, by stage, from perf's samples.
 
+The last column has each thread's share of the first node's time, from the busiest down.
+
 Start a cluster on this machine first, with a release build. Needs perf and valkey-benchmark.
 
     python benches/stages.py PORT PID,PID,PID [ROW...]
@@ -66,30 +68,36 @@ def cpu_seconds(pids: str) -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-def measure(port: str, pids: str, arguments: str, calls: int) -> dict[str, float]:
+def measure(port: str, pids: str, arguments: str, calls: int) -> tuple[dict[str, float], str]:
+    """Returns each stage's microseconds, and the threads' shares."""
     load = f"valkey-benchmark -p {port} -r 100000 -d 100 -q -n {calls} {arguments}".split()
     with tempfile.TemporaryDirectory() as scratch:
         before = cpu_seconds(pids)
         record = ["perf", "record", "-q", "-F", "499", "-o", f"{scratch}/samples", "-p", pids]
         subprocess.run([*record, "--", *load], check=True, capture_output=True)
         total_us = (cpu_seconds(pids) - before) * 1e6 / calls
-        script = ["perf", "script", "-i", f"{scratch}/samples", "-F", "comm,ip,sym"]
+        script = ["perf", "script", "-i", f"{scratch}/samples", "-F", "comm,pid,tid,ip,sym"]
         samples = subprocess.run(script, check=True, capture_output=True, text=True).stdout
     counts: collections.Counter[str] = collections.Counter()
-    for thread, address, *symbol in map(str.split, samples.splitlines()):
+    threads: collections.Counter[tuple[str, str]] = collections.Counter()
+    for thread, ids, address, *symbol in map(str.split, samples.splitlines()):
         counts[stage_of(thread, " ".join(symbol), address.startswith("ffff"))] += 1
-    return {stage: total_us * counts[stage] / counts.total() for stage in STAGES}
+        threads[thread, ids] += ids.split("/")[0] == pids.split(",")[0]
+    shares = ((name, count / threads.total()) for (name, _), count in threads.most_common())
+    shown = ", ".join(f"{name} {share:.0%}" for name, share in shares if share >= 0.01)
+    return {stage: total_us * counts[stage] / counts.total() for stage in STAGES}, shown
 
 
 def main(port: str, pids: str, *rows: str) -> None:
     fill = f"valkey-benchmark -p {port} -r 100000 -d 100 -q -n 400000 -P 16 -t set"
     subprocess.run(fill.split(), check=True, capture_output=True)
-    print("| Load | All |", " | ".join(stage.capitalize() for stage in STAGES), "|")
-    print("|---|" + "--:|" * (len(STAGES) + 1))
+    print("| Load | All |", " | ".join(stage.capitalize() for stage in STAGES), "| Threads |")
+    print("|---|" + "--:|" * (len(STAGES) + 1) + "---|")
     for row in rows or ROWS:
-        times = measure(port, pids, *ROWS[row]).values()
+        stages, threads = measure(port, pids, *ROWS[row])
+        times = stages.values()
         cells = " | ".join(f"{us:.1f}" if us < 10 else f"{us:.0f}" for us in (sum(times), *times))
-        print(f"| {row} | {cells} |", flush=True)
+        print(f"| {row} | {cells} | {threads} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -42,10 +42,14 @@ async fn run(cluster: &mut Cluster, options: &Options) -> Result<Vec<Figure>> {
         rates.push(rate);
         sizes.push([disk, resident]);
     }
+    let mean = |rates: &[f64]| rates.iter().sum::<f64>() / rates.len() as f64;
+    let (before, expiring) = rates.split_at((TTL.as_secs() / WINDOW.as_secs()) as usize);
+    let kept = mean(expiring) / mean(before);
     rates.sort_by(f64::total_cmp);
     let median = rates[rates.len() / 2];
     let mut figures = vec![
         Figure::new("soak: puts in the median 10 s", Unit::PerSecond, median),
+        Figure::new("soak: once keys expire, to before", Unit::Ratio, kept),
         Figure::new("soak: the slowest 10 s, to the median", Unit::Ratio, rates[0] / median),
     ];
     for (at, name) in ["on disk", "resident"].into_iter().enumerate() {
