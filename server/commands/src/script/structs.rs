@@ -203,6 +203,7 @@ pub fn library(lua: &Lua, limits: Rc<ScriptLimits>) -> mlua::Result<Table> {
 #[test]
 fn fuzzed_formats_never_panic_and_what_is_packed_unpacks_whole() {
     let lua = Lua::new();
+    let mut unpacked = 0;
     for seed in crate::seeds(5_000) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let format: Vec<u8> =
@@ -212,6 +213,8 @@ fn fuzzed_formats_never_panic_and_what_is_packed_unpacks_whole() {
         if let Ok(packed) = pack(&lua, &format, values, Room(1 << 20)) {
             let end = unpack(&lua, &format, &packed.as_bytes(), None).unwrap().pop_back().unwrap();
             assert_eq!(number_of(&end), Some(packed.as_bytes().len() as f64 + 1.0), "seed {seed}");
+            unpacked += 1;
         }
     }
+    assert!(unpacked > 500, "only {unpacked} formats were valid");
 }

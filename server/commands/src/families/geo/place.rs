@@ -149,6 +149,7 @@ impl Shape {
 
 #[test]
 fn the_cells_of_a_shape_have_every_place_within_it() {
+    let mut within = 0;
     for seed in crate::seeds(20_000) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (degrees, size) = (360.0 / f64::from(1 << rng.u8(..20)), rng.f64());
@@ -166,10 +167,11 @@ fn the_cells_of_a_shape_have_every_place_within_it() {
         {
             let is_covered =
                 shape.scores(centre).iter().any(|scores| scores.contains(&place.score()));
-            assert!(
-                is_covered || shape.reach(centre, Place::of_score(place.score())).is_none(),
-                "seed {seed}"
-            );
+            if shape.reach(centre, Place::of_score(place.score())).is_some() {
+                assert!(is_covered, "seed {seed}");
+                within += 1;
+            }
         }
     }
+    assert!(within > 1_000, "only {within} places were within their shapes");
 }
