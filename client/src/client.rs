@@ -79,7 +79,7 @@ impl Client {
     }
 
     /// Reads a key, linearizably unless made [`local`](Get::local). `None` if it is absent.
-    /// A hash, a set or a list fails with `WrongKind`, unless the value is [left out](Get::omit_value).
+    /// A collection, such as a hash, fails with `WrongKind`, unless the value is [left out](Get::omit_value).
     pub fn get(&self, key: impl IntoBytes) -> Get<&Self> {
         Get::new(key).on(self)
     }

@@ -22,7 +22,7 @@ pub enum ErrorCode {
     InvalidArgument,
     /// The request, or its response, is past a limit.
     LimitExceeded,
-    /// The key holds a hash, a set or a list, and the operation is for plain values.
+    /// The key holds a collection, such as a hash, and the operation is for plain values.
     WrongKind,
     /// An increment found a value that is not a counter.
     NotAnInteger,
