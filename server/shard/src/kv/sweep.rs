@@ -20,7 +20,7 @@ use crate::{Fault, Limits, Table};
 // Changing one of these changes what a log means.
 /// For a transaction's own deletes, and for the sweep, whose command need carry no [`Limits`].
 pub const MAX_TOMBSTONES: u32 = 64;
-/// A pass also ends once it has read this many bytes of records.
+/// A pass also ends once it has met this many bytes of records.
 pub const MAX_PASS_BYTES: usize = 32 << 20;
 /// It also ends once it has passed over this many that are pinned.
 const MAX_PINNED_KEYS: usize = 1_000;
@@ -195,6 +195,8 @@ fn find_indexed(
         if !summary.has_deleted(&key, 0)
             && let Some(footprint) = Footprint::from_index(life, &indexed)
         {
+            // It is not read, but a backup's cut may have to copy it.
+            bytes += footprint.bytes(&key) as usize;
             dead.push((key, footprint));
             continue;
         }

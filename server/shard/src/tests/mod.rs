@@ -174,3 +174,23 @@ fn a_small_command_rewrites_a_bounded_amount() {
         assert_eq!(codes, [None, None, Some(ErrorCode::Busy)]);
     }
 }
+
+#[test]
+fn a_sweep_takes_plain_values_by_their_index_and_a_bounded_amount_of_them() {
+    let (mut replica, value) = (Replica::default(), Bytes::from(vec![0; 4 << 20]));
+    let expiry = Some(ringkeep_proto::v1::put_request::Expiry::TtlMs(1));
+    for key in 0..10 {
+        let (key, value) = (vec![key].into(), value.clone());
+        replica.write(&latest(), PutRequest { key, value, expiry, ..Default::default() });
+    }
+    // A sweep that read one of these would fail.
+    let records = Vec::from_iter(replica.records().map(|(key, _)| key.clone()));
+    replica.table.extend(records.into_iter().map(|key| (key, Bytes::new())));
+
+    let sweep = Command { time_us: 2_000, sweep_keys: 100, ..latest() };
+    for keys_left in [2, 0] {
+        replica.shard.apply(&mut replica.table, &sweep, &mut Vec::new()).unwrap();
+        assert_eq!(replica.shard.keys(), keys_left);
+    }
+    replica.check_bookkeeping();
+}
