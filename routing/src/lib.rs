@@ -2,7 +2,7 @@
 //! and the simulator share this crate, so routing, retries and the commit protocol exist once. **It
 //! is not a stable API:** applications use `ringkeep-client`.
 //!
-//! A [`WireClient`] takes the messages of `ringkeep.v1`, and hands them to one driver task, which
+//! A [`WireClient`] takes the messages of `ringkeep.v1`, and hands them to a driver task, which
 //! owns the connections. The driver decides nothing. [`router`] chooses where each call goes and
 //! when it is tried again, [`keeper`] renews leases and acquires locks, and [`watch::polls`] polls
 //! for changes. [`commit`] runs a transaction across shards as a series of such calls, and
@@ -32,3 +32,8 @@ pub use driver::MAX_TIMEOUT;
 pub use driver::maps::{Sources, map_of};
 pub use driver::own_node::{OwnCore, OwnNode, ReplySink};
 pub use wire::{DEFAULT_TIMEOUT, WireClient, partly_done};
+
+/// Nothing that is done under one of this crate's locks leaves its data half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -274,7 +274,7 @@ impl<S: Shards> Coordinator<S> {
     }
 
     /// Ends a run that has read, decided and tried to commit, with its `failure` if it has one. Returns
-    /// whether to run again, which is after a conflict. Otherwise no pin is left.
+    /// whether to run again, which is after a conflict. Otherwise it lets go of pins that it took ahead.
     pub async fn end_run(&mut self, failure: Option<&Error>) -> Result<bool, Error> {
         let must_run_again = failure.is_some_and(is_conflict);
         // Boxed, so that the usual end makes a small future.
@@ -304,7 +304,7 @@ impl<S: Shards> Coordinator<S> {
     }
 
     /// Lets go of the pins of a transaction that will not commit.
-    pub async fn release(&mut self) {
+    async fn release(&mut self) {
         if let Some(attempt) = self.attempt.take() {
             attempt.end(Verdict::Aborted).run(&self.shards).await;
         }
@@ -383,7 +383,7 @@ impl<S: Shards> Coordinator<S> {
             }
         };
         match attempt.end(verdict) {
-            finish if self.is_huge() => finish.run_in_turn(&self.shards).await,
+            finish if self.is_huge() => finish.run_one_by_one(&self.shards).await,
             // An attempt that is tried again must not meet its own pins.
             finish if self.finishes_later && verdict == Verdict::Success => {
                 self.shards.finish_later(finish)

@@ -23,7 +23,7 @@ impl Finish {
     }
 
     /// For a transaction of which each shard has much to do.
-    pub(super) async fn run_in_turn(self, shards: &impl Shards) {
+    pub(super) async fn run_one_by_one(self, shards: &impl Shards) {
         self.run_in_rounds(shards, 1, 3 * TIMEOUT).await;
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use ringkeep_proto::limits::{MAX_REQUEST_BYTES, MAX_TXN_KEYS};
@@ -22,7 +22,7 @@ pub struct Finished(Mutex<ByUserAndPrimary>);
 
 impl Finished {
     fn lock(&self) -> MutexGuard<'_, ByUserAndPrimary> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The callers' side of a client: it bounds the calls in flight, and hands each to a driver.
 //!
-//! A node on many cores has several drivers, so that no one task routes all its calls. Each has the
-//! calls of some shards. A shard's calls therefore keep one order and one series of write ids.
+//! A node on many cores has several drivers, each with a router, so that no one task routes all its
+//! calls. Each has the calls of some shards. A shard's calls therefore keep one order and one series of write ids.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -10,18 +10,21 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
 use prost::Message;
 use ringkeep_proto::v1::{ClusterMap, Error, ErrorCode, Outcome};
-use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, broadcast, mpsc, oneshot, watch};
 use tokio::time::{self, Instant};
 
 use super::background::Command;
 use super::{
-    Driver, Event, MAX_BYTES_IN_FLIGHT, MAX_CALLS_IN_FLIGHT, MAX_TIMEOUT, Recipient, Setup, Token,
+    Common, Driver, Event, MAX_BYTES_IN_FLIGHT, MAX_CALLS_IN_FLIGHT, MAX_TIMEOUT, Recipient, Setup,
+    Token,
 };
 use crate::commit::Finished;
 use crate::router::{MIN_STALL, Patience, Submission};
 
 /// What a small call is charged, so that one budget bounds both calls and bytes.
 const MIN_CALL_COST: usize = MAX_BYTES_IN_FLIGHT / MAX_CALLS_IN_FLIGHT;
+/// A driver that has been idle through more of them misses the oldest.
+const MAX_UNREAD_FINDINGS: usize = 16;
 
 /// The way to one driver. Dropping it ends the driver, once that has revoked its leases.
 pub(super) struct Inbox {
@@ -37,7 +40,7 @@ pub(super) struct Inbox {
 pub(crate) struct Handle {
     pub cluster_id: u64,
     pub shards: u32,
-    /// Never empty. The first also keeps the leases and watches.
+    /// Never empty. The first also makes the calls of the lease keeper and of watches, to any shard.
     drivers: Vec<Inbox>,
     budget: Arc<Semaphore>,
     epoch: Instant,
@@ -46,14 +49,16 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    pub fn spawn(setup: &Setup, drivers: usize) -> Self {
+    pub fn spawn(setup: &Setup, routers: usize) -> Self {
         let budget = Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT));
         let epoch = Instant::now();
-        let spawn = |_| Driver::spawn(setup.clone(), epoch, budget.clone());
+        let findings = broadcast::Sender::new(MAX_UNREAD_FINDINGS);
+        let common = Common { epoch, budget: budget.clone(), findings };
+        let spawn = |number| Driver::spawn(number, setup.clone(), common.clone());
         Self {
             cluster_id: setup.map.cluster_id,
             shards: setup.map.shard_count(),
-            drivers: (0..drivers.max(1)).map(spawn).collect(),
+            drivers: (0..routers.max(1)).map(spawn).collect(),
             budget,
             epoch,
             numbers: AtomicU64::new(1),

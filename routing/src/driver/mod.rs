@@ -24,7 +24,7 @@ use std::time::Duration;
 use ringkeep_proto::limits::MAX_REQUEST_BYTES;
 use ringkeep_proto::v1::{CallBatch, ClusterMap, Outcome, ReplyBatch};
 use tokio::runtime::{self, RuntimeFlavor};
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, broadcast, mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{self, Instant};
 
@@ -35,7 +35,7 @@ use self::link::{Ending, Link};
 use self::maps::Sources;
 use self::own_node::{OwnReplies, ReplySink};
 use crate::Balance;
-use crate::router::{Output, Router, Submission};
+use crate::router::{Finding, Output, Router, Submission};
 use crate::wire::gather::OutcomeSlot;
 
 /// The bytes of all calls in flight. Past it, callers wait.
@@ -90,11 +90,24 @@ pub(crate) struct Setup {
     pub balance: Balance,
 }
 
+/// What the drivers of a client have in common.
+#[derive(Clone)]
+struct Common {
+    epoch: Instant,
+    budget: Arc<Semaphore>,
+    /// Each with the number of the driver that made it.
+    findings: broadcast::Sender<(usize, Finding)>,
+}
+
 struct Driver {
+    number: usize,
     router: Router<Token>,
     background: Background,
     epoch: Instant,
     budget: Arc<Semaphore>,
+    findings: broadcast::Sender<(usize, Finding)>,
+    /// They wake no task, since they matter only once it has calls.
+    heard_findings: broadcast::Receiver<(usize, Finding)>,
     has_stalled_calls: Arc<AtomicBool>,
     published_map: watch::Sender<ClusterMap>,
     sources: Sources,
@@ -109,7 +122,7 @@ struct Driver {
 }
 
 impl Driver {
-    fn spawn(setup: Setup, epoch: Instant, budget: Arc<Semaphore>) -> Inbox {
+    fn spawn(number: usize, setup: Setup, Common { epoch, budget, findings }: Common) -> Inbox {
         let Setup { map, cluster_time_us, sources, label, balance } = setup;
         // `RandomState` is keyed from the operating system's randomness.
         let seed = RandomState::new().hash_one(map.cluster_id);
@@ -126,10 +139,13 @@ impl Driver {
             follower.spawn(sources.clone().follow(map.clone(), events.clone()));
         }
         let driver = Self {
+            number,
             router,
             background: Background::new(label),
             epoch,
             budget,
+            heard_findings: findings.subscribe(),
+            findings,
             has_stalled_calls: has_stalled_calls.clone(),
             published_map,
             sources,
@@ -185,6 +201,7 @@ impl Driver {
             {
                 calls.push(call);
             }
+            self.learn_from_others();
             for replies in own_replies.drain(..) {
                 self.router.receive(now, replies.node, replies.batch);
             }
@@ -210,6 +227,16 @@ impl Driver {
             if finished > 1 && must_yield {
                 // Lets the woken callers queue their next calls, which then travel together.
                 tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    fn learn_from_others(&mut self) {
+        while !self.heard_findings.is_empty() {
+            // An error only says that the oldest are gone.
+            match self.heard_findings.try_recv() {
+                Ok((from, finding)) if from != self.number => self.router.learn(finding),
+                _ => {}
             }
         }
     }
@@ -279,6 +306,9 @@ impl Driver {
         // In a node, this task may share its thread with Raft.
         if !output.garbage.is_empty() {
             tokio::task::spawn_blocking(move || drop(output.garbage));
+        }
+        for finding in output.findings {
+            let _ = self.findings.send((self.number, finding));
         }
         if output.refresh_map {
             self.refresh();

@@ -18,7 +18,7 @@ use std::io;
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -28,6 +28,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 pub use self::outbox::{Keepalive, Outbox, Payload};
 use self::parser::{Frame, Kind, Parser};
+use crate::lock;
 
 /// Its first byte tells it from HTTP/2 and from TLS.
 pub const PREFACE: &[u8; 12] = b"\0ringkeep 1\n";
@@ -59,10 +60,6 @@ impl Purpose {
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 fn broken(cause: impl ToString) -> Error {
     Error::new(ErrorCode::Unavailable, cause.to_string())

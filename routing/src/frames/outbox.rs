@@ -17,7 +17,8 @@ use ringkeep_proto::v1::{CallBatch, Error};
 use tokio::time::{self, MissedTickBehavior};
 
 use super::parser::{self, Kind};
-use super::{Shared, Socket, Writer, broken, lock};
+use super::{Shared, Socket, Writer, broken};
+use crate::lock;
 
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 /// More than this is left to the connection's task, so that encoding never holds up a producer.

@@ -53,7 +53,7 @@ pub(super) struct Call<T> {
     pub submitted_at: Duration,
     pub deadline: Duration,
     pub patience: Option<Patience>,
-    /// As the last sweep found it.
+    /// As the last check found it.
     pub is_stalled: bool,
     /// Orders calls by submission. Ids below it belong to an earlier call in the same slot.
     pub serial: u64,

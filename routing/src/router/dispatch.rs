@@ -7,7 +7,7 @@ use ringkeep_proto::v1::{self, CallBatch, ErrorCode, WriteId};
 
 use super::call::{Attempt, Kind};
 use super::shard::{Queue, Shard};
-use super::timers::{SWEEP_INTERVAL, backoff};
+use super::timers::{CHECK_INTERVAL, backoff};
 use super::{MAX_BYTES_PER_BATCH, MAX_CALLS_PER_BATCH, MAX_SEQUENCE_SPAN, Owner, Router};
 use crate::balance::Balancer;
 
@@ -268,7 +268,7 @@ impl<T> Router<T> {
                 batches.push(CallBatch { cluster_id, node_id, calls: vec![call] });
             }
         }
-        self.sweep_by(now + SWEEP_INTERVAL);
+        self.check_by(now + CHECK_INTERVAL);
     }
 
     fn wake_by(&mut self, at: Duration) {

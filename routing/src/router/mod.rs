@@ -18,6 +18,7 @@
 mod call;
 mod dispatch;
 mod explain;
+mod findings;
 mod node;
 mod patience;
 mod replies;
@@ -37,6 +38,7 @@ use slab::Slab;
 
 use call::{Call, Kind};
 pub(crate) use explain::as_refusal;
+pub use findings::Finding;
 use node::{ClusterClock, Node};
 pub use patience::{PATIENCE, Patience, UnknownWrite};
 use shard::Shard;
@@ -90,6 +92,8 @@ pub struct Output<T> {
     pub finished: Vec<(T, Outcome)>,
     /// Those of their operations that are [slow to free](Operation::is_slow_to_free).
     pub garbage: Vec<Operation>,
+    /// For [`Router::learn`], on the other routers of the same client.
+    pub findings: Vec<Finding>,
     /// Ask the members for their map, and pass each answer to [`Router::set_map`].
     pub refresh_map: bool,
     /// When to poll again if nothing else happens. Always in the future.
@@ -103,6 +107,7 @@ impl<T> Default for Output<T> {
             batches: Vec::new(),
             finished: Vec::new(),
             garbage: Vec::new(),
+            findings: Vec::new(),
             refresh_map: false,
             wake_at: None,
         }
@@ -161,7 +166,7 @@ pub struct Router<T> {
     /// The shards that may have queued calls.
     active: BTreeSet<usize>,
     calls: Slab<Call<T>>,
-    sweep_at: Option<Duration>,
+    check_at: Option<Duration>,
     has_stalled_calls: bool,
     /// Until then the nodes may still be saving a write of very many keys, which slows all their shards.
     working_until: Duration,
@@ -184,7 +189,7 @@ impl<T> Router<T> {
             shards: map.shards.iter().take(MAX_SHARDS as usize).map(|_| Shard::new()).collect(),
             active: BTreeSet::new(),
             calls: Slab::new(),
-            sweep_at: None,
+            check_at: None,
             has_stalled_calls: false,
             working_until: Duration::ZERO,
             next_refresh_at: Duration::ZERO,
@@ -256,20 +261,20 @@ impl<T> Router<T> {
         let kind = Kind::of(&submission, |batch| shard.begin_write(batch, slot));
         let deadline = submission.deadline;
         let is_doomed = submission.patience.is_some() && shard.has_just_stalled(now);
-        let check_after = if is_doomed { timers::MIN_SWEEP_GAP } else { timers::SWEEP_INTERVAL };
+        let check_after = if is_doomed { timers::MIN_CHECK_GAP } else { timers::CHECK_INTERVAL };
         self.calls.insert(Call::new(now, submission, kind, self.ids.mark(), token));
         self.enqueue(slot);
-        self.sweep_by(deadline.min(now + check_after));
+        self.check_by(deadline.min(now + check_after));
     }
 
     /// Runs the timers that are due, and hands over what there is to do.
     pub fn poll(&mut self, now: Duration) -> Output<T> {
-        if self.sweep_at.is_some_and(|at| at <= now) {
-            self.sweep(now);
+        if self.check_at.is_some_and(|at| at <= now) {
+            self.check_all(now);
         }
-        self.output.wake_at = self.sweep_at;
+        self.output.wake_at = self.check_at;
         self.dispatch(now);
-        self.output.wake_at = self.output.wake_at.into_iter().chain(self.sweep_at).min();
+        self.output.wake_at = self.output.wake_at.into_iter().chain(self.check_at).min();
         mem::take(&mut self.output)
     }
 

@@ -1,6 +1,6 @@
 //! What a caller that must be answered soon shares with the router.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 /// Redis clients commonly send a command again after 5 s, and it would then count twice. This leaves
@@ -138,6 +138,6 @@ impl Patience {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.state)
     }
 }

@@ -8,8 +8,8 @@ use ringkeep_proto::v1::{ErrorCode, Outcome, operation};
 
 use super::call::{Call, Kind};
 use super::node::Fault;
-use super::timers::{MIN_SWEEP_GAP, replication_time};
-use super::{Router, UnknownWrite};
+use super::timers::{MIN_CHECK_GAP, replication_time};
+use super::{Finding, Router, UnknownWrite};
 
 /// Longer than it takes to find a leader that exists.
 pub const MIN_STALL: Duration = Duration::from_millis(200);
@@ -27,10 +27,11 @@ impl<T> Router<T> {
         if call.is_write() && call.work_bytes > call.bytes {
             let until = now + replication_time(call.work_bytes) / 4;
             self.working_until = self.working_until.max(until);
+            self.output.findings.push(Finding::WorkingUntil(until));
         }
         // The time only spares quick calls the cost of measuring.
         if let Some(patience) = &call.patience
-            && now >= call.submitted_at + MIN_SWEEP_GAP
+            && now >= call.submitted_at + MIN_CHECK_GAP
             && outcome.encoded_len() >= LARGE_ANSWER_BYTES
         {
             patience.note_progress(now);

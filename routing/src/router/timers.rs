@@ -1,14 +1,14 @@
-//! Deadlines, silent nodes and lost calls. One periodic sweep finds them all, so that a call that
+//! Deadlines, silent nodes and lost calls. One periodic check finds them all, so that a call that
 //! is answered promptly costs no timer.
 
 use std::time::Duration;
 
-use super::Router;
 use super::node::Fault;
+use super::{Finding, Router};
 
-pub(super) const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
-/// Deadlines this close together share a sweep.
-pub(super) const MIN_SWEEP_GAP: Duration = Duration::from_millis(5);
+pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// Deadlines this close together share a check.
+pub(super) const MIN_CHECK_GAP: Duration = Duration::from_millis(5);
 /// About one election: by then a frozen leader has a successor.
 const SUSPECT_AFTER: Duration = Duration::from_secs(1);
 /// What a node that is busy, and not frozen, is expected to get through.
@@ -38,12 +38,12 @@ pub(super) fn replication_time(bytes: usize) -> Duration {
 }
 
 impl<T> Router<T> {
-    pub(super) fn sweep_by(&mut self, at: Duration) {
-        self.sweep_at = Some(self.sweep_at.map_or(at, |known| known.min(at)));
+    pub(super) fn check_by(&mut self, at: Duration) {
+        self.check_at = Some(self.check_at.map_or(at, |known| known.min(at)));
     }
 
-    pub(super) fn sweep(&mut self, now: Duration) {
-        self.sweep_at = None;
+    pub(super) fn check_all(&mut self, now: Duration) {
+        self.check_at = None;
         self.has_stalled_calls = false;
         for node in self.nodes.keys().copied().collect::<Vec<_>>() {
             self.check_silence(now, node);
@@ -54,7 +54,7 @@ impl<T> Router<T> {
             if is_given_up || call.deadline <= now {
                 self.finish(slot, self.timed_out(call).into());
             } else {
-                self.sweep_by(call.deadline.clamp(now + MIN_SWEEP_GAP, now + SWEEP_INTERVAL));
+                self.check_by(call.deadline.clamp(now + MIN_CHECK_GAP, now + CHECK_INTERVAL));
                 self.check_overdue(now, slot);
             }
         }
@@ -85,10 +85,11 @@ impl<T> Router<T> {
             // Sending large values again would add to the load that keeps it silent.
             if silence >= SUSPECT_AFTER + transfer_time(node.owed_bytes, COMMITTED_BYTES_PER_MS) {
                 node.fault = Some(Fault::Silent);
+                self.output.findings.push(Finding::Silent(id));
                 owed.into_iter().for_each(|(slot, _)| self.enqueue(slot));
             }
         }
-        self.sweep_by(now + SWEEP_INTERVAL);
+        self.check_by(now + CHECK_INTERVAL);
     }
 
     /// Gives up on an attempt that is old and that its node has passed over. A node that is merely

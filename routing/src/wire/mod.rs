@@ -56,23 +56,23 @@ impl WireClient {
         label: String,
         balance: Balance,
     ) -> Self {
-        Self::with_drivers(&Setup { map, cluster_time_us, sources, label, balance }, 1)
+        Self::from_setup(&Setup { map, cluster_time_us, sources, label, balance }, 1)
     }
 
     /// A client of `map`'s cluster that connects when first used. Needs a Tokio runtime.
     pub fn from_map(map: v1::ClusterMap, dialer: Dialer) -> Self {
-        Self::on_tasks(map, dialer, 1)
+        Self::with_routers(map, dialer, 1)
     }
 
-    /// The same, with the shards divided among so many tasks.
-    pub fn on_tasks(map: v1::ClusterMap, dialer: Dialer, tasks: usize) -> Self {
+    /// The same for a node, with the shards divided among so many routers. A node keeps no leases.
+    pub fn with_routers(map: v1::ClusterMap, dialer: Dialer, routers: usize) -> Self {
         let sources = Sources { dialer, seeds: Vec::new() };
         let (label, balance) = (String::new(), Balance::Random);
-        Self::with_drivers(&Setup { map, cluster_time_us: 0, sources, label, balance }, tasks)
+        Self::from_setup(&Setup { map, cluster_time_us: 0, sources, label, balance }, routers)
     }
 
-    fn with_drivers(setup: &Setup, drivers: usize) -> Self {
-        let driver = Arc::new(Handle::spawn(setup, drivers));
+    fn from_setup(setup: &Setup, routers: usize) -> Self {
+        let driver = Arc::new(Handle::spawn(setup, routers));
         Self { driver, timeout: DEFAULT_TIMEOUT, user_id: 0, patience: None }
     }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use ringkeep_proto::v1::{self, *};
 
-use super::{Router, Submission};
+use super::{Finding, Router, Submission};
 
 const CLUSTER: u64 = 77;
 const EPOCH_US: u64 = 1_700_000_000_000_000;
@@ -84,6 +84,7 @@ struct Bench {
     finished: BTreeMap<usize, Outcome>,
     dropped: Vec<u64>,
     refreshes: usize,
+    findings: Vec<Finding>,
 }
 
 impl Bench {
@@ -104,6 +105,7 @@ impl Bench {
             finished: BTreeMap::new(),
             dropped: Vec::new(),
             refreshes: 0,
+            findings: Vec::new(),
         }
     }
 
@@ -129,6 +131,7 @@ impl Bench {
         assert!(output.wake_at.is_some() || self.router.pending() == 0);
         self.wake_at = output.wake_at;
         self.dropped.extend(output.drop_connections);
+        self.findings.extend(output.findings);
         self.refreshes += usize::from(output.refresh_map);
         for batch in output.batches {
             assert_eq!(batch.cluster_id, CLUSTER);

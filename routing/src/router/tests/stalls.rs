@@ -96,8 +96,29 @@ fn a_shard_that_has_just_taken_very_many_elements_may_be_silent_for_a_while() {
     b.run(ms(100), led_by(1));
     assert!(b.succeeded(large));
 
-    let read = submit(&mut b, get(), &Patience::until(ms(1_000)));
-    b.run(ms(4_000), |_| None);
-    b.run(ms(1_000), led_by(1));
-    assert!(b.succeeded(read));
+    let mut other = Bench::new();
+    b.findings.iter().for_each(|&finding| other.router.learn(finding));
+    for mut b in [b, other] {
+        let read = submit(&mut b, get(), &Patience::until(ms(1_000)));
+        b.run(ms(4_000), |_| None);
+        b.run(ms(1_000), led_by(1));
+        assert!(b.succeeded(read));
+    }
+}
+
+#[test]
+fn a_node_that_one_router_found_silent_holds_up_no_other() {
+    let mut first = Bench::new();
+    first.submit(get());
+    first.run(ms(1_200), led_without(2, 1));
+    assert_eq!(first.findings, [Finding::Silent(1)]);
+
+    // It may be back by the time that the other has a call.
+    for (leader, frozen) in [(2, 1), (1, 0)] {
+        let mut other = Bench::new();
+        other.router.learn(first.findings[0]);
+        let write = other.submit(put(1));
+        assert_eq!(nodes(&real(other.run(ms(10), led_without(leader, frozen)))), [leader]);
+        assert!(other.succeeded(write));
+    }
 }

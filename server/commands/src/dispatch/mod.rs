@@ -99,8 +99,7 @@ pub async fn at_leader(node: &impl Node, units: &[Unit], is_resp3: bool) -> Opti
         {
             return put(node, *shard, key, value).await.map(|reply| vec![reply]);
         }
-        let is_get = |unit: &Unit| matches!(unit, Unit::Single(_)) && unit.only_reads();
-        let (shard, _) = only_key.filter(|_| units.iter().all(is_get))?;
+        let (shard, _) = only_key.filter(|_| units.iter().all(together::is_plain_get))?;
         return together::read_on_shard(node, shard, units).await;
     }
     let (shard, key) =

@@ -45,15 +45,16 @@ struct Reader {
 /// The keys for one shard, and for each the reader and the place that its value goes to.
 type Part = (Vec<Bytes>, Vec<(usize, usize)>);
 
+pub(super) fn is_plain_get(unit: &Unit) -> bool {
+    matches!(unit, Unit::Single(call) if call.is_plain()) && unit.only_reads()
+}
+
 impl Strings {
     /// `None` unless the units only get strings, of one namespace and several shards.
     pub fn of(node: &impl Node, units: &[Unit]) -> Option<Self> {
         let mut named = units.iter().flat_map(Unit::keys);
         let ((namespace, _), _) = (named.next()?, named.next()?);
-        let is_get = |unit: &Unit| {
-            matches!(unit, Unit::Single(call) if call.is_plain()) && unit.only_reads()
-        };
-        if !units.iter().all(is_get) || node.feature_level() < 2 {
+        if !units.iter().all(is_plain_get) || node.feature_level() < 2 {
             return None;
         }
         let (shards, mut keys) = (node.shards().count(), Vec::with_capacity(units.len()));

@@ -86,8 +86,9 @@ impl Forwarder {
     }
 
     fn client_of(&self, map: &ClusterMap) -> &WireClient {
-        self.client
-            .get_or_init(|| WireClient::on_tasks(map.clone(), self.dialer.clone(), self.routers))
+        self.client.get_or_init(|| {
+            WireClient::with_routers(map.clone(), self.dialer.clone(), self.routers)
+        })
     }
 
     pub fn is_idle(&self) -> bool {

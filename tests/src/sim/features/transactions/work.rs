@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{condition::Test, *};
-use ringkeep_routing::commit::{self, Coordinator, Shards, is_conflict};
+use ringkeep_routing::commit::{self, Coordinator, Shards};
 
 use crate::history::ledger::{Account, Entry, Fate};
 use crate::sim::features::runtime::Process;
