@@ -24,7 +24,7 @@ use tokio::time::sleep;
 use crate::Shared;
 use crate::call::{Answer, Call, Stop};
 use crate::connection::Wait;
-use crate::session::Session;
+use crate::context::ClientContext;
 use crate::units::{self, ThisNode};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -163,8 +163,8 @@ async fn attempt(call: &Call, is_resp3: bool, patience: &Patience) -> Reply {
     units::run(&call.origin.shared, units, is_resp3, patience).await.replies.swap_remove(0)
 }
 
-pub fn run(session: &Session, mut call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
-    let is_resp3 = session.is_resp3;
+pub fn run(context: &ClientContext, mut call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
+    let is_resp3 = context.is_resp3;
     Box::pin(async move {
         let Blocking { timeout, lines, latest_ids, awaited_type } =
             call.blocking().expect("only such a command comes here");

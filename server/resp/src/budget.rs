@@ -9,24 +9,24 @@ const MAX_BYTES: usize = 256 << 20;
 #[derive(Default)]
 pub struct Budget {
     bytes: AtomicUsize,
-    /// Shares whose last resize was refused.
+    /// Reservations whose last resize was refused.
     waiting: AtomicUsize,
 }
 
 /// One connection's part.
-pub struct Share<'a> {
+pub struct Reservation<'a> {
     budget: &'a Budget,
     bytes: usize,
     is_waiting: bool,
 }
 
 impl Budget {
-    pub fn share(&self) -> Share<'_> {
-        Share { budget: self, bytes: 0, is_waiting: false }
+    pub fn reservation(&self) -> Reservation<'_> {
+        Reservation { budget: self, bytes: 0, is_waiting: false }
     }
 }
 
-impl Share<'_> {
+impl Reservation<'_> {
     /// Returns false, and stays as it is, if there is no room for so much.
     pub fn resize(&mut self, bytes: usize) -> bool {
         let (old, new) = (self.bytes, bytes.saturating_sub(FREE_BYTES));
@@ -64,7 +64,7 @@ impl Share<'_> {
     }
 }
 
-impl Drop for Share<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         self.resize(0);
     }
@@ -77,7 +77,7 @@ mod tests {
     #[test]
     fn a_full_budget_still_serves_small_connections() {
         let budget = Budget::default();
-        let (mut large, mut small) = (budget.share(), budget.share());
+        let (mut large, mut small) = (budget.reservation(), budget.reservation());
         assert!(large.resize(MAX_BYTES + FREE_BYTES));
         assert!(small.resize(FREE_BYTES) && !large.is_in_the_way());
         assert!(!small.resize(FREE_BYTES + 1) && large.is_in_the_way() && !small.is_in_the_way());

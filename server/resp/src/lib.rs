@@ -13,6 +13,7 @@ mod changes;
 mod clients;
 mod commands;
 mod connection;
+mod context;
 mod hub;
 mod lanes;
 mod notifications;
@@ -20,7 +21,6 @@ mod pauses;
 mod questions;
 mod read_rounds;
 mod request;
-mod session;
 mod stats;
 mod table;
 #[cfg(test)]

@@ -14,8 +14,8 @@ const MAX_HEADER_BYTES: usize = 32;
 /// Each of a million items may have a value or a score.
 const MAX_ARGUMENTS: usize = 2 * MAX_UNIT_ITEMS + 16;
 /// Enough for `HELLO` with the longest password.
-const STRANGER_ARGUMENTS: usize = 10;
-const STRANGER_BULK_BYTES: usize = 2 << 10;
+const BEFORE_LOGIN_ARGUMENTS: usize = 10;
+const BEFORE_LOGIN_BULK_BYTES: usize = 2 << 10;
 
 /// Why the connection must end, in words that follow "Protocol error: ".
 pub type Malformed = String;
@@ -45,11 +45,11 @@ impl Parser {
         self.awaited.map_or(0, |length| length + 2)
     }
 
-    /// Takes the next request, which is never empty, off `input`. A stranger has not logged in.
+    /// Takes the next request, which is never empty, off `input`. Little is taken before a login.
     pub fn next(
         &mut self,
         input: &mut BytesMut,
-        is_stranger: bool,
+        needs_login: bool,
     ) -> Result<Option<Vec<Bytes>>, Malformed> {
         while self.missing == 0 {
             match input.first() {
@@ -59,7 +59,7 @@ impl Parser {
                         return Ok(None);
                     };
                     self.missing = count.max(0) as usize;
-                    if is_stranger && self.missing > STRANGER_ARGUMENTS {
+                    if needs_login && self.missing > BEFORE_LOGIN_ARGUMENTS {
                         return Err("unauthenticated multibulk length".into());
                     }
                     if self.missing > MAX_ARGUMENTS {
@@ -77,7 +77,7 @@ impl Parser {
         }
         while self.missing > 0 {
             if self.awaited.is_none() {
-                self.awaited = self.bulk_header(input, is_stranger)?;
+                self.awaited = self.bulk_header(input, needs_login)?;
             }
             let Some(length) = self.awaited.filter(|length| input.len() >= length + 2) else {
                 return Ok(None);
@@ -97,7 +97,7 @@ impl Parser {
     fn bulk_header(
         &self,
         input: &mut BytesMut,
-        is_stranger: bool,
+        needs_login: bool,
     ) -> Result<Option<usize>, Malformed> {
         const INVALID: &str = "invalid bulk length";
         if let Some(other) = input.first().filter(|&&byte| byte != b'$') {
@@ -105,7 +105,7 @@ impl Parser {
         }
         let Some(length) = header(input, INVALID)? else { return Ok(None) };
         match usize::try_from(length).map_err(|_| INVALID)? {
-            length if is_stranger && length > STRANGER_BULK_BYTES => {
+            length if needs_login && length > BEFORE_LOGIN_BULK_BYTES => {
                 Err("unauthenticated bulk length".into())
             }
             length if length > MAX_VALUE_BYTES => {

@@ -15,7 +15,7 @@ use ringkeep_routing::router::{PATIENCE, Patience};
 use tokio::time::{Instant, timeout_at};
 
 use crate::call::{Answer, Call, at_least, error, number, past_limit, quote};
-use crate::session::{Session, reply_to};
+use crate::context::{ClientContext, reply_to};
 use crate::table;
 
 const MAX_COMMANDS: usize = 1_000;
@@ -69,7 +69,7 @@ async fn run(batch: &Call, args: Vec<Bytes>, patience: Patience, deadline: Insta
     Ok(reply)
 }
 
-pub fn batch(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn batch(_: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let time = Duration::from_millis(number("timeout", &call.args[1])?).min(PATIENCE);
         let (deadline, patience) =

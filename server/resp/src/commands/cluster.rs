@@ -16,7 +16,7 @@ use ringkeep_proto::slot::{SLOTS, slot_of};
 use tokio::sync::Mutex;
 
 use crate::call::{Answer, Call, word};
-use crate::session::Session;
+use crate::context::ClientContext;
 use ringkeep_commands::reply::Reply;
 
 /// Each survey asks every member.
@@ -98,7 +98,7 @@ fn assign(
     all.into_iter().map(|(node, _)| node).collect()
 }
 
-pub fn cluster(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn cluster(_: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let shared = &call.origin.shared;
         let (own_id, topology) = (shared.host.node_id(), shared.topology.get(&shared.host));

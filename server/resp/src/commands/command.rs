@@ -5,10 +5,10 @@ use ringkeep_commands::table::{Command, Keys};
 use ringkeep_proto::v1::Level;
 
 use crate::call::{Answer, Call, error, word};
-use crate::session::Session;
+use crate::context::ClientContext;
 use crate::table;
 
-pub fn command(_: &mut Session, call: &Call) -> Answer {
+pub fn command(_: &mut ClientContext, call: &Call) -> Answer {
     let (subcommand, names) =
         (call.args.get(1).map(|name| word(name)), call.args.get(2..).unwrap_or_default());
     let named: Vec<_> = match names {

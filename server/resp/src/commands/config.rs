@@ -8,8 +8,8 @@ use ringkeep_proto::limits::MAX_VALUE_BYTES;
 
 use super::slowlog;
 use crate::call::{Answer, Call, error, quote, word};
+use crate::context::ClientContext;
 use crate::notifications::{self, SETTING};
-use crate::session::Session;
 
 /// By how a setting's name starts. The first that fits counts.
 const INSTEAD: [(&[&str], &str); 9] = [
@@ -52,7 +52,7 @@ fn refuse(name: &[u8]) -> Answer<()> {
     )))
 }
 
-pub fn config(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn config(_: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         match (&word(&call.args[1])[..], &call.args[2..]) {
             (b"GET", patterns @ [_, ..]) => get(&call, patterns),

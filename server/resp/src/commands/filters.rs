@@ -11,7 +11,7 @@ use ringkeep_proto::v1;
 use ringkeep_routing::router::Patience;
 
 use crate::call::{Answer, Call, at_least, error, parse_id, unknown_option, word};
-use crate::session::Session;
+use crate::context::ClientContext;
 use crate::units;
 
 /// Of a filter that an add creates at level 1. Only the pages that have a bit set are stored.
@@ -19,7 +19,7 @@ const DEFAULT_SHAPE: (u64, f64) = (1_000_000, 0.01);
 
 /// Runs `named` if the command is for a filter of the gRPC API, with what is known of that.
 async fn route(
-    session: &Session,
+    context: &ClientContext,
     call: &Call,
     named: impl AsyncFnOnce(Option<v1::BloomInfo>) -> Answer,
 ) -> Answer {
@@ -29,7 +29,7 @@ async fn route(
     }
     let (units, patience) = (vec![Unit::Single(call.bare.clone())], call.patience.clone());
     let patience = patience.unwrap_or_else(Patience::endless);
-    Ok(units::run(shared, units, session.is_resp3, &patience).await.replies.swap_remove(0))
+    Ok(units::run(shared, units, context.is_resp3, &patience).await.replies.swap_remove(0))
 }
 
 async fn add_items(
@@ -58,9 +58,9 @@ async fn test_items(call: &Call, items: &[Bytes]) -> Answer<v1::TestBloomRespons
     call.send(test).await
 }
 
-pub fn reserve(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn reserve(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        route(session, &call, async |_| {
+        route(context, &call, async |_| {
             let rate = parse_error_rate(&call.args[2])?;
             let capacity = at_least(1, &call.args[3], "bad capacity")?;
             if let Some(other) = call.args[4..].iter().find(|one| word(one) != b"NONSCALING") {
@@ -92,39 +92,39 @@ async fn test_all(call: &Call) -> Answer<Vec<bool>> {
     Ok(answers)
 }
 
-pub fn add(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn add(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        route(session, &call, async |_| Ok(add_all(&call).await?.pop().into())).await
+        route(context, &call, async |_| Ok(add_all(&call).await?.pop().into())).await
     })
 }
 
-pub fn madd(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn madd(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        route(session, &call, async |_| add_all(&call).await.map(Reply::bulks)).await
+        route(context, &call, async |_| add_all(&call).await.map(Reply::bulks)).await
     })
 }
 
-pub fn exists(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn exists(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        route(session, &call, async |_| Ok(test_all(&call).await?.pop().into())).await
+        route(context, &call, async |_| Ok(test_all(&call).await?.pop().into())).await
     })
 }
 
-pub fn mexists(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn mexists(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        route(session, &call, async |_| test_all(&call).await.map(Reply::bulks)).await
+        route(context, &call, async |_| test_all(&call).await.map(Reply::bulks)).await
     })
 }
 
-pub fn card(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn card(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        route(session, &call, async |info| Ok(info.map_or(0, |info| info.items).into())).await
+        route(context, &call, async |info| Ok(info.map_or(0, |info| info.items).into())).await
     })
 }
 
-pub fn info(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn info(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        route(session, &call, async |info| {
+        route(context, &call, async |info| {
             let v1::BloomInfo { capacity, error_rate, items, bytes, .. } =
                 info.ok_or_else(|| error("not found"))?;
             Facts { capacity, bytes, layers: 1, items, error_rate, expansion: None }.reply_to(&call)
@@ -133,9 +133,9 @@ pub fn info(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
     })
 }
 
-pub fn delete(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn delete(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        route(session, &call, async |_| {
+        route(context, &call, async |_| {
             let (namespace, name) = (call.namespace(), call.args[1].clone());
             let v1::DeleteBloomResponse { deleted } =
                 call.send(v1::DeleteBloomRequest { namespace, name }).await?;

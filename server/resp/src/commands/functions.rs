@@ -19,7 +19,7 @@ use ringkeep_routing::router::{PATIENCE, Patience};
 
 use crate::Shared;
 use crate::call::{Answer, Call, Stop, error, quote, syntax_error, unknown_option, word};
-use crate::session::Session;
+use crate::context::ClientContext;
 
 /// Changing them needs the right to write here, since they run with their callers' rights.
 const NAMESPACE: &str = "_functions";
@@ -153,7 +153,7 @@ fn add(libraries: &mut Libraries, library: &Arc<Library>, replaces: bool) -> Ans
     }
 }
 
-pub fn function(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn function(_: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let shared = &call.origin.shared;
         match (&word(&call.args[1])[..], &call.args[2..]) {

@@ -16,7 +16,7 @@ use super::cluster::{long_id, split_address};
 use super::keyspace::count_keys;
 use crate::Shared;
 use crate::call::{Answer, Call, word};
-use crate::session::Session;
+use crate::context::ClientContext;
 
 /// Clients ask for `INFO` as they connect, so it does without the counts rather than wait for a shard.
 const COUNT_TIMEOUT: Duration = Duration::from_millis(300);
@@ -62,7 +62,7 @@ impl Usage {
     }
 }
 
-pub fn info(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn info(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let asked: Vec<_> = call.args[1..].iter().map(|section| word(section)).collect();
         let is_asked = |section: &str| {
@@ -97,7 +97,7 @@ pub fn info(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
             }
         });
         add("Cluster", &|lines| {
-            _ = lines.add("cluster_enabled", u8::from(session.is_on_cluster_port))
+            _ = lines.add("cluster_enabled", u8::from(context.is_on_cluster_port))
         });
         if is_asked("Keyspace") {
             sections.push(keyspace(&call, &usage).await.0);

@@ -18,7 +18,7 @@ use ringkeep_routing::commit::Shards;
 use ringkeep_routing::router::PATIENCE;
 
 use crate::call::{Answer, Call, at_least, error, past_limit, syntax_error, word};
-use crate::session::Session;
+use crate::context::ClientContext;
 
 /// A cursor must be a number, and a scan's place is a key. So the place is stored under a number,
 /// in the cluster, where every node finds it.
@@ -38,10 +38,10 @@ fn listing(call: &Call, prefix: Bytes, limit: u32) -> v1::ScanRequest {
     }
 }
 
-pub fn scan(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn scan(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let (scan, client) = (Scan::parse(&call, None)?, call.client()?);
-        if session.is_on_cluster_port && scan.cursor == 0 {
+        if context.is_on_cluster_port && scan.cursor == 0 {
             return Ok(Scan::reply(0, []));
         }
         let mut request = listing(&call, scan.prefix(), scan.count as u32);
@@ -99,10 +99,10 @@ async fn store_cursor(client: &WireClient, token: Bytes) -> Answer<u64> {
     }
 }
 
-pub fn keys(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn keys(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let (pattern, client) = (Glob::new(&call.args[1])?, call.client()?);
-        if session.is_on_cluster_port {
+        if context.is_on_cluster_port {
             return Ok(Reply::Array(Vec::new()));
         }
         let (mut request, mut found, mut bytes) =
@@ -126,7 +126,7 @@ pub fn keys(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
 }
 
 /// Draws from the first keys of a random shard.
-pub fn randomkey(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn randomkey(_: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let client = call.client()?;
         let mut shards: Vec<_> = (0..client.count()).collect();
@@ -204,17 +204,17 @@ pub async fn count_keys(client: &WireClient, shard: u32, namespace: &str) -> Ans
     Ok(count)
 }
 
-pub fn dbsize(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn dbsize(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let client = call.client()?;
-        let shards = if session.is_on_cluster_port { 0 } else { client.count() };
+        let shards = if context.is_on_cluster_port { 0 } else { client.count() };
         let counts = (0..shards).map(|shard| count_keys(&client, shard, &call.namespace));
         Ok(try_join_all(counts).await?.into_iter().sum::<u64>().into())
     })
 }
 
 /// `MEMORY USAGE`: what one copy of a key counts for in a budget. It is exact, so it takes no samples.
-pub fn memory(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn memory(_: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         match &call.args[3..] {
             [] => {}

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use crate::call::{Answer, Call, error, number, parse_id, syntax_error, unknown_option, word};
 use crate::connection::Wait;
-use crate::session::Session;
+use crate::context::ClientContext;
 use ringkeep_commands::reply::{OK, Reply};
 
 /// A lease of this port holds one lock.
@@ -41,8 +41,8 @@ fn parse_terms<'a>(
     Ok(terms)
 }
 
-pub fn lock(session: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
-    let label = String::from_utf8_lossy(&session.name).into();
+pub fn lock(context: &ClientContext, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
+    let label = String::from_utf8_lossy(&context.name).into();
     Box::pin(async move {
         let mut wait_ms = 0;
         let terms = parse_terms(&call.args[3..], |name, value| {
@@ -120,7 +120,7 @@ pub fn claim(call: Call) -> BoxFuture<'static, Answer> {
 }
 
 /// The shard holds the call for up to half a second.
-pub fn granted(_: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
+pub fn granted(_: &ClientContext, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
     Box::pin(async move {
         let request =
             v1::AwaitGrantsRequest { lease_id: lease_id(&call.args[1])?, after_revision: 0 };
@@ -187,6 +187,6 @@ pub fn describe(call: Call) -> BoxFuture<'static, Answer> {
 }
 
 /// It would guard nothing, and an `OK` would suggest that the next write is safe.
-pub fn fence_alone(_: &mut Session, _: &Call) -> Answer {
+pub fn fence_alone(_: &mut ClientContext, _: &Call) -> Answer {
     Err(error("RK.FENCE guards only the writes of its own MULTI or script; send it inside one"))
 }

@@ -10,8 +10,8 @@ use ringkeep_proto::v1::Level;
 
 use crate::call::{Answer, Call};
 use crate::clients::Client;
+use crate::context::ClientContext;
 use crate::lock;
-use crate::session::Session;
 
 #[derive(Default)]
 pub struct Monitors {
@@ -48,8 +48,8 @@ impl Monitors {
     }
 }
 
-pub fn monitor(session: &mut Session, call: &Call) -> Answer {
-    let (Monitors { all, are_any }, client) = (&call.origin.shared.monitors, session.client());
+pub fn monitor(context: &mut ClientContext, call: &Call) -> Answer {
+    let (Monitors { all, are_any }, client) = (&call.origin.shared.monitors, context.client());
     let mut all = lock(all);
     all.retain(|other| other.id != client.id);
     all.push(client.clone());

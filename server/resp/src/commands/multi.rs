@@ -14,8 +14,8 @@ use ringkeep_routing::router::Patience;
 
 use super::connection::selected;
 use crate::call::{Answer, Call, Origin, Stop, error};
+use crate::context::ClientContext;
 use crate::request::size_of_all;
-use crate::session::Session;
 use crate::table::InMulti;
 use crate::units::{self, ThisNode};
 
@@ -70,50 +70,50 @@ impl Queue {
     }
 }
 
-pub fn multi(session: &mut Session, _: &Call) -> Answer {
-    session.queue = Some(Queue {
+pub fn multi(context: &mut ClientContext, _: &Call) -> Answer {
+    context.queue = Some(Queue {
         calls: Some(Vec::new()),
         bytes: 0,
         argument_bytes: 0,
-        origin: session.origin.clone(),
+        origin: context.origin.clone(),
     });
     Ok(OK)
 }
 
-pub fn discard(session: &mut Session, call: &Call) -> Answer {
-    session.queue.take().ok_or_else(|| error("DISCARD without MULTI"))?;
-    unwatch(session, call)
+pub fn discard(context: &mut ClientContext, call: &Call) -> Answer {
+    context.queue.take().ok_or_else(|| error("DISCARD without MULTI"))?;
+    unwatch(context, call)
 }
 
-pub fn unwatch(session: &mut Session, _: &Call) -> Answer {
-    (session.watched, session.watched_bytes) = Default::default();
+pub fn unwatch(context: &mut ClientContext, _: &Call) -> Answer {
+    (context.watched, context.watched_bytes) = Default::default();
     Ok(OK)
 }
 
-pub fn watch(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn watch(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        if session.watched.len() + call.args.len() > MAX_TXN_KEYS + 1 {
+        if context.watched.len() + call.args.len() > MAX_TXN_KEYS + 1 {
             return Err(error("WATCH is past the limit of 10,000 keys"));
         }
         let patience = call.patience.clone().unwrap_or_else(Patience::endless);
         let (node, namespace) = (ThisNode::new(&call.origin.shared, &patience)?, &call.namespace);
         let key =
             |name: &Bytes| Key { namespace: namespace.clone(), name: Bytes::copy_from_slice(name) };
-        session.watched.extend(
+        context.watched.extend(
             try_join_all(call.args[1..].iter().map(|name| dispatch::watch(&node, key(name))))
                 .await?,
         );
-        session.watched_bytes +=
+        context.watched_bytes +=
             call.args.iter().map(|name| OVERHEAD_BYTES + name.len()).sum::<usize>();
         Ok(OK)
     })
 }
 
-pub fn exec(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn exec(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
-        let queue = session.queue.take().ok_or_else(|| error("EXEC without MULTI"))?;
-        let watched = std::mem::take(&mut session.watched);
-        unwatch(session, &call)?;
+        let queue = context.queue.take().ok_or_else(|| error("EXEC without MULTI"))?;
+        let watched = std::mem::take(&mut context.watched);
+        unwatch(context, &call)?;
         let aborted =
             || Stop::Refused("EXECABORT Transaction discarded because of previous errors.".into());
         let queued = queue.calls.ok_or_else(aborted)?;
@@ -121,14 +121,14 @@ pub fn exec(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
         queued
             .iter()
             .try_for_each(|call| call.origin.permit(call.command.level, &call.namespace))?;
-        queued.iter().try_for_each(|call| session.begin(call))?;
+        queued.iter().try_for_each(|call| context.begin(call))?;
         let rows: Vec<_> = queued.iter().map(|call| call.row).collect();
         let (calls, later): (Vec<_>, Vec<_>) =
             queued.into_iter().partition(|call| call.row.in_multi == InMulti::Within);
         let patience = call.patience.clone().unwrap_or_else(Patience::endless);
         let calls = calls.into_iter().map(|call| call.bare).collect();
         let units = vec![Unit::Exec { calls, watched }];
-        let ran = units::run(&call.origin.shared, units, session.is_resp3, &patience).await;
+        let ran = units::run(&call.origin.shared, units, context.is_resp3, &patience).await;
         let within = match ran.replies.into_iter().next() {
             Some(Reply::Array(replies)) => replies,
             other => return Ok(other.expect("the first unit always runs")),
@@ -143,7 +143,7 @@ pub fn exec(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
                     replies.push(error("the reply is past the limit of 64 MiB").into())
                 }
                 Some(call) => {
-                    replies.push(session.run(call).await);
+                    replies.push(context.run(call).await);
                     bytes += replies.last().map_or(0, Reply::size);
                 }
                 None => replies.extend(within.next()),

@@ -7,10 +7,10 @@ use futures_util::future::BoxFuture;
 use ringkeep_commands::families::others::{check_channel, publication};
 
 use crate::call::{Answer, Call, error, integer, word};
+use crate::context::ClientContext;
 use crate::hub::{By, Subscriber};
 use crate::notifications;
 use crate::questions::Question;
-use crate::session::Session;
 use ringkeep_commands::glob::Glob;
 use ringkeep_commands::reply::Reply;
 
@@ -24,7 +24,7 @@ pub fn publish(call: Call, is_sharded: bool) -> BoxFuture<'static, Answer> {
 }
 
 /// It counts over all nodes that answer.
-pub fn pubsub(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn pubsub(_: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let (subcommand, args) = (word(&call.args[1]), &call.args[2..]);
         let (name, by) = subcommand
@@ -62,14 +62,14 @@ fn confirmation(call: &Call, name: impl Into<Reply>, count: usize) -> Reply {
     Reply::Push(vec![call.command.name.into(), name.into(), count.into()])
 }
 
-pub fn subscribe(session: &mut Session, call: Call, by: By) -> BoxFuture<'_, Answer> {
+pub fn subscribe(context: &mut ClientContext, call: Call, by: By) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let (names, shared) = (&call.args[1..], &call.origin.shared);
         for name in names {
             if by == By::Pattern { Glob::new(name).map(drop) } else { check_channel(name) }?;
         }
-        let new = || Subscriber::new(shared.clone(), session.mailbox.client.clone());
-        let own = session.subscriber.get_or_insert_with(new);
+        let new = || Subscriber::new(shared.clone(), context.mailbox.client.clone());
+        let own = context.subscriber.get_or_insert_with(new);
         if own.count() + names.len() > MAX_SUBSCRIPTIONS {
             return Err(error("the connection is at the limit of 100,000 subscriptions"));
         }
@@ -88,8 +88,8 @@ pub fn subscribe(session: &mut Session, call: Call, by: By) -> BoxFuture<'_, Ans
     })
 }
 
-pub fn unsubscribe(session: &mut Session, call: &Call, by: By) -> Answer {
-    let (mut own, mut confirmations) = (session.subscriber.as_mut(), Vec::new());
+pub fn unsubscribe(context: &mut ClientContext, call: &Call, by: By) -> Answer {
+    let (mut own, mut confirmations) = (context.subscriber.as_mut(), Vec::new());
     let all = own.as_ref().filter(|_| call.args.len() == 1).map(|own| own.names(by));
     for name in all.unwrap_or_else(|| call.args[1..].to_vec()) {
         own.iter_mut().for_each(|own| own.remove(by, &name));
@@ -107,5 +107,5 @@ pub fn unsubscribe(session: &mut Session, call: &Call, by: By) -> Answer {
         ));
     }
     // Messages that have come must not follow the confirmations.
-    Ok(Reply::Each([session.mailbox.take_messages(), confirmations].concat()))
+    Ok(Reply::Each([context.mailbox.take_messages(), confirmations].concat()))
 }

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use crate::call::{Answer, Call, at_least, error};
 use crate::connection::Wait;
-use crate::session::Session;
+use crate::context::ClientContext;
 
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 
@@ -57,12 +57,12 @@ async fn count_copies(call: &Call, wanted: i64, timeout_at: usize, wait: Wait) -
     Ok(copies)
 }
 
-pub fn wait(_: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
+pub fn wait(_: &ClientContext, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
     Box::pin(async move { Ok(count_copies(&call, call.integer(1)?, 2, wait).await?.into()) })
 }
 
 /// A replica applies only what it has synced.
-pub fn waitaof(_: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
+pub fn waitaof(_: &ClientContext, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
     Box::pin(async move {
         if !(0..=1).contains(&call.integer(1)?) {
             return Err(error("value is out of range, value must between 0 and 1"));

@@ -15,8 +15,8 @@ use ringkeep_proto::v1::Level;
 use ringkeep_routing::panics::{Panicked, contain};
 
 use crate::call::{Answer, Call, Origin, Stop, word};
+use crate::context::ClientContext;
 use crate::questions::Question;
-use crate::session::Session;
 use crate::{Shared, table};
 
 const SHA1_DIGITS: usize = 40;
@@ -102,7 +102,7 @@ pub fn find_code(origin: &Arc<Origin>, args: &[Bytes]) -> Option<BoxFuture<'stat
     }))
 }
 
-pub fn script(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn script(_: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let shared = &call.origin.shared;
         match (&word(&call.args[1])[..], &call.args[2..]) {

@@ -17,9 +17,9 @@ use tokio::time::sleep;
 use super::client::name;
 use super::cluster::{long_id, split_address};
 use crate::call::{Answer, Call, error, integer, word};
+use crate::context::ClientContext;
 use crate::hub::By;
 use crate::questions::Question;
-use crate::session::Session;
 use crate::{OWN_NAMESPACE, Shared, lock};
 
 const MASTER_KEY: &str = "sentinel-master";
@@ -204,7 +204,7 @@ async fn edit_names(call: &Call, edit: impl Fn(&mut BTreeSet<Bytes>)) -> Answer 
     }
 }
 
-pub fn sentinel(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn sentinel(_: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         let shared = &*call.origin.shared;
         let view_for = async |given: &Bytes| {
@@ -251,6 +251,6 @@ pub fn sentinel(_: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
 }
 
 /// Every node takes writes, and none has a stream of replication to give an offset in.
-pub fn role(_: &mut Session, _: &Call) -> Answer {
+pub fn role(_: &mut ClientContext, _: &Call) -> Answer {
     Ok(Reply::Array(vec!["master".into(), 0u32.into(), Reply::Array(Vec::new())]))
 }

@@ -11,8 +11,8 @@ use ringkeep_proto::rights::EVERYTHING;
 use ringkeep_proto::v1::Level;
 
 use crate::call::{Answer, Call, at_least, word};
+use crate::context::ClientContext;
 use crate::lock;
-use crate::session::Session;
 use crate::table::Row;
 
 /// These four are Valkey's defaults.
@@ -46,7 +46,7 @@ impl Running {
     }
 
     /// `others` ran together with it.
-    pub fn end(self, session: &Session, took: Duration, others: usize) {
+    pub fn end(self, context: &ClientContext, took: Duration, others: usize) {
         if took < SLOWER_THAN {
             return;
         }
@@ -66,15 +66,15 @@ impl Running {
         {
             shown.extend((count > 0).then(|| format!("... ({count} more {what})").into()));
         }
-        let shared = &session.origin.shared;
+        let shared = &context.origin.shared;
         let mut entries = lock(&shared.slow_log.0);
         let entry = vec![
             entries.next_id.into(),
             (shared.host.cluster_time_us() / 1_000_000).into(),
             (took.as_micros() as u64).into(),
             Reply::Array(shown),
-            session.client().address().into(),
-            session.name.clone().into(),
+            context.client().address().into(),
+            context.name.clone().into(),
         ];
         entries.next_id += 1;
         entries.all.truncate(MAX_ENTRIES - 1);
@@ -82,7 +82,7 @@ impl Running {
     }
 }
 
-pub fn slowlog(_: &mut Session, call: &Call) -> Answer {
+pub fn slowlog(_: &mut ClientContext, call: &Call) -> Answer {
     let mut entries = lock(&call.origin.shared.slow_log.0);
     let visible =
         entries.all.iter().filter(|(own, _)| call.origin.permit(Level::Read, own).is_ok());
@@ -104,7 +104,7 @@ pub fn slowlog(_: &mut Session, call: &Call) -> Answer {
 }
 
 /// As Valkey answers while its latency monitor is off, which is its default. Exporters ask at each scrape.
-pub fn latency(_: &mut Session, call: &Call) -> Answer {
+pub fn latency(_: &mut ClientContext, call: &Call) -> Answer {
     match (&word(&call.args[1])[..], &call.args[2..]) {
         (b"LATEST", []) | (b"HISTORY", [_]) => Ok(Reply::Array(Vec::new())),
         _ => Err(call.unknown_subcommand()),

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use crate::call::{Answer, Call, namespace_named, number, syntax_error, unknown_option, word};
 use crate::connection::Wait;
-use crate::session::Session;
+use crate::context::ClientContext;
 use ringkeep_commands::reply::{OK, Reply};
 
 fn subject(call: &Call) -> (String, Bytes) {
@@ -100,7 +100,7 @@ impl Read {
     }
 }
 
-pub fn get(_: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
+pub fn get(_: &ClientContext, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
     Box::pin(read(call, Some(wait)))
 }
 
@@ -160,7 +160,7 @@ async fn read(call: Call, wait: Option<Wait>) -> Answer {
 
 /// Whether the key's present load has ended within half a second. It takes no ticket, so many callers
 /// can share one wait.
-pub fn await_load(_: &Session, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
+pub fn await_load(_: &ClientContext, call: Call, wait: Wait) -> BoxFuture<'static, Answer> {
     Box::pin(async move {
         let loading = async |wait_while_loading| {
             let (namespace, key) = subject(&call);

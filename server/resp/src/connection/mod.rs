@@ -27,13 +27,13 @@ use self::backlog::{Backlog, Next, Request};
 use self::stalls::{Stalls, behind_stall};
 pub use self::waits::Wait;
 use self::wire::{READ_BYTES, Wire};
-use crate::budget::Share;
+use crate::budget::Reservation;
 use crate::call::Call;
 use crate::commands::multi::Queue;
 use crate::commands::scripts;
 use crate::commands::slowlog::Running;
+use crate::context::{ClientContext, Handling};
 use crate::request::{Parser, size_of_all};
-use crate::session::{Session, Turn};
 use crate::table::{InMulti, Row, Run};
 use crate::{Shared, blocked, notifications, units};
 use ringkeep_commands::Unit;
@@ -65,8 +65,8 @@ struct Connection<'a> {
     wire: Wire,
     parser: Parser,
     backlog: Backlog,
-    session: Session,
-    share: Share<'a>,
+    context: ClientContext,
+    reservation: Reservation<'a>,
     stalls: Stalls,
     /// When the node's last pause ended, of those that this connection has dealt with.
     last_pause: Option<std::time::Instant>,
@@ -86,32 +86,32 @@ struct Batch {
 /// The parts of a connection that go on working while a command has the others.
 struct Io<'a, 'b> {
     wire: &'a mut Wire,
-    share: &'a mut Share<'b>,
+    reservation: &'a mut Reservation<'b>,
     /// Of requests that have left the wire, and have not run.
     parsed_bytes: usize,
-    session_bytes: usize,
+    context_bytes: usize,
     /// Little is read of a client that has not logged in.
-    is_stranger: bool,
+    needs_login: bool,
 }
 
 pub async fn serve(shared: Arc<Shared>, socket: Socket, is_on_cluster_port: bool) {
     notifications::until_known(&shared).await;
-    let opened = Session::open(shared.clone(), socket.inbound(), is_on_cluster_port).await;
+    let opened = ClientContext::open(shared.clone(), socket.inbound(), is_on_cluster_port).await;
     let mut wire = Wire::new(socket);
     match opened {
         Err(refusal) => {
             shared.stats.rejected_connections.add(1);
             refusal.encode(&mut wire.output, false);
         }
-        Ok(session) => {
+        Ok(context) => {
             shared.stats.connections.add(1);
             let mut connection = Connection {
                 shared: &shared,
                 wire,
                 parser: Parser::default(),
                 backlog: Backlog::default(),
-                session,
-                share: shared.budget.share(),
+                context,
+                reservation: shared.budget.reservation(),
                 stalls: Stalls::default(),
                 last_pause: None,
                 batch: Batch::default(),
@@ -142,7 +142,7 @@ impl<'a> Connection<'a> {
     }
 
     fn parse(&mut self) -> Option<Next> {
-        match self.parser.next(&mut self.wire.input, self.session.is_stranger()) {
+        match self.parser.next(&mut self.wire.input, self.context.needs_login()) {
             Ok(Some(args)) => {
                 Some(Next::Request(Request { args, arrived_at: self.wire.last_arrival() }))
             }
@@ -188,26 +188,26 @@ impl<'a> Connection<'a> {
     }
 
     async fn take(&mut self, Request { args, arrived_at }: Request) -> Result<(), Closed> {
-        if self.session.client().is_closed() {
+        if self.context.client().is_closed() {
             return Box::pin(self.run_batch()).await.and(Err(Closed));
         }
         let bytes = size_of_all(&args);
-        if let Some(finding) = scripts::find_code(&self.session.origin, &args)
+        if let Some(finding) = scripts::find_code(&self.context.origin, &args)
             && let Err(refusal) = Box::pin(self.io().during(None, finding)).await
         {
-            self.session.queue.iter_mut().for_each(Queue::spoil);
+            self.context.queue.iter_mut().for_each(Queue::spoil);
             return Box::pin(self.answer(refusal.into())).await;
         }
-        match self.session.take(args) {
+        match self.context.take(args) {
             // A plain read is of no use to a client that takes no more replies.
-            Turn::Batch(call) | Turn::Alone(call)
+            Handling::Batch(call) | Handling::Alone(call)
                 if self.wire.is_deaf
                     && (call.command.level, call.row.in_multi)
                         == (Level::Read, InMulti::Within) =>
             {
                 Ok(())
             }
-            Turn::Batch(call) => {
+            Handling::Batch(call) => {
                 let batch = &mut self.batch;
                 batch.scripts += usize::from(call.script.is_some());
                 batch.units.push(Unit::Single(call.bare));
@@ -222,10 +222,10 @@ impl<'a> Connection<'a> {
                 }
                 Ok(())
             }
-            Turn::Answer(reply) => Box::pin(self.answer(reply)).await,
+            Handling::Answer(reply) => Box::pin(self.answer(reply)).await,
             // Boxed, as is a full batch, so that a request which only joins one makes a small future.
-            Turn::Alone(call) => Box::pin(self.run_alone(call, arrived_at)).await,
-            Turn::HangUp => Err(Closed),
+            Handling::Alone(call) => Box::pin(self.run_alone(call, arrived_at)).await,
+            Handling::HangUp => Err(Closed),
         }
     }
 
@@ -241,9 +241,9 @@ impl<'a> Connection<'a> {
             let (running, began) = (Running::new(rows[0], &units[0].calls()[0]), Instant::now());
             let Ran { replies, rest, reserved, .. } = self.run_units(units, &arrivals).await;
             let (took, count) = (began.elapsed(), replies.len());
-            self.session.show_command(rows[count - 1], began.into_std());
+            self.context.show_command(rows[count - 1], began.into_std());
             self.shared.stats.count(&rows[..count], &replies, took);
-            running.end(&self.session, took, count - 1);
+            running.end(&self.context, took, count - 1);
             arrivals.drain(..count);
             rows.drain(..count);
             self.deliver(replies).await?;
@@ -266,9 +266,9 @@ impl<'a> Connection<'a> {
     /// A client that has written a key must hear of that before it looks in its cache again. All
     /// commands that were taken are answered, so no invalidation passes the value that it is about.
     fn send_invalidations(&mut self) {
-        if let Some(tracker) = &mut self.session.tracker {
+        if let Some(tracker) = &mut self.context.tracker {
             tracker.after();
-            self.session.mailbox.take_messages().iter().for_each(|message| self.push(message));
+            self.context.mailbox.take_messages().iter().for_each(|message| self.push(message));
         }
     }
 
@@ -286,7 +286,7 @@ impl<'a> Connection<'a> {
             Ok(patience) => patience,
             Err(refusal) => return Ran::failed(units.len(), refusal),
         };
-        let running = pin!(units::run(self.shared, units, self.session.is_resp3, &patience));
+        let running = pin!(units::run(self.shared, units, self.context.is_resp3, &patience));
         let ran = self.io().during(Some(&patience), running).await;
         self.stalls.learn_from(&patience);
         ran
@@ -298,25 +298,25 @@ impl<'a> Connection<'a> {
         let patience = match self.admit(call.row.needs_shards, arrived_at).await {
             Ok(patience) => patience,
             Err(refusal) => {
-                let reply = self.session.refuse(&call, refusal);
+                let reply = self.context.refuse(&call, refusal);
                 return self.deliver(vec![reply]).await;
             }
         };
         call.patience = Some(patience.clone());
         let (row, began) = (call.row, Instant::now());
-        self.session.show_command(row, began.into_std());
+        self.context.show_command(row, began.into_std());
         match call.row.run {
             Run::Waiting(run) => return self.run_waiting(run, call, &patience).await,
             Run::Draft => return self.run_waiting(blocked::run, call, &patience).await,
             _ => {}
         }
-        let (running, (io, session, _)) = (Running::new(row, &call), self.parts());
-        let reply = io.during(Some(&patience), pin!(session.run(call))).await;
+        let (running, (io, context, _)) = (Running::new(row, &call), self.parts());
+        let reply = io.during(Some(&patience), pin!(context.run(call))).await;
         self.stalls.learn_from(&patience);
         self.shared.stats.count(&[row], std::slice::from_ref(&reply), began.elapsed());
-        running.end(&self.session, began.elapsed(), 0);
+        running.end(&self.context, began.elapsed(), 0);
         self.deliver(vec![reply]).await?;
-        if self.session.has_quit { Err(Closed) } else { Ok(()) }
+        if self.context.has_quit { Err(Closed) } else { Ok(()) }
     }
 
     /// After the node was paused, drops the commands of a client that has hung up meanwhile.
@@ -366,7 +366,7 @@ impl<'a> Connection<'a> {
 
     fn send(&mut self, reply: &Reply) {
         reply.error_code().inspect(|code| self.shared.stats.count_error(code));
-        if self.session.takes_reply() {
+        if self.context.takes_reply() {
             self.push(reply);
         }
     }
@@ -374,12 +374,12 @@ impl<'a> Connection<'a> {
     /// Sends what may be no reply to any command.
     fn push(&mut self, message: &Reply) {
         if !self.wire.is_deaf {
-            message.encode(&mut self.wire.output, self.session.is_resp3);
+            message.encode(&mut self.wire.output, self.context.is_resp3);
         }
     }
 
     async fn write_or_rest(&mut self) {
-        let reads_ahead = self.fits() && self.share.has_spare();
+        let reads_ahead = self.fits() && self.reservation.has_spare();
         match self.wire.has_unsent() {
             true => _ = self.wire.exchange(reads_ahead.then_some(0)).await,
             false => sleep(ROOM_POLL).await,
@@ -394,18 +394,18 @@ impl<'a> Connection<'a> {
     fn fits_with(&mut self, more: usize) -> bool {
         let missing = self.parser.awaited_bytes().saturating_sub(self.wire.input.len());
         let bytes = self.io().held_bytes() + missing + more;
-        self.share.resize(bytes)
+        self.reservation.resize(bytes)
     }
 
-    fn parts(&mut self) -> (Io<'_, 'a>, &mut Session, &mut Stalls) {
+    fn parts(&mut self) -> (Io<'_, 'a>, &mut ClientContext, &mut Stalls) {
         let io = Io {
             wire: &mut self.wire,
-            share: &mut self.share,
+            reservation: &mut self.reservation,
             parsed_bytes: self.parser.held_bytes() + self.backlog.bytes(),
-            session_bytes: self.session.held_bytes(),
-            is_stranger: self.session.is_stranger(),
+            context_bytes: self.context.held_bytes(),
+            needs_login: self.context.needs_login(),
         };
-        (io, &mut self.session, &mut self.stalls)
+        (io, &mut self.context, &mut self.stalls)
     }
 
     fn io(&mut self) -> Io<'_, 'a> {
@@ -413,7 +413,7 @@ impl<'a> Connection<'a> {
     }
 
     fn idle_limit(&self) -> Duration {
-        if self.share.is_in_the_way() { CROWDED_IDLE_LIMIT } else { IDLE_LIMIT }
+        if self.reservation.is_in_the_way() { CROWDED_IDLE_LIMIT } else { IDLE_LIMIT }
     }
 
     /// Sends replies and messages until there are requests to take.
@@ -427,7 +427,7 @@ impl<'a> Connection<'a> {
             self.wire.count_bytes(&self.shared.stats);
             let fits = self.fits();
             let may_read = fits && self.wire.output.len() < MAX_UNSENT_BYTES;
-            let is_holding = !self.share.is_empty()
+            let is_holding = !self.reservation.is_empty()
                 && (self.parser.held_bytes() + self.parser.awaited_bytes() > 0
                     || self.wire.has_unsent());
             match (is_starved, self.wire.has_ended && !self.wire.has_unsent()) {
@@ -447,12 +447,12 @@ impl<'a> Connection<'a> {
                 continue;
             }
             // A client may read no reply until it has sent its whole pipeline.
-            let reads_ahead = fits && !may_read && self.share.has_spare();
+            let reads_ahead = fits && !may_read && self.reservation.has_spare();
             let awaited = (may_read || reads_ahead).then(|| self.parser.awaited_bytes());
             tokio::select! {
                 biased;
                 _ = &mut closing => return Err(Closed),
-                message = self.session.mailbox.next_message(), if may_read => self.push(&message.ok_or(Closed)?),
+                message = self.context.mailbox.next_message(), if may_read => self.push(&message.ok_or(Closed)?),
                 has_read = self.wire.exchange(awaited) => match (has_read, may_read) {
                     (true, true) => return Ok(()),
                     (true, false) => is_starved = false,
@@ -472,13 +472,13 @@ async fn rest(span: Duration) {
 
 impl Io<'_, '_> {
     fn held_bytes(&self) -> usize {
-        self.parsed_bytes + self.session_bytes + self.wire.input.len() + self.wire.output.len()
+        self.parsed_bytes + self.context_bytes + self.wire.input.len() + self.wire.output.len()
     }
 
     fn has_room_to_read_ahead(&mut self) -> bool {
-        !self.is_stranger
+        !self.needs_login
             && self.parsed_bytes + self.wire.input.len() < MAX_READ_AHEAD_BYTES
-            && self.share.resize_if_spare(self.held_bytes())
+            && self.reservation.resize_if_spare(self.held_bytes())
     }
 
     /// Sends replies while `work` runs, and reads ahead once that is slow.

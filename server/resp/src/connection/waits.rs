@@ -21,7 +21,7 @@ use tokio::time::sleep;
 use super::backlog::Request;
 use super::{Closed, Connection, MAX_UNSENT_BYTES, READ_AHEAD_AFTER, behind_stall};
 use crate::call::Call;
-use crate::session::{Turn, reply_to};
+use crate::context::{Handling, reply_to};
 use crate::table::{Run, Waiting};
 use ringkeep_commands::reply::Reply;
 
@@ -54,8 +54,8 @@ impl Connection<'_> {
         let (mut unblock, mut unblocked, mut is_unblocked_with_error) =
             (Some(unblock), unblocked.fuse(), false);
         // Invalidations go on leaving during the wait, so a read's keys are noted again after it.
-        let read = self.session.tracker.as_ref().map(|_| call.bare.clone());
-        let mut waiting = pin!(reply_to(row, run(&self.session, call, Wait { begun, cut_short })));
+        let read = self.context.tracker.as_ref().map(|_| call.bare.clone());
+        let mut waiting = pin!(reply_to(row, run(&self.context, call, Wait { begun, cut_short })));
         let (mut has_begun, mut cut) = (has_begun.fuse(), Some(cut));
         let mut is_slow = pin!(sleep(READ_AHEAD_AFTER).fuse());
         let (mut is_waiting, mut loading, mut reads_ahead) = (false, None, false);
@@ -76,7 +76,7 @@ impl Connection<'_> {
                 drop(cut.take());
             }
             let takes_messages =
-                !self.session.client().is_closed() && self.wire.output.len() < MAX_UNSENT_BYTES;
+                !self.context.client().is_closed() && self.wire.output.len() < MAX_UNSENT_BYTES;
             tokio::select! {
                 biased;
                 reply = &mut waiting => break reply,
@@ -86,10 +86,10 @@ impl Connection<'_> {
                 }
                 Ok(key) = &mut has_begun => {
                     (is_waiting, reads_ahead, loading) = (true, true, key);
-                    self.session.client().state().unblock = unblock.take();
+                    self.context.client().state().unblock = unblock.take();
                 }
                 Ok(with_error) = &mut unblocked => (cut, is_unblocked_with_error) = (None, with_error),
-                message = self.session.mailbox.next_message(), if is_waiting && takes_messages => {
+                message = self.context.mailbox.next_message(), if is_waiting && takes_messages => {
                     message.inspect(|message| self.push(message));
                 }
                 () = &mut is_slow => reads_ahead = true,
@@ -97,9 +97,9 @@ impl Connection<'_> {
             }
         };
         self.stalls.learn_from(patience);
-        self.session.client().state().unblock = None;
+        self.context.client().state().unblock = None;
         let reply = match reply.is_nil() {
-            true if self.session.client().is_closed() => return Err(Closed),
+            true if self.context.client().is_closed() => return Err(Closed),
             true if is_unblocked_with_error => {
                 Reply::Error("UNBLOCKED client unblocked via CLIENT UNBLOCK".into())
             }
@@ -108,7 +108,7 @@ impl Connection<'_> {
         // Its time says how long nothing came.
         self.shared.stats.count(&[row], std::slice::from_ref(&reply), Duration::ZERO);
         self.deliver(vec![reply]).await?;
-        if let Some((tracker, read)) = self.session.tracker.as_mut().zip(read) {
+        if let Some((tracker, read)) = self.context.tracker.as_mut().zip(read) {
             tracker.before(&read).map_err(|_| Closed)?;
         }
         if let Some(passing) = passing {
@@ -120,7 +120,7 @@ impl Connection<'_> {
 
     fn must_end_wait(&self, loading: Option<&Bytes>) -> bool {
         self.wire.has_hung_up()
-            || self.session.client().is_closed()
+            || self.context.client().is_closed()
             || self.backlog.has_command_that_ends_waits()
             || loading.is_some_and(|key| self.backlog.has_passing_for(key))
     }
@@ -136,13 +136,13 @@ impl Connection<'_> {
         false
     }
 
-    /// Only waits are before it, so the session is as it will be in its turn.
+    /// Only waits are before it, so the context is as it will be in its turn.
     fn start_passing(&mut self, Request { args, arrived_at }: Request) -> Passing {
         let refuse = |reply| async { (reply, None) }.boxed();
-        let mut call = match self.session.take(args) {
-            Turn::Alone(call) => call,
-            Turn::Answer(refusal) => return refuse(refusal),
-            Turn::Batch(_) | Turn::HangUp => unreachable!("a passing command runs alone"),
+        let mut call = match self.context.take(args) {
+            Handling::Alone(call) => call,
+            Handling::Answer(refusal) => return refuse(refusal),
+            Handling::Batch(_) | Handling::HangUp => unreachable!("a passing command runs alone"),
         };
         let Run::Passing(run) = call.row.run else { unreachable!("no other may pass") };
         let patience = match self.stalls.patience_for(&self.shared.host, arrived_at) {

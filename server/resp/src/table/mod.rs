@@ -14,11 +14,11 @@ use ringkeep_commands::table::{self, Command, Named};
 
 use crate::call::{Answer, Call, Origin, error, quote};
 use crate::connection::Wait;
-use crate::session::Session;
+use crate::context::ClientContext;
 
-type OnSession = fn(&mut Session, &Call) -> Answer;
-type OnSessionLater = fn(&mut Session, Call) -> BoxFuture<'_, Answer>;
-pub type Waiting = fn(&Session, Call, Wait) -> BoxFuture<'static, Answer>;
+type OnSession = fn(&mut ClientContext, &Call) -> Answer;
+type OnSessionLater = fn(&mut ClientContext, Call) -> BoxFuture<'_, Answer>;
+pub type Waiting = fn(&ClientContext, Call, Wait) -> BoxFuture<'static, Answer>;
 type OnCall = fn(Call) -> BoxFuture<'static, Answer>;
 pub type Selects = fn(&[u8], &Namespace) -> Answer<Namespace>;
 

@@ -14,8 +14,8 @@ use ringkeep_proto::v1::Level;
 use crate::Shared;
 use crate::call::{Answer, Call, at_least, error, integer, quote, syntax_error, word};
 use crate::clients::Client;
+use crate::context::ClientContext;
 use crate::questions::Question;
-use crate::session::Session;
 
 /// What a node does with each connection that the filters select.
 #[derive(Clone, Copy, PartialEq)]
@@ -150,21 +150,21 @@ async fn act_everywhere(
 }
 
 /// The filters, which leave out the caller if `SKIPME` or its default says so.
-fn skipping(session: &Session, args: &[Bytes], default: bool) -> Vec<Bytes> {
+fn skipping(context: &ClientContext, args: &[Bytes], default: bool) -> Vec<Bytes> {
     let given = args.windows(2).rfind(|pair| word(&pair[0]) == b"SKIPME");
     let skips = given.map_or(default, |pair| word(&pair[1]) == b"YES");
-    let own = ["NOT-ID".into(), session.client().id.to_string().into()];
+    let own = ["NOT-ID".into(), context.client().id.to_string().into()];
     own.into_iter().filter(|_| skips).chain(args.iter().cloned()).collect()
 }
 
-pub async fn list(session: &Session, call: &Call, args: &[Bytes]) -> Answer {
-    let lines = act_everywhere(call, Action::List, skipping(session, args, false)).await?;
+pub async fn list(context: &ClientContext, call: &Call, args: &[Bytes]) -> Answer {
+    let lines = act_everywhere(call, Action::List, skipping(context, args, false)).await?;
     Ok(Reply::Text(String::from_utf8_lossy(&lines.concat()).into()))
 }
 
-pub async fn kill(session: &Session, call: &Call, args: &[Bytes]) -> Answer {
+pub async fn kill(context: &ClientContext, call: &Call, args: &[Bytes]) -> Answer {
     let [address] = args else {
-        let killed = act_everywhere(call, Action::Kill, skipping(session, args, true)).await?;
+        let killed = act_everywhere(call, Action::Kill, skipping(context, args, true)).await?;
         return Ok(killed.len().into());
     };
     let killed = act_everywhere(call, Action::Kill, vec!["ADDR".into(), address.clone()]).await?;

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use ringkeep_commands::reply::{OK, Reply};
 
 use crate::call::{Answer, Call, error, quote, syntax_error, word};
-use crate::session::{Session, Silence};
+use crate::context::{ClientContext, Silence};
 
 const MAX_NAME_BYTES: usize = 256;
 
@@ -22,27 +22,27 @@ pub fn name(what: &str, text: &[u8]) -> Answer<Bytes> {
     }
 }
 
-pub fn client(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
+pub fn client(context: &mut ClientContext, call: Call) -> BoxFuture<'_, Answer> {
     Box::pin(async move {
         match (&word(&call.args[1])[..], &call.args[2..]) {
-            (b"ID", []) => return Ok(session.client().id.into()),
+            (b"ID", []) => return Ok(context.client().id.into()),
             (b"GETNAME", []) => {
-                return Ok(Some(session.name.clone()).filter(|name| !name.is_empty()).into());
+                return Ok(Some(context.name.clone()).filter(|name| !name.is_empty()).into());
             }
             (b"INFO", []) => {
-                return Ok(Reply::Text(list::describe(&call.origin.shared, session.client())));
+                return Ok(Reply::Text(list::describe(&call.origin.shared, context.client())));
             }
-            (b"LIST", filters) => return list::list(session, &call, filters).await,
-            (b"KILL", filters @ [_, ..]) => return list::kill(session, &call, filters).await,
+            (b"LIST", filters) => return list::list(context, &call, filters).await,
+            (b"KILL", filters @ [_, ..]) => return list::kill(context, &call, filters).await,
             (b"UNBLOCK", [id, reason @ ..]) => return list::unblock(&call, id, reason).await,
             (b"TRACKING", [mode, options @ ..]) => {
-                tracking::set(session, &call, mode, options).await?
+                tracking::set(context, &call, mode, options).await?
             }
-            (b"CACHING", [choice]) => tracking::opt(session, choice)?,
-            (b"TRACKINGINFO", []) => return Ok(tracking::describe(session)),
-            (b"GETREDIR", []) => return Ok(tracking::redirect_of(session).into()),
+            (b"CACHING", [choice]) => tracking::opt(context, choice)?,
+            (b"TRACKINGINFO", []) => return Ok(tracking::describe(context)),
+            (b"GETREDIR", []) => return Ok(tracking::redirect_of(context).into()),
             (b"REPLY", [mode]) => {
-                session.silence = match (&word(mode)[..], session.silence) {
+                context.silence = match (&word(mode)[..], context.silence) {
                     (b"ON", _) => Silence::For(0),
                     (b"OFF", _) | (b"SKIP", Silence::Lasting) => Silence::Lasting,
                     // Its own reply, and the next.
@@ -50,10 +50,10 @@ pub fn client(session: &mut Session, call: Call) -> BoxFuture<'_, Answer> {
                     _ => return Err(syntax_error()),
                 }
             }
-            (b"SETNAME", [text]) => session.name = name("Client names", text)?,
+            (b"SETNAME", [text]) => context.name = name("Client names", text)?,
             (b"SETINFO", [field, text]) => match &word(field)[..] {
-                b"LIB-NAME" => session.library[0] = name("lib-name", text)?,
-                b"LIB-VER" => session.library[1] = name("lib-ver", text)?,
+                b"LIB-NAME" => context.library[0] = name("lib-name", text)?,
+                b"LIB-VER" => context.library[1] = name("lib-ver", text)?,
                 _ => return Err(error(format_args!("Unrecognized option '{}'", quote(field)))),
             },
             // No client is ever evicted or redirected, so these hold already.

@@ -7,7 +7,7 @@ use ringkeep_proto::limits::MAX_KEY_BYTES;
 use ringkeep_proto::v1::Level;
 
 use crate::call::{Answer, Call, error, quote, syntax_error, word};
-use crate::session::Session;
+use crate::context::ClientContext;
 use crate::tracking::{Options, Tracker};
 
 const MAX_PREFIXES: usize = 256;
@@ -94,32 +94,37 @@ fn check_prefixes(all: &[Bytes]) -> Answer<()> {
     })
 }
 
-pub async fn set(session: &mut Session, call: &Call, mode: &[u8], args: &[Bytes]) -> Answer<()> {
+pub async fn set(
+    context: &mut ClientContext,
+    call: &Call,
+    mode: &[u8],
+    args: &[Bytes],
+) -> Answer<()> {
     let mut options = parse(call, args)?;
     match &word(mode)[..] {
         b"ON" => call.origin.permit(Level::Read, &call.namespace)?,
         b"OFF" => {
-            session.tracker = None;
+            context.tracker = None;
             return Ok(());
         }
         _ => return Err(syntax_error()),
     }
-    session.tracker.iter().try_for_each(|old| merge(&old.options, &mut options))?;
+    context.tracker.iter().try_for_each(|old| merge(&old.options, &mut options))?;
     check_prefixes(options.prefixes.as_deref().unwrap_or_default())?;
-    let client = session.client().clone();
-    let mut tracker = match session.tracker.take() {
+    let client = context.client().clone();
+    let mut tracker = match context.tracker.take() {
         Some(tracker) => tracker,
         None => Tracker::start(call, &client).await?,
     };
     // If it fails, tracking is off, so the client must not go on with what it has cached.
     tracker.set_options(call, &client, options).inspect_err(|_| client.close())?;
-    session.tracker = Some(tracker);
+    context.tracker = Some(tracker);
     Ok(())
 }
 
 /// `CLIENT CACHING`.
-pub fn opt(session: &mut Session, choice: &[u8]) -> Answer<()> {
-    let tracker = session.tracker.as_mut().ok_or_else(|| {
+pub fn opt(context: &mut ClientContext, choice: &[u8]) -> Answer<()> {
+    let tracker = context.tracker.as_mut().ok_or_else(|| {
         error(
             "CLIENT CACHING can be called only when the client is in tracking mode with OPTIN or \
              OPTOUT mode enabled",
@@ -138,13 +143,13 @@ pub fn opt(session: &mut Session, choice: &[u8]) -> Answer<()> {
 }
 
 /// -1 without tracking, and 0 without a redirect.
-pub fn redirect_of(session: &Session) -> i64 {
+pub fn redirect_of(context: &ClientContext) -> i64 {
     let id = |tracker: &Tracker| tracker.options.redirect.as_ref().map_or(0, |to| to.id as i64);
-    session.tracker.as_ref().map_or(-1, id)
+    context.tracker.as_ref().map_or(-1, id)
 }
 
-pub fn describe(session: &Session) -> Reply {
-    let tracker = session.tracker.as_ref();
+pub fn describe(context: &ClientContext) -> Reply {
+    let tracker = context.tracker.as_ref();
     let Options { redirect, prefixes, opts_in, has_no_loop } =
         tracker.map(|own| own.options.clone()).unwrap_or_default();
     let has_opted = tracker.is_some_and(|own| own.has_opted[1]);
@@ -162,7 +167,7 @@ pub fn describe(session: &Session) -> Reply {
     let flags = flags.into_iter().filter(|&(is_set, _)| is_set).map(|(_, flag)| flag.into());
     Reply::map([
         ("flags", Reply::Set(flags.collect())),
-        ("redirect", redirect_of(session).into()),
+        ("redirect", redirect_of(context).into()),
         ("prefixes", Reply::bulks(prefixes.unwrap_or_default())),
     ])
 }

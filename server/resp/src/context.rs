@@ -18,9 +18,9 @@ use crate::tracking::Tracker;
 use ringkeep_commands::Watched;
 use ringkeep_commands::reply::Reply;
 
-pub struct Session {
+pub struct ClientContext {
     pub mailbox: Mailbox,
-    pub visitor: Arc<InboundConnection>,
+    pub inbound: Arc<InboundConnection>,
     pub origin: Arc<Origin>,
     /// See [`cluster`](crate::commands::cluster).
     pub is_on_cluster_port: bool,
@@ -46,7 +46,7 @@ pub enum Silence {
     Lasting,
 }
 
-pub enum Turn {
+pub enum Handling {
     /// It may run in one transaction with its neighbours.
     Batch(Call),
     /// It runs after those before it have ended.
@@ -55,16 +55,16 @@ pub enum Turn {
     HangUp,
 }
 
-impl Session {
+impl ClientContext {
     pub async fn open(
         shared: Arc<Shared>,
-        visitor: Arc<InboundConnection>,
+        inbound: Arc<InboundConnection>,
         is_on_cluster_port: bool,
     ) -> Result<Self, Reply> {
-        let origin = first_origin(shared.clone(), &visitor).await?;
-        let session = Self {
-            mailbox: Mailbox::open(shared, visitor.addresses),
-            visitor,
+        let origin = first_origin(shared.clone(), &inbound).await?;
+        let context = Self {
+            mailbox: Mailbox::open(shared, inbound.addresses),
+            inbound,
             origin,
             is_on_cluster_port,
             is_resp3: false,
@@ -79,12 +79,12 @@ impl Session {
             tracker: None,
             silence: Silence::For(0),
         };
-        session.show();
-        Ok(session)
+        context.show();
+        Ok(context)
     }
 
     pub async fn reset(&mut self) -> Result<(), Reply> {
-        self.origin = first_origin(self.origin.shared.clone(), &self.visitor).await?;
+        self.origin = first_origin(self.origin.shared.clone(), &self.inbound).await?;
         (self.is_resp3, self.name, self.subscriber, self.tracker) = Default::default();
         (self.queue, self.watched, self.watched_bytes) = Default::default();
         (self.user, self.silence) = ("default".into(), Silence::For(0));
@@ -128,7 +128,7 @@ impl Session {
         self.tracker.iter_mut().try_for_each(|tracker| tracker.before(call))
     }
 
-    pub fn is_stranger(&self) -> bool {
+    pub fn needs_login(&self) -> bool {
         self.origin.caller.is_none()
     }
 
@@ -142,10 +142,10 @@ impl Session {
         queued + self.watched_bytes + self.subscriber.as_ref().map_or(0, Subscriber::held_bytes)
     }
 
-    pub fn take(&mut self, args: Vec<Bytes>) -> Turn {
+    pub fn take(&mut self, args: Vec<Bytes>) -> Handling {
         // A web page can make a browser send HTTP to this port, with commands in its body.
         if args[0].eq_ignore_ascii_case(b"POST") || args[0].eq_ignore_ascii_case(b"Host:") {
-            return Turn::HangUp;
+            return Handling::HangUp;
         }
         let is_exec = args[0].eq_ignore_ascii_case(b"EXEC");
         if let Some(tracker) = self.tracker.as_mut().filter(|_| self.queue.is_none()) {
@@ -156,26 +156,26 @@ impl Session {
             Err(Stop::Refused(cause)) if is_exec => {
                 (self.queue, self.watched, self.watched_bytes) = Default::default();
                 let cause = cause.trim_start_matches("ERR ");
-                return Turn::Answer(Reply::Error(format!(
+                return Handling::Answer(Reply::Error(format!(
                     "EXECABORT Transaction discarded because of: {cause}"
                 )));
             }
             Err(stop) => {
                 self.queue.iter_mut().for_each(Queue::spoil);
-                return Turn::Answer(stop.into());
+                return Handling::Answer(stop.into());
             }
         };
         if let Some(queue) = self.queue.as_mut().filter(|_| call.row.in_multi != InMulti::Control) {
             let reply = queue.push(call);
             self.mailbox.client.state().queued = Some(queue.len());
-            return Turn::Answer(reply);
+            return Handling::Answer(reply);
         }
         if let Err(stop) = self.begin(&call) {
-            return Turn::Answer(stop.into());
+            return Handling::Answer(stop.into());
         }
         match call.row.run {
-            Run::Draft if call.blocking().is_none() => Turn::Batch(call),
-            _ => Turn::Alone(call),
+            Run::Draft if call.blocking().is_none() => Handling::Batch(call),
+            _ => Handling::Alone(call),
         }
     }
 
@@ -218,16 +218,16 @@ impl Session {
 /// That of a connection which has not logged in, but may have shown a certificate.
 async fn first_origin(
     shared: Arc<Shared>,
-    visitor: &InboundConnection,
+    inbound: &InboundConnection,
 ) -> Result<Arc<Origin>, Reply> {
-    let caller = match shared.host.admit(visitor, None).await {
+    let caller = match shared.host.admit(inbound, None).await {
         Err(error) if error.code() == ErrorCode::Busy => {
             return Err(Reply::Error(format!("ERR max number of clients reached: {error}")));
         }
         admitted => admitted.ok(),
     };
     let (home, namespace) = Default::default();
-    let actor = ringkeep_node::Actor::new(caller.as_ref(), Some(visitor));
+    let actor = ringkeep_node::Actor::new(caller.as_ref(), Some(inbound));
     Ok(Arc::new(Origin { shared, caller, actor, home, namespace }))
 }
 
