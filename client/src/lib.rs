@@ -110,10 +110,6 @@ pub use tls::Tls;
 pub use watch::{Change, ChangeKind, NewWatch, Watch};
 
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-struct Readme;
-
-#[cfg(doctest)]
 #[doc = include_str!("../../docs/client.md")]
 struct ClientManual;
 

@@ -151,6 +151,8 @@ impl Node {
         command.args(["--listen", &self.listen_address(), "--http-listen", &self.http_address()]);
         command.args(["--advertise", &self.address, "--engine", &self.engine.to_string()]);
         command.args(["--resp-listen", &self.resp_address()]).args(&self.flags);
+        // So that any test can be run with the threads of a larger machine.
+        command.envs(std::env::vars().filter(|(name, _)| name == "RINGKEEP_CORES"));
         command.envs(self.variables.clone());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.process_group(0);
