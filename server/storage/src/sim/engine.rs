@@ -36,18 +36,20 @@ struct State {
     synced: VecDeque<Vec<Undo>>,
 }
 
+fn bytes_of(key: &[u8], record: &Option<Bytes>) -> u64 {
+    record.as_ref().map_or(0, |record| key.len() + record.len()) as u64
+}
+
 impl State {
     fn apply(&mut self, batch: Vec<(Bytes, Option<Bytes>)>) -> Undo {
         let replace = |(key, record): (Bytes, Option<Bytes>)| {
-            let size =
-                |found: &Option<Bytes>| found.as_ref().map_or(0, |r| key.len() + r.len()) as u64;
-            self.data_bytes += size(&record);
+            self.data_bytes += bytes_of(&key, &record);
             let old = match record {
                 Some(record) => self.records.insert(key.clone(), record),
                 None => self.records.remove(&key),
             };
-            self.data_bytes -= size(&old);
-            self.garbage_bytes += size(&old);
+            self.data_bytes -= bytes_of(&key, &old);
+            self.garbage_bytes += bytes_of(&key, &old);
             (key, old)
         };
         batch.into_iter().map(replace).collect()
@@ -55,6 +57,9 @@ impl State {
 
     fn undo(&mut self, batches: Vec<Undo>) {
         for batch in batches.into_iter().rev() {
+            // A record that comes back has kept its space, as garbage.
+            let kept_bytes = batch.iter().map(|(key, old)| bytes_of(key, old)).sum();
+            self.garbage_bytes = self.garbage_bytes.saturating_sub(kept_bytes);
             self.apply(batch);
         }
     }
@@ -229,7 +234,29 @@ impl Backend for Memory {
     }
 
     fn reclaim(&self, _: u64) -> Result<bool> {
-        lock(&self.state).garbage_bytes = 0;
+        let mut state = lock(&self.state);
+        // As in a real compaction, a record whose space is given back is gone for good.
+        if state.unsynced.iter().flatten().any(|(_, old)| old.is_some()) {
+            state.sync();
+        }
+        state.garbage_bytes = 0;
         Ok(false)
+    }
+}
+
+#[test]
+fn losing_unsynced_deletes_takes_no_more_space() {
+    for reclaims in [false, true] {
+        let (engine, key) = (MemoryEngine::new(&Power::new(0)), Bytes::from("key"));
+        engine.write(&[(key.clone(), Some(vec![0; 100].into()))]).unwrap();
+        engine.sync().unwrap();
+        engine.write(&[(key.clone(), None)]).unwrap();
+        if reclaims {
+            engine.reclaim(0).unwrap();
+        }
+        let before = engine.space().file_bytes().unwrap();
+        lock(&engine.memory().state).keep_unsynced(0);
+        assert_eq!(engine.space().file_bytes().unwrap(), before);
+        assert_eq!(engine.get(&key).unwrap().is_none(), reclaims);
     }
 }
