@@ -19,7 +19,8 @@ const INCREMENT: &str = "set -e; mkdir inside; n=$(cat count); echo $((n + 1)) >
 const HOLD: &str = "echo $RINGKEEP_FENCING_TOKEN; until [ -e done ]; do sleep 0.05; done";
 
 #[test]
-fn a_count_in_a_file_is_exact_while_each_node_in_turn_is_killed() {
+#[ignore = "takes long; run tests/faults lengthy"]
+fn lengthy_a_count_in_a_file_is_exact_while_each_node_in_turn_is_killed() {
     run(async {
         let mut cluster = Cluster::start(Spec::standard(Fjall)).await;
         fs::write(cluster.scratch("count"), "0").unwrap();

@@ -91,7 +91,8 @@ fn a_wiped_node_replaces_itself_and_an_unsafe_removal_is_refused() {
 }
 
 #[test]
-fn a_dead_nodes_replicas_are_rebuilt_and_return_with_it() {
+#[ignore = "takes long; run tests/faults lengthy"]
+fn lengthy_a_dead_nodes_replicas_are_rebuilt_and_return_with_it() {
     run(async {
         let spec = Spec { engines: vec![Fjall; 4], ..Spec::small(Fjall) };
         let mut cluster = Cluster::start(spec).await;
@@ -182,7 +183,8 @@ fn a_rolling_restart_hands_the_shards_over_and_fails_no_call() {
 }
 
 #[test]
-fn a_scan_sees_each_key_once_while_shards_fail_over_and_move() {
+#[ignore = "takes long; run tests/faults lengthy"]
+fn lengthy_a_scan_sees_each_key_once_while_shards_fail_over_and_move() {
     const KEYS: usize = 100_000;
     run(async {
         let mut cluster = Cluster::start(Spec::standard(Fjall)).await;

@@ -180,7 +180,8 @@ fn certificates_are_replaced_while_the_node_runs() {
 }
 
 #[test]
-fn a_certificate_that_runs_out_is_warned_of_and_then_ends_readiness() {
+#[ignore = "takes long; run tests/faults lengthy"]
+fn lengthy_a_certificate_that_runs_out_is_warned_of_and_then_ends_readiness() {
     run(async {
         let cluster = Cluster::start(Spec { secure: true, ..Spec::single(Fjall) }).await;
         let node = &cluster.nodes[0];

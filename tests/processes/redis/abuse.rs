@@ -33,7 +33,8 @@ fn malformed_input_ends_only_its_own_connection() {
 }
 
 #[test]
-fn readers_that_stall_cost_bounded_memory() {
+#[ignore = "takes long; run tests/faults lengthy"]
+fn lengthy_readers_that_stall_cost_bounded_memory() {
     run(async {
         let cluster = start().await;
         let (mut bystander, value) = (connect(&cluster, 0), "x".repeat(MIB as usize));

@@ -149,7 +149,8 @@ fn scripts_functions_and_subscribers_are_known_to_every_node() {
 }
 
 #[test]
-fn many_keys_and_long_lists_are_within_the_limits() {
+#[ignore = "takes long; run tests/faults lengthy"]
+fn lengthy_many_keys_and_long_lists_are_within_the_limits() {
     run(async {
         let cluster = start().await;
         let mut wire = connect(&cluster, 0);

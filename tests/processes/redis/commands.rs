@@ -145,7 +145,8 @@ fn large_collections_page_move_and_come_back_from_a_backup() {
 }
 
 #[test]
-fn a_script_that_is_stopped_changes_nothing_and_one_that_errs_keeps_its_writes() {
+#[ignore = "takes long; run tests/faults lengthy"]
+fn lengthy_a_script_that_is_stopped_changes_nothing_and_one_that_errs_keeps_its_writes() {
     run(async {
         let cluster = start().await;
         connect(&cluster, 0).expect(

@@ -38,7 +38,8 @@ fn fifty_clients_run_one_script_on_one_key_and_each_call_counts_once() {
 }
 
 #[test]
-fn scripts_on_hot_keys_of_two_shards_count_once_through_a_failover() {
+#[ignore = "takes long; run tests/faults lengthy"]
+fn lengthy_scripts_on_hot_keys_of_two_shards_count_once_through_a_failover() {
     const SCRIPT: &str = "redis.call('decr', KEYS[2]) return redis.call('incr', KEYS[1])";
     run(async {
         let (mut cluster, stop) = (start().await, Arc::new(AtomicBool::new(false)));

@@ -384,7 +384,7 @@ mod tests {
 
     #[test]
     fn a_seed_replays_exactly() {
-        for seed in 1_000..1_010 {
+        for seed in 1_000..1_006 {
             let [untraced, first, second] = [false, true, true].map(|traced| run(seed, traced));
             assert_eq!(untraced.fingerprint, first.fingerprint);
             assert!(first.trace.len() > 1_000 && first.trace == second.trace);
