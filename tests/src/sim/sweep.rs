@@ -364,8 +364,9 @@ mod tests {
     fn a_fixed_set_of_seeds_keeps_every_promise_and_takes_every_rare_path() {
         let total = Mutex::new(Paths::new());
         // Those after the first have each found a bug, though they may no longer take its path.
-        let seeds =
-            (0..150).chain([1_317, 3_402, 1_606, 3_662, 515, 400_066, 603_601, 900_258, 900_638]);
+        let seeds = (0..150).chain([
+            1_317, 3_402, 1_606, 3_662, 515, 400_066, 603_601, 900_258, 900_638, 1_100_795,
+        ]);
         // In two halves at once, since this is the longest test by far.
         thread::scope(|scope| {
             for half in 0..2 {

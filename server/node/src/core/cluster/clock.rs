@@ -12,6 +12,10 @@
 //! A node steps its own time only when it is past [`MAX_SKEW_US`] from the median, and could not
 //! lead anyway; or when it is well behind a time that a shard has committed, where the shard would
 //! refuse every write as expired. Peers that started cold apart can lead it there.
+//!
+//! After a step back, a node neither leads nor vouches for a leader until no peer can still hold a
+//! sample of its old time. A peer could otherwise step forward to that time, and take a majority with
+//! it. Leases that were renewed in between would then end early.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -25,6 +29,8 @@ pub const MAX_SKEW_US: i64 = 500_000;
 const PING_INTERVAL_US: i64 = 500_000;
 /// A peer that has not answered for this long has no say in the median.
 const FRESH_US: i64 = 2_000_000;
+/// A sample is fresh for that long from its arrival, and a pong that takes longer than this is ignored.
+const STEP_BACK_WAIT_US: i64 = FRESH_US + 2 * MAX_SKEW_US;
 /// How long a cold start that has a majority waits for the other members' guesses.
 const COLD_START_WAIT_US: i64 = 1_000_000;
 /// An error is corrected at the rate that would remove it in this many seconds, up to a cap.
@@ -61,6 +67,8 @@ struct Running {
     mono_us: i64,
     time_us: i64,
     slew_ppm: i64,
+    /// On the monotonic clock. Until then a peer may go by its time from before a step back.
+    doubtful_until_us: i64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -130,9 +138,13 @@ impl Clock {
     }
 
     pub fn time_us(&self, mono: Duration) -> Option<u64> {
-        let Running { mono_us, time_us, slew_ppm } = self.running?;
+        let Running { mono_us, time_us, slew_ppm, .. } = self.running?;
         let elapsed = micros(mono) - mono_us;
         Some((time_us + elapsed + elapsed * slew_ppm / 1_000_000) as u64)
+    }
+
+    fn is_trusted(&self, mono: Duration) -> bool {
+        self.running.is_some_and(|running| micros(mono) >= running.doubtful_until_us)
     }
 
     /// True once, after a cold start that did not hear every member's guess.
@@ -145,14 +157,16 @@ impl Clock {
         let sample = self.peers.get(&node_id).and_then(|peer| peer.sample);
         let (Some(own), Some(sample)) = (self.time_us(mono), sample) else { return false };
         let skew = (own as i64 - micros(mono) - sample.time_offset_us).abs();
-        sample.running && skew + sample.error_at(micros(mono)) <= MAX_SKEW_US
+        self.is_trusted(mono)
+            && sample.running
+            && skew + sample.error_at(micros(mono)) <= MAX_SKEW_US
     }
 
     pub fn pong(&self, ping: Ping, now: Now) -> Pong {
         let time_us = self.time_us(now.mono);
         Pong {
             ping: Some(ping),
-            running: time_us.is_some(),
+            running: self.is_trusted(now.mono),
             time_us: time_us.unwrap_or_else(|| self.guess_us(now) as u64),
             wall_us: now.wall_us.min(MAX_TIME_US),
             logged_us: self.logged.time_us,
@@ -203,9 +217,12 @@ impl Clock {
         let fresh: Vec<Sample> = samples.filter(|s| mono_us - s.at_us <= FRESH_US).collect();
         self.running = match self.time_us(now.mono) {
             Some(time_us) => Some(self.steer(time_us as i64, &fresh, now)),
-            None => {
-                self.start(&fresh, now).map(|time_us| Running { mono_us, time_us, slew_ppm: 0 })
-            }
+            None => self.start(&fresh, now).map(|time_us| Running {
+                mono_us,
+                time_us,
+                slew_ppm: 0,
+                doubtful_until_us: 0,
+            }),
         };
         let committed = fresh.iter().filter(|s| s.running).map(|s| s.committed_us);
         let floor_us = committed.fold(self.committed_us as i64, i64::max);
@@ -272,6 +289,7 @@ impl Clock {
     fn steer(&self, time_us: i64, fresh: &[Sample], now: Now) -> Running {
         let mono_us = micros(now.mono);
         let own_offset_us = time_us - mono_us;
+        let mut doubtful_until_us = self.running.map_or(0, |running| running.doubtful_until_us);
         let slew = |error_us: i64, max_ppm: i64| (error_us / SLEW_SECONDS).clamp(-max_ppm, max_ppm);
 
         // Only what a sample's error cannot explain, or one-sided delays would drag time along.
@@ -283,7 +301,15 @@ impl Clock {
         let (lower, upper) = middle(running().map(ahead).chain([0])).unwrap_or_default();
         if lower.abs() > MAX_SKEW_US && self.is_majority(running().count()) {
             tracing::warn!(by_ms = lower / 1_000, "cluster time here was off; adopting the peers'");
-            return Running { mono_us, time_us: (time_us + lower).max(1), slew_ppm: 0 };
+            if lower < 0 {
+                doubtful_until_us = mono_us + STEP_BACK_WAIT_US;
+            }
+            return Running {
+                mono_us,
+                time_us: (time_us + lower).max(1),
+                slew_ppm: 0,
+                doubtful_until_us,
+            };
         }
         let mut slew_ppm = slew((lower + upper) / 2, MAX_PEER_SLEW_PPM);
 
@@ -294,6 +320,6 @@ impl Clock {
             // Of an even count, the middle value nearest to us: the other may be the wrong one.
             slew_ppm += slew(0.clamp(lower, upper), MAX_WALL_SLEW_PPM);
         }
-        Running { mono_us, time_us, slew_ppm }
+        Running { mono_us, time_us, slew_ppm, doubtful_until_us }
     }
 }
