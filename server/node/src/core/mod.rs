@@ -299,8 +299,11 @@ impl Core {
         }
         self.rebalancer.hear(&batch.finished_moves, &self.env.map);
         if let Some(ping) = batch.ping {
-            self.env.batch_to(from, TrafficClass::Control).pong =
-                Some(self.env.clock.pong(ping, now));
+            let mut pong = self.env.clock.pong(ping, now);
+            if self.env.feature_level < 2 {
+                pong.stepped_to_us = 0;
+            }
+            self.env.batch_to(from, TrafficClass::Control).pong = Some(pong);
         }
         if let Some(pong) = &batch.pong {
             self.env.clock.hear(from, pong, now.mono);

@@ -9,13 +9,16 @@
 //! Once it runs, a node samples only its neighbours, so that a large cluster costs it no more than a
 //! small one. It asks all members again when it hears none of those.
 //!
-//! A node steps its own time only when it is past [`MAX_SKEW_US`] from the median, and could not
-//! lead anyway; or when it is well behind a time that a shard has committed, where the shard would
-//! refuse every write as expired. Peers that started cold apart can lead it there.
+//! A node steps its own time only when it is past [`MAX_SKEW_US`] from the median; or when it is well
+//! behind a time that a shard has committed, where the shard would refuse every write as expired.
+//! Peers that started cold apart, or that drifted apart in a long partition, can lead it there.
 //!
-//! After a step back, a node neither leads nor vouches for a leader until no peer can still hold a
-//! sample of its old time. A peer could otherwise step forward to that time, and take a majority with
-//! it. Leases that were renewed in between would then end early.
+//! A step forward must end no lease early. So nodes pass on the latest time that any has stepped
+//! forward to, and cluster time counts toward a lease's end only from there. A leader agrees with a
+//! majority of its group, and so has heard from one that made the step.
+//!
+//! After a step back, a node neither leads nor vouches for a leader until no peer can still steer by
+//! a sample of its old time. The two could otherwise swap their times.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -55,6 +58,7 @@ pub struct Clock {
     logged: Logged,
     /// The latest time that this node's replicas have applied.
     committed_us: u64,
+    stepped_to_us: u64,
     /// The other members, by node id.
     peers: BTreeMap<u64, Peer>,
     running: Option<Running>,
@@ -122,6 +126,7 @@ impl Clock {
             run_id,
             logged,
             committed_us: 0,
+            stepped_to_us: 0,
             peers: BTreeMap::new(),
             running: None,
             majority_since_us: None,
@@ -141,6 +146,11 @@ impl Clock {
         let Running { mono_us, time_us, slew_ppm, .. } = self.running?;
         let elapsed = micros(mono) - mono_us;
         Some((time_us + elapsed + elapsed * slew_ppm / 1_000_000) as u64)
+    }
+
+    /// The latest time that some node is known to have stepped forward to, or 0.
+    pub fn stepped_to_us(&self) -> u64 {
+        self.stepped_to_us
     }
 
     fn is_trusted(&self, mono: Duration) -> bool {
@@ -171,6 +181,7 @@ impl Clock {
             wall_us: now.wall_us.min(MAX_TIME_US),
             logged_us: self.logged.time_us,
             committed_us: self.committed_us,
+            stepped_to_us: self.stepped_to_us,
         }
     }
 
@@ -182,6 +193,7 @@ impl Clock {
         if ping.run_id != self.run_id || ping.sent_at_us > at_us as u64 || !plausible {
             return;
         }
+        self.stepped_to_us = self.stepped_to_us.max(pong.stepped_to_us.min(MAX_TIME_US));
         let error_us = (at_us - ping.sent_at_us as i64 + 1) / 2;
         if error_us > MAX_SKEW_US {
             return;
@@ -215,8 +227,11 @@ impl Clock {
         let mono_us = micros(now.mono);
         let samples = self.with_a_say().filter_map(|peer| peer.sample);
         let fresh: Vec<Sample> = samples.filter(|s| mono_us - s.at_us <= FRESH_US).collect();
-        self.running = match self.time_us(now.mono) {
-            Some(time_us) => Some(self.steer(time_us as i64, &fresh, now)),
+        let committed = fresh.iter().filter(|s| s.running).map(|s| s.committed_us);
+        let floor_us = committed.fold(self.committed_us as i64, i64::max);
+        let before_us = self.time_us(now.mono);
+        self.running = match before_us {
+            Some(time_us) => Some(self.steer(time_us as i64, &fresh, floor_us, now)),
             None => self.start(&fresh, now).map(|time_us| Running {
                 mono_us,
                 time_us,
@@ -224,8 +239,6 @@ impl Clock {
                 doubtful_until_us: 0,
             }),
         };
-        let committed = fresh.iter().filter(|s| s.running).map(|s| s.committed_us);
-        let floor_us = committed.fold(self.committed_us as i64, i64::max);
         if let Some(running) =
             self.running.as_mut().filter(|r| r.time_us < floor_us - 2 * MAX_SKEW_US)
         {
@@ -234,6 +247,11 @@ impl Clock {
                 "cluster time here was behind a shard's log; catching up"
             );
             running.time_us = floor_us;
+        }
+        if let Some((before_us, after_us)) = before_us.zip(self.time_us(now.mono))
+            && after_us > before_us
+        {
+            self.stepped_to_us = self.stepped_to_us.max(after_us);
         }
 
         let ping = Ping { run_id: self.run_id, sent_at_us: mono_us as u64 };
@@ -286,7 +304,7 @@ impl Clock {
         fresh.iter().map(|s| s.logged_us).chain([self.logged.time_us as i64, lower, 1]).max()
     }
 
-    fn steer(&self, time_us: i64, fresh: &[Sample], now: Now) -> Running {
+    fn steer(&self, time_us: i64, fresh: &[Sample], floor_us: i64, now: Now) -> Running {
         let mono_us = micros(now.mono);
         let own_offset_us = time_us - mono_us;
         let mut doubtful_until_us = self.running.map_or(0, |running| running.doubtful_until_us);
@@ -299,7 +317,9 @@ impl Clock {
         };
         let running = || fresh.iter().filter(|sample| sample.running);
         let (lower, upper) = middle(running().map(ahead).chain([0])).unwrap_or_default();
-        if lower.abs() > MAX_SKEW_US && self.is_majority(running().count()) {
+        // The peers catch up with a committed time only if this node stays to tell them of it.
+        let is_below_log = lower < 0 && time_us + lower < floor_us - 2 * MAX_SKEW_US;
+        if lower.abs() > MAX_SKEW_US && self.is_majority(running().count()) && !is_below_log {
             tracing::warn!(by_ms = lower / 1_000, "cluster time here was off; adopting the peers'");
             if lower < 0 {
                 doubtful_until_us = mono_us + STEP_BACK_WAIT_US;

@@ -74,5 +74,5 @@ levels! {
     message Pulled { pull data last };
     message FinishedMove { group move_version };
     message Ping { run_id sent_at_us };
-    message Pong { ping running time_us wall_us logged_us committed_us };
+    message Pong { ping running time_us wall_us logged_us committed_us } stepped_to_us: 2;
 }

@@ -67,9 +67,10 @@ impl Replica {
         let past_grace = now >= lead.since + ELECTION_GRACE;
         // A lone replica's cluster time jumps with its wall clock when it restarts.
         let has_other_voters = !self.is_sole_voter();
+        let by_cluster_time = self.timers.ended_by_cluster_time(time_us, env.clock.stepped_to_us());
         let due: BTreeSet<_> = (lead.bindings.disconnected.iter().map(|&lease_id| (lease_id, 0)))
             .chain(self.timers.ended_by_own_clock(now).take_while(|_| past_grace))
-            .chain(self.timers.ended_by_cluster_time(time_us).take_while(|_| has_other_voters))
+            .chain(by_cluster_time.take_while(|_| has_other_voters))
             .take(MAX_EXPIRIES_PER_ENTRY)
             .collect();
         due.into_iter().filter_map(|id| self.timers.expiry(id)).collect()

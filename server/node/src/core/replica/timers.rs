@@ -61,11 +61,38 @@ impl Timers {
         self.by_own_clock.iter().take_while(move |(at, _)| *at <= now).map(|&(_, id)| id)
     }
 
-    pub fn ended_by_cluster_time(&self, time_us: u64) -> impl Iterator<Item = TimerId> {
-        self.by_cluster_time.iter().take_while(move |(at, _)| *at <= time_us).map(|&(_, id)| id)
+    /// Time that was stepped over has not passed, so a timer from before a step starts again there.
+    pub fn ended_by_cluster_time(
+        &self,
+        time_us: u64,
+        stepped_to_us: u64,
+    ) -> impl Iterator<Item = TimerId> {
+        let due = self.by_cluster_time.iter().take_while(move |(at, _)| *at <= time_us);
+        due.map(|&(_, id)| id).filter(move |id| {
+            let (timer, _) = self.running[id];
+            let started_at_us = timer.started_at_us.max(stepped_to_us);
+            latest_end_us(&Timer { started_at_us, ..timer }) <= time_us
+        })
     }
 
     pub fn expiry(&self, id: TimerId) -> Option<Expiry> {
         Some(Expiry { lease_id: id.0, claim_id: id.1, renewals: self.get(id)?.renewals })
     }
+}
+
+#[test]
+fn a_step_of_cluster_time_ends_no_timer_before_its_ttl_has_passed_since() {
+    let timer = Timer {
+        ttl_ms: 5_000,
+        started_at_us: 1,
+        renewals: 0,
+        end_on_disconnect: false,
+        user_id: 0,
+    };
+    let timers = Timers::of([((1, 0), timer)].into_iter(), Duration::ZERO);
+    let has_ended = |second: u64, stepped_to: u64| {
+        timers.ended_by_cluster_time(second * 1_000_000, stepped_to * 1_000_000).next().is_some()
+    };
+    assert_eq!([has_ended(5, 0), has_ended(7, 0)], [false, true]);
+    assert_eq!([has_ended(60, 60), has_ended(65, 60), has_ended(67, 60)], [false, false, true]);
 }

@@ -165,3 +165,48 @@ fn all_catch_up_with_a_time_that_one_has_applied_and_then_run_smoothly() {
     world.run(10);
     world.assert_ahead_of_real_time(0, 4 * MAX_SKEW_US);
 }
+
+/// Hosts 0 and 1 have started apart, and 0 is an hour ahead. It is also the first to sample the other.
+fn two_hosts_an_hour_apart() -> World {
+    let mut world = World::new([0, -HOUR_US, 0], 2);
+    for i in 0..2 {
+        let (now, clock) = (world.now(i), world.hosts[i].clock.as_mut().unwrap());
+        clock.set_peers(std::iter::empty());
+        clock.tick(now);
+        clock.set_peers((0..3).filter(|&id| id != i as u64).map(|id| (id, Default::default())));
+    }
+    world.may_step = true;
+    world
+}
+
+impl World {
+    fn clock(&self, i: usize) -> &Clock {
+        self.hosts[i].clock.as_ref().unwrap()
+    }
+
+    /// Whether each of the first two hosts counts on the other.
+    fn agreements(&self) -> [bool; 2] {
+        [0, 1].map(|i| self.clock(i).agrees_with(1 - i as u64, self.now(i).mono))
+    }
+}
+
+#[test]
+fn a_host_that_has_stepped_back_counts_only_after_a_wait() {
+    let mut world = two_hosts_an_hour_apart();
+    world.run(2);
+    world.assert_ahead_of_real_time(-HOUR_US, 1_000);
+    assert_eq!(world.agreements(), [false; 2]);
+    world.run(2);
+    assert_eq!(world.agreements(), [true; 2]);
+    assert_eq!(world.clock(0).stepped_to_us(), 0);
+}
+
+#[test]
+fn a_host_that_has_applied_a_later_time_stays_there_and_hears_of_the_others_step() {
+    let mut world = two_hosts_an_hour_apart();
+    world.hosts[0].clock.as_mut().unwrap().note_committed(START_US);
+    world.run(2);
+    world.assert_ahead_of_real_time(0, MAX_SKEW_US);
+    assert_eq!(world.agreements(), [true; 2]);
+    assert!([0, 1].iter().all(|&i| world.clock(i).stepped_to_us() >= START_US));
+}
