@@ -194,7 +194,8 @@ impl World {
 fn a_host_that_has_stepped_back_counts_only_after_a_wait() {
     let mut world = two_hosts_an_hour_apart();
     world.run(2);
-    world.assert_ahead_of_real_time(-HOUR_US, 1_000);
+    // The other has bent its rate toward it for a moment.
+    world.assert_ahead_of_real_time(-HOUR_US, 5_000);
     assert_eq!(world.agreements(), [false; 2]);
     world.run(2);
     assert_eq!(world.agreements(), [true; 2]);
