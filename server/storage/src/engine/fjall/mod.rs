@@ -19,7 +19,7 @@ use fjall::{
 
 use self::space::Garbage;
 use super::{Backend, MAX_ENGINE_KEY_BYTES, Opening, Records, io_error, record};
-use crate::{Error, Result};
+use crate::{Error, Result, Volume};
 
 const KEYSPACE: &str = "records";
 /// Written by the first batch, whose loss would leave no link behind.
@@ -39,6 +39,8 @@ const FLUSH_POLL: Duration = Duration::from_millis(5);
 const MIN_CACHE_BYTES: u64 = 1 << 20;
 const MAX_OPEN_TABLES: usize = 256;
 const MAX_WORKERS: usize = 4;
+/// With less free space, a worker has probably failed for want of it.
+const FULL_DISK_BYTES: u64 = 16 << 20;
 
 pub(super) struct Fjall {
     path: String,
@@ -115,6 +117,25 @@ impl Fjall {
             std::thread::sleep(FLUSH_POLL);
         }
         self.keyspace.rotate_memtable().map(drop)
+    }
+
+    /// fjall does not say why one of its workers has failed. If it met a damaged table, the node must
+    /// be repaired and not only restarted. A full disk is cause enough, and spares the search.
+    fn failure(&self, action: &'static str, error: fjall::Error) -> Error {
+        let has_room = || {
+            Volume::of(Path::new(&self.path)).is_ok_and(|disk| disk.free_bytes >= FULL_DISK_BYTES)
+        };
+        if matches!(error, fjall::Error::Poisoned) && has_room() {
+            let version = fjall::AbstractTree::current_version(&self.keyspace.tree);
+            for table in version.iter_tables() {
+                if let Err(damage @ Error::Damaged(_)) =
+                    files::check_table(&table.path, table.checksum().into_u128())
+                {
+                    return damage;
+                }
+            }
+        }
+        convert(action, &self.path, error)
     }
 
     fn records(&self, found: fjall::Iter) -> Records<'_> {
@@ -201,19 +222,19 @@ impl Backend for Fjall {
                 None => batch.remove(&self.keyspace, key),
             }
         }
-        batch.commit().map_err(|error| convert("write", &self.path, error))?;
+        batch.commit().map_err(|error| self.failure("write", error))?;
         writer.next_batch += 1;
 
         if writer.memtable_bytes >= self.max_memtable_bytes.min(writer.garbage.max_memtable_bytes())
         {
-            self.rotate_memtable().map_err(|error| convert("write", &self.path, error))?;
+            self.rotate_memtable().map_err(|error| self.failure("write", error))?;
             writer.memtable_bytes = 0;
         }
         Ok(())
     }
 
     fn sync(&self) -> Result<()> {
-        self.db.persist(PersistMode::SyncData).map_err(|error| convert("sync", &self.path, error))
+        self.db.persist(PersistMode::SyncData).map_err(|error| self.failure("sync", error))
     }
 
     fn reclaim(&self, disk_bytes: u64) -> Result<bool> {
@@ -232,4 +253,29 @@ fn convert(action: &'static str, path: &str, error: fjall::Error) -> Error {
         fjall::Error::Locked => Error::InUse { path: path.to_owned() },
         other => Error::damaged(path, format!("an engine file is corrupt ({other})")),
     }
+}
+
+#[test]
+fn a_compaction_that_meets_a_damaged_table_is_reported_as_damage() {
+    use std::os::unix::fs::FileExt;
+
+    let dir = tempfile::tempdir().unwrap();
+    let engine = Fjall::open(dir.path(), 0, Opening::New).unwrap();
+    // Each fills a memtable. No key is written twice, so only a compaction reads the first table.
+    let write = |number: u32| {
+        let key = Bytes::copy_from_slice(&number.to_be_bytes());
+        engine.write(vec![(key, Some(vec![7; MIN_MEMTABLE_BYTES as usize].into()))])
+    };
+    write(0).unwrap();
+    let table = loop {
+        let version = fjall::AbstractTree::current_version(&engine.keyspace.tree);
+        match version.iter_tables().next() {
+            Some(table) => break table.path.clone(),
+            None => std::thread::sleep(FLUSH_POLL),
+        };
+    };
+    std::fs::File::options().write(true).open(&*table).unwrap().write_all_at(&[8], 1_000).unwrap();
+
+    let error = (1..200).find_map(|number| write(number).err()).expect("a compaction fails");
+    assert!(matches!(error, Error::Damaged(_)), "{error}");
 }

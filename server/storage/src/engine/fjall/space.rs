@@ -134,7 +134,7 @@ impl Fjall {
     }
 
     pub(super) fn compact_if_due(&self, writer: &mut Writer, disk_bytes: u64) -> Result<bool> {
-        let failed = |error| convert("compact", &self.path, error);
+        let failed = |error| self.failure("compact", error);
         self.remove_replaced_tables().map_err(failed)?;
         let garbage = &mut writer.garbage;
         garbage.disk_bytes = Some(disk_bytes);
