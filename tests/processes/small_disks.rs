@@ -1,7 +1,8 @@
 //! Disks that really fill. A cache evicts, a store is refused, and no node stops unless another
 //! program takes the last of its disk.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::collections::BTreeSet;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
@@ -27,20 +28,20 @@ async fn start(spec: Spec, disk_bytes: u64) -> (Cluster, Vec<Volume>) {
     (cluster, volumes)
 }
 
-/// Returns how many writes were refused for a disk. Any other failure ends the test.
-async fn write(client: &Client, total_bytes: u64, value_bytes: usize) -> u64 {
-    let (client, refused) = (client.with_timeout(DEFAULT_TIMEOUT), AtomicU64::new(0));
+/// Returns the keys whose writes were refused for a disk. Any other failure ends the test.
+async fn write(client: &Client, total_bytes: u64, value_bytes: usize) -> BTreeSet<u64> {
+    let (client, refused) = (client.with_timeout(DEFAULT_TIMEOUT), Mutex::new(BTreeSet::new()));
     let put = async |number: u64| {
         let put = client.put(format!("{number}"), noise(number, value_bytes));
         if let Err(error) = put.ttl(Duration::from_secs(3_600)).await {
             let names_disk = error.to_string().contains("the disk of 127.0.0.1:");
             assert!(error.code() == ErrorCode::NamespaceFull && names_disk, "{error}");
-            refused.fetch_add(1, Relaxed);
+            refused.lock().unwrap().insert(number);
         }
     };
     let callers = CALLERS.max((256 << 10) / value_bytes);
     stream::iter(0..total_bytes / value_bytes as u64).for_each_concurrent(callers, put).await;
-    refused.into_inner()
+    refused.into_inner().unwrap()
 }
 
 /// Returns how long after the flush a write worked again.
@@ -53,7 +54,7 @@ async fn overfill(
     let (client, mut ledger, began) = (cluster.client().await, Ledger::default(), Instant::now());
     ledger.write(&client, 1_000, 1 << 10).await;
     let cache = client.with_namespace("cache");
-    assert_eq!(write(&cache, total_bytes, value_bytes).await, 0);
+    assert_eq!(write(&cache, total_bytes, value_bytes).await, BTreeSet::new());
     let disk = cluster.nodes[0].status().await.disk.unwrap();
     assert!(disk.cache_bytes > disk.cache_limit_bytes / 2 && !disk.full, "{disk:?}");
     println!(
@@ -62,7 +63,8 @@ async fn overfill(
     );
 
     let store = client.with_namespace("bulk");
-    assert!(write(&store, total_bytes, value_bytes).await > 0);
+    let refused = write(&store, total_bytes, value_bytes).await;
+    assert!(!refused.is_empty());
     let status = cluster.command(&["cluster", "status", "--check"]);
     assert!(status.code == Some(1) && status.stdout.contains("is full"), "{status:?}");
     let full =
@@ -75,8 +77,14 @@ async fn overfill(
 
     // All else goes on.
     ledger.check(&client).await;
-    assert!(store.get("0").await.unwrap().is_some());
-    store.delete("0").await.unwrap();
+    // Even the first may be refused, if it waited for evictions while later ones took the room.
+    let all = 0..total_bytes / value_bytes as u64;
+    let stored = Vec::from_iter(all.filter(|number| !refused.contains(number)));
+    for number in stored.iter().take(1_000) {
+        assert!(store.get(number.to_string()).await.unwrap().is_some(), "{number} is lost");
+    }
+    store.delete(stored[0].to_string()).await.unwrap();
+    println!("the first write that was refused is {:?}", refused.first());
     client.lock("lock").await.unwrap().release().await.unwrap();
     cache.put("still", "cached").await.unwrap();
     cluster.kill_all();
@@ -108,7 +116,7 @@ fn with_tools_past_changes_take_little_of_a_small_disk() {
             start(Spec { memory: Some("2GiB"), ..Spec::standard(Fjall) }, 200 * MB).await;
         let client = cluster.client().await;
         for _ in 0..40 {
-            assert_eq!(write(&client, 4 * MB, 10_000).await, 0);
+            assert_eq!(write(&client, 4 * MB, 10_000).await, BTreeSet::new());
         }
     });
 }
