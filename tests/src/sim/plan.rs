@@ -120,6 +120,7 @@ impl Plan {
             chunk_bytes: pick(rng, &[100, 1 << 10, 1 << 20]),
             sweep_keys: pick(rng, &[2, 2_048]),
             checkpoint_interval: pick(rng, &[ms(300), ms(10_000)]),
+            checkpoint_step_bytes: 256,
             history_bytes: pick(rng, &[1 << 10, 4 << 10, 16 << 10]),
             move_bytes_per_second: pick(rng, &[20 << 10, 64 << 20]),
             limits: Limits {

@@ -32,6 +32,7 @@ pub const RARE_PATHS: &[&str] = &[
     "changes_in_a_move",
     "changes_proposed",
     "changes_refused",
+    "checkpoint_steps",
     "claims_broken",
     "claims_over_limit",
     "conflicts",

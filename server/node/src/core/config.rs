@@ -61,8 +61,10 @@ pub struct Config {
     pub chunk_bytes: usize,
     /// Dead keys swept each tick across all shards, while there are few writes.
     pub sweep_keys: u32,
-    /// The longest that a change waits for a checkpoint.
+    /// The longest time between two rounds of checkpoints, while anything changes.
     pub checkpoint_interval: Duration,
+    /// A round of checkpoints is not split into steps with less than this to write.
+    pub checkpoint_step_bytes: usize,
     /// Past changes that all shards together keep for watches.
     pub history_bytes: usize,
     /// The filters of keys, of all shards together.
@@ -103,6 +105,7 @@ impl Config {
             chunk_bytes: 1 << 20,
             sweep_keys: 2_048,
             checkpoint_interval: Duration::from_secs(10),
+            checkpoint_step_bytes: 128 << 10,
             history_bytes: memory / 16,
             key_filter_bytes: memory / 32,
             move_bytes_per_second: 64 << 20,
