@@ -80,11 +80,10 @@ async fn overfill(
     // Even the first may be refused, if it waited for evictions while later ones took the room.
     let all = 0..total_bytes / value_bytes as u64;
     let stored = Vec::from_iter(all.filter(|number| !refused.contains(number)));
-    for number in stored.iter().take(1_000) {
+    for number in &stored {
         assert!(store.get(number.to_string()).await.unwrap().is_some(), "{number} is lost");
     }
     store.delete(stored[0].to_string()).await.unwrap();
-    println!("the first write that was refused is {:?}", refused.first());
     client.lock("lock").await.unwrap().release().await.unwrap();
     cache.put("still", "cached").await.unwrap();
     cluster.kill_all();

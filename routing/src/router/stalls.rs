@@ -26,8 +26,10 @@ impl<T> Router<T> {
         let call = &self.calls[slot];
         if call.is_write() && call.work_bytes > call.bytes {
             let until = now + replication_time(call.work_bytes) / 4;
-            self.working_until = self.working_until.max(until);
-            self.output.findings.push(Finding::WorkingUntil(until));
+            if until > self.working_until {
+                self.working_until = until;
+                self.output.findings.push(Finding::WorkingUntil(until));
+            }
         }
         // The time only spares quick calls the cost of measuring.
         if let Some(patience) = &call.patience

@@ -2,7 +2,7 @@
 //! indexes and the summary's counts in step.
 
 use bytes::Bytes;
-use prost::encoding::{decode_varint, encode_varint};
+use prost::encoding::{decode_varint, encode_varint, encoded_len_varint};
 use ringkeep_proto::v1;
 
 use crate::Table;
@@ -227,7 +227,8 @@ pub fn replace(
 }
 
 fn encode_size(size: Option<u64>) -> Bytes {
-    let mut encoded = Vec::new();
-    size.inspect(|&size| encode_varint(size, &mut encoded));
-    Bytes::copy_from_slice(&encoded)
+    let Some(size) = size else { return Bytes::new() };
+    let mut encoded = Vec::with_capacity(encoded_len_varint(size));
+    encode_varint(size, &mut encoded);
+    encoded.into()
 }
