@@ -33,6 +33,8 @@ pub struct Host {
     pub spool: Arc<SimDisk>,
     pub engine: Arc<MemoryEngine>,
     pub drift_ppm: i64,
+    /// Added to its monotonic clock, so that a scenario need not wait for hours of drift.
+    pub gained_us: i64,
     pub wall_error_us: i64,
     pub paused_until: Duration,
     pub slow_disk_until: Duration,
@@ -123,6 +125,7 @@ impl Host {
             power,
             log,
             drift_ppm: [-plan.drift_ppm, plan.drift_ppm][rng.usize(..2)],
+            gained_us: 0,
             wall_error_us: wrong.map_or(0, |(_, error)| error) + rng.i64(-20_000..20_000),
             paused_until: Duration::ZERO,
             slow_disk_until: Duration::ZERO,
@@ -188,6 +191,7 @@ impl Host {
         let real_us = real.as_micros() as i64;
         let mono_us = real_us
             + real_us * self.drift_ppm / 1_000_000
+            + self.gained_us
             + (self.node_id % 7) as i64 * 1_000_000_000;
         Now {
             mono: Duration::from_micros(mono_us as u64),

@@ -376,8 +376,8 @@ impl Core {
         }
         self.env.appended_bytes = 0;
         self.write_checkpoint();
-        let (time_us, level) = (self.env.cluster_time_us(), self.env.feature_level);
-        self.env.effects.log = self.env.log_buffer.close_frame(now, time_us, level);
+        let env = &mut self.env;
+        env.effects.log = env.log_buffer.close_frame(now, &env.clock, env.feature_level);
         Ok(std::mem::take(&mut self.env.effects))
     }
 

@@ -14,12 +14,13 @@ use crate::sim::{Checked, Sim, ms};
 const LOCK: &str = "lock";
 const TTL_MS: u64 = 3_000;
 const TTL: Duration = Duration::from_millis(TTL_MS);
-const LEASE: LeaseKey = LeaseKey { group: 0, shard: 0, ttl_ms: TTL_MS, end_on_disconnect: false };
+pub(super) const LEASE: LeaseKey =
+    LeaseKey { group: 0, shard: 0, ttl_ms: TTL_MS, end_on_disconnect: false };
 
 /// A request, and the client that made it.
 #[derive(Clone, Copy)]
-struct Requester {
-    client: usize,
+pub(super) struct Requester {
+    pub client: usize,
     id: Id,
 }
 
@@ -38,7 +39,7 @@ impl Sim {
     }
 
     /// A new client that holds the lock.
-    fn holder(&mut self, lease: LeaseKey) -> Checked<(Requester, Grant)> {
+    pub(super) fn holder(&mut self, lease: LeaseKey) -> Checked<(Requester, Grant)> {
         let client = self.add_client(0, false);
         let holder = self.request_lock(client, LOCK, lease, |_| ());
         Ok((holder, self.await_grant(holder)?.1))
@@ -81,7 +82,7 @@ impl Sim {
         Ok(self.grant(to).expect("it has come"))
     }
 
-    fn lock(&mut self) -> Option<Lock> {
+    pub(super) fn lock(&mut self) -> Option<Lock> {
         let outcome = self.call(DescribeLockRequest { name: LOCK.into(), ..Default::default() });
         outcome.and_then(response::<DescribeLockResponse>).expect("the shard answers").lock
     }

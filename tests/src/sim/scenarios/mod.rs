@@ -6,6 +6,7 @@ mod healing;
 mod keys;
 mod locks;
 mod membership;
+mod time;
 mod watches;
 
 use std::time::Duration;

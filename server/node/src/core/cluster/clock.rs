@@ -13,9 +13,11 @@
 //! behind a time that a shard has committed, where the shard would refuse every write as expired.
 //! Peers that started cold apart, or that drifted apart in a long partition, can lead it there.
 //!
-//! A step forward must end no lease early. So nodes pass on the latest time that any has stepped
-//! forward to, and cluster time counts toward a lease's end only from there. A leader agrees with a
-//! majority of its group, and so has heard from one that made the step.
+//! A step must end no lease early. So nodes log and pass on the latest time that any has stepped forward
+//! to, and cluster time counts toward a lease's end only from [a little later](Clock::steady_from_us). A
+//! restart is a step too, unless the node starts where its own wall clock says that it would have been.
+//! A leader that ends a lease so has sampled a majority of its group since the grant. One of those agreed
+//! with the leader that made the grant, and has told of any step since.
 //!
 //! After a step back, a node neither leads nor vouches for a leader until no peer can still steer by
 //! a sample of its old time. The two could otherwise swap their times.
@@ -28,7 +30,11 @@ use crate::wire::{Ping, Pong};
 
 /// A replica leads only while it knows itself this close to a majority of its group.
 pub const MAX_SKEW_US: i64 = 500_000;
+/// A node that starts this close to its own guess has not stepped.
+pub const MAX_UNNOTED_STEP_US: i64 = 50_000;
 
+/// A time this far below a committed one cannot be from a node that agreed with its leader.
+const MAX_BEHIND_LOG_US: i64 = 2 * MAX_SKEW_US;
 const PING_INTERVAL_US: i64 = 500_000;
 /// A peer that has not answered for this long has no say in the median.
 const FRESH_US: i64 = 2_000_000;
@@ -43,6 +49,8 @@ const MAX_PEER_SLEW_PPM: i64 = 3_000;
 const MAX_WALL_SLEW_PPM: i64 = 500;
 /// Two nodes' times part by less than 1 µs in this many: drift and slew on both sides.
 const AGING_DIVISOR: i64 = 100;
+/// An older sample agrees with nothing.
+const MAX_SAMPLE_AGE_US: i64 = MAX_SKEW_US * AGING_DIVISOR;
 /// Clocks past the year 2255 would make revisions too large for a JavaScript number.
 const MAX_TIME_US: u64 = 1 << 53;
 
@@ -51,6 +59,7 @@ const MAX_TIME_US: u64 = 1 << 53;
 pub struct Logged {
     pub time_us: u64,
     pub offset_us: i64,
+    pub stepped_to_us: u64,
 }
 
 pub struct Clock {
@@ -59,6 +68,8 @@ pub struct Clock {
     /// The latest time that this node's replicas have applied.
     committed_us: u64,
     stepped_to_us: u64,
+    /// On the monotonic clock. Until then a peer may go by its time from before a step back.
+    doubtful_until_us: i64,
     /// The other members, by node id.
     peers: BTreeMap<u64, Peer>,
     running: Option<Running>,
@@ -71,8 +82,6 @@ struct Running {
     mono_us: i64,
     time_us: i64,
     slew_ppm: i64,
-    /// On the monotonic clock. Until then a peer may go by its time from before a step back.
-    doubtful_until_us: i64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -93,6 +102,7 @@ struct Peer {
 /// A peer's clocks, as offsets from our monotonic clock.
 #[derive(Clone, Copy)]
 struct Sample {
+    asked_at_us: i64,
     at_us: i64,
     /// `time_offset_us` was within this of the truth at `at_us`.
     error_us: i64,
@@ -126,7 +136,8 @@ impl Clock {
             run_id,
             logged,
             committed_us: 0,
-            stepped_to_us: 0,
+            stepped_to_us: logged.stepped_to_us.min(MAX_TIME_US),
+            doubtful_until_us: 0,
             peers: BTreeMap::new(),
             running: None,
             majority_since_us: None,
@@ -143,18 +154,30 @@ impl Clock {
     }
 
     pub fn time_us(&self, mono: Duration) -> Option<u64> {
-        let Running { mono_us, time_us, slew_ppm, .. } = self.running?;
+        let Running { mono_us, time_us, slew_ppm } = self.running?;
         let elapsed = micros(mono) - mono_us;
         Some((time_us + elapsed + elapsed * slew_ppm / 1_000_000) as u64)
     }
 
-    /// The latest time that some node is known to have stepped forward to, or 0.
-    pub fn stepped_to_us(&self) -> u64 {
-        self.stepped_to_us
+    /// An entry with an earlier time may be from before a step forward, or from a leader that had not
+    /// yet seen one. Even so, it was made before this time.
+    pub fn steady_from_us(&self) -> u64 {
+        match self.stepped_to_us {
+            0 => 0,
+            stepped_to_us => stepped_to_us + MAX_SAMPLE_AGE_US as u64,
+        }
+    }
+
+    /// Until it runs, that is what it has recovered, so that no purge loses it.
+    pub fn to_log(&self, now: Now) -> Logged {
+        let running = |time_us: u64| (time_us, time_us.wrapping_sub(now.wall_us) as i64);
+        let recovered = (self.logged.time_us, self.logged.offset_us);
+        let (time_us, offset_us) = self.time_us(now.mono).map_or(recovered, running);
+        Logged { time_us, offset_us, stepped_to_us: self.stepped_to_us }
     }
 
     fn is_trusted(&self, mono: Duration) -> bool {
-        self.running.is_some_and(|running| micros(mono) >= running.doubtful_until_us)
+        self.running.is_some() && micros(mono) >= self.doubtful_until_us
     }
 
     /// True once, after a cold start that did not hear every member's guess.
@@ -170,6 +193,11 @@ impl Clock {
         self.is_trusted(mono)
             && sample.running
             && skew + sample.error_at(micros(mono)) <= MAX_SKEW_US
+    }
+
+    pub fn has_sampled_since(&self, node_id: u64, since: Duration) -> bool {
+        let sample = self.peers.get(&node_id).and_then(|peer| peer.sample);
+        sample.is_some_and(|sample| sample.asked_at_us >= micros(since))
     }
 
     pub fn pong(&self, ping: Ping, now: Now) -> Pong {
@@ -199,6 +227,7 @@ impl Clock {
             return;
         }
         let mut sample = Sample {
+            asked_at_us: ping.sent_at_us as i64,
             at_us,
             error_us,
             running: pong.running,
@@ -232,15 +261,12 @@ impl Clock {
         let before_us = self.time_us(now.mono);
         self.running = match before_us {
             Some(time_us) => Some(self.steer(time_us as i64, &fresh, floor_us, now)),
-            None => self.start(&fresh, now).map(|time_us| Running {
-                mono_us,
-                time_us,
-                slew_ppm: 0,
-                doubtful_until_us: 0,
-            }),
+            None => {
+                self.start(&fresh, now).map(|time_us| Running { mono_us, time_us, slew_ppm: 0 })
+            }
         };
         if let Some(running) =
-            self.running.as_mut().filter(|r| r.time_us < floor_us - 2 * MAX_SKEW_US)
+            self.running.as_mut().filter(|r| r.time_us < floor_us - MAX_BEHIND_LOG_US)
         {
             tracing::warn!(
                 by_ms = (floor_us - running.time_us) / 1_000,
@@ -248,10 +274,8 @@ impl Clock {
             );
             running.time_us = floor_us;
         }
-        if let Some((before_us, after_us)) = before_us.zip(self.time_us(now.mono))
-            && after_us > before_us
-        {
-            self.stepped_to_us = self.stepped_to_us.max(after_us);
+        if let Some(after_us) = self.time_us(now.mono) {
+            self.note_step(before_us, after_us, now);
         }
 
         let ping = Ping { run_id: self.run_id, sent_at_us: mono_us as u64 };
@@ -269,6 +293,24 @@ impl Clock {
             }
         }
         due
+    }
+
+    /// `before_us` is `None` if it has just started.
+    fn note_step(&mut self, before_us: Option<u64>, after_us: u64, now: Now) {
+        let may_have_gained = match before_us {
+            Some(before_us) => after_us > before_us,
+            // Below its guess too: its wall clock has then moved, and cannot tell how long it was down.
+            None => {
+                self.logged.time_us != 0
+                    && (after_us as i64 - self.guess_us(now)).abs() > MAX_UNNOTED_STEP_US
+            }
+        };
+        if may_have_gained {
+            self.stepped_to_us = self.stepped_to_us.max(after_us);
+        }
+        if before_us.is_some_and(|before_us| after_us < before_us) {
+            self.doubtful_until_us = micros(now.mono) + STEP_BACK_WAIT_US;
+        }
     }
 
     fn with_a_say(&self) -> impl Iterator<Item = &Peer> {
@@ -307,7 +349,6 @@ impl Clock {
     fn steer(&self, time_us: i64, fresh: &[Sample], floor_us: i64, now: Now) -> Running {
         let mono_us = micros(now.mono);
         let own_offset_us = time_us - mono_us;
-        let mut doubtful_until_us = self.running.map_or(0, |running| running.doubtful_until_us);
         let slew = |error_us: i64, max_ppm: i64| (error_us / SLEW_SECONDS).clamp(-max_ppm, max_ppm);
 
         // Only what a sample's error cannot explain, or one-sided delays would drag time along.
@@ -318,18 +359,10 @@ impl Clock {
         let running = || fresh.iter().filter(|sample| sample.running);
         let (lower, upper) = middle(running().map(ahead).chain([0])).unwrap_or_default();
         // The peers catch up with a committed time only if this node stays to tell them of it.
-        let is_below_log = lower < 0 && time_us + lower < floor_us - 2 * MAX_SKEW_US;
+        let is_below_log = lower < 0 && time_us + lower < floor_us - MAX_BEHIND_LOG_US;
         if lower.abs() > MAX_SKEW_US && self.is_majority(running().count()) && !is_below_log {
             tracing::warn!(by_ms = lower / 1_000, "cluster time here was off; adopting the peers'");
-            if lower < 0 {
-                doubtful_until_us = mono_us + STEP_BACK_WAIT_US;
-            }
-            return Running {
-                mono_us,
-                time_us: (time_us + lower).max(1),
-                slew_ppm: 0,
-                doubtful_until_us,
-            };
+            return Running { mono_us, time_us: (time_us + lower).max(1), slew_ppm: 0 };
         }
         let mut slew_ppm = slew((lower + upper) / 2, MAX_PEER_SLEW_PPM);
 
@@ -340,6 +373,6 @@ impl Clock {
             // Of an even count, the middle value nearest to us: the other may be the wrong one.
             slew_ppm += slew(0.clamp(lower, upper), MAX_WALL_SLEW_PPM);
         }
-        Running { mono_us, time_us, slew_ppm, doubtful_until_us }
+        Running { mono_us, time_us, slew_ppm }
     }
 }

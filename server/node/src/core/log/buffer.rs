@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use prost::Message;
 
+use crate::core::cluster::clock::Clock;
 use crate::core::config::MAX_SYNC_WAIT;
 use crate::core::{LogWrite, Now};
 use crate::wire::{Frame, GroupRecord};
@@ -91,13 +92,9 @@ impl LogBuffer {
     }
 
     /// Closes the open frame, if there is anything to write.
-    pub fn close_frame(
-        &mut self,
-        now: Now,
-        cluster_time_us: Option<u64>,
-        feature_level: u32,
-    ) -> Option<LogWrite> {
-        let offset_us = cluster_time_us.map(|time| time.wrapping_sub(now.wall_us) as i64);
+    pub fn close_frame(&mut self, now: Now, clock: &Clock, feature_level: u32) -> Option<LogWrite> {
+        let logged = clock.to_log(now);
+        let offset_us = clock.time_us(now.mono).map(|_| logged.offset_us);
         let offset_moved = offset_us.is_some_and(|offset| {
             self.logged_offset_us.is_none_or(|old| old.abs_diff(offset) > OFFSET_TOLERANCE_US)
         });
@@ -107,8 +104,9 @@ impl LogBuffer {
         self.logged_offset_us = offset_us;
         let frame = Frame {
             format_version: feature_level,
-            cluster_time_us: cluster_time_us.unwrap_or(0),
-            clock_offset_us: offset_us.unwrap_or(0),
+            cluster_time_us: logged.time_us,
+            clock_offset_us: logged.offset_us,
+            stepped_to_us: logged.stepped_to_us,
             ..std::mem::take(&mut self.frame)
         };
         let (number, bytes) = (self.next_frame, frame.encoded_len());

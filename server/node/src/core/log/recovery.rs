@@ -65,8 +65,11 @@ impl Replay {
             self.meta = Some(meta.ok_or_else(|| damaged("holds an invalid cluster map"))?);
         }
         if frame.cluster_time_us != 0 {
-            self.clock =
-                Logged { time_us: frame.cluster_time_us, offset_us: frame.clock_offset_us };
+            self.clock = Logged {
+                time_us: frame.cluster_time_us,
+                offset_us: frame.clock_offset_us,
+                stepped_to_us: frame.stepped_to_us,
+            };
         }
         for record in frame.groups {
             let GroupRecord { term, generation, commit_index, checkpoint_index, .. } = record;

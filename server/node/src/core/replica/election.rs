@@ -144,14 +144,22 @@ impl Replica {
 
     pub(super) fn is_fit_to_lead(&self, env: &Env) -> bool {
         let now = env.now.mono;
-        let voters = &self.roster().voters;
-        let agreeing = voters.iter().filter(|voter| env.clock.agrees_with(voter.node_id, now));
         self.is_voter()
             && env.cluster_time_us().is_some()
-            && 2 * (agreeing.count() + 1) > voters.len()
+            && self.has_majority_agreed_since(Duration::ZERO, env)
             && (self.is_sole_voter() || !env.log_buffer.is_stalled(now))
             // Campaigning reads the unapplied entries, which a snapshot being synced has replaced.
             && self.raw.raft.raft_log.applied >= self.log().base_index()
+    }
+
+    /// Whether a majority agrees with this node's time, by samples that are no older than `since`.
+    pub(super) fn has_majority_agreed_since(&self, since: Duration, env: &Env) -> bool {
+        let voters = &self.roster().voters;
+        let agreeing = voters.iter().filter(|voter| {
+            env.clock.agrees_with(voter.node_id, env.now.mono)
+                && env.clock.has_sampled_since(voter.node_id, since)
+        });
+        2 * (agreeing.count() + 1) > voters.len()
     }
 
     /// Keeps leaders spread as the placement planned, by returning the lead to its first replica.

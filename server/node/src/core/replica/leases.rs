@@ -65,12 +65,16 @@ impl Replica {
     pub(super) fn due_expiries(&self, time_us: u64, env: &Env) -> Vec<Expiry> {
         let (Some(lead), now) = (&self.lead, env.now.mono) else { return Vec::new() };
         let past_grace = now >= lead.since + ELECTION_GRACE;
-        // A lone replica's cluster time jumps with its wall clock when it restarts.
-        let has_other_voters = !self.is_sole_voter();
-        let by_cluster_time = self.timers.ended_by_cluster_time(time_us, env.clock.stepped_to_us());
+        // A lone replica's cluster time jumps with its wall clock when it restarts. At level 1, nodes
+        // do not tell each other of steps.
+        let trusts_time = !self.is_sole_voter() && env.feature_level >= 2;
+        let by_cluster_time =
+            (self.timers.ended_by_cluster_time(time_us, env.clock.steady_from_us()))
+                .take_while(|_| trusts_time)
+                .filter(|&(_, started_at)| self.has_majority_agreed_since(started_at, env));
         let due: BTreeSet<_> = (lead.bindings.disconnected.iter().map(|&lease_id| (lease_id, 0)))
             .chain(self.timers.ended_by_own_clock(now).take_while(|_| past_grace))
-            .chain(by_cluster_time.take_while(|_| has_other_voters))
+            .chain(by_cluster_time.map(|(id, _)| id))
             .take(MAX_EXPIRIES_PER_ENTRY)
             .collect();
         due.into_iter().filter_map(|id| self.timers.expiry(id)).collect()

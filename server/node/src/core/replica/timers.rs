@@ -9,10 +9,13 @@ use std::time::Duration;
 
 use ringkeep_shard::{Expiry, Timer, TimerId};
 
-use crate::core::MAX_SKEW_US;
+use crate::core::cluster::clock::{MAX_SKEW_US, MAX_UNNOTED_STEP_US};
 
 /// Cluster time gains at most this on real time: 0.5%.
 const CLUSTER_US_PER_MS: u64 = 1_005;
+/// The leader that starts a timer and the one that ends it each agree with some one node, which may
+/// have restarted in between.
+const MAX_LEADERS_APART_US: u64 = (2 * MAX_SKEW_US + MAX_UNNOTED_STEP_US) as u64;
 
 #[derive(Default)]
 pub struct Timers {
@@ -21,10 +24,9 @@ pub struct Timers {
     by_cluster_time: BTreeSet<(u64, TimerId)>,
 }
 
-/// Allows for the leader that started the timer and the one that ends it being skewed apart.
 fn latest_end_us(timer: &Timer) -> u64 {
     let life_us = timer.ttl_ms.saturating_mul(CLUSTER_US_PER_MS);
-    timer.started_at_us.saturating_add(life_us).saturating_add(2 * MAX_SKEW_US as u64)
+    timer.started_at_us.saturating_add(life_us).saturating_add(MAX_LEADERS_APART_US)
 }
 
 impl Timers {
@@ -61,17 +63,19 @@ impl Timers {
         self.by_own_clock.iter().take_while(move |(at, _)| *at <= now).map(|&(_, id)| id)
     }
 
-    /// Time that was stepped over has not passed, so a timer from before a step starts again there.
+    /// Time that was stepped over has not passed, so no timer counts from before `steady_from_us`. Each
+    /// comes with when this replica started it.
     pub fn ended_by_cluster_time(
         &self,
         time_us: u64,
-        stepped_to_us: u64,
-    ) -> impl Iterator<Item = TimerId> {
+        steady_from_us: u64,
+    ) -> impl Iterator<Item = (TimerId, Duration)> {
         let due = self.by_cluster_time.iter().take_while(move |(at, _)| *at <= time_us);
-        due.map(|&(_, id)| id).filter(move |id| {
-            let (timer, _) = self.running[id];
-            let started_at_us = timer.started_at_us.max(stepped_to_us);
-            latest_end_us(&Timer { started_at_us, ..timer }) <= time_us
+        due.filter_map(move |&(_, id)| {
+            let (timer, ends_at) = self.running[&id];
+            let started_at_us = timer.started_at_us.max(steady_from_us);
+            (latest_end_us(&Timer { started_at_us, ..timer }) <= time_us)
+                .then(|| (id, ends_at - Duration::from_millis(timer.ttl_ms)))
         })
     }
 
@@ -90,8 +94,8 @@ fn a_step_of_cluster_time_ends_no_timer_before_its_ttl_has_passed_since() {
         user_id: 0,
     };
     let timers = Timers::of([((1, 0), timer)].into_iter(), Duration::ZERO);
-    let has_ended = |second: u64, stepped_to: u64| {
-        timers.ended_by_cluster_time(second * 1_000_000, stepped_to * 1_000_000).next().is_some()
+    let has_ended = |second: u64, steady_from: u64| {
+        timers.ended_by_cluster_time(second * 1_000_000, steady_from * 1_000_000).next().is_some()
     };
     assert_eq!([has_ended(5, 0), has_ended(7, 0)], [false, true]);
     assert_eq!([has_ended(60, 60), has_ended(65, 60), has_ended(67, 60)], [false, false, true]);

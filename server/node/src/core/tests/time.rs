@@ -104,12 +104,13 @@ fn a_minority_waits_and_a_bare_majority_takes_the_earlier_guess() {
 #[test]
 fn a_cold_start_is_never_below_logged_time_and_keeps_the_logged_offset() {
     let mut world = World::new([-HOUR_US; 3], 2);
-    world.boot(2, Logged { time_us: START_US + SECOND_US as u64, offset_us: 0 });
+    world.boot(2, Logged { time_us: START_US + SECOND_US as u64, ..Logged::default() });
     world.run(2);
     world.assert_ahead_of_real_time(SECOND_US, SECOND_US / 4);
 
     let mut world = World::new([HOUR_US; 3], 0);
-    (0..3).for_each(|i| world.boot(i, Logged { time_us: 1, offset_us: -HOUR_US }));
+    (0..3)
+        .for_each(|i| world.boot(i, Logged { time_us: 1, offset_us: -HOUR_US, stepped_to_us: 0 }));
     world.run(2);
     world.assert_ahead_of_real_time(0, 2_000);
 }
@@ -199,7 +200,7 @@ fn a_host_that_has_stepped_back_counts_only_after_a_wait() {
     assert_eq!(world.agreements(), [false; 2]);
     world.run(2);
     assert_eq!(world.agreements(), [true; 2]);
-    assert_eq!(world.clock(0).stepped_to_us(), 0);
+    assert_eq!(world.clock(0).steady_from_us(), 0);
 }
 
 #[test]
@@ -209,5 +210,42 @@ fn a_host_that_has_applied_a_later_time_stays_there_and_hears_of_the_others_step
     world.run(2);
     world.assert_ahead_of_real_time(0, MAX_SKEW_US);
     assert_eq!(world.agreements(), [true; 2]);
-    assert!([0, 1].iter().all(|&i| world.clock(i).stepped_to_us() >= START_US));
+    assert!([0, 1].iter().all(|&i| world.clock(i).steady_from_us() >= START_US));
+}
+
+#[test]
+fn a_restart_is_a_step_only_if_the_hosts_own_wall_does_not_bear_it_out() {
+    for (offset_us, is_step) in [(0, false), (-SECOND_US, true), (SECOND_US, true)] {
+        let mut world = World::new([0; 3], 3);
+        world.run(5);
+        world.boot(2, Logged { time_us: START_US, offset_us, stepped_to_us: 0 });
+        world.run(2);
+        let known = [0, 1, 2].map(|i| world.clock(i).steady_from_us() > START_US);
+        assert_eq!(known, [is_step; 3], "with an offset of {offset_us} µs");
+    }
+}
+
+#[test]
+fn no_host_agrees_with_an_old_sample_once_time_counts_as_steady() {
+    let mut world = World::new([0; 3], 3);
+    world.run(5);
+    world.hosts[1].clock = None;
+    world.boot(2, Logged { time_us: START_US, offset_us: -SECOND_US, stepped_to_us: 0 });
+    let mut agreed_for = 0;
+    while world.clock(0).agrees_with(1, world.now(0).mono) {
+        world.run(1);
+        agreed_for += 1;
+    }
+    assert!(agreed_for > 10, "a sample outlasts a short silence");
+    let steady_in_us = world.clock(0).steady_from_us() as i64 - START_US as i64 - world.elapsed_us;
+    assert!((0..2 * SECOND_US).contains(&steady_in_us), "{steady_in_us} µs");
+}
+
+#[test]
+fn a_host_that_is_not_yet_running_logs_what_it_has_recovered() {
+    let mut world = World::new([0; 3], 0);
+    world.boot(0, Logged { time_us: START_US, offset_us: -HOUR_US, stepped_to_us: 7 });
+    world.run(5);
+    let Logged { time_us, offset_us, stepped_to_us } = world.clock(0).to_log(world.now(0));
+    assert_eq!((time_us, offset_us, stepped_to_us), (START_US, -HOUR_US, 7));
 }
