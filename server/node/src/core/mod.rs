@@ -177,6 +177,9 @@ impl Core {
             let (hello, batch) = (self.hello(), self.env.batch_to(node_id, TrafficClass::Control));
             (batch.ping, batch.hello) = (Some(ping), Some(hello));
         }
+        if self.env.clock.take_step_back() {
+            self.env.log_buffer.record_offset();
+        }
         self.env.catch_ups =
             self.replicas.values().filter(|r| r.has_lagging_learner(&self.env)).count();
         if self.env.clock.take_partial_cold_start() {
@@ -300,9 +303,7 @@ impl Core {
         self.rebalancer.hear(&batch.finished_moves, &self.env.map);
         if let Some(ping) = batch.ping {
             let mut pong = self.env.clock.pong(ping, now);
-            if self.env.feature_level < 2 {
-                pong.stepped_to_us = 0;
-            }
+            pong.running &= self.env.log_buffer.is_offset_synced();
             self.env.batch_to(from, TrafficClass::Control).pong = Some(pong);
         }
         if let Some(pong) = &batch.pong {

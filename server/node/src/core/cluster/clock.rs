@@ -75,6 +75,7 @@ pub struct Clock {
     running: Option<Running>,
     majority_since_us: Option<i64>,
     started_without_some: bool,
+    may_have_stepped_back: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -142,6 +143,7 @@ impl Clock {
             running: None,
             majority_since_us: None,
             started_without_some: false,
+            may_have_stepped_back: false,
         }
     }
 
@@ -183,6 +185,12 @@ impl Clock {
     /// True once, after a cold start that did not hear every member's guess.
     pub fn take_partial_cold_start(&mut self) -> bool {
         std::mem::take(&mut self.started_without_some)
+    }
+
+    /// True once, after a step back or a restart that may hide one. The node must log its new offset before
+    /// it vouches for a leader, or a restart could undo that step unnoted.
+    pub fn take_step_back(&mut self) -> bool {
+        std::mem::take(&mut self.may_have_stepped_back)
     }
 
     /// Whether this node's time is known to be within [`MAX_SKEW_US`] of that peer's.
@@ -240,8 +248,8 @@ impl Clock {
         if let Some(old) = peer.sample.filter(|old| old.running && sample.running) {
             let apart = (old.time_offset_us - sample.time_offset_us).abs();
             if old.error_at(at_us) < error_us && apart <= error_us + old.error_at(at_us) {
-                (sample.time_offset_us, sample.error_us) =
-                    (old.time_offset_us, old.error_at(at_us));
+                (sample.time_offset_us, sample.error_us, sample.asked_at_us) =
+                    (old.time_offset_us, old.error_at(at_us), old.asked_at_us);
             }
         }
         peer.sample = Some(sample);
@@ -297,20 +305,18 @@ impl Clock {
 
     /// `before_us` is `None` if it has just started.
     fn note_step(&mut self, before_us: Option<u64>, after_us: u64, now: Now) {
-        let may_have_gained = match before_us {
-            Some(before_us) => after_us > before_us,
-            // Below its guess too: its wall clock has then moved, and cannot tell how long it was down.
-            None => {
-                self.logged.time_us != 0
-                    && (after_us as i64 - self.guess_us(now)).abs() > MAX_UNNOTED_STEP_US
-            }
-        };
-        if may_have_gained {
+        // Below its guess too: its wall clock has then moved, and cannot tell how long it was down.
+        let is_off_guess = before_us.is_none()
+            && self.logged.time_us != 0
+            && (after_us as i64 - self.guess_us(now)).abs() > MAX_UNNOTED_STEP_US;
+        let before_us = before_us.unwrap_or(after_us);
+        if is_off_guess || after_us > before_us {
             self.stepped_to_us = self.stepped_to_us.max(after_us);
         }
-        if before_us.is_some_and(|before_us| after_us < before_us) {
+        if after_us < before_us {
             self.doubtful_until_us = micros(now.mono) + STEP_BACK_WAIT_US;
         }
+        self.may_have_stepped_back |= is_off_guess || after_us < before_us;
     }
 
     fn with_a_say(&self) -> impl Iterator<Item = &Peer> {

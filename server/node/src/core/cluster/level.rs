@@ -51,6 +51,23 @@ impl NeedsLevel for Hello {
     }
 }
 
+impl NeedsLevel for Pong {
+    fn level(&self) -> u32 {
+        let Self {
+            ping,
+            running: _,
+            time_us: _,
+            wall_us: _,
+            logged_us: _,
+            committed_us: _,
+            stepped_to_us: _,
+        } = self;
+        // A release that drops `stepped_to_us` acts as it always did. Samples must have it already
+        // when the level rises.
+        ping.as_ref().map_or(1, Ping::level)
+    }
+}
+
 levels! {
     enum Kind {
         1: Unspecified | Append | AppendResponse | Heartbeat | HeartbeatResponse | PreVote
@@ -74,5 +91,4 @@ levels! {
     message Pulled { pull data last };
     message FinishedMove { group move_version };
     message Ping { run_id sent_at_us };
-    message Pong { ping running time_us wall_us logged_us committed_us } stepped_to_us: 2;
 }

@@ -12,7 +12,7 @@ use crate::core::{LogWrite, Now};
 use crate::wire::{Frame, GroupRecord};
 
 /// An idle node logs its wall clock's offset again once it has moved this far.
-const OFFSET_TOLERANCE_US: u64 = 250_000;
+pub const OFFSET_TOLERANCE_US: u64 = 25_000;
 
 /// What a disk is expected to sync each second, beside the engine's writes.
 const SYNCED_BYTES_PER_SECOND: f64 = 16e6;
@@ -27,6 +27,8 @@ pub struct LogBuffer {
     /// Written since the last purge, without what that purge restated.
     grown_bytes: usize,
     logged_offset_us: Option<i64>,
+    /// The latest frame that had to have the offset.
+    offset_frame: Option<u64>,
     /// When such a disk would have caught up. Until then a slow sync is the load's doing, and
     /// another leader would be no faster.
     loaded_until: Duration,
@@ -50,6 +52,7 @@ impl LogBuffer {
             unsynced_bytes: 0,
             grown_bytes: replayed_bytes,
             logged_offset_us: None,
+            offset_frame: None,
         }
     }
 
@@ -84,6 +87,15 @@ impl LogBuffer {
 
     pub fn record_meta(&mut self, meta: Bytes, node_id: u64) {
         (self.frame.meta, self.frame.node_id) = (meta, node_id);
+    }
+
+    /// Has the open frame written for its clock's offset, if for nothing else.
+    pub fn record_offset(&mut self) {
+        (self.logged_offset_us, self.offset_frame) = (None, Some(self.next_frame));
+    }
+
+    pub fn is_offset_synced(&self) -> bool {
+        self.offset_frame.is_none_or(|frame| self.is_synced(frame))
     }
 
     /// The open frame restates everything that is still needed from before `frame`.

@@ -65,8 +65,8 @@ impl Replica {
     pub(super) fn due_expiries(&self, time_us: u64, env: &Env) -> Vec<Expiry> {
         let (Some(lead), now) = (&self.lead, env.now.mono) else { return Vec::new() };
         let past_grace = now >= lead.since + ELECTION_GRACE;
-        // A lone replica's cluster time jumps with its wall clock when it restarts. At level 1, nodes
-        // do not tell each other of steps.
+        // A lone replica's cluster time jumps with its wall clock when it restarts. At level 1, a
+        // peer's release may not tell of steps.
         let trusts_time = !self.is_sole_voter() && env.feature_level >= 2;
         let by_cluster_time =
             (self.timers.ended_by_cluster_time(time_us, env.clock.steady_from_us()))

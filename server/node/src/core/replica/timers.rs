@@ -10,12 +10,14 @@ use std::time::Duration;
 use ringkeep_shard::{Expiry, Timer, TimerId};
 
 use crate::core::cluster::clock::{MAX_SKEW_US, MAX_UNNOTED_STEP_US};
+use crate::core::log::buffer::OFFSET_TOLERANCE_US;
 
 /// Cluster time gains at most this on real time: 0.5%.
 const CLUSTER_US_PER_MS: u64 = 1_005;
 /// The leader that starts a timer and the one that ends it each agree with some one node, which may
 /// have restarted in between.
-const MAX_LEADERS_APART_US: u64 = (2 * MAX_SKEW_US + MAX_UNNOTED_STEP_US) as u64;
+const MAX_LEADERS_APART_US: u64 =
+    (2 * MAX_SKEW_US + MAX_UNNOTED_STEP_US) as u64 + OFFSET_TOLERANCE_US;
 
 #[derive(Default)]
 pub struct Timers {

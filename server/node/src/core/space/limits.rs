@@ -32,8 +32,9 @@ impl Reserve {
         let backlog_bytes = config.backlog_bytes().min(most);
         let purge_bytes = config.purge_bytes.min(most / 2);
         // The log keeps two periods between purges. Each can run over by what is in flight and what
-        // awaits a checkpoint, and a purge may write some of that again.
-        let log_bytes = (5 * backlog_bytes + 2 * purge_bytes) as u64 + 3 * config.segment_bytes;
+        // awaits a checkpoint, and a purge may write some of that again. A round in steps adds an eighth.
+        let log_bytes = (5 * backlog_bytes + 2 * (purge_bytes + purge_bytes / 8)) as u64
+            + 3 * config.segment_bytes;
         Self {
             backlog_bytes,
             purge_bytes,

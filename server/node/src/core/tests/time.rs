@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::START_US;
 use crate::core::cluster::clock::{Clock, Logged};
+use crate::core::log::buffer::LogBuffer;
 use crate::core::{MAX_SKEW_US, Now, TICK};
 
 const SECOND_US: i64 = 1_000_000;
@@ -201,6 +202,7 @@ fn a_host_that_has_stepped_back_counts_only_after_a_wait() {
     world.run(2);
     assert_eq!(world.agreements(), [true; 2]);
     assert_eq!(world.clock(0).steady_from_us(), 0);
+    assert!(world.hosts[0].clock.as_mut().unwrap().take_step_back());
 }
 
 #[test]
@@ -222,6 +224,7 @@ fn a_restart_is_a_step_only_if_the_hosts_own_wall_does_not_bear_it_out() {
         world.run(2);
         let known = [0, 1, 2].map(|i| world.clock(i).steady_from_us() > START_US);
         assert_eq!(known, [is_step; 3], "with an offset of {offset_us} µs");
+        assert_eq!(world.hosts[2].clock.as_mut().unwrap().take_step_back(), is_step);
     }
 }
 
@@ -248,4 +251,20 @@ fn a_host_that_is_not_yet_running_logs_what_it_has_recovered() {
     world.run(5);
     let Logged { time_us, offset_us, stepped_to_us } = world.clock(0).to_log(world.now(0));
     assert_eq!((time_us, offset_us, stepped_to_us), (START_US, -HOUR_US, 7));
+}
+
+#[test]
+fn an_offset_that_must_be_logged_gets_a_frame_and_counts_only_once_that_is_synced() {
+    let mut world = World::new([0; 3], 3);
+    world.run(2);
+    let (clock, now, mut buffer) = (world.clock(0), world.now(0), LogBuffer::new(1, 0));
+    assert!(buffer.close_frame(now, clock, 2).is_some() && buffer.is_offset_synced());
+    assert!(buffer.close_frame(now, clock, 2).is_none());
+
+    buffer.record_offset();
+    let number = buffer.close_frame(now, clock, 2).unwrap().number;
+    buffer.synced(number - 1);
+    assert!(!buffer.is_offset_synced());
+    buffer.synced(number);
+    assert!(buffer.is_offset_synced());
 }
