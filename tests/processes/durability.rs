@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 use ringkeep_storage::EngineKind::{self, Fjall, Sled};
 
 use crate::harness::{Cluster, Ledger, Link, Source, Spec, Writers, run, until};
+use crate::released::contents;
 
 on_each_engine!(acknowledged_writes_survive_kills);
 async fn acknowledged_writes_survive_kills(engine: EngineKind) {
@@ -44,6 +45,20 @@ fn a_snapshot_passes_between_engines() {
         for engines in [vec![Sled, Fjall, Fjall], vec![Fjall, Sled, Sled]] {
             catch_up_by_snapshot(Spec { engines, ..Spec::small(Fjall) }).await;
         }
+    });
+}
+
+#[test]
+fn every_redis_kind_passes_through_a_snapshot() {
+    run(async {
+        let mut cluster = Cluster::start(Spec { shards: 1, ..Spec::small(Fjall) }).await;
+        contents::write_level_2(&cluster);
+        // A snapshot replaces all that the node had.
+        cluster.leave_behind(2, &mut Ledger::default()).await;
+        cluster.nodes[2].start();
+        cluster.assert_identical().await;
+        assert!(cluster.nodes[2].log().contains("installed a snapshot group=0 "));
+        contents::check_level_2(&cluster);
     });
 }
 
