@@ -87,6 +87,7 @@ pub(super) enum Work {
     StageChunk {
         generation: u64,
         pulled: Pulled,
+        min_free_bytes: u64,
     },
     Export {
         unsaved: Unsaved,
@@ -146,6 +147,7 @@ pub(super) enum ForReplica {
 
 pub(super) enum Staged {
     Refused,
+    NoRoom,
     More {
         next_offset: u64,
         /// What follows are only changes.
@@ -281,9 +283,16 @@ impl Work {
                 }
                 Finished::Chore(None)
             }
-            Work::StageChunk { generation, pulled } => {
+            Work::StageChunk { generation, pulled, min_free_bytes } => {
                 let pull = pulled.pull.unwrap_or_default();
-                let staged = stage(storage, generation, &pull, pulled)?;
+                // The core's last measure lacks what spools have taken since.
+                let staged = if storage.spool.volume()?.free_bytes
+                    < min_free_bytes + pulled.data.len() as u64
+                {
+                    Staged::NoRoom
+                } else {
+                    stage(storage, generation, &pull, pulled)?
+                };
                 Finished::Replica(pull.group, None, ForReplica::Staged { generation, staged })
             }
         })

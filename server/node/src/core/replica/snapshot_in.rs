@@ -91,10 +91,7 @@ impl Replica {
             incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
             match env.space.room_for_snapshot(self.group, may_shrink, env.now.mono) {
                 Room::Now => env.batch_to(from, TrafficClass::Control).pulls.push(incoming.pull),
-                Room::None if incoming.pull.offset > 0 => {
-                    tracing::warn!(group = self.group, "the disk has no room for a snapshot");
-                    self.abandon_incoming(env);
-                }
+                Room::None if incoming.pull.offset > 0 => self.abandon_for_want_of_room(env),
                 Room::Later | Room::None => {
                     let wait = FIRST_PULL_WAIT / 2;
                     incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
@@ -124,7 +121,8 @@ impl Replica {
         {
             incoming.stage = Stage::Writing;
             let generation = incoming.generation;
-            env.start_job(Work::StageChunk { generation, pulled });
+            let min_free_bytes = env.space.free_beside_chunks_bytes();
+            env.start_job(Work::StageChunk { generation, pulled, min_free_bytes });
         }
     }
 
@@ -134,6 +132,7 @@ impl Replica {
         };
         match staged {
             Staged::Refused => self.abandon_incoming(env),
+            Staged::NoRoom => self.abandon_for_want_of_room(env),
             Staged::Complete(shard_state) => {
                 let offer = incoming.offer.offer.get_or_insert_default();
                 offer.checkpoint = Some(shard_state.applied.clone());
@@ -196,6 +195,11 @@ impl Replica {
         env.offer_meta(&shard_state.applied.meta);
         self.applier.replace(shard_state, self.raw.raft.id, env);
         std::mem::replace(&mut self.generation, generation)
+    }
+
+    fn abandon_for_want_of_room(&mut self, env: &mut Env) {
+        tracing::warn!(group = self.group, "the disk has no room for a snapshot");
+        self.abandon_incoming(env);
     }
 
     pub(super) fn abandon_incoming(&mut self, env: &mut Env) {

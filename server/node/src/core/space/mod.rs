@@ -137,6 +137,11 @@ impl Space {
         self.reserve.free_beside_snapshots_bytes + self.unsaved_bytes() + for_log_bytes
     }
 
+    /// The least that any snapshot's chunk must leave free as it is written.
+    pub fn free_beside_chunks_bytes(&self) -> u64 {
+        self.reserve.free_beside_snapshots_bytes / 2 + self.unsaved_bytes()
+    }
+
     /// What the next checkpoints will add to the engine.
     fn unsaved_bytes(&self) -> u64 {
         self.limits.data_bytes.saturating_sub(self.engine_data_bytes)
