@@ -46,6 +46,12 @@ impl Incoming {
     pub fn is_complete(&self) -> bool {
         matches!(self.stage, Stage::Complete(_))
     }
+
+    fn put_off(&mut self, env: &mut Env) {
+        let wait = FIRST_PULL_WAIT / 2;
+        self.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
+        env.count("pulls_put_off");
+    }
 }
 
 impl Replica {
@@ -91,12 +97,11 @@ impl Replica {
             incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
             match env.space.room_for_snapshot(self.group, may_shrink, env.now.mono) {
                 Room::Now => env.batch_to(from, TrafficClass::Control).pulls.push(incoming.pull),
-                Room::None if incoming.pull.offset > 0 => self.abandon_for_want_of_room(env),
-                Room::Later | Room::None => {
-                    let wait = FIRST_PULL_WAIT / 2;
-                    incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
-                    env.count("pulls_put_off");
+                Room::None if incoming.pull.offset > 0 => {
+                    tracing::warn!(group = self.group, "the disk has no room for a snapshot");
+                    self.abandon_incoming(env);
                 }
+                Room::Later | Room::None => incoming.put_off(env),
             }
         }
     }
@@ -132,7 +137,8 @@ impl Replica {
         };
         match staged {
             Staged::Refused => self.abandon_incoming(env),
-            Staged::NoRoom => self.abandon_for_want_of_room(env),
+            // The next measure tells whether that lasts.
+            Staged::NoRoom => incoming.put_off(env),
             Staged::Complete(shard_state) => {
                 let offer = incoming.offer.offer.get_or_insert_default();
                 offer.checkpoint = Some(shard_state.applied.clone());
@@ -195,11 +201,6 @@ impl Replica {
         env.offer_meta(&shard_state.applied.meta);
         self.applier.replace(shard_state, self.raw.raft.id, env);
         std::mem::replace(&mut self.generation, generation)
-    }
-
-    fn abandon_for_want_of_room(&mut self, env: &mut Env) {
-        tracing::warn!(group = self.group, "the disk has no room for a snapshot");
-        self.abandon_incoming(env);
     }
 
     pub(super) fn abandon_incoming(&mut self, env: &mut Env) {
