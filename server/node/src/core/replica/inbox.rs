@@ -85,27 +85,28 @@ impl Replica {
     fn make_room(&mut self, append: &mut RaftMessage, env: &mut Env) -> bool {
         // A node that was paused finds all that it has missed in one turn.
         let (backlog, taken) = (env.backlog_bytes(), env.appended_bytes);
-        let full = env.usage.unsaved + taken >= backlog * 3 / 2
-            || env.log_buffer.unsynced_bytes() + taken >= backlog;
+        let room = (backlog * 3 / 2)
+            .saturating_sub(env.usage.unsaved + taken)
+            .min(backlog.saturating_sub(env.log_buffer.unsynced_bytes() + taken));
         // Groups come in a fixed order, so the first could take all the room for good. One that holds
         // less than its share therefore gets that much of an append in each turn.
         let share = backlog / 2 / (env.map.shard_count() as usize + 1);
         let is_starved = self.usage.unsaved < share
             && self.usage.uncommitted < share
             && !std::mem::replace(&mut self.has_taken_append, true);
-        if full && is_starved {
-            let mut bytes = 0;
-            append.entries.retain(|entry| {
-                let is_within = bytes < share;
-                bytes += bytes_of(entry);
-                is_within
-            });
+        let allowed = if is_starved { room.max(share).max(1) } else { room };
+        if allowed == 0 {
+            env.count("appends_dropped");
+            return false;
         }
-        let full = full && !is_starved;
-        match full {
-            true => env.count("appends_dropped"),
-            false => env.appended_bytes += append.entries.iter().map(bytes_of).sum::<usize>(),
-        }
-        !full
+        // On a small disk, one whole append could take more than the log has in reserve.
+        let mut bytes = 0;
+        append.entries.retain(|entry| {
+            let is_within = bytes < allowed;
+            bytes += if is_within { bytes_of(entry) } else { 0 };
+            is_within
+        });
+        env.appended_bytes += bytes;
+        true
     }
 }

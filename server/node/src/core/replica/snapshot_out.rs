@@ -140,6 +140,16 @@ impl Replica {
             return;
         }
         let now = env.now.mono;
+        // No leader limits what a replica here adds as it catches up, and only spools can make way.
+        if env.space.is_short() {
+            tracing::warn!(
+                group = self.group,
+                "the disk is short, so a snapshot on offer is given up"
+            );
+            self.drop_spool(env);
+            self.outgoing.next_at = now + SPOOL_RETRY;
+            return;
+        }
         let due = now >= self.outgoing.next_at;
         let mut needed = false;
         for to in self.snapshot_takers() {

@@ -23,7 +23,7 @@ pub struct Reserve {
     /// Snapshots and backups wait rather than leave less than this free.
     pub free_beside_snapshots_bytes: u64,
     /// Writes that add data wait while less than this is free, whatever the estimates say.
-    min_free_bytes: u64,
+    pub min_free_bytes: u64,
 }
 
 impl Reserve {

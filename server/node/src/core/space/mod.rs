@@ -131,6 +131,11 @@ impl Space {
         }
     }
 
+    /// Writes are delayed then.
+    pub fn is_short(&self) -> bool {
+        self.measure.volume.free_bytes < self.reserve.min_free_bytes
+    }
+
     /// What a spool must leave free. The log and the engine may be about to take more than they have.
     pub fn free_beside_spools_bytes(&self) -> u64 {
         let for_log_bytes = self.reserve.log_bytes.saturating_sub(self.measure.log_bytes);
