@@ -1,6 +1,7 @@
 //! Small disks, and data that memory does not hold.
 
 use ringkeep_proto::v1::*;
+use ringkeep_storage::Disk;
 
 use super::{LONG, response, stage};
 use crate::sim::{Checked, Sim, ms};
@@ -81,7 +82,7 @@ fn a_follower_that_catches_up_on_every_shard_does_not_fill_its_disk() {
             let until = sim.now + ms(5_000);
             sim.run_until("it has had time", LONG, |sim| {
                 let unsaved = sim.hosts[2].core().map_or(0, |core| core.usage().unsaved);
-                assert!(unsaved < 120 << 10, "{unsaved} bytes of its log await a checkpoint");
+                assert!(unsaved < 40 << 10, "{unsaved} bytes of its log await a checkpoint");
                 sim.now >= until
             })?;
             sim.mend()
@@ -110,6 +111,32 @@ fn a_follower_past_its_limit_takes_one_snapshot_right_after_another() {
             let counters = sim.hosts[2].core().expect("it runs").counters();
             assert!(counters.contains_key("pulls_put_off"), "{counters:?}");
             Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_leader_whose_disk_runs_short_gives_up_its_spool() {
+    stage(
+        |plan| {
+            (plan.config.segment_bytes, plan.config.log_bytes) = (2 << 10, 16 << 10);
+            (plan.config.chunk_bytes, plan.config.move_bytes_per_second) = (1 << 10, 20 << 10);
+        },
+        |sim| {
+            let [leader, behind, _] = sim.roles();
+            sim.kill(behind);
+            sim.put_numbered(100, 2_048)?;
+            sim.run_for(ms(11_000))?;
+            sim.restart_after(behind, ms(0));
+            let spooled = |sim: &Sim| sim.hosts[leader].spool.file_bytes().unwrap();
+            sim.run_until("it has spooled", LONG, |sim| spooled(sim) > 200 << 10)?;
+
+            // The transfer would take ten seconds.
+            let power = sim.hosts[leader].power.clone();
+            power.set_disk_bytes(power.used_bytes() + (16 << 10));
+            sim.run_until("the spool is gone", ms(3_000), |sim| spooled(sim) == 0)?;
+            power.set_disk_bytes(1 << 30);
+            sim.mend()
         },
     );
 }
