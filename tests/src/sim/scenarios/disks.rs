@@ -115,6 +115,31 @@ fn a_follower_past_its_limit_takes_one_snapshot_right_after_another() {
     );
 }
 
+/// Its disk holds both copies for a while, though its engine could not go on with that much.
+#[test]
+fn a_follower_past_its_limit_takes_a_snapshot_that_is_larger_than_its_replica() {
+    stage(
+        |plan| {
+            (plan.shards, plan.config.segment_bytes) = (1, 2 << 10);
+            (plan.config.log_bytes, plan.config.history_bytes) = (16 << 10, 1 << 10);
+        },
+        |sim| {
+            sim.put_numbered(100, 2_048)?;
+            sim.run_for(ms(11_000))?;
+            sim.kill(2);
+            (0..2).try_for_each(|_| sim.put_numbered(130, 2_048))?;
+            sim.kill(1);
+            sim.hosts[2].power.set_disk_bytes(640 << 10);
+            sim.restart_after(2, ms(0));
+            sim.run_for(ms(2_000))?;
+            sim.run_until("the shard serves", ms(13_000), |sim| sim.all_groups_serve())?;
+            let counters = sim.hosts[2].core().expect("it runs").counters();
+            assert!(counters.contains_key("snapshots_installed"), "{counters:?}");
+            Ok(())
+        },
+    );
+}
+
 #[test]
 fn a_leader_whose_disk_runs_short_gives_up_its_spool() {
     stage(

@@ -156,11 +156,19 @@ impl Space {
     /// When that is scarce, one goes on alone, or several could each wait for the others' room.
     ///
     /// One that `may_shrink` its replica goes on past the limits. A node that is too full may get
-    /// rid of what its leaders have deleted in no other way.
-    pub fn room_for_snapshot(&mut self, group: u32, may_shrink: bool, now: Duration) -> Room {
+    /// rid of what its leaders have deleted in no other way. Any other is judged by what the node
+    /// will hold once the `replaced_bytes` are gone, since its shard may have no majority without it.
+    pub fn room_for_snapshot(
+        &mut self,
+        group: u32,
+        replaced_bytes: u64,
+        may_shrink: bool,
+        now: Duration,
+    ) -> Room {
         let Limits { data_bytes, engine_capacity_bytes, .. } = self.limits;
         let sole = self.sole_pull.filter(|&(_, at)| now < at + SOLE_PULL_GAP).map(|(sole, _)| sole);
-        let is_overfull = data_bytes >= engine_capacity_bytes / 2 * 3;
+        let is_overfull =
+            data_bytes.saturating_sub(replaced_bytes) >= engine_capacity_bytes / 2 * 3;
         if !self.has_free(0, may_shrink) || is_overfull && !may_shrink {
             let is_passing = self.staged.total() > 0;
             return if sole == Some(group) || is_passing { Room::Later } else { Room::None };
