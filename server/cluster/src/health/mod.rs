@@ -333,7 +333,7 @@ fn group_problems(groups: &[Group]) -> impl Iterator<Item = String> {
         let mut add = |trouble: String| troubled.entry(trouble).or_default().push(group.group);
         if group.leader.is_none() {
             add(if group.has_majority() {
-                "no leader; if that lasts, check the network between the nodes, and their logs"
+                "no leader; if that lasts, check the network between the nodes, their disks, and their logs"
                     .into()
             } else {
                 "no quorum; bring back a majority of the replicas".into()

@@ -393,7 +393,7 @@ impl Core {
     }
 
     pub fn replicas(&self) -> impl Iterator<Item = ReplicaStatus> {
-        self.replicas.values().map(Replica::status)
+        self.replicas.values().map(|replica| replica.status(self.env.now.mono))
     }
 
     /// Whether this node leads shard 0, and some namespace has settings.

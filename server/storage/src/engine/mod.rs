@@ -78,6 +78,9 @@ pub trait Space {
 
     /// The most `data_bytes` with which it can go on writing and compacting within `disk_bytes`.
     fn capacity(&self, disk_bytes: u64) -> u64;
+
+    /// The free space without which it gives no garbage back, while it holds `data_bytes`.
+    fn compaction_bytes(&self, data_bytes: u64) -> u64;
 }
 
 /// The most data that fits in `room_bytes` with a quarter as much garbage, and with a second copy of

@@ -185,6 +185,10 @@ impl Space for Memory {
     fn capacity(&self, disk_bytes: u64) -> u64 {
         disk_bytes / 2
     }
+
+    fn compaction_bytes(&self, _: u64) -> u64 {
+        0
+    }
 }
 
 impl Backend for Memory {

@@ -11,7 +11,8 @@ use std::time::Duration;
 use ringkeep_node::core::ConnectionId;
 use ringkeep_proto::slot::shard_of;
 use ringkeep_proto::v1::{
-    ClusterMap, Error, ErrorCode, Operation, Outcome, ReplyBatch, operation::Kind,
+    ClusterMap, CutRequest, CutStep, Error, ErrorCode, Operation, Outcome, ReplyBatch,
+    operation::Kind,
 };
 use ringkeep_routing::keeper::{self, Call, Id, LeaseKeeper};
 use ringkeep_routing::router::{Router, Submission};
@@ -123,6 +124,16 @@ impl Sim {
         feature: Option<usize>,
     ) {
         self.route(index, operation, timeout, feature.map_or(Caller::Script, Caller::Feature));
+        self.step(index);
+    }
+
+    /// Ends a backup's cut on every shard. The outcomes go to the client's `outcomes`.
+    pub(super) fn end_cut(&mut self, index: usize, cut: u64, timeout: Duration) {
+        for shard in 0..self.map.shard_count() {
+            let operation = CutRequest { cut, step: CutStep::End.into(), pause_ms: 0 }.into();
+            let call = Call { tag: Caller::Script, operation, shard, timeout };
+            self.start_call(index, call, |caller| caller);
+        }
         self.step(index);
     }
 

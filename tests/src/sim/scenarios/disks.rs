@@ -141,6 +141,32 @@ fn a_follower_past_its_limit_takes_a_snapshot_that_is_larger_than_its_replica() 
 }
 
 #[test]
+fn a_shard_is_not_said_to_serve_while_its_majority_waits_for_room() {
+    stage(
+        |plan| {
+            (plan.shards, plan.config.segment_bytes) = (1, 2 << 10);
+            (plan.config.log_bytes, plan.config.history_bytes) = (16 << 10, 1 << 10);
+        },
+        |sim| {
+            let [leader, small, lost] = sim.roles();
+            sim.kill(small);
+            sim.put_numbered(130, 2_048)?;
+            sim.run_for(ms(11_000))?;
+            sim.hosts[small].power.set_disk_bytes(200 << 10);
+            sim.restart_after(small, ms(0));
+            sim.run_for(ms(2_000))?;
+            assert_eq!(sim.leader(0), Some(leader));
+
+            sim.kill(lost);
+            sim.run_for(ms(4_000))?;
+            assert_eq!(sim.leader(0), None);
+            sim.hosts[small].power.set_disk_bytes(1 << 30);
+            sim.run_until("the shard serves", ms(10_000), |sim| sim.all_groups_serve())
+        },
+    );
+}
+
+#[test]
 fn a_leader_whose_disk_runs_short_gives_up_its_spool() {
     stage(
         |plan| {

@@ -448,13 +448,13 @@ impl Replica {
             .map_or(0, |replica| replica.node_id)
     }
 
-    pub fn status(&self) -> ReplicaStatus {
+    pub fn status(&self, now: Duration) -> ReplicaStatus {
         let (raft, seen) = (&self.raw.raft, &self.applier.seen);
         ReplicaStatus {
             group: self.group,
             term: raft.term,
             leader_node_id: self.node_of(raft.leader_id),
-            serving: self.is_caught_up_leader(),
+            serving: self.is_caught_up_leader() && !self.needs_taker_for_majority(now),
             commit_index: raft.raft_log.committed,
             applied_index: seen.index,
             keys: seen.keys,

@@ -92,11 +92,11 @@ impl Replica {
 
     fn pull(&mut self, wait: Duration, env: &mut Env) {
         let Some(from) = self.incoming.as_ref().map(|i| self.node_of(i.offer.from)) else { return };
-        let (replaced_bytes, may_shrink) = (self.applier.seen.bytes, self.may_shrink());
+        let (replaced, may_shrink) = (self.footprint().saved, self.may_shrink());
         if let Some(incoming) = &mut self.incoming {
             incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
-            match env.space.room_for_snapshot(self.group, replaced_bytes, may_shrink, env.now.mono)
-            {
+            let replaced = (env.storage.engine.space(), replaced);
+            match env.space.room_for_snapshot(self.group, replaced, may_shrink, env.now.mono) {
                 Room::Now => env.batch_to(from, TrafficClass::Control).pulls.push(incoming.pull),
                 Room::None if incoming.pull.offset > 0 => {
                     tracing::warn!(group = self.group, "the disk has no room for a snapshot");

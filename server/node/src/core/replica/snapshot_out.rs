@@ -208,6 +208,21 @@ impl Replica {
         ids.filter(|&id| progress(id) == Some(ProgressState::Snapshot)).collect()
     }
 
+    /// Nothing commits until some voter has taken a snapshot, for which it may have no room.
+    pub(super) fn needs_taker_for_majority(&self, now: Duration) -> bool {
+        let is_behind = |id| {
+            let progress = self.raw.raft.prs().get(id);
+            progress.is_some_and(|progress| progress.next_idx <= self.log().base_index())
+        };
+        let heard = self.peers.iter().filter(|peer| peer.heard_within(PEER_PATIENCE, now));
+        let (behind, current): (Vec<_>, Vec<_>) = heard
+            .map(|peer| peer.replica.replica_id)
+            .filter(|&id| self.roster().has_voter(id))
+            .partition(|&id| is_behind(id));
+        let current = current.len() + usize::from(self.is_voter());
+        !behind.is_empty() && 2 * current <= self.roster().voters.len()
+    }
+
     fn offers(&self, pull: &Pull) -> bool {
         self.log().offer.as_ref().is_some_and(|offer| offer.snapshot_id == pull.snapshot_id)
     }

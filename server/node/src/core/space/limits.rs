@@ -91,6 +91,11 @@ impl Default for Limits {
     }
 }
 
+/// About how much of the engine's data those keys make, uncompressed.
+fn estimate(engine: &dyn Space, Size { keys, bytes }: Size) -> u64 {
+    engine.estimate(keys, bytes.saturating_add(keys.saturating_mul(RECORD_OVERHEAD_BYTES)))
+}
+
 impl Limits {
     /// Stores may take seven eighths of the engine's capacity. Caches evict at half of what the
     /// stores leave, and may have as much again while eviction catches up.
@@ -100,9 +105,7 @@ impl Limits {
         (engine, engine_data_bytes): (&dyn Space, u64),
         footprints: impl Iterator<Item = &'a Footprint>,
     ) -> Self {
-        let estimate = |keys: u64, bytes: u64| {
-            engine.estimate(keys, bytes.saturating_add(keys.saturating_mul(RECORD_OVERHEAD_BYTES)))
-        };
+        let estimate = |keys, bytes| estimate(engine, Size { keys, bytes });
         let (mut added, mut removed, mut cache_bytes) = (engine_data_bytes, 0u64, 0u64);
         let (mut caches, mut is_sweeping, mut sizes) = (Vec::new(), false, Vec::new());
         for footprint in footprints {
@@ -162,6 +165,16 @@ impl Limits {
         }
     }
 
+    /// Whether a snapshot has taken the node too far past its capacity. The replica that it replaces
+    /// is left out, as long as the engine will have the `spare_bytes` to compact that away.
+    pub fn is_overfull(&self, engine: &dyn Space, replaced: Size, spare_bytes: u64) -> bool {
+        let replaced_bytes = estimate(engine, replaced).min(self.largest_replica_bytes);
+        let left_bytes = self.data_bytes.saturating_sub(replaced_bytes);
+        let can_compact = spare_bytes >= engine.compaction_bytes(left_bytes);
+        let bytes = if can_compact { left_bytes } else { self.data_bytes };
+        bytes >= self.engine_capacity_bytes / 2 * 3
+    }
+
     /// At feature level 1 nothing evicts for a disk, and the data may be from a release that kept no
     /// reserves. So that an upgrade stops no write, only a disk that is really short then counts:
     /// one on which a snapshot would soon not fit into `spool_room_bytes`.
@@ -214,6 +227,49 @@ mod tests {
             let limits =
                 Limits::of(&reserve(), 0, (engine.space(), bytes), [&footprint].into_iter());
             assert_eq!(limits.for_stores, expected);
+        }
+    }
+
+    /// An engine that compacts by copying all that it holds.
+    struct Copying;
+
+    impl Space for Copying {
+        fn file_bytes(&self) -> ringkeep_storage::Result<u64> {
+            Ok(0)
+        }
+
+        fn data_bytes(&self) -> u64 {
+            0
+        }
+
+        fn estimate(&self, _: u64, bytes: u64) -> u64 {
+            bytes
+        }
+
+        fn capacity(&self, disk_bytes: u64) -> u64 {
+            disk_bytes / 2
+        }
+
+        fn compaction_bytes(&self, data_bytes: u64) -> u64 {
+            data_bytes
+        }
+    }
+
+    #[test]
+    fn a_replaced_replica_is_left_out_only_if_the_engine_can_compact_it_away() {
+        let limits = Limits {
+            engine_capacity_bytes: 100,
+            data_bytes: 170,
+            largest_replica_bytes: 50,
+            ..Limits::default()
+        };
+        // The last is compressed, and so counts as no more than the largest replica.
+        for (replaced, spare, expected) in
+            [(50, 120, false), (50, 119, true), (0, 900, true), (10, 900, true), (160, 119, true)]
+        {
+            let size = Size { keys: 0, bytes: replaced };
+            let found = limits.is_overfull(&Copying, size, spare);
+            assert_eq!(found, expected, "{replaced} replaced, {spare} spare");
         }
     }
 

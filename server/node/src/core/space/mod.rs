@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringkeep_proto::v1::DiskStatus;
-use ringkeep_shard::Growth;
+use ringkeep_shard::{Growth, Size};
 use ringkeep_storage::{Disk, Volume};
 
 pub use self::limits::Footprint;
@@ -156,19 +156,19 @@ impl Space {
     /// When that is scarce, one goes on alone, or several could each wait for the others' room.
     ///
     /// One that `may_shrink` its replica goes on past the limits. A node that is too full may get
-    /// rid of what its leaders have deleted in no other way. Any other is judged by what the node
-    /// will hold once the `replaced_bytes` are gone, since its shard may have no majority without it.
+    /// rid of what its leaders have deleted in no other way.
     pub fn room_for_snapshot(
         &mut self,
         group: u32,
-        replaced_bytes: u64,
+        (engine, replaced): (&dyn ringkeep_storage::Space, Size),
         may_shrink: bool,
         now: Duration,
     ) -> Room {
         let Limits { data_bytes, engine_capacity_bytes, .. } = self.limits;
         let sole = self.sole_pull.filter(|&(_, at)| now < at + SOLE_PULL_GAP).map(|(sole, _)| sole);
-        let is_overfull =
-            data_bytes.saturating_sub(replaced_bytes) >= engine_capacity_bytes / 2 * 3;
+        let taken_bytes = self.staged.total() + self.reserve.min_free_bytes;
+        let spare_bytes = self.measure.volume.free_bytes.saturating_sub(taken_bytes);
+        let is_overfull = self.limits.is_overfull(engine, replaced, spare_bytes);
         if !self.has_free(0, may_shrink) || is_overfull && !may_shrink {
             let is_passing = self.staged.total() > 0;
             return if sole == Some(group) || is_passing { Room::Later } else { Room::None };

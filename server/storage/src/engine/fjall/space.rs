@@ -78,6 +78,10 @@ impl Space for Fjall {
         let fixed = journal_room(disk_bytes) + garbage_room(disk_bytes);
         capacity_within(disk_bytes.saturating_sub(fixed), MAX_STEP_BYTES)
     }
+
+    fn compaction_bytes(&self, data_bytes: u64) -> u64 {
+        (data_bytes + data_bytes / 8).min(MAX_STEP_BYTES) + self.db.write_buffer_size()
+    }
 }
 
 impl Fjall {
@@ -153,8 +157,7 @@ impl Fjall {
             return Ok(false);
         }
         // A compaction that ran out of room would stop the node.
-        let needed = (data + data / 8).min(MAX_STEP_BYTES) + self.db.write_buffer_size();
-        if Volume::of(Path::new(&self.path))?.free_bytes < needed {
+        if Volume::of(Path::new(&self.path))?.free_bytes < self.compaction_bytes(data) {
             return Ok(false);
         }
 

@@ -172,4 +172,8 @@ impl Space for Sled {
         // A checkpoint's new records come before its old ones go.
         capacity_within(disk_bytes - (disk_bytes / 4).min(512 << 20), MAX_RESERVED_COPY_BYTES)
     }
+
+    fn compaction_bytes(&self, data_bytes: u64) -> u64 {
+        rewrite::room_for(data_bytes.min(MAX_RESERVED_COPY_BYTES))
+    }
 }

@@ -58,6 +58,11 @@ fn number_of(name: &str) -> u64 {
     name.strip_prefix(PREFIX).and_then(|number| number.parse().ok()).unwrap_or(0)
 }
 
+/// The free space with which a tree of this size is rewritten.
+pub(super) fn room_for(tree_bytes: u64) -> u64 {
+    tree_bytes + tree_bytes / 4 + MIN_GARBAGE_BYTES
+}
+
 impl Rewrites {
     pub fn open(dir: &Path) -> Result<Self> {
         let complete = tree_files(dir)?.filter(|name| dir.join(name).join(COMPLETE).exists());
@@ -119,7 +124,7 @@ impl Sled {
             let is_due = is_urgent || may_shrink || (dead >= least && rewrites.pace.has_rested());
             if !is_due
                 || rewrites.replaced.is_some()
-                || Volume::of(&self.dir)?.free_bytes < needed + needed / 4 + MIN_GARBAGE_BYTES
+                || Volume::of(&self.dir)?.free_bytes < room_for(needed)
             {
                 return Ok(false);
             }
