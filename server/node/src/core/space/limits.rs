@@ -166,13 +166,12 @@ impl Limits {
     }
 
     /// Whether a snapshot has taken the node too far past its capacity. The replica that it replaces
-    /// is left out, as long as the engine will have the `spare_bytes` to compact that away.
+    /// is left out, as long as `spare_bytes` suffice to compact all: fjall may do that of its own accord.
     pub fn is_overfull(&self, engine: &dyn Space, replaced: Size, spare_bytes: u64) -> bool {
         let replaced_bytes = estimate(engine, replaced).min(self.largest_replica_bytes);
-        let left_bytes = self.data_bytes.saturating_sub(replaced_bytes);
-        let can_compact = spare_bytes >= engine.compaction_bytes(left_bytes);
-        let bytes = if can_compact { left_bytes } else { self.data_bytes };
-        bytes >= self.engine_capacity_bytes / 2 * 3
+        let can_compact = spare_bytes >= engine.compaction_bytes(self.data_bytes);
+        let left_out_bytes = if can_compact { replaced_bytes } else { 0 };
+        self.data_bytes.saturating_sub(left_out_bytes) >= self.engine_capacity_bytes / 2 * 3
     }
 
     /// At feature level 1 nothing evicts for a disk, and the data may be from a release that kept no
@@ -256,21 +255,23 @@ mod tests {
     }
 
     #[test]
-    fn a_replaced_replica_is_left_out_only_if_the_engine_can_compact_it_away() {
+    fn a_replaced_replica_is_left_out_only_if_the_engine_can_compact_both_copies() {
         let limits = Limits {
             engine_capacity_bytes: 100,
             data_bytes: 170,
             largest_replica_bytes: 50,
             ..Limits::default()
         };
-        // The last is compressed, and so counts as no more than the largest replica.
         for (replaced, spare, expected) in
-            [(50, 120, false), (50, 119, true), (0, 900, true), (10, 900, true), (160, 119, true)]
+            [(50, 170, false), (50, 169, true), (0, 900, true), (10, 900, true)]
         {
             let size = Size { keys: 0, bytes: replaced };
             let found = limits.is_overfull(&Copying, size, spare);
             assert_eq!(found, expected, "{replaced} replaced, {spare} spare");
         }
+        // One that is compressed counts as no more than the largest replica.
+        let limits = Limits { largest_replica_bytes: 10, ..limits };
+        assert!(limits.is_overfull(&Copying, Size { keys: 0, bytes: 50 }, 900));
     }
 
     #[test]
