@@ -307,6 +307,9 @@ impl Sim {
             process.core.bootstrap(self.first_map.clone(), now)?;
         }
         host.process = Some(process);
+        for feature in &mut self.features {
+            feature.node_started(host.node_id, host.engine.clone());
+        }
         if host.healing == Healing::Repairing {
             host.healing = Healing::Nothing;
         }

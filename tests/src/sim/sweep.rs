@@ -369,7 +369,7 @@ mod tests {
         // Those after the first have each found a bug, though they may no longer take its path.
         let seeds = (0..150).chain([
             1_317, 3_402, 1_606, 3_662, 515, 400_066, 603_601, 900_258, 900_638, 1_100_795,
-            2_003_947, 2_117_160, 2_208_346, 2_300_824,
+            2_003_947, 2_117_160, 2_208_346, 2_300_824, 2_401_949,
         ]);
         // In two halves at once, since this is the longest test by far.
         thread::scope(|scope| {

@@ -17,9 +17,12 @@ mod tasks;
 mod transactions;
 mod watches;
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 use ringkeep_node::core::{Core, Effects};
 use ringkeep_proto::v1::{BackupKey, Operation};
+use ringkeep_storage::Engine;
 
 use super::client::{Command, Scene, Seen};
 use super::host::HandedOver;
@@ -64,6 +67,8 @@ pub trait Feature {
     fn awaited(&self) -> Option<String> {
         None
     }
+
+    fn node_started(&mut self, _node_id: u64, _engine: Arc<dyn Engine>) {}
 
     /// Sees a node after each flush. Checks that cost much can wait for `ticked`.
     fn node_stepped(
