@@ -120,6 +120,38 @@ fn with_tools_past_changes_take_little_of_a_small_disk() {
     });
 }
 
+/// The snapshot would fit beside the old replica, but a compaction of the two would not.
+#[test]
+#[ignore = "needs user namespaces; run tests/faults tools"]
+fn with_tools_a_disk_that_is_outgrown_while_its_node_is_down_does_not_fill() {
+    run(async {
+        let spec = Spec { shards: 1, memory: Some("32MiB"), ..Spec::standard(Fjall) };
+        let mut cluster = Cluster::unstarted(spec).await;
+        let volume = Volume::mount(&cluster.scratch("disk"), 400 << 20);
+        cluster.nodes[2].dir = volume.path.join("data");
+        cluster.init().await;
+        let client = cluster.client().await;
+        assert_eq!(write(&client, 48 * MB, 16_000).await, BTreeSet::new());
+        cluster.converge().await;
+        cluster.nodes[2].kill();
+        let grow = async || write(&client, 120 * MB, 16_000).await.is_empty();
+        until("the others to outgrow it", grow).await;
+
+        cluster.nodes[1].kill();
+        cluster.nodes[2].start();
+        let has_refused = async || cluster.nodes[2].log().contains("no room for a snapshot");
+        until("it to refuse the snapshot", has_refused).await;
+        let says_so = async || cluster.report()["health"] == "unavailable";
+        until("status to say that the shard is down", says_so).await;
+
+        cluster.nodes[1].start();
+        for number in 0..120 * MB / 16_000 {
+            assert!(client.get(number.to_string()).await.unwrap().is_some(), "{number} is lost");
+        }
+        cluster.assert_alive();
+    });
+}
+
 #[test]
 #[ignore = "long; run tests/faults disks"]
 fn at_full_size() {

@@ -112,11 +112,16 @@ impl Fjall {
     /// never end if the flush failed.
     fn rotate_memtable(&self) -> fjall::Result<()> {
         while self.keyspace.sealed_memtable_count() >= MAX_FULL_MEMTABLES {
-            // This fails once a worker has.
-            self.db.persist(PersistMode::Buffer)?;
-            std::thread::sleep(FLUSH_POLL);
+            self.await_workers()?;
         }
         self.keyspace.rotate_memtable().map(drop)
+    }
+
+    /// Gives fjall's workers a moment, and fails once one of them has.
+    fn await_workers(&self) -> fjall::Result<()> {
+        self.db.persist(PersistMode::Buffer)?;
+        std::thread::sleep(FLUSH_POLL);
+        Ok(())
     }
 
     /// fjall does not say why one of its workers has failed. If it met a damaged table, the node must

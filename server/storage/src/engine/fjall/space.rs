@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use bytes::Bytes;
-use fjall::{AbstractTree, PersistMode, SeqNo, compaction::Leveled};
+use fjall::{AbstractTree, SeqNo, compaction::Leveled};
 
-use super::{FLUSH_POLL, Fjall, MIN_MEMTABLE_BYTES, Writer, convert};
+use super::{Fjall, MIN_MEMTABLE_BYTES, Writer, convert};
 use crate::disk::tree_bytes;
 use crate::engine::{Space, capacity_within, pace::Pace};
 use crate::{Result, Volume};
@@ -157,16 +157,29 @@ impl Fjall {
             return Ok(false);
         }
         // A compaction that ran out of room would stop the node.
-        if Volume::of(Path::new(&self.path))?.free_bytes < self.compaction_bytes(data) {
+        let has_room = || {
+            Volume::of(Path::new(&self.path)).map(|v| v.free_bytes >= self.compaction_bytes(data))
+        };
+        if !has_room()? {
             return Ok(false);
         }
 
         let began = Instant::now();
         if !garbage.is_draining {
             self.flush().map_err(failed)?;
-            (writer.memtable_bytes, garbage.tombstones) = (0, 0);
+            writer.memtable_bytes = 0;
         }
-        garbage.is_draining = self.compact_step().map_err(failed)?;
+        let is_whole = self.keyspace.disk_space() <= MAX_WHOLE_BYTES;
+        if is_whole {
+            self.await_compactions().map_err(failed)?;
+            if !has_room()? {
+                return Ok(false);
+            }
+        }
+        if !garbage.is_draining {
+            garbage.tombstones = 0;
+        }
+        garbage.is_draining = self.compact_step(is_whole).map_err(failed)?;
         if !garbage.is_draining {
             self.data_bytes.store(self.held_bytes(), Relaxed);
         }
@@ -178,17 +191,27 @@ impl Fjall {
     fn flush(&self) -> fjall::Result<()> {
         self.rotate_memtable()?;
         while self.keyspace.sealed_memtable_count() > 0 {
-            // This fails once a worker has.
-            self.db.persist(PersistMode::Buffer)?;
-            std::thread::sleep(FLUSH_POLL);
+            self.await_workers()?;
         }
         Ok(())
     }
 
+    /// A flush may start a compaction of fjall's own. One of all tables would queue behind that, and
+    /// then write a third copy beside its inputs and its outputs.
+    fn await_compactions(&self) -> fjall::Result<()> {
+        loop {
+            let completed = self.db.compactions_completed();
+            self.remove_replaced_tables()?;
+            if self.db.active_compactions() == 0 && self.db.compactions_completed() == completed {
+                return Ok(());
+            }
+            self.await_workers()?;
+        }
+    }
+
     /// Returns whether more steps are needed. No reader uses a snapshot, so no old version is kept.
-    fn compact_step(&self) -> fjall::Result<bool> {
+    fn compact_step(&self, is_whole: bool) -> fjall::Result<bool> {
         let tree = &self.keyspace.tree;
-        let is_whole = tree.disk_space() <= MAX_WHOLE_BYTES;
         let before = tree.current_version().id();
         if is_whole {
             tree.major_compact(TABLE_BYTES, SeqNo::MAX)?;
