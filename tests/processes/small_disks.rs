@@ -10,7 +10,7 @@ use ringkeep_client::{Client, DEFAULT_TIMEOUT, ErrorCode};
 use ringkeep_storage::EngineKind::{self, Fjall, Sled};
 
 use crate::harness::{
-    Cluster, Ledger, Spec, Volume, Writers, http_get, noise, run, settings, until,
+    Cluster, Ledger, Node, Spec, Volume, Writers, files, http_get, noise, run, settings, until,
 };
 use crate::redis::Wire;
 
@@ -117,6 +117,42 @@ fn with_tools_past_changes_take_little_of_a_small_disk() {
         for _ in 0..40 {
             assert_eq!(write(&client, 4 * MB, 10_000).await, BTreeSet::new());
         }
+    });
+}
+
+/// fjall compresses such values in one compaction, and writes them out in full in the next.
+#[test]
+#[ignore = "needs user namespaces; run tests/faults tools"]
+fn with_tools_values_that_compress_well_do_not_fill_a_disk() {
+    run(async {
+        let (mut cluster, _volumes) = start(Spec::standard(Fjall), 400 * MB).await;
+        let client = cluster.client().await;
+        let value = r#"{"status":"active","currency":"EUR"},"#.repeat(500);
+        let fill = async |mut number: u64| loop {
+            match client.put(number.to_string(), value.clone()).await {
+                Ok(_) => number += 1,
+                Err(error) if error.code() == ErrorCode::NamespaceFull => break number,
+                Err(error) => panic!("{error}"),
+            }
+        };
+        let fitting = fill(0).await;
+        let first = fitting / 2;
+        for number in 0..first {
+            client.delete(number.to_string()).await.unwrap();
+        }
+        let table_bytes = |node: &Node| files::bytes(&node.dir.join("engine/keyspaces"));
+        let compressed_bytes = first * value.len() as u64 / 4;
+        let is_compressed = |node| table_bytes(node) < compressed_bytes;
+        let compacted = until("a compaction", async || cluster.nodes.iter().all(is_compressed));
+        // None comes if fjall happens to have merged the garbage away already.
+        tokio::time::timeout(Duration::from_secs(30), compacted).await.ok();
+        let end = fill(fitting).await;
+        let kept = end - first;
+        assert!((fitting * 3 / 4..fitting * 5 / 4).contains(&kept), "{fitting} keys, then {kept}");
+        for number in first..end {
+            assert!(client.get(number.to_string()).await.unwrap().is_some(), "{number} is lost");
+        }
+        cluster.assert_alive();
     });
 }
 

@@ -54,6 +54,25 @@ fn deleted_records_give_their_space_back() {
     }
 }
 
+/// fjall may write such a table out in full again, and then needs the room.
+#[test]
+fn data_that_fjall_has_compressed_counts_in_full() {
+    let dir = tempfile::tempdir().unwrap();
+    let data = open(dir.path(), Fjall);
+    let value = Some(Bytes::from(vec![7; 10_000]));
+    for _ in 0..4 {
+        data.engine.write(&Vec::from_iter((0..500).map(|n| (key(n), value.clone())))).unwrap();
+    }
+    while data.engine.reclaim(DISK_BYTES).unwrap() {}
+    let tables = read_tree(&dir.path().join("engine/keyspaces"));
+    assert!(tables.values().map(Vec::len).sum::<usize>() < 1_000_000, "they are compressed");
+    let bytes = data.engine.space().data_bytes();
+    assert!((5_000_000..5_100_000).contains(&bytes), "{bytes}");
+    data.engine.sync().unwrap();
+    drop(data);
+    assert!(open(dir.path(), Fjall).engine.space().data_bytes() >= bytes * 9 / 10);
+}
+
 #[test]
 fn a_crash_at_any_step_of_sleds_rewrite_loses_nothing() {
     let (dir, mut model, mut rng) = (tempfile::tempdir().unwrap(), Model::new(), Rng::with_seed(2));

@@ -33,6 +33,7 @@ pub struct Incoming {
     pull: Pull,
     /// Changes are not paced: they come no faster than the writes, and must not come slower.
     has_state: bool,
+    has_warned: bool,
     stage: Stage,
 }
 
@@ -78,6 +79,7 @@ impl Replica {
             generation: env.new_generation(),
             pull: Pull { group: self.group, snapshot_id, offset: 0 },
             has_state: false,
+            has_warned: false,
             stage: Stage::Writing,
         });
         self.pull(FIRST_PULL_WAIT, env);
@@ -96,12 +98,13 @@ impl Replica {
         if let Some(incoming) = &mut self.incoming {
             incoming.stage = Stage::Pulling { again_at: env.now.mono + wait, wait };
             let replaced = (env.storage.engine.space(), replaced);
-            match env.space.room_for_snapshot(self.group, replaced, may_shrink, env.now.mono) {
+            let room = env.space.room_for_snapshot(self.group, replaced, may_shrink, env.now.mono);
+            if matches!(room, Room::None) && !std::mem::replace(&mut incoming.has_warned, true) {
+                tracing::warn!(group = self.group, "the disk has no room for a snapshot");
+            }
+            match room {
                 Room::Now => env.batch_to(from, TrafficClass::Control).pulls.push(incoming.pull),
-                Room::None if incoming.pull.offset > 0 => {
-                    tracing::warn!(group = self.group, "the disk has no room for a snapshot");
-                    self.abandon_incoming(env);
-                }
+                Room::None if incoming.pull.offset > 0 => self.abandon_incoming(env),
                 Room::Later | Room::None => incoming.put_off(env),
             }
         }

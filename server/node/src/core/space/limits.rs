@@ -91,7 +91,7 @@ impl Default for Limits {
     }
 }
 
-/// About how much of the engine's data those keys make, uncompressed.
+/// About how much of the engine's data those keys make.
 fn estimate(engine: &dyn Space, Size { keys, bytes }: Size) -> u64 {
     engine.estimate(keys, bytes.saturating_add(keys.saturating_mul(RECORD_OVERHEAD_BYTES)))
 }
@@ -124,7 +124,7 @@ impl Limits {
             sizes.push(estimate(size.keys, size.bytes) as f64);
         }
         let data_bytes = added.saturating_sub(removed);
-        // The engine may have compressed it.
+        // The engine may keep it in less than the estimate.
         let cache_bytes = cache_bytes.min(data_bytes);
         let store_bytes = data_bytes - cache_bytes;
 

@@ -1,8 +1,10 @@
-//! The checks and the one repair that fjall's own recovery lacks. This reads fjall's format 3.
+//! The checks, the one repair and the one figure that fjall lacks. This reads fjall's format 3.
 
 use std::{fs, io::Read, os::unix::fs::FileExt, path::Path};
 
 use bytes::Buf;
+use lsm_tree::table::{Block, DataBlock, block::Header};
+use lsm_tree::{CompressionType, SeqNo, Table};
 
 use crate::{Error, Result, disk::list_dir, error::IoContext};
 
@@ -55,6 +57,22 @@ pub(super) fn check_table(table: &Path, checksum: u128) -> Result<()> {
         true => Ok(()),
         false => Err(Error::damaged(table.display(), "the engine's table is corrupt")),
     }
+}
+
+/// What `table` would take without compression.
+pub(super) fn uncompressed_bytes(table: &Table) -> Result<u64> {
+    if table.metadata.data_block_compression == CompressionType::None {
+        return Ok(table.metadata.file_size);
+    }
+    let path = table.path.display().to_string();
+    let file = fs::File::open(&*table.path).map_err(|e| super::io_error("read", &path, e))?;
+    let block = Block::from_file(&file, table.regions.metadata, CompressionType::None)
+        .map_err(|error| super::convert("read", &path, error.into()))?;
+    let bytes = DataBlock::new(block)
+        .point_read(b"user_data_size", SeqNo::MAX)
+        .and_then(|item| (&item.value[..]).try_get_u64_le().ok())
+        .ok_or_else(|| Error::damaged(&path, "the engine's table is corrupt"))?;
+    Ok(bytes + table.metadata.data_block_count * Header::serialized_len() as u64)
 }
 
 /// fjall allocates by a table's count of sections before checking it, and a wild count aborts the

@@ -92,7 +92,7 @@ impl Fjall {
             Opening::Existing => {
                 let next_batch = engine.last_batch()? + 1;
                 let memtable_bytes = engine.db.write_buffer_size();
-                let garbage = engine.guess_garbage();
+                let garbage = engine.guess_garbage()?;
                 engine.writer = Mutex::new(Writer { next_batch, memtable_bytes, garbage });
             }
         }

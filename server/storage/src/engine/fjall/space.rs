@@ -3,7 +3,11 @@
 //! fjall compacts only as more is written, and cannot say how much of its data is live. So deleted
 //! records would keep their space, and their tombstones would slow every range that passes them.
 //! We estimate the live data from a sample of each batch, and correct that after each compaction.
+//!
+//! All sizes are before compression. fjall compresses only its lower levels, and may write a table
+//! out in full again whenever it likes.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,8 +15,9 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use fjall::{AbstractTree, SeqNo, compaction::Leveled};
+use lsm_tree::TableId;
 
-use super::{Fjall, MIN_MEMTABLE_BYTES, Writer, convert};
+use super::{Fjall, MIN_MEMTABLE_BYTES, Writer, convert, files};
 use crate::disk::tree_bytes;
 use crate::engine::{Space, capacity_within, pace::Pace};
 use crate::{Result, Volume};
@@ -41,6 +46,9 @@ pub(super) struct Garbage {
     disk_bytes: Option<u64>,
     /// A compaction in steps is under way.
     is_draining: bool,
+    /// The estimate of the live data still rests on the guess made at the start.
+    is_guessed: bool,
+    table_bytes: HashMap<TableId, u64>,
     pace: Pace,
 }
 
@@ -86,19 +94,48 @@ impl Space for Fjall {
 
 impl Fjall {
     /// In tables and memtables, live or not.
-    fn held_bytes(&self) -> u64 {
-        self.keyspace.disk_space() + self.db.write_buffer_size()
+    fn held_bytes(&self, garbage: &mut Garbage) -> Result<u64> {
+        let known = std::mem::take(&mut garbage.table_bytes);
+        for table in self.keyspace.tree.current_version().iter_tables() {
+            let bytes = match known.get(&table.id()) {
+                Some(&bytes) => bytes,
+                None => files::uncompressed_bytes(table)?,
+            };
+            garbage.table_bytes.insert(table.id(), bytes);
+        }
+        Ok(garbage.table_bytes.values().sum::<u64>() + self.db.write_buffer_size())
+    }
+
+    fn free_bytes(&self) -> Result<u64> {
+        Ok(Volume::of(Path::new(&self.path))?.free_bytes)
+    }
+
+    /// A compaction that ran out of room would stop the node. So where the answer hangs on a guess,
+    /// the live data is counted, up to the most that a step writes.
+    fn has_room_to_compact(&self, held: u64, garbage: &mut Garbage) -> Result<bool> {
+        if garbage.is_guessed && self.free_bytes()? < self.compaction_bytes(held) {
+            let (mut records, mut live) = (self.records(self.keyspace.iter()), 0);
+            while live < MAX_STEP_BYTES
+                && let Some((key, record)) = records.next().transpose()?
+            {
+                live += self.estimate(1, (key.len() + record.len()) as u64);
+            }
+            self.data_bytes.fetch_max(live.min(held), Relaxed);
+            garbage.is_guessed = false;
+        }
+        Ok(self.free_bytes()? >= self.compaction_bytes(self.data_bytes()))
     }
 
     /// At a start, only the count of tombstones tells of garbage. Each may hide a record.
-    pub(super) fn guess_garbage(&self) -> Garbage {
+    pub(super) fn guess_garbage(&self) -> Result<Garbage> {
         let memtable = self.keyspace.tree.active_memtable();
         let tombstones = self.keyspace.tree.tombstone_count()
             + memtable.iter().filter(|item| item.is_tombstone()).count() as u64;
         let values = (self.keyspace.approximate_len() as u64).saturating_sub(tombstones);
         let live = values.saturating_sub(tombstones) as f64 / values.max(1) as f64;
-        self.data_bytes.store((self.held_bytes() as f64 * live) as u64, Relaxed);
-        Garbage { tombstones, ..Garbage::default() }
+        let mut garbage = Garbage { tombstones, is_guessed: true, ..Garbage::default() };
+        self.data_bytes.store((self.held_bytes(&mut garbage)? as f64 * live) as u64, Relaxed);
+        Ok(garbage)
     }
 
     /// Counts a batch that is about to be written.
@@ -142,8 +179,8 @@ impl Fjall {
         self.remove_replaced_tables().map_err(failed)?;
         let garbage = &mut writer.garbage;
         garbage.disk_bytes = Some(disk_bytes);
-        // Tables may be compressed, which the samples do not see.
-        let held = self.held_bytes();
+        // Tables leave out what neighbouring keys share, which the samples do not see.
+        let held = self.held_bytes(garbage)?;
         let data = self.data_bytes.fetch_min(held, Relaxed).min(held);
         let dead = held - data;
 
@@ -156,11 +193,7 @@ impl Fjall {
         if !is_urgent && !((is_worth_it || garbage.is_draining) && garbage.pace.has_rested()) {
             return Ok(false);
         }
-        // A compaction that ran out of room would stop the node.
-        let has_room = || {
-            Volume::of(Path::new(&self.path)).map(|v| v.free_bytes >= self.compaction_bytes(data))
-        };
-        if !has_room()? {
+        if !self.has_room_to_compact(held, garbage)? {
             return Ok(false);
         }
 
@@ -169,19 +202,19 @@ impl Fjall {
             self.flush().map_err(failed)?;
             writer.memtable_bytes = 0;
         }
-        let is_whole = self.keyspace.disk_space() <= MAX_WHOLE_BYTES;
-        if is_whole {
-            self.await_compactions().map_err(failed)?;
-            if !has_room()? {
+        if self.free_bytes()? < 2 * self.compaction_bytes(held) {
+            self.finish_own_compactions().map_err(failed)?;
+            if !self.has_room_to_compact(held, garbage)? {
                 return Ok(false);
             }
         }
         if !garbage.is_draining {
             garbage.tombstones = 0;
         }
-        garbage.is_draining = self.compact_step(is_whole).map_err(failed)?;
+        garbage.is_draining = self.compact_step(held <= MAX_WHOLE_BYTES).map_err(failed)?;
         if !garbage.is_draining {
-            self.data_bytes.store(self.held_bytes(), Relaxed);
+            self.data_bytes.store(self.held_bytes(garbage)?, Relaxed);
+            garbage.is_guessed = false;
         }
         garbage.pace.note_compaction(began);
         Ok(garbage.is_draining && is_urgent)
@@ -196,14 +229,18 @@ impl Fjall {
         Ok(())
     }
 
-    /// A flush may start a compaction of fjall's own. One of all tables would queue behind that, and
-    /// then write a third copy beside its inputs and its outputs.
-    fn await_compactions(&self) -> fjall::Result<()> {
+    /// A flush queues compactions of fjall's own. Ours would wait for one, and then write a third
+    /// copy beside its inputs and its outputs. The queue cannot be seen, so it is left nothing to do.
+    fn finish_own_compactions(&self) -> fjall::Result<()> {
+        let tree = &self.keyspace.tree;
         loop {
-            let completed = self.db.compactions_completed();
+            let before = tree.current_version().id();
             self.remove_replaced_tables()?;
-            if self.db.active_compactions() == 0 && self.db.compactions_completed() == completed {
-                return Ok(());
+            if self.db.active_compactions() == 0 {
+                tree.compact(self.keyspace.config.compaction_strategy.clone(), SeqNo::MAX)?;
+                if self.db.active_compactions() == 0 && tree.current_version().id() == before {
+                    return Ok(());
+                }
             }
             self.await_workers()?;
         }
