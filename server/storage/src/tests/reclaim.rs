@@ -74,6 +74,23 @@ fn data_that_fjall_has_compressed_counts_in_full() {
 }
 
 #[test]
+fn after_a_start_overwritten_records_do_not_keep_fjall_full() {
+    let (dir, small_disk_bytes) = (tempfile::tempdir().unwrap(), 128 << 20);
+    let data = open(dir.path(), Fjall);
+    let value = Some(random_bytes(&mut Rng::with_seed(3), 10_000));
+    for _ in 0..3 {
+        data.engine.write(&Vec::from_iter((0..500).map(|n| (key(n), value.clone())))).unwrap();
+    }
+    data.engine.sync().unwrap();
+    drop(data);
+    let data = open(dir.path(), Fjall);
+    assert!(data.engine.space().data_bytes() > data.engine.space().capacity(small_disk_bytes));
+    while data.engine.reclaim(small_disk_bytes).unwrap() {}
+    let bytes = data.engine.space().data_bytes();
+    assert!((5_000_000..5_100_000).contains(&bytes), "{bytes}");
+}
+
+#[test]
 fn a_crash_at_any_step_of_sleds_rewrite_loses_nothing() {
     let (dir, mut model, mut rng) = (tempfile::tempdir().unwrap(), Model::new(), Rng::with_seed(2));
     let data = open(dir.path(), Sled);

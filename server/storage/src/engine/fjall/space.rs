@@ -106,6 +106,10 @@ impl Fjall {
         Ok(garbage.table_bytes.values().sum::<u64>() + self.db.write_buffer_size())
     }
 
+    fn is_near_capacity(&self, bytes: u64, disk_bytes: u64) -> bool {
+        bytes > self.capacity(disk_bytes) / 4 * 3
+    }
+
     fn free_bytes(&self) -> Result<u64> {
         Ok(Volume::of(Path::new(&self.path))?.free_bytes)
     }
@@ -120,7 +124,8 @@ impl Fjall {
             {
                 live += self.estimate(1, (key.len() + record.len()) as u64);
             }
-            self.data_bytes.fetch_max(live.min(held), Relaxed);
+            let counted = if live < MAX_STEP_BYTES { live } else { live.max(self.data_bytes()) };
+            self.data_bytes.store(counted.min(held), Relaxed);
             garbage.is_guessed = false;
         }
         Ok(self.free_bytes()? >= self.compaction_bytes(self.data_bytes()))
@@ -149,7 +154,7 @@ impl Fjall {
             records.iter().partition(|(_, record)| length(record) >= LARGE_RECORD_BYTES);
         // Near the limit an error would refuse writes or let the disk fill, so all are compared.
         let is_tight =
-            garbage.disk_bytes.is_some_and(|disk| self.data_bytes() > self.capacity(disk) / 4 * 3);
+            garbage.disk_bytes.is_some_and(|disk| self.is_near_capacity(self.data_bytes(), disk));
         let mut growth = 0;
         for alike in [large, others] {
             let samples = if is_tight { alike.len() } else { alike.len().min(SAMPLES) };
@@ -188,7 +193,10 @@ impl Fjall {
         let may_outgrow_disk = self.capacity(disk_bytes) < held;
         let is_urgent = may_outgrow_disk && dead > data / 4 + garbage_room(disk_bytes);
         let records = self.keyspace.approximate_len() as u64;
-        let is_worth_it = dead >= MIN_GARBAGE_BYTES.max(if is_quiet { data / 4 } else { 2 * data })
+        // The guess takes overwritten records for live ones, and near the limit that refuses writes.
+        let is_in_doubt = garbage.is_guessed && self.is_near_capacity(held, disk_bytes);
+        let is_worth_it = is_in_doubt
+            || dead >= MIN_GARBAGE_BYTES.max(if is_quiet { data / 4 } else { 2 * data })
             || garbage.tombstones >= MIN_TOMBSTONES.max(records / if is_quiet { 16 } else { 3 });
         if !is_urgent && !((is_worth_it || garbage.is_draining) && garbage.pace.has_rested()) {
             return Ok(false);
