@@ -14,7 +14,7 @@ use prost::Message;
 use ringkeep_node::core::Config;
 use ringkeep_storage::{DataDir, EngineKind, Generation};
 
-use crate::harness::{Cluster, MIB, Spec, output_of, run, until};
+use crate::harness::{Cluster, MIB, Spec, files, output_of, run, until};
 
 const BACKUP: &str = "backup";
 const DESCRIPTORS: &str = "descriptors.binpb";
@@ -121,6 +121,9 @@ fn freeze_this_version() {
             cluster.restart(false).await;
             contents::write_lasting(&cluster).await;
             contents::write_level_2(&cluster);
+            if engine == EngineKind::Fjall {
+                compact(&cluster).await;
+            }
             let backup = cluster.path(BACKUP);
             let held = contents::write_passing(&cluster).await;
             let (node, before) = (&cluster.nodes[0], cluster.nodes[0].counter("checkpoints").await);
@@ -138,6 +141,21 @@ fn freeze_this_version() {
             fs::copy(backup, release.join(BACKUP)).unwrap();
         });
     }
+}
+
+/// Makes enough garbage for a compaction. So little data would otherwise be in no table.
+async fn compact(cluster: &Cluster) {
+    let (client, engine) = (cluster.client().await, cluster.nodes[0].dir.join("engine"));
+    let keys = ["garbage 1", "garbage 2", "garbage 3"];
+    for key in keys {
+        client.put(key, vec![0; 4 * MIB as usize]).await.unwrap();
+    }
+    until("a checkpoint", async || files::bytes(&engine) > 12 * MIB).await;
+    for key in keys {
+        client.delete(key).await.unwrap();
+    }
+    let tables = engine.join("keyspaces/1/tables");
+    until("a compaction", async || (1..MIB).contains(&files::bytes(&tables))).await;
 }
 
 /// The kinds are the first bytes of a shard's keys, in `server/shard/src/format/layout.rs`.
