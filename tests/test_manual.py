@@ -127,13 +127,18 @@ def succeeds(*command):
 @contextlib.contextmanager
 def running(*command, **options):
     """Until the end of the block, where it gets a Ctrl-C."""
+    # A shell's background job ignores that signal, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, start_new_session=True, text=True, **options) as process:
         try:
             yield process
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGINT)
-            process.wait(PATIENCE_S)
+            try:
+                process.wait(PATIENCE_S)
+            finally:
+                process.kill()
 
 
 def run_shell(text):
